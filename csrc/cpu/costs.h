@@ -1,0 +1,49 @@
+// The cost model's constants, in cycles of one core. They were fitted on AMD Zen 3 with AVX2, by timing
+// every kernel on the same steps (bench/kernel_choice.py). Only their ratios matter.
+#pragma once
+
+#include <algorithm>
+
+#include "step/element.h"
+
+namespace fasteinsum::cpu::cost {
+
+// Moving one vector, or one lane of it.
+constexpr double kLoad = 0.6;
+constexpr double kWindow = 1.3;
+constexpr double kTranspose = 4;
+constexpr double kGather = 0.8;
+constexpr double kScatter = 1.6;
+
+// Streaming kernels.
+constexpr double kScalarTerm = 1.1;
+constexpr double kScalarOutput = 3;
+constexpr double kDotRun = 1.5;
+constexpr double kDotOutput = 5;
+constexpr double kLaneOutput = 2.5;
+constexpr double kPiece = 25;
+
+// GEMM.
+constexpr double kGemmCall = 300;
+constexpr double kGemmTask = 120;
+constexpr double kTile = 30;
+constexpr double kPack = 2;
+constexpr double kTileStore = 1.3;  // one piece of one row of a tile that cannot be stored directly
+
+// A byte that has to come from, or go to, the last cache or main memory.
+constexpr double kCachedByte = 0.05;
+constexpr double kMemoryByte = 0.2;
+
+// Work that pays for waking one more thread.
+constexpr double kThread = 9000;
+
+// Issue cycles of one vector multiply-add. AVX2 has no 64-bit integer multiply.
+constexpr double multiply_add(Element type) { return type == Element::I64 ? 2.5 : is_integer(type) ? 0.7 : 0.5; }
+
+// One vector term of a streaming kernel, given what its loads cost.
+constexpr double vector_term(Element type, double loads) {
+  const double widening = accumulator_of(type) == type ? 0 : 0.7;
+  return std::max(loads + widening, is_complex(type) ? 2.0 : multiply_add(type));
+}
+
+}  // namespace fasteinsum::cpu::cost

@@ -1,0 +1,57 @@
+// Plans for the GEMM kernel, which reaches any strides through tables of offsets.
+//
+//                        columns                A task owns task_rows x block_columns of the result.
+//                    +---+---+---+              For each block of the sum it packs the right operand
+//        block_sum   | right, in |              into panels that stay in L2, and sweeps strips of the
+//                    | panels    |              left operand across them. A strip is only broadcast,
+//      +---------+   +---+---+---+              so it is read where it lies, unless it needs
+//      |  strip  |   |tile|  ->  |              converting or would not stay in L1.
+//      +---------+   +-----------+
+//      |  left   |   |  result   |  rows
+//
+// Complex products use the real tile: a left element is two terms, against b and i*b on the right.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "cpu/machine.h"
+#include "step/step.h"
+
+namespace fasteinsum::cpu {
+
+struct GemmChoice {
+  bool swapped;  // vectors run along the left operand's dimensions
+  Side lead;     // the tensor whose memory order the columns follow
+  double cycles;
+};
+
+struct GemmBlocks {
+  int64_t m, n, k;
+  int64_t block_rows, block_columns, block_sum, task_rows;
+  // Where a batch dimension is an operand's innermost, a cache line holds several matrices, and
+  // this many are packed together.
+  int64_t group;
+  std::array<bool, 2> grouped;
+  bool pack_left;
+  bool staged;  // partial sums wait in scratch, because the result's type cannot hold them
+  int64_t group_count, row_tasks, column_tasks, sum_blocks;
+
+  int64_t task_count() const { return group_count * row_tasks * column_tasks; }
+};
+
+struct GemmPlan : GemmBlocks {
+  std::vector<Dim> batch, rows, columns, sums;
+  // Sizes in scratch, counted in real numbers.
+  int64_t left_pitch, left_block, panel, right_block, stage_pitch, stage_block;
+  int64_t scratch_bytes, copied_bytes;
+};
+
+std::optional<GemmChoice> price_gemm(const Step& step, const Machine& machine, bool swapped, Side lead);
+// Swaps the step's operands if the choice says so.
+GemmPlan plan_gemm(Step& step, const Machine& machine, const GemmChoice& choice);
+
+// An upper bound on the offset tables for `count` indices.
+constexpr int64_t table_bytes(int64_t count) { return round_up((count + 64) * 32, kLineBytes); }
+
+}  // namespace fasteinsum::cpu

@@ -1,0 +1,210 @@
+// The loops around the GEMM tile; cpu/gemm_plan.h has the scheme.
+#pragma once
+
+template <Element Type>
+class Gemm {
+  using E = Elements<Type>;
+  using Real = typename E::Real;
+  static constexpr Element kWide = accumulator_of(Type);
+  static constexpr int kParts = E::kParts, kLanes = E::kLanes;
+  static constexpr int64_t kTileRows = kGeometry.tile_rows, kTileColumns = kGeometry.tile_vectors * kLanes;
+
+ public:
+  static void run(const Job& job) {
+    Gemm gemm(job, job.scratch);
+    for (int64_t task = job.tasks.begin; task < job.tasks.end; ++task) gemm.run_task(task);
+  }
+
+ private:
+  Gemm(const Job& job, char* memory)
+      : job_(job),
+        plan_(*job.gemm),
+        sink_(job),
+        result_is_wide_(job.types.element[kResult] == kWide && job.types.scale == 1),
+        rows_(plan_.rows, kLeft, kResult, plan_.block_rows, memory),
+        columns_(plan_.columns, kRight, kResult, plan_.block_columns, memory),
+        sums_(plan_.sums, kLeft, kRight, plan_.block_sum, memory),
+        group_(plan_.batch, kLeft, kRight, plan_.group, memory),
+        left_terms_(reinterpret_cast<int64_t*>(memory)),
+        packed_left_(reinterpret_cast<Real*>(memory + table_bytes(plan_.block_sum))),
+        packed_right_(packed_left_ + plan_.group * plan_.left_block),
+        stage_(packed_right_ + plan_.group * plan_.right_block) {
+    for (int row = 0; row < kTileRows; ++row) {
+      packed_rows_[row] = row * plan_.left_pitch / kParts;
+      spare_rows_[row] = row * (plan_.staged ? plan_.stage_pitch / kParts : kTileColumns);
+    }
+  }
+
+  void run_task(int64_t task) {
+    const int64_t column = take(task, plan_.column_tasks) * plan_.block_columns;
+    const int64_t first_row = take(task, plan_.row_tasks) * plan_.task_rows;
+    const int64_t last_row = std::min(plan_.m, first_row + plan_.task_rows);
+    locate_group(task);
+    columns_.cover(column, std::min(plan_.block_columns, plan_.n - column));
+
+    for (int64_t block = job_.sums.begin; block < job_.sums.end; ++block) {
+      cover_sum(block * plan_.block_sum);
+      first_block_ = block == job_.sums.begin, last_block_ = block + 1 == job_.sums.end;
+      pack(kRight, sums_[kRight], columns_[kRight], plan_.right_block,
+           {packed_right_, kParts * kParts * kTileColumns, plan_.panel, true, job_.types.conjugated});
+      for (int64_t row = first_row; row < last_row; row += plan_.block_rows) {
+        rows_.cover(row, std::min(plan_.block_rows, last_row - row));
+        if (plan_.pack_left) {
+          pack(kLeft, rows_[kLeft], sums_[kLeft], plan_.left_block, {packed_left_, plan_.left_pitch, kParts * kTileColumns, false, {}});
+        }
+        for (int64_t member = 0; member < members_; ++member) {
+          multiply_block(member, stage_ + member * plan_.stage_block + (plan_.staged ? (row - first_row) * plan_.stage_pitch : 0));
+        }
+      }
+    }
+  }
+
+  // Splits the innermost index off a flat one.
+  static FE_INLINE int64_t take(int64_t& flat, int64_t count) {
+    if (count == 1) return 0;
+    const int64_t index = flat % count;
+    flat /= count;
+    return index;
+  }
+
+  void locate_group(int64_t flat) {
+    origin_ = {}, members_ = 1;
+    for (size_t d = 0; d < plan_.batch.size(); ++d) {
+      const Dim& dim = plan_.batch[d];
+      const int64_t extent = d == 0 ? plan_.group : 1, start = take(flat, ceil_div(dim.size, extent)) * extent;
+      if (d == 0) members_ = std::min(extent, dim.size - start);
+      for (Side side : kSides) origin_[side] += start * dim.stride[side];
+    }
+    if (plan_.group > 1) group_.cover(0, members_);
+  }
+
+  FE_INLINE int64_t origin(Side side, int64_t member) const {
+    return origin_[side] + (member == 0 ? 0 : member * plan_.batch[0].stride[side]);
+  }
+
+  void cover_sum(int64_t start) {
+    if (!sums_.cover(start, std::min(plan_.block_sum, plan_.k - start))) return;
+    const Line& line = sums_[kLeft];
+    for (int64_t i = 0; i < line.count * kParts; ++i) {
+      left_terms_[i] = plan_.pack_left ? i : line.offsets[i / kParts] * kParts + i % kParts;
+    }
+  }
+
+  void pack(Side side, const Line& rows, const Line& columns, int64_t member_pitch, Packing<Real> packing) const {
+    const void* operand = side == kLeft ? job_.left : job_.right;
+    if (plan_.grouped[side]) {
+      const int64_t row_pitch = std::exchange(packing.row_pitch, member_pitch);
+      for (int64_t row = 0; row < rows.count; ++row, packing.to += row_pitch) {
+        Packer<Type>::pack(operand, origin_[side] + rows.offsets[row], group_[side], columns, packing);
+      }
+      return;
+    }
+    for (int64_t member = 0; member < members_; ++member, packing.to += member_pitch) {
+      Packer<Type>::pack(operand, origin(side, member), rows, columns, packing);
+    }
+  }
+
+  void multiply_block(int64_t member, Real* stage) {
+    const Line rows = rows_[kResult], columns = columns_[kResult];
+    const int64_t result_origin = origin(kResult, member);
+    Tile<Real> tile;
+    tile.left_terms = left_terms_, tile.terms = sums_[kLeft].count * kParts;
+
+    for (int64_t row = 0; row < rows.count;) {
+      // Two middling strips are faster than a full one and a sliver.
+      const int64_t remaining = rows.count - row;
+      const int64_t height = remaining >= 2 * kTileRows ? kTileRows : remaining > kTileRows ? (remaining + 1) / 2 : remaining;
+      if (plan_.pack_left) {
+        tile.left = packed_left_ + member * plan_.left_block + row * plan_.left_pitch, tile.left_rows = packed_rows_;
+      } else {
+        tile.left = static_cast<const Real*>(job_.left) + origin(kLeft, member) * kParts, tile.left_rows = rows_[kLeft].offsets + row;
+      }
+      tile.panel = packed_right_ + member * plan_.right_block;
+      for (int64_t column = 0; column < columns.count; column += kTileColumns, tile.panel += plan_.panel) {
+        const int64_t width = std::min(kTileColumns, columns.count - column), vectors = ceil_div(width, kLanes);
+        bool direct = result_is_wide_ && !plan_.staged;
+        for (int v = 0; v < vectors; ++v) {
+          direct &= columns.runs[column + v * kLanes] >= kLanes;
+          tile.to_columns[v] = columns.offsets[column + v * kLanes];
+        }
+        if (direct) {
+          tile.to = static_cast<Real*>(job_.result) + result_origin * kParts, tile.to_rows = rows.offsets + row;
+        } else {
+          tile.to = plan_.staged ? stage + row * plan_.stage_pitch + column * kParts : spare_, tile.to_rows = spare_rows_;
+          for (int v = 0; v < kGeometry.tile_vectors; ++v) tile.to_columns[v] = v * kLanes;
+        }
+        tile.adds = !first_block_ && (direct || plan_.staged);
+        Tiles<Real, kParts>::multiply(tile, height, vectors);
+        if (direct || (plan_.staged && !last_block_)) continue;
+        store_tile({tile.to, result_origin, rows.offsets + row, height}, {columns.offsets + column, columns.runs + column, width});
+      }
+      row += height;
+    }
+  }
+
+  struct Finished {
+    Real* values;
+    int64_t origin;
+    const int64_t* rows;
+    int64_t height;
+  };
+
+  // Stores a tile whose columns are not whole vectors of the result, or that needs converting.
+  FE_INLINE void store_tile(const Finished& tile, const Line& columns) const {
+    if (!result_is_wide_) return convert_tile(tile, columns);
+    for (int64_t column = 0; column < columns.count;) {
+      const int64_t run = std::min<int64_t>(columns.runs[column], columns.count - column);
+      column += store_piece<kLanes>(tile, column, columns.offsets[column], run);
+    }
+  }
+
+  // Stores the widest power of two of columns that the run allows, and returns it.
+  template <int Count>
+  FE_INLINE int store_piece(const Finished& tile, int64_t column, int64_t offset, int64_t run) const {
+    if constexpr (Count > 1) {
+      if (run < Count) return store_piece<Count / 2>(tile, column, offset, run);
+    }
+    using Piece = Vector<Real, Count * kParts>;
+    Real* result = static_cast<Real*>(job_.result) + (tile.origin + offset) * kParts;
+    const Real* from = tile.values + column * kParts;
+    const int64_t pitch = spare_rows_[1] * kParts;
+    if (first_block_ || plan_.staged) {
+      for (int64_t row = 0; row < tile.height; ++row) write(result + tile.rows[row] * kParts, read<Piece>(from + row * pitch));
+    } else {
+      for (int64_t row = 0; row < tile.height; ++row) {
+        Real* to = result + tile.rows[row] * kParts;
+        write(to, read<Piece>(to) + read<Piece>(from + row * pitch));
+      }
+    }
+    return Count;
+  }
+
+  void convert_tile(const Finished& tile, const Line& columns) const {
+    const bool narrows = job_.types.element[kResult] == Type;
+    for (int64_t row = 0; row < tile.height; ++row) {
+      Real* values = tile.values + spare_rows_[row] * kParts;
+      const int64_t base = tile.origin + tile.rows[row];
+      sink_.rescale(values, columns.count);
+      for (int64_t column = 0; column < columns.count; column += kLanes, values += kWidth<Real>) {
+        if (narrows && columns.runs[column] >= kLanes) {
+          E::store(static_cast<typename E::Item*>(job_.result) + base + columns.offsets[column], read<typename E::V>(values));
+        } else {
+          sink_.scatter(values, std::min<int64_t>(kLanes, columns.count - column), base, columns.offsets + column);
+        }
+      }
+    }
+  }
+
+  const Job& job_;
+  const GemmPlan& plan_;
+  const Sink<kWide> sink_;
+  const bool result_is_wide_;
+  Table rows_, columns_, sums_, group_;
+  int64_t* const left_terms_;
+  Real *const packed_left_, *const packed_right_, *const stage_;
+  Offsets origin_ = {};
+  int64_t members_ = 1;
+  bool first_block_ = true, last_block_ = true;
+  int64_t packed_rows_[kTileRows], spare_rows_[kTileRows];
+  alignas(kLineBytes) Real spare_[kTileRows * kTileColumns * kParts];
+};

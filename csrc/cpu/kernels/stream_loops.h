@@ -1,0 +1,208 @@
+// The inner loops of the streaming kernels: one piece of the sum, for every entry of one block.
+#pragma once
+
+// A sum of products. A complex one keeps a * re(b) and a * im(b) apart, so that conjugation
+// costs nothing until the end.
+template <class V, int Parts, bool Unary>
+struct Sum {
+  V total, imaginary;
+
+  FE_INLINE void start(V zero) { total = imaginary = zero; }
+  FE_INLINE void add(V a, V b) {
+    if constexpr (Unary) {
+      total += a;
+    } else if constexpr (Parts == 2) {
+      total += a * shuffle<Blocks<1, 0>>(b, b);
+      imaginary += a * shuffle<Blocks<1, 1>>(b, b);
+    } else {
+      total += a * b;
+    }
+  }
+  FE_INLINE V finish([[maybe_unused]] const std::array<bool, 2>& conjugated) const {
+    V value = total;
+    if constexpr (Parts == 2) {
+      if constexpr (!Unary) value += times_i(conjugated[kLeft] != conjugated[kRight] ? -imaginary : imaginary);
+      if (conjugated[kLeft]) value = conjugate(value);
+    }
+    return value;
+  }
+};
+
+template <Element Type>
+struct StreamLoops {
+  using E = Elements<Type>;
+  using Item = typename E::Item;
+  using Real = typename E::Real;
+  using V = typename E::V;
+  static constexpr int kParts = E::kParts, kLanes = E::kLanes;
+
+  struct Piece {
+    const StreamPlan& plan;
+    std::array<bool, 2> conjugated;
+    Real zero;  // -0 for a plain product, since that alone leaves every addend's sign as it is
+    const Item* left;
+    const Item* right;
+    int64_t terms, run;
+    Real* sums;    // receives the entries' sums
+    bool adds;     // to what it holds
+    Item* direct;  // Lanes: if set, the block of the result, which receives them instead
+  };
+  using Function = void (*)(const Piece&);
+
+  template <class T>
+  static FE_INLINE void deposit(Real* to, T value, bool adds) {
+    write(to, adds ? read<T>(to) + value : value);
+  }
+
+  template <Access How>
+  static FE_INLINE V fetch(const Item* from, const int64_t* offsets, const int32_t* words) {
+    if constexpr (How == Access::Contiguous) return E::load(from);
+    else if constexpr (How == Access::Window) return permute_words(E::load(from), words);
+    else if constexpr (How == Access::Scattered) return E::gather(from, offsets);
+    else if constexpr (How == Access::Broadcast) return E::broadcast(from);
+    else return V{};
+  }
+
+  template <Access Left, Access Right>
+  static void lanes(const Piece& given) {
+    const Piece piece = given;  // a copy that the stores below cannot alias
+    const StreamPlan& plan = piece.plan;
+    const auto* terms = plan.terms.data();
+    const int64_t* offsets[] = {plan.lane_offsets[kLeft].data(), plan.lane_offsets[kRight].data()};
+    const int32_t* words[] = {plan.window_words[kLeft].data(), plan.window_words[kRight].data()};
+    Real* sums = piece.sums;
+    for (auto *entry = plan.entries.data(), *end = entry + plan.entries.size(); entry < end; entry += kEntriesAtOnce) {
+      Sum<V, kParts, Right == Access::Absent> sum[kEntriesAtOnce];
+      FE_UNROLL
+      for (int i = 0; i < kEntriesAtOnce; ++i) sum[i].start(repeat<V>(piece.zero));
+      int64_t t = 0;
+      do {
+        const Item *left = piece.left + terms[t][kLeft], *right = piece.right + terms[t][kRight];
+        FE_UNROLL
+        for (int i = 0; i < kEntriesAtOnce; ++i) {
+          const int64_t at = entry[i].pattern, word = at * (sizeof(Item) / 4);
+          sum[i].add(fetch<Left>(left + entry[i].offset[kLeft], Left == Access::Scattered ? offsets[kLeft] + at : nullptr,
+                                 Left == Access::Window ? words[kLeft] + word : nullptr),
+                     fetch<Right>(right + entry[i].offset[kRight], Right == Access::Scattered ? offsets[kRight] + at : nullptr,
+                                  Right == Access::Window ? words[kRight] + word : nullptr));
+        }
+      } while (++t < piece.terms);
+      if (piece.direct) {
+        FE_UNROLL
+        for (int i = 0; i < kEntriesAtOnce; ++i) E::store(piece.direct + entry[i].offset[kResult], sum[i].finish(piece.conjugated));
+      } else {
+        FE_UNROLL
+        for (int i = 0; i < kEntriesAtOnce; ++i, sums += kWidth<Real>) deposit(sums, sum[i].finish(piece.conjugated), piece.adds);
+      }
+    }
+  }
+
+  // Entries outputs at a time, each in several independent sums.
+  template <bool Unary, int Entries>
+  static void dot(const Piece& given) {
+    constexpr int kWays = Entries == 1 ? 4 : kParts == 2 ? 1 : 2;
+    const Piece piece = given;
+    const StreamPlan& plan = piece.plan;
+    const int64_t whole = piece.run / kLanes * kLanes;
+    // The last vector of a run moves back, and these lanes of it are new.
+    V position = {};
+    FE_UNROLL
+    for (int lane = 0; lane < kWidth<Real>; ++lane) position[lane] = lane / kParts;
+    const auto fresh = position >= repeat<V>(Real(whole + kLanes - piece.run));
+
+    Real* sums = piece.sums;
+    for (auto *entry = plan.entries.data(), *end = entry + plan.entries.size(); entry < end; entry += Entries) {
+      Sum<V, kParts, Unary> sum[Entries][kWays] = {};
+      for (int64_t t = 0; t < piece.terms; ++t) {
+        const Item *left[Entries], *right[Entries];
+        FE_UNROLL
+        for (int i = 0; i < Entries; ++i) {
+          left[i] = piece.left + entry[i].offset[kLeft] + plan.terms[t][kLeft];
+          right[i] = Unary ? left[i] : piece.right + entry[i].offset[kRight] + plan.terms[t][kRight];
+        }
+        int64_t at = 0;
+        for (; at + kWays * kLanes <= whole; at += kWays * kLanes) {
+          FE_UNROLL
+          for (int n = 0; n < Entries * kWays; ++n) {
+            const int i = n / kWays, way = n % kWays;
+            sum[i][way].add(E::load(left[i] + at + way * kLanes), E::load(right[i] + at + way * kLanes));
+          }
+        }
+        for (; at < whole; at += kLanes) {
+          FE_UNROLL
+          for (int i = 0; i < Entries; ++i) sum[i][0].add(E::load(left[i] + at), E::load(right[i] + at));
+        }
+        if (whole == piece.run) continue;
+        FE_UNROLL
+        for (int i = 0; i < Entries; ++i) {
+          const V a = E::load(left[i] + piece.run - kLanes), b = E::load(right[i] + piece.run - kLanes);
+          sum[i][kWays - 1].add(fresh ? a : V{}, fresh ? b : V{});
+        }
+      }
+      V vectors[Entries];
+      FE_UNROLL
+      for (int i = 0; i < Entries; ++i) vectors[i] = join<kWays>(sum[i], piece.conjugated);
+      Real totals[Entries * kParts];
+      add_across<kParts, Entries>(vectors, totals);
+      FE_UNROLL
+      for (int i = 0; i < Entries * kParts; ++i) deposit(sums++, totals[i], piece.adds);
+    }
+  }
+
+  template <bool Unary, int Entries>
+  static void scalar(const Piece& given) {
+    using One = typename E::One;
+    constexpr int kWays = kEntriesAtOnce / Entries;
+    const Piece piece = given;
+    const auto* terms = piece.plan.terms.data();
+    Real* sums = piece.sums;
+    for (auto *entry = piece.plan.entries.data(), *end = entry + piece.plan.entries.size(); entry < end; entry += Entries) {
+      Sum<One, kParts, Unary> sum[Entries][kWays];
+      const Item *left[Entries], *right[Entries];
+      FE_UNROLL
+      for (int i = 0; i < Entries; ++i) {
+        for (auto& way : sum[i]) way.start(repeat<One>(piece.zero));
+        left[i] = piece.left + entry[i].offset[kLeft];
+        right[i] = Unary ? left[i] : piece.right + entry[i].offset[kRight];
+      }
+      for (int64_t t = 0; t < piece.terms; t += kWays) {
+        FE_UNROLL
+        for (int n = 0; n < Entries * kWays; ++n) {
+          const int i = n / kWays, way = n % kWays;
+          if (way > 0 && t + way >= piece.terms) break;
+          sum[i][way].add(E::load_one(left[i] + terms[t + way][kLeft]), E::load_one(right[i] + terms[t + way][kRight]));
+        }
+      }
+      FE_UNROLL
+      for (int i = 0; i < Entries; ++i, sums += kParts) deposit(sums, join<kWays>(sum[i], piece.conjugated), piece.adds);
+    }
+  }
+
+  template <int Ways, class S>
+  static FE_INLINE decltype(S::total) join(const S* ways, const std::array<bool, 2>& conjugated) {
+    if constexpr (Ways == 1) return ways->finish(conjugated);
+    else return join<Ways / 2>(ways, conjugated) + join<Ways / 2>(ways + Ways / 2, conjugated);
+  }
+
+  // The planner puts the lesser access on the left, so only those pairs are compiled.
+  template <int Pair = 0>
+  static Function lanes_for(Access left, Access right) {
+    constexpr Access kFirst = Access(Pair / 5), kSecond = Access(Pair % 5);
+    constexpr bool kWindowed = kFirst == Access::Window || kSecond == Access::Window;
+    if constexpr (kFirst == Access::Absent) {
+      return nullptr;
+    } else {
+      if constexpr (kFirst <= kSecond && (!kWindowed || kGeometry.has_window(Type))) {
+        if (left == kFirst && right == kSecond) return &lanes<kFirst, kSecond>;
+      }
+      return lanes_for<Pair + 1>(left, right);
+    }
+  }
+
+  template <bool Unary>
+  static Function elements_for(const StreamPlan& plan) {
+    const bool few = plan.entries.size() < kEntriesAtOnce;
+    if (plan.form == Form::Dot) return few ? &dot<Unary, 1> : &dot<Unary, kEntriesAtOnce>;
+    return few ? &scalar<Unary, 1> : &scalar<Unary, kEntriesAtOnce>;
+  }
+};

@@ -1,0 +1,73 @@
+// The GEMM register tile.
+#pragma once
+
+template <class Real>
+struct Tile {
+  const Real* left;
+  const int64_t* left_rows;   // offsets in elements
+  const int64_t* left_terms;  // offsets in reals
+  int64_t terms;
+  const Real* panel;
+  Real* to;
+  const int64_t* to_rows;  // offsets in elements
+  int64_t to_columns[kGeometry.tile_vectors];
+  bool adds;
+};
+
+template <class Real, int Parts, int Rows, int Vectors>
+void multiply_tile(const Tile<Real>& tile) {
+  using V = Vector<Real>;
+  V sum[Rows][Vectors];
+  const Real* left[Rows];
+  FE_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    left[row] = tile.left + tile.left_rows[row] * Parts;
+    FE_UNROLL
+    for (int v = 0; v < Vectors; ++v) sum[row][v] = V{};
+    __builtin_prefetch(tile.to + (tile.to_rows[row] + tile.to_columns[Vectors - 1]) * Parts + kWidth<Real> - 1, 1);
+  }
+  const Real* panel = tile.panel;
+  const int64_t *term = tile.left_terms, *end = term + tile.terms;
+  FE_PRAGMA(GCC unroll 2)
+  for (; term != end; ++term) {
+    V right[Vectors];
+    FE_UNROLL
+    for (int v = 0; v < Vectors; ++v) right[v] = read<V>(panel + v * kWidth<Real>);
+    panel += kGeometry.tile_vectors * kWidth<Real>;
+    const int64_t at = *term;
+    FE_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const V factor = repeat<V>(left[row][at]);
+      FE_UNROLL
+      for (int v = 0; v < Vectors; ++v) sum[row][v] += factor * right[v];
+    }
+  }
+
+  Real* columns[Vectors];
+  FE_UNROLL
+  for (int v = 0; v < Vectors; ++v) columns[v] = tile.to + tile.to_columns[v] * Parts;
+  const int64_t* to_rows = tile.to_rows;
+  if (tile.adds) {
+    FE_UNROLL
+    for (int n = 0; n < Rows * Vectors; ++n) sum[n / Vectors][n % Vectors] += read<V>(columns[n % Vectors] + to_rows[n / Vectors] * Parts);
+  }
+  FE_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    const int64_t offset = to_rows[row] * Parts;
+    FE_UNROLL
+    for (int v = 0; v < Vectors; ++v) write(columns[v] + offset, sum[row][v]);
+  }
+}
+
+// A tile of every shape up to the full one, for the edges.
+template <class Real, int Parts, class Shapes = std::make_integer_sequence<int, kGeometry.tile_rows * kGeometry.tile_vectors>>
+struct Tiles;
+template <class Real, int Parts, int... Shape>
+struct Tiles<Real, Parts, std::integer_sequence<int, Shape...>> {
+  static constexpr int kVectors = kGeometry.tile_vectors;
+  static constexpr void (*kByShape[])(const Tile<Real>&) = {&multiply_tile<Real, Parts, Shape / kVectors + 1, Shape % kVectors + 1>...};
+
+  static FE_INLINE void multiply(const Tile<Real>& tile, int64_t rows, int64_t vectors) {
+    kByShape[(rows - 1) * kVectors + vectors - 1](tile);
+  }
+};

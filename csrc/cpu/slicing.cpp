@@ -1,0 +1,136 @@
+#include "cpu/slicing.h"
+
+#include "cpu/costs.h"
+#include "cpu/kernel.h"
+
+namespace fasteinsum::cpu {
+namespace {
+
+constexpr int64_t kLeastProductsForLayouts = 1 << 13;
+constexpr size_t kMostMembers = 48;  // bounds the search on long chains
+constexpr size_t kLabelsTried = 3;
+constexpr double kSliceCycles = 150;
+
+double price_members(const Tree& tree, const std::vector<int>& members, int root, const Machine& machine) {
+  double cycles = 0;
+  for (int node : members) {
+    const Step step = tree.step(node);
+    cycles += cycles_of(step, choose(step, machine)) + (node == root ? 0 : round_trip(tree.bytes(node), machine));
+  }
+  return cycles;
+}
+
+Slicing gather_members(const Tree& tree, int root, int label) {
+  Slicing slicing;
+  slicing.members = {root};
+  for (size_t i = 0; i < slicing.members.size(); ++i) {
+    const Node& node = tree.nodes[slicing.members[i]];
+    for (int child : {node.left, node.right}) {
+      if (child < 0) continue;
+      const bool joins = child >= tree.inputs && tree.nodes[child].stride_of(label) != 0 && slicing.members.size() < kMostMembers;
+      (joins ? slicing.members : slicing.inputs).push_back(child);
+    }
+  }
+  return slicing;
+}
+
+// Cuts `label`, and then the root's other labels from the outside in, until intermediates fit in `room`.
+bool choose_cuts(Slicing& slicing, const Tree& tree, int label, int64_t room, const Machine& machine) {
+  const std::span<const int> inner = std::span(slicing.members).subspan(1);
+  int64_t largest = 0;
+  for (int node : inner) largest = std::max(largest, tree.bytes(node));
+  std::vector<Axis> axes = tree.nodes[slicing.members[0]].axes;
+  std::ranges::sort(axes, std::greater{}, [&](const Axis& axis) { return std::pair(axis.label == label, axis.stride); });
+
+  int64_t wanted = round_up(std::max<int64_t>(ceil_div(largest, room), 2 * machine.threads), machine.threads);
+  slicing.cuts.clear();
+  for (const Axis& axis : axes) {
+    const auto holds = [&](int node) { return tree.nodes[node].stride_of(axis.label) != 0; };
+    if (wanted <= 1 || !std::ranges::all_of(inner, holds)) continue;
+    const int64_t size = tree.sizes[axis.label], extent = ceil_div(size, wanted);
+    slicing.cuts.push_back({axis.label, extent > 16 ? round_up(extent, 16) : extent});
+    if (extent > 1) break;
+    wanted = ceil_div(wanted, size);
+  }
+  return wanted <= 2 || slicing.cuts.back().extent > 1;
+}
+
+}  // namespace
+
+double round_trip(int64_t bytes, const Machine& machine) {
+  if (bytes <= machine.caches.l2 / 2) return 0;
+  return 2 * bytes * (bytes <= machine.caches.l3 / 4 ? cost::kCachedByte : 2 * cost::kMemoryByte);
+}
+
+Pricing pricing_for(const Machine& machine) {
+  return {[&machine](const Step& step) { return cycles_of(step, choose(step, machine)); }, kLeastProductsForLayouts, cost::kMemoryByte};
+}
+
+int64_t Slicing::count(const Tree& tree) const {
+  int64_t slices = 1;
+  for (const Cut& cut : cuts) slices *= ceil_div(tree.sizes[cut.label], cut.extent);
+  return slices;
+}
+
+Tree Slicing::slice(const Tree& tree, int64_t last_extent, const Machine& machine) const {
+  Tree part;
+  part.sizes = tree.sizes;
+  for (const Cut& cut : cuts) part.sizes[cut.label] = &cut == &cuts.back() ? last_extent : 1;
+  std::vector<int> old = inputs;
+  old.insert(old.end(), members.begin(), members.end());
+  part.root = part.inputs = inputs.size();
+  for (int index : old) {
+    Node& node = part.nodes.emplace_back(tree.nodes[index]);
+    std::erase_if(node.axes, [&](const Axis& axis) { return part.sizes[axis.label] == 1; });
+    const int position = part.nodes.size() - 1;
+    node.fixed = position <= part.root;
+    for (int* child : {&node.left, &node.right}) {
+      *child = position < part.root || *child < 0 ? -1 : std::ranges::find(old, *child) - old.begin();
+    }
+  }
+  choose_layouts(part, pricing_for(machine));
+  return part;
+}
+
+std::optional<Slicing> find_slicing(const Tree& tree, int root, const Machine& machine) {
+  const Node& node = tree.nodes[root];
+  const auto is_large = [&](int child) { return child >= tree.inputs && tree.bytes(child) > machine.caches.l2; };
+  if (!is_large(node.left) && !is_large(node.right)) return std::nullopt;
+
+  std::vector<Axis> axes = node.axes;
+  std::erase_if(axes, [&](const Axis& axis) {
+    const auto holds = [&](int child) { return is_large(child) && tree.nodes[child].stride_of(axis.label) != 0; };
+    return !holds(node.left) && !holds(node.right);
+  });
+  std::ranges::sort(axes, std::greater{}, &Axis::stride);
+  // The outermost label makes the most contiguous slices, and the longest labels the finest.
+  if (!axes.empty()) std::ranges::stable_sort(axes.begin() + 1, axes.end(), std::greater{}, [&](const Axis& axis) { return tree.sizes[axis.label]; });
+  axes.resize(std::min(axes.size(), kLabelsTried));
+
+  std::optional<Slicing> best;
+  double most_saved = 0;
+  for (const Axis& axis : axes) {
+    Slicing slicing = gather_members(tree, root, axis.label);
+    const double whole = price_members(tree, slicing.members, root, machine);
+    for (int64_t room : {machine.caches.l2 / 4, machine.caches.l2 * 2, machine.caches.l2 * 8}) {
+      if (!choose_cuts(slicing, tree, axis.label, room, machine)) continue;
+      const Slicing::Cut& last = slicing.cuts.back();
+      const Tree part = slicing.slice(tree, last.extent, machine);
+      const int64_t count = slicing.count(tree), size = tree.sizes[last.label];
+      double cycles = price_members(part, part.order(), part.root, machine) + kSliceCycles * slicing.members.size();
+      // A cut through the cache lines of a tensor fetches them once for every slice.
+      for (int outer = 0; outer <= part.root; ++outer) {
+        int64_t least = kLineBytes;
+        for (const Axis& kept : part.nodes[outer].axes) least = std::min(least, kept.stride * bytes_of(part.nodes[outer].type));
+        const int64_t run = least == bytes_of(part.nodes[outer].type) && part.nodes[outer].stride_of(last.label) == 1 ? last.extent * least : kLineBytes;
+        const double waste = std::max(double(least) / bytes_of(part.nodes[outer].type), double(kLineBytes) / run) - 1;
+        cycles += waste * part.bytes(outer) * cost::kMemoryByte;
+      }
+      const double uneven = double(round_up(count, machine.threads)) * size / round_up(size, last.extent);
+      if (const double saved = whole - cycles * uneven; saved > most_saved) most_saved = saved, best = slicing;
+    }
+  }
+  return best;
+}
+
+}  // namespace fasteinsum::cpu

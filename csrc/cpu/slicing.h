@@ -1,0 +1,32 @@
+// Finds steps that can run slice by slice, so that what they pass on never leaves the cache.
+#pragma once
+
+#include <optional>
+
+#include "cpu/machine.h"
+#include "plan/layouts.h"
+
+namespace fasteinsum::cpu {
+
+Pricing pricing_for(const Machine& machine);
+
+// Cycles to write an intermediate and read it back, beyond what they cost within L2.
+double round_trip(int64_t bytes, const Machine& machine);
+
+struct Slicing {
+  struct Cut {
+    int label;
+    int64_t extent;  // 1 for all but the last cut
+  };
+  std::vector<Cut> cuts;
+  std::vector<int> members;  // the nodes that are computed in slices; the first keeps every cut label
+  std::vector<int> inputs;   // the nodes that they read whole
+
+  int64_t count(const Tree& tree) const;
+  // The members as a tree of their own, for a slice with this extent along the last cut.
+  Tree slice(const Tree& tree, int64_t last_extent, const Machine& machine) const;
+};
+
+std::optional<Slicing> find_slicing(const Tree& tree, int root, const Machine& machine);
+
+}  // namespace fasteinsum::cpu

@@ -1,0 +1,42 @@
+// One step of a contraction: result = scale * sum(left * right). Both back ends consume this record.
+#pragma once
+
+#include <string>
+
+#include "step/dims.h"
+#include "step/element.h"
+
+namespace fasteinsum {
+
+struct StepTypes {
+  std::array<Element, 3> element;
+  std::array<bool, 2> conjugated = {false, false};
+  bool unary = false;  // no right operand: a sum, a copy or a conversion
+  double scale = 1;
+
+  void swap_operands() {
+    std::swap(element[kLeft], element[kRight]);
+    std::swap(conjugated[kLeft], conjugated[kRight]);
+  }
+};
+
+// A summed dimension of a binary step is in both operands, and a kept one in at least one.
+struct Step : StepTypes {
+  Dims dims;
+
+  void swap_operands() {
+    StepTypes::swap_operands();
+    for (Dim& dim : dims) std::swap(dim.stride[kLeft], dim.stride[kRight]);
+  }
+  int64_t bytes(Side side) const { return footprint(dims, side) * bytes_of(element[side]); }
+};
+
+// What a back end tells users about a step.
+struct StepReport {
+  std::string kernel;
+  int64_t copied_bytes = 0;
+  int64_t scratch_bytes = 0;
+  int64_t launches = 1;
+};
+
+}  // namespace fasteinsum

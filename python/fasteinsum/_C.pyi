@@ -1,0 +1,54 @@
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict
+
+import torch
+
+CANDIDATES: int
+
+class Description(TypedDict):
+    # terms, kernel, (batch, m, n, k), slices, launches, copied bytes, live bytes, scratch bytes
+    steps: list[tuple[list[list[int]], str, list[int], int, int, int, int, int]]
+    path: list[list[int]]
+    strides: list[int]
+    dtype: torch.dtype
+    is_view: bool
+
+def try_einsum(args: tuple[Any, ...], optimize: object, /) -> torch.Tensor | None:
+    """The whole of an ordinary call. None means that Python has to look at it."""
+
+def einsum(
+    equation: str,
+    operands: tuple[torch.Tensor, ...],
+    optimize: object,
+    out_dtype: torch.dtype | None,
+    out: torch.Tensor | None,
+    /,
+) -> torch.Tensor:
+    """Runs plain operands. Returns `out` if it could write there directly, and else a new tensor."""
+
+def describe(
+    equation: str, operands: Sequence[torch.Tensor], optimize: object, out_dtype: torch.dtype | None, device: str, /
+) -> Description:
+    """Plans without running. The operands may be on the meta device."""
+
+def obstacle(operands: tuple[Any, ...], /) -> str | None:
+    """Why torch has to run a call on these operands itself."""
+
+def divert(on: bool, /) -> None:
+    """Makes try_einsum leave every call to Python."""
+
+def runs_natively(device: str, /) -> bool: ...
+def set_planner(
+    parse: Callable[..., object],
+    propose_paths: Callable[..., object],
+    reject: Callable[..., object],
+    flag_scopes: tuple[dict[str, Any], ...],
+    /,
+) -> None: ...
+def set_switches(aten_on_cpu: bool, forced_candidate: int = -1, lower_as: str | None = None) -> None:
+    """Chooses the route. Tests can also force a CPU kernel, or another device's lowering."""
+
+def cache_clear() -> None: ...
+def cache_info() -> tuple[int, int, int, int]: ...
+def machine() -> tuple[str, int, int, int]:
+    """The instruction set in use, and the bytes of L1, L2 and L3 that blocking assumes."""

@@ -1,0 +1,28 @@
+"""A faster, drop-in torch.einsum."""
+
+from ._einsum import einsum
+from ._equation import EinsumError
+from ._extension import cache_clear, cache_info
+from ._patch import patch, unpatch
+from ._plan import Plan, plan
+from ._profile import profile
+from ._tensordot import tensordot, transpose
+
+__version__ = "0.1.0"
+__all__ = [
+    "EinsumError",
+    "Plan",
+    "cache_clear",
+    "cache_info",
+    "einsum",
+    "patch",
+    "plan",
+    "profile",
+    "tensordot",
+    "transpose",
+    "unpatch",
+]
+
+# Pickles and generated code then hold these names, and the private modules stay free to move.
+for _public in (einsum, EinsumError, Plan):
+    _public.__module__ = __name__

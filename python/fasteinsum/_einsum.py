@@ -1,0 +1,46 @@
+"""The public entry point."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from ._dispatch import dispatch
+from ._extension import engine
+from ._paths import Optimize
+from ._torch_internals import script_as_einsum
+
+_try_einsum = engine.try_einsum
+
+
+def einsum(
+    *args: Any,
+    optimize: Optimize = "auto",
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    memory_limit: int | str | None = None,
+) -> torch.Tensor:
+    """einsum(equation, *operands): everything that torch.einsum takes, and the same result.
+
+    Args:
+        optimize: The order of three or more operands. "auto" follows torch.backends.opt_einsum, and False
+            is left to right. An opt_einsum strategy's name, a PathOptimizer or a path works too.
+        out: A tensor to write the result to. It may have any strides, and may overlap an operand.
+        out_dtype: A wider dtype to compute and return, such as float32 for 16-bit operands.
+        memory_limit: The most memory to use beyond operands and result, in bytes or as text like "256MiB".
+    """
+    if is_dynamo_compiling():
+        # Imported here because registering with Dynamo imports it, which takes about a second.
+        from ._compiled import trace
+
+        return trace(args, optimize, out, out_dtype, memory_limit)
+    if out is None and out_dtype is None and memory_limit is None:
+        result = _try_einsum(args, optimize)
+        if result is not None:
+            return result
+    return dispatch(args, optimize, out, out_dtype, memory_limit)
+
+
+script_as_einsum(einsum)

@@ -1,0 +1,79 @@
+"""Loads the C++ engine, unless it was built for another torch."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from . import _equation, _paths, _torch_internals
+
+REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <the fasteinsum checkout or git URL>"
+ROUTE = os.environ.get("FASTEINSUM_ENGINE", "").strip().lower() or "native"
+if ROUTE not in ("native", "aten"):
+    raise ImportError(f"FASTEINSUM_ENGINE must be 'native' or 'aten', not {ROUTE!r}")
+
+_stamp = Path(__file__).with_name("built_with.txt")
+BUILT_WITH = _stamp.read_text().strip() if _stamp.exists() else None
+# Checked before the import, because loading against another torch can abort the process.
+LOADED = str(torch.__version__) == BUILT_WITH
+WHY_NOT_LOADED = (
+    f"fasteinsum was built for torch {BUILT_WITH}, but this is torch {torch.__version__}"
+    if BUILT_WITH
+    else "fasteinsum's extension has not been built"
+)
+
+
+class _Missing:
+    def __getattr__(self, name: str) -> object:
+        raise RuntimeError(f"{WHY_NOT_LOADED}, and this needs it. Rebuild it: {REBUILD}")
+
+    def try_einsum(self, args: object, optimize: object) -> None:
+        return None
+
+    def obstacle(self, operands: object) -> str:
+        return "the extension is not loaded"
+
+    def divert(self, on: bool) -> None:
+        """Every call already goes through Python."""
+
+    def cache_info(self) -> tuple[int, int, int, int]:
+        return 0, 0, 0, 0
+
+    def cache_clear(self) -> None:
+        """There are no plans."""
+
+
+if TYPE_CHECKING or LOADED:
+    from . import _C as engine
+
+    engine.set_planner(
+        _equation.numbered, _paths.propose, _equation.bind, _torch_internals.opt_einsum_flag_scopes()
+    )
+    engine.set_switches(aten_on_cpu=ROUTE == "aten")
+else:
+    warnings.warn(f"{WHY_NOT_LOADED}, so it falls back to torch.einsum. Rebuild it: {REBUILD}", stacklevel=2)
+    engine = _Missing()
+
+__all__ = ["engine"]
+
+
+class CacheInfo(NamedTuple):
+    hits: int
+    misses: int
+    maxsize: int
+    currsize: int
+
+
+def cache_info() -> CacheInfo:
+    """The plan cache's statistics. Each call that reaches the engine is one hit or one miss."""
+    return CacheInfo(*engine.cache_info())
+
+
+def cache_clear() -> None:
+    """Forget every plan, and reset the statistics."""
+    engine.cache_clear()
+    _paths.search_with.cache_clear()

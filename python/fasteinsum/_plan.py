@@ -1,0 +1,160 @@
+"""A contraction planned ahead: callable, printable and picklable."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+
+from ._description import Description, Layout, describe, label_letters
+from ._dispatch import check_out_dtype
+from ._einsum import einsum
+from ._equation import EinsumError, Shapes, error, parse
+from ._paths import Optimize, normalize, to_path
+from ._slicing import Slicing, find_slicing
+from ._units import format_bytes, format_count, format_equation, format_shapes, parse_bytes
+
+# Of the pickled state. Every later release must read every earlier number.
+_FORMAT = 1
+
+
+def _contiguous(shape: Any, dtype: torch.dtype) -> Layout:
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        raise TypeError(f"plan takes tensors, or shapes such as (16, 40), not {shape!r:.80}") from None
+    if min(sizes, default=0) < 0 or math.prod(size or 1 for size in sizes) > 1 << 58:
+        raise EinsumError(f"{sizes} is not the shape of a tensor: sizes run from 0 to 2^58 elements in all")
+    return Layout.of(torch.empty(sizes, dtype=dtype, device="meta"))
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Plan:
+    """Made by fasteinsum.plan(). Call it with operands of the planned shapes, or print it.
+
+    Attributes:
+        equation, shapes: As planned.
+        dtype: The result's.
+        path: The order of contraction, in opt_einsum's format.
+    """
+
+    equation: str
+    shapes: Shapes
+    dtype: torch.dtype
+    path: tuple[tuple[int, ...], ...]
+    _layouts: tuple[Layout, ...]
+    _device: str
+    _out_dtype: torch.dtype | None
+    _memory_limit: int | None
+
+    def __call__(self, *operands: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        shapes = tuple([getattr(operand, "shape", ()) for operand in operands])
+        if shapes != self.shapes:
+            raise error(f"this plan is for shapes {format_shapes(self.shapes)}.", self.equation, shapes)
+        return einsum(
+            self.equation, *operands, optimize=self.path, out=out, out_dtype=self._out_dtype, memory_limit=self._memory_limit
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "format": _FORMAT,
+            "equation": self.equation,
+            "shapes": self.shapes,
+            "dtype": _name(self.dtype),
+            "operand_dtypes": tuple(_name(layout.dtype) for layout in self._layouts),
+            "path": self.path,
+            "device": self._device,
+            "out_dtype": self._out_dtype and _name(self._out_dtype),
+            "memory_limit": self._memory_limit,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > _FORMAT:
+            raise EinsumError(f"this plan was saved in format {state['format']} by a newer fasteinsum; upgrade to read it")
+        self.equation, self.shapes, self.path = state["equation"], state["shapes"], state["path"]
+        self.dtype = getattr(torch, state["dtype"])
+        dtypes = [getattr(torch, name) for name in state["operand_dtypes"]]
+        self._layouts = tuple(map(_contiguous, self.shapes, dtypes))
+        self._device, self._memory_limit = state["device"], state["memory_limit"]
+        self._out_dtype = state["out_dtype"] and getattr(torch, state["out_dtype"])
+
+    def __repr__(self) -> str:
+        return f"<Plan {format_equation(self.equation)} on {format_shapes(self.shapes)}>"
+
+    def __str__(self) -> str:
+        from tabulate import tabulate
+
+        slicing = self._slicing()
+        described = slicing.part if slicing else self._describe(self.path)
+        repeats = slicing.count if slicing else 1
+        lines = [f"{format_equation(self.equation)} on {format_shapes(self.shapes)}, {_name(self.dtype)}, {self._device}"]
+        if slicing and repeats > 1:
+            letters = label_letters(parse(self.equation, self.shapes).names)
+            cuts = ", ".join(f"{letters[label]} by {extent}" for label, extent in slicing.extents.items())
+            lines.append(f"To keep the memory limit, these steps run {repeats} times, on slices of {cuts}.")
+        if not described.steps:
+            return "\n".join([*lines, "Nothing to compute: the result is " + ("a view." if described.is_view else "empty or zero.")])
+
+        rows = [
+            (
+                format_equation(step.equation),
+                step.kernel + (f", {step.slices} slices" if step.slices > 1 else ""),
+                " x ".join(map(str, step.batch_m_n_k)),
+                format_count(step.flops),
+                format_bytes(step.copied_bytes),
+                format_bytes(step.live_bytes + step.scratch_bytes),
+            )
+            for step in described.steps
+        ]
+        headers = ["step", "kernel", "batch x M x N x K", "FLOPs", "copied", "peak memory"]
+        lines.append(tabulate(rows, headers, disable_numparse=True, colalign=["left"] * 3 + ["right"] * 3))
+        flops = format_count(repeats * sum(step.flops for step in described.steps))
+        copied = format_bytes(repeats * sum(step.copied_bytes for step in described.steps))
+        peak = format_bytes(slicing.peak_bytes if slicing else described.peak_bytes)
+        return "\n".join([*lines, f"Total: {flops} FLOPs, {copied} copied, {peak} of peak memory beyond operands and result"])
+
+    def _describe(self, optimize: Any) -> Description:
+        return describe(self.equation, self._layouts, optimize, self._out_dtype, self._device)
+
+    def _slicing(self) -> Slicing | None:
+        if self._memory_limit is None:
+            return None
+        options = self._out_dtype, self._device, self._memory_limit
+        return find_slicing(self.equation, self._layouts, self.path, *options, False, torch.get_num_threads())
+
+
+def plan(
+    equation: str,
+    *operands_or_shapes: Any,
+    optimize: Optimize = "auto",
+    out_dtype: torch.dtype | None = None,
+    memory_limit: int | str | None = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+) -> Plan:
+    """Choose the path once, without running anything. The options are those of einsum.
+
+    A shape stands for a contiguous tensor. `dtype` and `device` apply to shapes, and default to those of
+    the first tensor given, or else to torch's default dtype on the CPU.
+    """
+    if not isinstance(equation, str) or not operands_or_shapes:
+        raise TypeError("plan takes an equation string, and then a tensor or a shape for each operand")
+    first = next((x for x in operands_or_shapes if isinstance(x, torch.Tensor)), torch.empty(0, device="cpu"))
+    made = Plan()
+    made._layouts = tuple(
+        Layout.of(x) if isinstance(x, torch.Tensor) else _contiguous(x, dtype or first.dtype) for x in operands_or_shapes
+    )
+    made.equation, made.shapes = str(equation), tuple(layout.shape for layout in made._layouts)
+    made._device = torch.device(device or ("cpu" if first.is_meta else first.device)).type
+    made._out_dtype, made._memory_limit = out_dtype, None if memory_limit is None else parse_bytes(memory_limit)
+    if out_dtype is not None:
+        check_out_dtype(out_dtype, equation, tuple(layout.stand_in() for layout in made._layouts))
+    described = made._describe(normalize(optimize, equation, made.shapes))
+    made.dtype, made.path = described.dtype, to_path(described.pairs)
+    made._slicing()  # a limit that cannot be met is refused now
+    return made

@@ -1,0 +1,117 @@
+"""Searches for cheap orders of contraction, for about as long as the contraction itself will take.
+
+Budgets are estimates, never clocks, so the same call always gets the same path.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import random
+from typing import Any
+
+from opt_einsum import paths
+
+from ._network import Network, Pairs, price_step
+
+_CYCLES_PER_MICROSECOND = 3000
+_LEAST_BUDGET = 300  # microseconds: what torch.einsum spends on five operands at every call
+_MOST_BUDGET = 500_000
+_SPLIT_MICROSECONDS = 1  # of the exhaustive search, for each way to split each subset
+_GREEDY_MICROSECONDS = 60  # for each operand
+_MOST_GREEDY_RUNS = 64
+# The engine compiles this many near-best paths of a large job, and keeps the cheapest by its own model.
+_SHORTLIST = 4
+_SHORTLIST_FACTOR = 2.0
+_SHORTLIST_CYCLES_PER_STEP = 500_000
+
+
+def left_to_right(count: int) -> Pairs:
+    return [(count + step - 1 if step else 0, step + 1) for step in range(count - 1)]
+
+
+def greedy(network: Network, cost: Any = "memory-removed") -> Pairs:
+    # opt_einsum compares all operands that share a label, in pairs. One that thousands share is a batch.
+    crowded = {label for label, count in network.holders().items() if count > 100}
+    sizes = dict(enumerate(network.sizes))
+    inputs: Any = network.inputs
+    found = paths.ssa_greedy_optimize(inputs, network.output | crowded, sizes, cost_fn=cost)  # type: ignore[arg-type]
+    return [(min(pair), max(pair)) for pair in found]
+
+
+def exhaustive(network: Network) -> list[tuple[float, Pairs]]:
+    """The best order for each of the few best last steps, by dynamic programming over subsets."""
+    count = len(network.inputs)
+    everything = (1 << count) - 1
+    held = [0] * (everything + 1)  # bit masks of labels
+    for subset in range(1, everything + 1):
+        rest = subset & (subset - 1)
+        own = 0 if rest else sum([1 << label for label in network.inputs[subset.bit_length() - 1]])
+        held[subset] = held[rest] | held[subset ^ rest] | own
+    output = sum([1 << label for label in network.output])
+    kept = [held[subset] & (held[everything ^ subset] | output) for subset in range(everything + 1)]
+    volumes = {0: 1.0}
+
+    def volume(labels: int) -> float:
+        if labels not in volumes:
+            volumes[labels] = volume(labels & (labels - 1)) * network.sizes[(labels & -labels).bit_length() - 1]
+        return volumes[labels]
+
+    size = [volume(labels) for labels in kept]
+    best = [(0.0, 0)] * (everything + 1)  # price, and the part without the subset's first operand
+    options = []
+    for subset in range(3, everything + 1):
+        part = rest = subset & (subset - 1)
+        if not rest:
+            continue
+        options = []
+        while part:
+            other = subset ^ part
+            step = price_step(size[part], size[other], size[subset], volume(kept[part] | kept[other]))
+            options.append((best[part][0] + best[other][0] + step, part))
+            part = (part - 1) & rest
+        best[subset] = min(options)
+
+    def unfold(subset: int, part: int, pairs: Pairs) -> int:
+        if not part:
+            return subset.bit_length() - 1
+        pairs.append((unfold(subset ^ part, best[subset ^ part][1], pairs), unfold(part, best[part][1], pairs)))
+        return count + len(pairs) - 1
+
+    found = []
+    for price, part in sorted(options)[:_SHORTLIST]:
+        pairs: Pairs = []
+        unfold(everything, part, pairs)
+        found.append((price, pairs))
+    return found
+
+
+def _jittered_cost(rng: random.Random, weight: float, result: int, left: int, right: int, *_: object) -> float:
+    return (min(result, 1 << 200) - weight * min(left + right, 1 << 200)) * rng.uniform(0.8, 1.25)
+
+
+def _budget(price: float) -> float:
+    return min(max(_LEAST_BUDGET, price / _CYCLES_PER_MICROSECOND), _MOST_BUDGET)
+
+
+def shortlist(network: Network) -> list[Pairs]:
+    """Paths worth compiling, the most promising first."""
+    network, count = network.summed_alone(), len(network.inputs)
+    exhaustive_time = 3 ** min(count, 20) * _SPLIT_MICROSECONDS
+    found = []
+    if exhaustive_time > _LEAST_BUDGET or len(network.sizes) > 500:
+        found = [(network.price(pairs), pairs) for pairs in (greedy(network), left_to_right(count))]
+    if len(network.sizes) <= 500 and (not found or exhaustive_time <= _budget(min(found)[0])):
+        found = exhaustive(network)
+    else:
+        rng = random.Random(0)
+        for run in range(1, _MOST_GREEDY_RUNS):
+            if run * count * _GREEDY_MICROSECONDS > _budget(min(found)[0]):
+                break
+            pairs = greedy(network, functools.partial(_jittered_cost, rng, rng.uniform(0, 2)))
+            found.append((network.price(pairs), pairs))
+    found.sort()
+    least = found[0][0]
+    if least == math.inf or least < _SHORTLIST_CYCLES_PER_STEP * count:
+        return [found[0][1]]
+    return [pairs for price, pairs in found[:_SHORTLIST] if price <= _SHORTLIST_FACTOR * least]

@@ -1,0 +1,71 @@
+"""Every private name of torch's that the Python code depends on."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+# The code of torch.einsum in a function of its own, which patching does not touch.
+original_einsum: Callable[..., torch.Tensor] = types.FunctionType(
+    torch.einsum.__code__, torch.einsum.__globals__, "einsum"
+)
+
+
+def opt_einsum_flag_scopes() -> tuple[dict[str, Any], ...]:
+    """Assigning to a flag sets it on a wrapper, which hides the real one in the module behind it."""
+    wrapper: Any = torch.backends.opt_einsum
+    return vars(wrapper), vars(wrapper.m)
+
+
+def script_as_einsum(function: Callable[..., Any]) -> None:
+    torch.jit._builtins._register_builtin(function, "aten::einsum")  # type: ignore[no-untyped-call]
+
+
+def hide_from_dynamo(code: types.CodeType) -> None:
+    """Dynamo then compiles neither this code's frames nor those that they call. This does not import it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+def size_hint(size: Any) -> int:
+    """A likely value of a size that may be symbolic. Asking adds no guard."""
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    return 64 if size.node.hint is None else int(size.node.hint)
+
+
+class CheckpointPlace(NamedTuple):
+    region: Any  # one object for a checkpointed call and its recomputations
+    position: int  # how many tensors this pass has saved so far
+    recomputing: bool
+
+
+def checkpoint_place() -> CheckpointPlace | None:
+    """Where we are inside a non-reentrant torch.utils.checkpoint, if in one."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    if not hooks or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+        return None
+    pack = inspect.unwrap(hooks[0])
+    captured = {name: cell.cell_contents for name, cell in zip(pack.__code__.co_freevars, pack.__closure__, strict=True)}
+    if "frame" in captured:
+        return CheckpointPlace(captured["frame"], len(captured["frame"].weak_holders), False)
+    region = captured["target_frame_ref"]()
+    return CheckpointPlace(region, region.recomp_counter[captured["gid"]], True)
+
+
+def is_wrapped(tensor: torch.Tensor) -> bool:
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def without_function_modes() -> Any:
+    return torch._C.DisableTorchFunction()
+
+
+def inductor(graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
+    dynamic = None
+    return torch._TorchCompileInductorWrapper(options.get("mode"), options.get("options"), dynamic)(graph, inputs)  # type: ignore[no-untyped-call]
