@@ -5,7 +5,7 @@
 FE_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")
 namespace fasteinsum::cpu {
 namespace {
-constexpr Geometry kGeometry = {.vector_bytes = 64, .tile_rows = 8, .tile_vectors = 3, .permutes = true};
+constexpr Geometry kGeometry = kAvx512Geometry;
 #include "cpu/kernels/all.h"
 }  // namespace
 const InstructionSet kAvx512 = {"avx512", kGeometry, run};

@@ -20,6 +20,9 @@ struct Geometry {
   constexpr bool has_window(Element type) const { return permutes && accumulator_of(type) == type; }
 };
 
+// Named because the kernel tests also build it without its instructions.
+constexpr Geometry kAvx512Geometry = {.vector_bytes = 64, .tile_rows = 8, .tile_vectors = 3, .permutes = true};
+
 struct Job;
 
 struct InstructionSet {

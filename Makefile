@@ -1,0 +1,86 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+DEVICE ?= cpu
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+INSTALL := $(BIN)/python -m pip install --quiet
+SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
+CPP_FILES := $(SOURCES) $(wildcard tests/kernels/*.cpp bench/*.cpp)
+
+.PHONY: demo test test-isa test-sanitize test-aarch64 test-integration lint format bench chart clean
+
+demo: $(VENV)/built
+	$(BIN)/python examples/attention.py
+
+test: $(VENV)/built
+	$(BIN)/python -m pytest --device $(DEVICE)
+
+$(VENV)/created:
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) '$(TORCH)' 'setuptools>=77' ninja numpy
+	touch $@
+
+$(VENV)/built: $(VENV)/created pyproject.toml setup.py $(SOURCES)
+	@echo "Building fasteinsum. The first time, this takes a few minutes."
+	$(INSTALL) --no-build-isolation --editable '.[test]'
+	touch $@
+
+$(VENV)/with-%: $(VENV)/built
+	$(INSTALL) --no-build-isolation --editable '.[$*]'
+	touch $@
+
+# The narrower instruction sets; `make test` covers the widest that this processor has.
+test-isa: $(VENV)/built
+	for isa in default $$(grep -qs avx512vl /proc/cpuinfo && echo avx2); do \
+	  ATEN_CPU_CAPABILITY=$$isa $(BIN)/python -m pytest -q -k native \
+	    tests/test_kernels.py tests/test_random.py tests/test_dtypes.py tests/test_special_values.py || exit; \
+	done
+
+test-integration: $(VENV)/with-integration
+	$(BIN)/python -m pytest -m integration
+
+# The kernels and their planning need no torch, so they also build alone.
+KERNEL_SOURCES := $(wildcard csrc/step/*.cpp csrc/cpu/*.cpp tests/kernels/*.cpp) \
+                  csrc/plan/expression.cpp csrc/plan/tree.cpp csrc/plan/layouts.cpp
+KERNEL_FLAGS := -std=c++20 -Icsrc -pthread -fwrapv -fno-strict-aliasing -Wall -Wextra -Werror -Wno-psabi
+SANITIZE := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
+CROSS_CXX ?= aarch64-linux-gnu-g++
+
+build/sanitize/%.o: %.cpp $(SOURCES)
+	@mkdir -p $(@D)
+	$(CXX) $(KERNEL_FLAGS) $(SANITIZE) -c $< -o $@
+
+build/aarch64/%.o: %.cpp $(SOURCES)
+	@mkdir -p $(@D)
+	$(CROSS_CXX) $(KERNEL_FLAGS) -O2 -c $< -o $@
+
+test-sanitize: $(KERNEL_SOURCES:%.cpp=build/sanitize/%.o)
+	$(CXX) $(KERNEL_FLAGS) $(SANITIZE) $^ -o build/sanitize/check
+	build/sanitize/check
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-aarch64: $(KERNEL_SOURCES:%.cpp=build/aarch64/%.o)
+	$(CROSS_CXX) $(KERNEL_FLAGS) -static $^ -o build/aarch64/check
+	qemu-aarch64 build/aarch64/check
+
+lint: $(VENV)/with-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+
+format: $(VENV)/with-lint
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CPP_FILES)
+
+bench: $(VENV)/built
+	$(BIN)/python -m pytest bench --device $(DEVICE) --benchmark-columns=min,median --benchmark-max-time=0.2
+
+chart: $(VENV)/built
+	$(BIN)/python bench/chart.py
+
+clean:
+	rm -rf build $(VENV) python/*.egg-info python/fasteinsum/*.so python/fasteinsum/built_with.txt

@@ -1,0 +1,44 @@
+"""Loads benchmark cases: a suite in cases/ by name, or any file of that format by path."""
+
+from __future__ import annotations
+
+import json
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+FOLDER = Path(__file__).parent / "cases"
+SUITES = ["seeds", "tiny", "tccg", "models", "reported", "dtypes"]
+
+
+class Case(NamedTuple):
+    name: str
+    equation: str
+    shapes: list[list[int]]
+    dtype: str
+    strides: list[list[int] | None] | None = None
+    conj: list[bool] | None = None
+    path: list[list[int]] | None = None
+
+    def operands(self, device: str = "cpu") -> list[torch.Tensor]:
+        dtype, made = getattr(torch, self.dtype), []
+        for n, shape in enumerate(self.shapes):
+            strides = (self.strides and self.strides[n]) or torch.empty(shape, device="meta").stride()
+            span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if math.prod(shape) else 0
+            inexact = dtype.is_floating_point or dtype.is_complex
+            memory = torch.rand(span, dtype=dtype) if inexact else torch.randint(4, (span,), dtype=dtype)
+            operand = memory.to(device).as_strided(shape, strides)
+            made.append(operand.conj() if self.conj and self.conj[n] else operand)
+        return made
+
+    @property
+    def optimize(self) -> Any:
+        return self.path or "auto"
+
+
+def load(suite: str) -> list[Case]:
+    file = Path(suite) if suite.endswith(".json") else FOLDER / f"{suite}.json"
+    cases = json.loads(file.read_text(encoding="utf-8"))["cases"]
+    return [Case(**{field: case[field] for field in Case._fields if field in case}) for case in cases]

@@ -1,0 +1,89 @@
+"""Reads what people type: equations, shapes, dtypes and devices."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from .._equation import Shapes
+from .._pairwise import DTYPES
+
+_BRACKETED_OR_WORD = re.compile(r"(?:torch\.Size\()?[(\[][^()\[\]]*[)\]]\)?|[^\s(\[]+|\S")
+_SIZES = re.compile(r"([0-9]{1,18}(,[0-9]{1,18})*,?)?")
+
+
+class UsageError(Exception):
+    """A mistake on the command line, which gets one line and no traceback."""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\n")
+
+
+def parse_shapes(words: list[str]) -> Shapes:
+    """Each of 16x40, 16,40, (16, 40) and [16, 40] is a shape, even if the shell has split it at its spaces."""
+    text = re.sub(r"\s*[xX*\N{MULTIPLICATION SIGN}]\s*", ",", " ".join(words))
+    shapes = []
+    for typed in _BRACKETED_OR_WORD.findall(re.sub(r"(?<=[0-9])\s*,\s*(?=[0-9])", ",", text)):
+        if typed == ",":
+            continue
+        bracketed = typed[-1] in ")]" and len(typed) > 1
+        sizes = ",".join(typed.removeprefix("torch.Size").strip("()[]").replace(",", " ").split()) if bracketed else typed
+        if not _SIZES.fullmatch(sizes):
+            raise UsageError(f"{typed!r} is not a shape: write it like 16x4096x40, or '()' for a scalar")
+        shapes.append(tuple(int(size) for size in sizes.split(",") if size))
+    return tuple(shapes)
+
+
+def read_contraction(arguments: argparse.Namespace) -> tuple[str, Shapes]:
+    if arguments.equation.rstrip().endswith("-"):
+        raise UsageError("put the equation in quotes: the shell took its '>' as a redirection")
+    if not arguments.shapes:
+        raise UsageError("give a shape for each operand after the equation, such as 16x4096x40")
+    return arguments.equation, parse_shapes(arguments.shapes)
+
+
+def dtype(name: str) -> torch.dtype:
+    short = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+    name = name.strip().lower().removeprefix("torch.")
+    found = vars(torch).get(short.get(name, name))
+    if not isinstance(found, torch.dtype) or found not in DTYPES:
+        known = ", ".join(sorted(str(each).removeprefix("torch.") for each in DTYPES))
+        raise argparse.ArgumentTypeError(f"{name!r} is not one of {known}")
+    return found
+
+
+def device(name: str) -> torch.device:
+    if not re.fullmatch(r"(cpu|cuda|mps|xpu)(:(0|[1-9][0-9]?))?", name := name.strip().lower()):
+        raise argparse.ArgumentTypeError(f"{name!r} is not one of cpu, cuda, mps, xpu")
+    return torch.device(name)
+
+
+def output_file(name: str) -> Path:
+    """Checked before any work is done."""
+    path = Path(name).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"cannot write {name!r}: it must be a file in a folder that exists")
+    return path
+
+
+def plot_file(name: str) -> Path:
+    if Path(name).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"{name!r} must end in .png, .svg or .pdf")
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError:
+        raise argparse.ArgumentTypeError("plots need matplotlib: pip install matplotlib") from None
+    return output_file(name)
+
+
+def add_common(parser: argparse.ArgumentParser, plot: str) -> None:
+    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help="one for each operand, such as 16x4096x40")
+    parser.add_argument("--dtype", type=dtype, default=torch.float32, help="default: float32")
+    parser.add_argument("--device", type=device, default=torch.device("cpu"), help="cpu (default), cuda, mps or xpu")
+    parser.add_argument("--plot", type=plot_file, metavar="FILE", help=f"draw {plot} in a .png, .svg or .pdf")

@@ -1,0 +1,43 @@
+import pytest
+import torch
+from helpers import SEED
+
+from fasteinsum import _C, _dispatch, _pairwise
+from fasteinsum._extension import ROUTE
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(SEED)
+
+
+@pytest.fixture(autouse=True)
+def _forbid_fallback(request, monkeypatch):
+    """torch.einsum gives right answers too, so without this a test could pass on a dead engine."""
+
+    def refuse(*args, **kwargs):
+        raise AssertionError("the call fell back to torch.einsum")
+
+    if not request.node.get_closest_marker("falls_back"):
+        monkeypatch.setattr(_dispatch, "original_einsum", refuse)
+        monkeypatch.setattr(_pairwise, "run", refuse)
+
+
+@pytest.fixture
+def switch():
+    """Sets the engine's route, kernel or lowering for one test."""
+    yield _C.set_switches
+    _C.set_switches(aten_on_cpu=ROUTE == "aten")
+
+
+@pytest.fixture(params=["native", "aten"])
+def route(request, switch):
+    switch(aten_on_cpu=request.param == "aten")
+    return request.param
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -1,0 +1,225 @@
+// Random contractions through every kernel of every instruction set, against a naive loop. It needs no
+// torch, so it runs under sanitizers and emulators. Each tensor is a heap block of its exact span.
+#include <bit>
+#include <cmath>
+#include <complex>
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <set>
+
+#include "cpu/program.h"
+#include "cpu/scratch.h"
+#include "cpu/workers.h"
+
+namespace fasteinsum::cpu {
+extern const InstructionSet kWide;
+
+// One after another, and last first: a result must not depend on which worker runs when.
+void run_workers(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
+  for (int worker = workers - 1; worker >= 0; --worker) work(worker, worker + 1, context);
+}
+}  // namespace fasteinsum::cpu
+
+namespace {
+
+using namespace fasteinsum;
+using Number = std::complex<double>;
+
+std::mt19937 generator(0);
+int between(int low, int high) { return low + generator() % (high - low + 1); }
+
+template <class T>
+T get(const char* at) {
+  T value;
+  std::memcpy(&value, at, sizeof value);
+  return value;
+}
+
+Number decode(Element type, const char* at) {
+  switch (type) {
+    case Element::Bool:
+    case Element::U8: return get<uint8_t>(at);
+    case Element::I8: return get<int8_t>(at);
+    case Element::I16: return get<int16_t>(at);
+    case Element::I32: return get<int32_t>(at);
+    case Element::I64: return double(get<int64_t>(at));
+    case Element::BF16: return std::bit_cast<float>(uint32_t(get<uint16_t>(at)) << 16);
+    case Element::F16: {
+      const int word = get<uint16_t>(at), exponent = word >> 10 & 31;
+      return (word >> 15 ? -1 : 1) * std::ldexp((word & 1023) + (exponent ? 1024 : 0), std::max(exponent, 1) - 25);
+    }
+    case Element::F32: return get<float>(at);
+    case Element::F64: return get<double>(at);
+    case Element::C64: return Number(get<float>(at), get<float>(at + 4));
+    default: return Number(get<double>(at), get<double>(at + 8));
+  }
+}
+
+// -1, 0 or 1, so that every order of summation is exact.
+void write_random(Element type, char* at) {
+  const int value = between(type <= Element::U8 ? 0 : -1, 1);
+  const auto put = [at](auto stored) { std::memcpy(at, &stored, sizeof stored); };
+  switch (type) {
+    case Element::F16: return put(uint16_t((value < 0) << 15 | (value != 0) * 0x3c00));
+    case Element::BF16: return put(uint16_t((value < 0) << 15 | (value != 0) * 0x3f80));
+    case Element::F32: return put(float(value));
+    case Element::F64: return put(double(value));
+    case Element::C64: return put(std::complex<float>(value, between(-1, 1)));
+    case Element::C128: return put(Number(value, between(-1, 1)));
+    default: std::memset(at, value < 0 ? 255 : 0, bytes_of(type)), *at = value;
+  }
+}
+
+bool agrees(Element type, Number got, Number want) {
+  if (type == Element::Bool) return got == double(want != 0.0);
+  if (is_integer(type) && bytes_of(type) < 4) return int64_t(got.real() - want.real()) % (1 << 8 * bytes_of(type)) == 0;
+  if (type == Element::F16 && std::abs(want) > 65000) return std::abs(got) > 65000;
+  return std::abs(got - want) <= (is_half(type) ? std::abs(want) / 256 : 0);
+}
+
+struct Tensor {
+  Labels labels;
+  Sizes sizes, strides;
+  Element type;
+  std::vector<char> memory;
+
+  Tensor(Labels term, const Sizes& all_sizes, Element element, bool may_expand) : labels(term), strides(term.size()), type(element) {
+    std::vector<int> order(labels.size());
+    std::iota(order.begin(), order.end(), 0);
+    if (between(0, 1)) std::shuffle(order.begin(), order.end(), generator);
+    for (int label : labels) sizes.push_back(all_sizes[label]);
+    int64_t stride = 1, span = 1;
+    for (int axis : order) {
+      stride += between(0, 7) == 0;
+      strides[axis] = may_expand && between(0, 19) == 0 ? 0 : stride;
+      stride *= strides[axis] ? sizes[axis] : 1, span += (sizes[axis] - 1) * strides[axis];
+    }
+    memory.resize(span * bytes_of(type));
+    for (int64_t i = 0; i < span; ++i) write_random(type, &memory[i * bytes_of(type)]);
+  }
+
+  int64_t offset(const Sizes& index) const {
+    int64_t at = 0;
+    for (size_t axis = 0; axis < labels.size(); ++axis) at += index[labels[axis]] * strides[axis];
+    return at;
+  }
+  Number at(int64_t offset) const { return decode(type, &memory[offset * bytes_of(type)]); }
+};
+
+struct Problem {
+  Expression expression;
+  Sizes sizes;
+  std::vector<Tensor> inputs;
+  std::vector<Operand> operands;
+  Path path;
+  Element type;
+
+  Problem() {
+    const int count = std::array{1, 2, 2, 2, 2, 3}[between(0, 5)];
+    expression.label_count = between(1, 5), expression.rank = between(0, expression.label_count);
+    for (int label = 0; label < expression.label_count; ++label) sizes.push_back(between(1, std::array{4, 20, 70, 1200}[between(0, 3)]));
+    while (std::accumulate(sizes.begin(), sizes.end(), 1.0, std::multiplies{}) > 60000) {
+      int64_t& size = sizes[between(0, sizes.size() - 1)];
+      size = (size + 1) / 2;
+    }
+    expression.terms.resize(count);
+    for (int label = 0; label < expression.label_count; ++label) {
+      const int holders = label >= expression.rank && between(0, 3) ? (1 << count) - 1 : between(1, (1 << count) - 1);
+      for (int i = 0; i < count; ++i) {
+        if (holders >> i & 1) expression.terms[i].push_back(label);
+      }
+    }
+    const Element stored = Element(between(0, 11));
+    const bool rounds_midway = is_half(stored) && (count > 2 || sizes.size() > size_t(expression.rank));
+    type = rounds_midway && (count > 2 || has_lone_sum()) ? Element::F32 : between(0, 7) ? stored : Element::C128;
+    for (const Labels& term : expression.terms) inputs.emplace_back(term, sizes, stored, !is_half(type));
+    for (const Tensor& input : inputs) {
+      operands.push_back({input.sizes, input.strides, stored, is_complex(stored) && between(0, 1), stored >= Element::F16 && !between(0, 9)});
+    }
+    for (int i = 1; i < count; ++i) path.push_back({i == 1 ? 0 : count + i - 2, i});
+  }
+
+  bool has_lone_sum() const {
+    for (int label = expression.rank; expression.terms.size() > 1 && label < expression.label_count; ++label) {
+      if (std::ranges::count(expression.terms[0], label) != std::ranges::count(expression.terms[1], label)) return true;
+    }
+    return false;
+  }
+
+  // By offset in the result; NaN where nothing belongs.
+  std::vector<Number> expected(const Tensor& result) const {
+    std::vector<Number> sums(result.memory.size() / bytes_of(type), NAN);
+    Sizes index(sizes.size());
+    for (size_t carry = 0; carry < sizes.size();) {
+      Number product = 1;
+      for (size_t i = 0; i < inputs.size(); ++i) {
+        const Number value = inputs[i].at(inputs[i].offset(index));
+        product *= (operands[i].conjugated ? std::conj(value) : value) * (operands[i].negated ? -1.0 : 1.0);
+      }
+      Number& sum = sums[result.offset(index)];
+      sum = std::isnan(sum.real()) ? product : sum + product;
+      for (carry = 0; carry < sizes.size() && ++index[carry] == sizes[carry]; ++carry) index[carry] = 0;
+    }
+    return sums;
+  }
+};
+
+std::set<std::string> kernels_seen;
+
+bool check(const Problem& problem, const Tensor& blank, const std::vector<Number>& want, const cpu::Machine& machine, int candidate) {
+  Tree tree = grow_tree(problem.expression, problem.operands, problem.sizes, problem.path, problem.type, blank.strides);
+  choose_layouts(tree, cpu::pricing_for(machine));
+  if (candidate < 0) rearrange_small_inputs(tree, cpu::pricing_for(machine), machine.caches.l2);
+  if (candidate >= 0 && !cpu::price_candidate(tree.step(tree.root), machine, candidate)) return true;
+  std::vector<PlanRow> rows;
+  const cpu::Program program(tree, machine, {true, candidate, &rows});
+  for (const PlanRow& row : rows) kernels_seen.insert(row.slices > 1 ? "sliced" : row.kernel);
+
+  Tensor result = blank;
+  std::vector<const void*> inputs;
+  for (const Tensor& input : problem.inputs) inputs.push_back(input.memory.data());
+  cpu::Scratch arena;
+  program.run({inputs.data(), result.memory.data(), arena.reserve(program.arena_bytes())}, [] {});
+  for (size_t i = 0; i < want.size(); ++i) {
+    if (std::isnan(want[i].real()) ? result.at(i) != blank.at(i) : !agrees(problem.type, result.at(i), want[i])) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+int main(int count, char** words) {
+  std::vector<const cpu::InstructionSet*> sets = {&cpu::kPortable, &cpu::kWide};
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) sets.push_back(&cpu::kAvx2);
+  if (__builtin_cpu_supports("avx512vl")) sets.push_back(&cpu::kAvx512);
+#endif
+  int passed = 0, failed = 0;
+  for (int seed = 0, seeds = count > 1 ? std::atoi(words[1]) : 1200; seed < seeds; ++seed) {
+    generator.seed(seed);
+    const Problem problem;
+    Labels output(problem.expression.rank);
+    std::iota(output.begin(), output.end(), 0);
+    const Tensor blank(output, problem.sizes, problem.type, false);
+    const std::vector<Number> want = problem.expected(blank);
+    // Tiny caches make small problems cross every block boundary.
+    const cpu::Caches caches = seed % 2 ? cpu::Caches{1 << 10, 4 << 10, 16 << 10} : cpu::Caches{32 << 10, 512 << 10, 8 << 20};
+    for (const cpu::InstructionSet* isa : sets) {
+      const cpu::Machine machine = {isa, caches, std::array{1, 2, 3, 64}[between(0, 3)]};
+      bool right = true;
+      for (int candidate = -1; candidate < cpu::kCandidates; ++candidate) {
+        if (check(problem, blank, want, machine, candidate)) continue;
+        std::printf("wrong: seed %d, %s, candidate %d, type %d\n", seed, isa->name, candidate, int(problem.type));
+        right = false;
+      }
+      ++(right ? passed : failed);
+    }
+  }
+  for (const char* kernel : {"scalar", "dot", "lanes", "gemm", "gemm, grouped", "scalar, split sum", "gemm, split sum", "sliced"}) {
+    if (!kernels_seen.contains(kernel)) std::printf("never reached: %s\n", kernel), ++failed;
+  }
+  std::printf("%d passed, %d failed\n", passed, failed);
+  return failed > 0;
+}

@@ -1,0 +1,116 @@
+"""Random equations, shapes and strides."""
+
+import contextlib
+import copy
+import ctypes
+import gc
+import importlib
+import io
+import itertools
+import math
+import mmap
+import multiprocessing
+import os
+import pickle
+import random
+import string
+import sys
+import threading
+import traceback
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.autograd.forward_ad as fwad
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+import subprocess
+from pathlib import Path
+import fasteinsum
+from fasteinsum import einsum
+from fasteinsum._description import Layout, describe
+from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
+
+EDGES = [2, 3, 4, 5, 7, 8, 9, 11, 13, 15, 16, 17, 23, 24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65, 70]
+
+
+def random_tensor(rng, shape, dtype, exact, plain=False, device="cpu"):
+    """A tensor with random strides inside a buffer whose other elements are poison."""
+    style = "plain" if plain else rng.choice("plain permuted permuted sliced expanded overlap".split())
+    order = list(range(len(shape)))
+    if style != "plain":
+        rng.shuffle(order)
+    strides, span = [0] * len(shape), 1
+    for d in reversed(order):
+        strides[d] = span * (rng.choice([1, 1, 2]) if style == "sliced" and span < 999 else 1)
+        span = strides[d] * max(shape[d], 1) + (rng.choice([0, 1, 3]) if style == "sliced" else 0)
+        if style == "overlap":
+            strides[d] = rng.randint(1, 3)
+        elif style == "expanded" and rng.random() < 0.5:
+            strides[d] = 0
+        elif shape[d] == 1 and style != "plain":
+            strides[d] = rng.choice([0, 1, 1000])  # meaningless, but BLAS checks it
+    offset = 0 if style == "plain" else rng.randint(0, 9)
+    length = offset + 17 + sum(s * max(n - 1, 0) for s, n in zip(strides, shape))
+    buffer = torch.full((length,), 99 if dtype in INTS else NAN, dtype=dtype)
+    used = torch.arange(length).as_strided(shape, strides, offset).flatten()
+    count = len(used)
+    buffer[used] = whole(count, dtype=dtype, top=2) if exact else rand(count, dtype=dtype)
+    buffer = buffer.to(device)
+    t = buffer.as_strided(shape, strides, offset)
+    if not plain and rng.random() < 0.35:
+        t = t.conj()
+    if not plain and dtype not in INTS and rng.random() < 0.08:
+        t = torch._neg_view(t)
+    return t, buffer
+
+
+def random_problem(rng, budget):
+    """Returns the equation, the shapes, an explicit equation for numpy, and the loop size."""
+    count = rng.choice([1, 2, 2, 2, 2, 2, 3, 3, 4, 5])
+    letters = rng.sample(string.ascii_letters, 10)
+    names = letters[: rng.randint(1, 7)]
+    hidden = letters[7 : 7 + rng.choice([0, 0, 0, 1, 2, 3])]  # what "..." stands for
+    terms = []
+    for _ in range(count):
+        labels = rng.sample(names, min(len(names), rng.choice([0, 1, 2, 2, 2, 3, 3, 3, 4, 4])))
+        while labels and len(labels) < 5 and rng.random() < 0.12:
+            labels.insert(rng.randint(0, len(labels)), rng.choice(labels))
+        if hidden and rng.random() < 0.75:
+            labels.insert(rng.randint(0, len(labels)), hidden[rng.randint(0, len(hidden)) :])
+        terms.append(labels)
+    flat = lambda term: [c for item in term for c in item]
+    named = [c for term in terms for c in term if isinstance(c, str)]
+    present = sorted({c for term in terms for c in flat(term)})
+    dots = [c for c in hidden if c in present]
+    if rng.random() < 0.2:
+        out, arrow = [dots] + sorted(c for c in set(named) if named.count(c) == 1), False
+    else:
+        out, arrow = [c for c in sorted(set(named)) if rng.random() < 0.55], True
+        rng.shuffle(out)
+        if hidden and rng.random() < 0.75:
+            out.insert(rng.randint(0, len(out)), dots)
+
+    pick = lambda: rng.choices([0, 1, rng.randint(2, 6), rng.choice(EDGES), rng.randint(7, 70)], [1, 6, 25, 45, 23])[0]
+    size = {c: pick() for c in present}
+    volume = lambda labels: math.prod(max(size[c], 1) for c in labels)
+    while volume(present) > budget or max(map(volume, map(flat, terms + [out]))) > 30_000:
+        c = rng.choice([c for c in present if size[c] > 1])
+        size[c] = size[c] // 2 | (size[c] > 5)
+    shapes = []
+    for term in terms:
+        own = {c: 1 if rng.random() < 0.08 else size[c] for c in sorted(set(flat(term)))}
+        shapes.append(tuple(own[c] for c in flat(term)))
+
+    gap = " " * (rng.random() < 0.1)
+    spell = lambda term: gap.join(c if isinstance(c, str) else "..." for c in term)
+    eq = ("," + gap).join(map(spell, terms)) + (gap + "->" + spell(out)) * arrow
+    explicit = ",".join("".join(flat(t)) for t in terms) + "->" + "".join(flat(out))
+    return eq, shapes, explicit, volume(present)
+
+

@@ -1,0 +1,85 @@
+"""Activation checkpointing."""
+
+import contextlib
+import copy
+import ctypes
+import gc
+import importlib
+import io
+import itertools
+import math
+import mmap
+import multiprocessing
+import os
+import pickle
+import random
+import string
+import sys
+import threading
+import traceback
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.autograd.forward_ad as fwad
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+import subprocess
+from pathlib import Path
+import fasteinsum
+from fasteinsum import einsum
+from fasteinsum._description import Layout, describe
+from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
+from fasteinsum import EinsumError, _C
+
+pytestmark = both_routes
+
+def checkpointed(fn, around=contextlib.nullcontext, **options):
+    ops = operands("bij,jk,kl", grad=True)
+    block = lambda x, y, z: fn("bik,kl->bl", fn("bij,jk->bik", x, y).tanh(), z)
+    with around():
+        out = checkpoint(block, *ops, **options)
+    out.square().sum().backward()
+    return [out] + [t.grad for t in ops]
+
+
+@each("reentrant", [False, True])
+def test_checkpoint(reentrant):
+    agree(lambda fn: checkpointed(fn, use_reentrant=reentrant))
+
+
+@falls_back
+def test_selective_checkpoint():
+    contexts = lambda: create_selective_checkpoint_contexts([torch.ops.aten.bmm.default])
+    agree(lambda fn: checkpointed(fn, use_reentrant=False, context_fn=contexts))
+
+
+@each("mode", [Functions, Operators, lambda: torch.device("cpu")], ids=["fn", "op", "device"])
+@falls_back
+def test_checkpoint_when_only_the_forward_pass_is_under_a_mode(mode):
+    """Recomputation must save the same tensors, even if it takes another route."""
+    agree(lambda fn: checkpointed(fn, mode, use_reentrant=False))
+
+
+
+
+@falls_back
+@each("patched", [False, True])
+@each("mode", [Functions, Operators], ids=["fn", "op"])
+@each("under_mode", ["forward", "backward"])
+def test_checkpoint_when_one_pass_is_under_a_mode(under_mode, mode, patched):
+    def scenario(fn):
+        ops = operands("bij,jk,kl", grad=True)
+        block = lambda x, y, z: fn("bik,kl->bl", fn("bij,jk->bik", x, y).tanh(), z)
+        with mode() if under_mode == "forward" else contextlib.nullcontext():
+            out = checkpoint(block, *ops, use_reentrant=False)
+        with mode() if under_mode == "backward" else contextlib.nullcontext():
+            return grads(out, ops)
+
+    with fasteinsum.patch() if patched else contextlib.nullcontext():
+        agree(lambda fn: scenario(torch.einsum if patched and fn is einsum else fn))

@@ -1,0 +1,129 @@
+"""The command line."""
+
+import contextlib
+import copy
+import ctypes
+import gc
+import importlib
+import io
+import itertools
+import math
+import mmap
+import multiprocessing
+import os
+import pickle
+import random
+import string
+import sys
+import threading
+import traceback
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.autograd.forward_ad as fwad
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+import subprocess
+from pathlib import Path
+import fasteinsum
+from fasteinsum import einsum
+from fasteinsum._description import Layout, describe
+from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
+from fasteinsum import EinsumError, _C
+import json
+from fasteinsum._cli import main, peers
+from fasteinsum._cli.arguments import parse_shapes
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["fasteinsum", *map(str, words)])
+        main()
+        return capsys.readouterr().out
+
+    return run
+
+
+@each("typed", ["16x4096x40", "16,4096,40", "(16, 4096, 40)", "16×4096×40", "[16,4096,40],", "16 X 4096 X 40", "torch.Size([16, 4096, 40])", "16, 4096, 40"])
+def test_shapes_as_people_type_them(typed):
+    want = ((16, 4096, 40), (), (7,), (16, 4096, 40))
+    assert parse_shapes([typed, "()", "(7,)", typed]) == want
+    assert parse_shapes([*typed.split(), "()", "(7,)", *typed.split()]) == want
+
+
+def test_explain_prints_the_plan_and_draws_it(command, tmp_path):
+    text = command("explain", "ij,jk,k->i", "90x80", "--plot", tmp_path / "tree.svg", "80x70", "70")
+    assert text == str(fasteinsum.plan("ij,jk,k->i", (90, 80), (80, 70), (70,))) + "\n"
+    assert "80x70" in (tmp_path / "tree.svg").read_text()
+
+
+@falls_back  # for the reference result
+def test_bench_checks_and_times(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(peers, "installed", lambda device: ["torch", "numpy"])
+    table = command("bench", MM, "8x9", "9x7", "--dtype", "bf16", "--json", tmp_path / "b.json", "--plot", tmp_path / "b.png")
+    (case,) = json.loads((tmp_path / "b.json").read_text())["cases"]
+    assert case["right"] and list(case["seconds"]) == ["fasteinsum", "torch"] and list(case["skipped"]) == ["numpy"]
+    assert " ok " in table and (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+
+    monkeypatch.setattr(peers, "einsum", lambda *args: 2 * einsum(*args))
+    with pytest.raises(SystemExit, match="differs"):
+        command("bench", MM, "8x9", "9x7")
+
+
+def test_info(command):
+    text = command("info")
+    assert all(word in text for word in [torch.__version__, "loaded", _C.machine()[0], "threads"])
+
+
+@each(
+    "words, cause",
+    [
+        ([], "required"),
+        (["explian"], "invalid choice"),
+        (["explain", MM], "give a shape"),
+        (["explain", "ij,jk-", "2x3", "3x4"], "in quotes"),
+        (["explain", MM, "2x3", "4x5"], "label 'j' has size 3"),
+        (["explain", "ij,jk→ik", "2x3", "3x4"], "Type '->'"),
+        (["explain", MM, "2x3", "3xfour"], "not a shape"),
+        (["explain", "ij", "9999999999x9999999999"], "2^58"),
+        (["explain", "i", "2", "--dtype", "real"], "not one of"),
+        (["explain", "i", "2", "--memory-limit", "lots"], "no amount"),
+        (["explain", "i", "2", "--plot", "no/such/folder.png"], "cannot write"),
+        (["bench", "i", "2", "--device", "tpu"], "not one of"),
+        (["run"], "name a script"),
+        (["run", "missing.py"], "cannot open"),
+    ],
+)
+def test_a_mistake_gets_one_line(words, cause, command, capsys):
+    with pytest.raises(SystemExit) as caught:
+        command(*words)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert caught.value.code == 2 and cause in line
+
+
+PROGRAM = """
+import atexit, pickle, sys, torch
+class Own: pass
+atexit.register(lambda: print(len(pickle.dumps(Own()))))
+print(sys.argv, sys.path, __name__, __file__, __package__, sorted(globals()))
+print(torch.einsum("i,i", torch.ones(3), torch.ones(3)))
+if "raise" in sys.argv: raise KeyError(1)
+sys.exit(3)
+"""
+
+
+@each("words", [["app/__main__.py", "--profile", "-m", "a b"], ["app/__main__.py", "raise"], ["-m", "app", "-h"], ["app"]], ids=str)
+def test_run_is_like_plain_python(words, tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/__main__.py").write_text(PROGRAM)
+    plain = python(*words, cwd=tmp_path, check=False)
+    ours = python("-m", "fasteinsum", "run", "--profile", *words, cwd=tmp_path, check=False)
+    assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
+    assert ours.stderr.startswith(plain.stderr) and "app/__main__.py:6" in ours.stderr

@@ -1,0 +1,178 @@
+"""Every dtype, and mixtures of them."""
+
+import contextlib
+import copy
+import ctypes
+import gc
+import importlib
+import io
+import itertools
+import math
+import mmap
+import multiprocessing
+import os
+import pickle
+import random
+import string
+import sys
+import threading
+import traceback
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.autograd.forward_ad as fwad
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+import subprocess
+from pathlib import Path
+import fasteinsum
+from fasteinsum import einsum
+from fasteinsum._description import Layout, describe
+from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
+from fasteinsum import EinsumError, _C
+
+pytestmark = both_routes
+
+
+ONE_STEP = [eq for eq in KINDS + VIEWS if eq.count(",") < 2] + ["ij,i->i", "ijl,j->i", "ij,->ij"]
+
+
+def same_unless_torch_raises(eq, ops, dtype):
+    try:
+        want = oracle(eq, *ops)
+    except RuntimeError:  # a gap in torch: raise too, or be right
+        try:
+            got = einsum(eq, *ops)
+        except RuntimeError:
+            return
+        common = c128 if dtype.is_complex else f64
+        want = by_numpy(eq, *[t.to(common) for t in ops])
+        assert got.dtype in (dtype, torch.int64), eq
+        same(got, want.long().to(got.dtype) if got.dtype in INTS else want.to(got.dtype))
+    else:
+        same(einsum(eq, *ops), want)
+
+
+@each("dtype", [torch.bool, *INTS, f16, bf16, f32, f64, c64, c128], ids=str)
+def test_every_dtype(dtype):
+    """Includes that a label summed inside one operand turns bool and ints into int64."""
+    for eq in ONE_STEP:
+        same_unless_torch_raises(eq, [whole(*s, dtype=dtype, top=2) for s in shapes_of(eq)], dtype)
+
+
+@each("dtype", [*INTS, f16, bf16, f32, c64], ids=str)
+def test_chain_keeps_its_dtype(dtype):
+    eq = "ij,jk,kl->il"
+    ops = [whole(*s, dtype=dtype, top=1) for s in shapes_of(eq)]
+    same(einsum(eq, *ops), by_numpy(eq, *ops).to(dtype))
+
+
+@each("dtype", [torch.uint16, torch.uint64, torch.float8_e4m3fn, torch.complex32], ids=str)
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@falls_back
+def test_barely_supported_dtypes(dtype):
+    x = torch.randint(0, 3, (3, 4)).float().to(dtype)
+    for eq, ops in [("ij->ji", [x]), ("ij,ij->ij", [x, x])]:
+        got = einsum(eq, *ops)
+        assert got.dtype == dtype
+        same(got.to(c64), oracle(eq, *ops).to(c64))
+
+
+MIXED = [(f32, f64), (f16, f32), (f16, bf16), (torch.int64, f32), (torch.bool, f32), (f64, c64)]
+MIXED += [(f32, c64), (torch.int32, torch.int64)]
+
+
+@each("pair", MIXED + [p[::-1] for p in MIXED], ids=str)
+def test_mixed_dtypes(pair):
+    """torch promotes wherever it multiplies elementwise, and raises where it needs bmm."""
+    for eq in [e for e in ONE_STEP if "," in e]:
+        ops = [whole(*s, dtype=d, top=2) for s, d in zip(shapes_of(eq), pair)]
+        warm(eq, *[whole(*t.shape) for t in ops])
+        same_unless_torch_raises(eq, ops, torch.promote_types(*pair))
+
+
+def test_zero_dim_operand_takes_full_part_in_promotion():
+    assert einsum("i,->i", rand(3, dtype=f32), rand(dtype=f64)).dtype == f64  # `*` gives f32
+
+
+@each("pair", [(f32, f64), (f64, c128), (f32, torch.bool)], ids=str)
+def test_mixed_dtype_gradients(pair):
+    ops = [whole(3, dtype=d).requires_grad_(d != torch.bool) for d in pair]
+    agree(lambda fn: grads(fn("i,j->ij", *ops), ops))
+
+
+def test_integers_are_exact_and_wrap():
+    assert einsum("i,i", torch.tensor([2**60 + 1, 2]), torch.tensor([1, 1])).item() == 2**60 + 3
+    x = torch.tensor([100, 100], dtype=torch.int8)
+    same(einsum("i,i", x, torch.tensor([2, 1], dtype=torch.int8)), torch.tensor(44).to(torch.int8))
+    same(einsum("i->", x), torch.tensor(200))
+    same(einsum("ij->i", torch.ones(2, 300, dtype=torch.bool)), torch.tensor([300, 300]))
+
+
+@each("dtype", [f16, bf16], ids=str)
+@each("eq", ["j->", "ji->i", "j,j->", "ji,j->i", MM])
+def test_half_precision_accumulates_in_float32(eq, dtype):
+    ops = [torch.ones(s, dtype=dtype) for s in shapes_of(eq, dict(i=2, j=8192, k=3))]
+    got = einsum(eq, *ops)
+    same(got, torch.full(got.shape, 8192, dtype=dtype))
+
+
+def test_float16_products_may_exceed_its_range():
+    x, y = torch.tensor([300.0, 300.0], dtype=f16), torch.tensor([300.0, -300.0], dtype=f16)
+    assert einsum("i,i", x, y).item() == 0
+
+
+@each("eq, shape", [("i->", (1 << 17,)), ("ij->j", (1 << 15, 4))])
+def test_long_float32_sum_does_not_drift(eq, shape):
+    x = torch.full(shape, 0.1)
+    close(einsum(eq, x).double(), by_numpy(eq, x), rtol=1e-5, atol=0)
+
+
+def test_complex_operands_are_not_conjugated():
+    z = torch.tensor([1j, 2])
+    assert einsum("i,i", z, z).item() == 3
+
+
+@falls_back
+def test_default_dtype_and_device_are_ignored():
+    a, b = operands(MM, f32)
+    torch.set_default_dtype(f64)
+    try:
+        close(einsum(MM, a, b), a @ b)
+    finally:
+        torch.set_default_dtype(f32)
+    with torch.device("meta"):
+        got = einsum(MM, a, b)
+    close(got, a @ b)
+
+
+
+
+@each("other", [torch.bool, torch.int64, c64, f64, bf16], ids=str)
+def test_matrix_product_promotes_where_torch_refuses(other):
+    a, b = whole(9, 40).requires_grad_(), whole(40, 17, dtype=other)
+    with pytest.raises(RuntimeError):
+        oracle(MM, a, b)
+    common = torch.promote_types(f32, other)
+    want = a.to(common) @ b.to(common)
+    same(einsum(MM, a.detach(), b), want.detach())
+    close(grads(einsum(MM, a, b), [a]), grads(want, [a]), rtol=1e-4, atol=1e-4)
+
+
+def test_masks_count_before_a_float_operand_joins():
+    mask = torch.ones(3, 3, dtype=torch.bool)
+    same(einsum("ij,jk,k->i", mask, mask, torch.ones(3), optimize=False), torch.full((3,), 9.0))
+
+
+@each("dtype", [f16, bf16], ids=str)
+def test_every_16_bit_value_converts_both_ways(dtype):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    same(einsum("i->i", x, out_dtype=f32), x.float())
+    for factor in torch.tensor([1.0, 0.37, 3.1], dtype=dtype):
+        same(einsum("i,->i", x, factor), (x.float() * factor.float()).to(dtype))

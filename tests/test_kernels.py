@@ -1,0 +1,131 @@
+"""The CPU kernels, each forced in turn. tests/kernels has more, without torch."""
+
+import contextlib
+import copy
+import ctypes
+import gc
+import importlib
+import io
+import itertools
+import math
+import mmap
+import multiprocessing
+import os
+import pickle
+import random
+import string
+import sys
+import threading
+import traceback
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.autograd.forward_ad as fwad
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+import subprocess
+from pathlib import Path
+import fasteinsum
+from fasteinsum import einsum
+from fasteinsum._description import Layout, describe
+from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
+from fasteinsum import EinsumError, _C
+from random_problems import random_tensor
+
+PATTERNS = [
+    ("bij,bjk->bik", dict(b=3, i=29, j=70, k=37)),
+    ("ji,kj->ki", dict(i=45, j=1100, k=19)),
+    ("ijb,kjb->ikb", dict(b=19, i=23, j=40, k=21)),
+    ("iaj,jbk->abki", dict(a=3, b=5, i=11, j=6, k=3)),
+    ("ij,ji->", dict(i=96, j=500)),
+    ("ij->j", dict(i=700, j=35)),
+]
+
+
+@pytest.fixture(autouse=True)
+def _native(switch):
+    switch(aten_on_cpu=False)
+
+
+@each("dtype", [torch.int8, torch.int32, torch.int64, f16, bf16, f32, f64, c64, c128], ids=str)
+@each("candidate", range(_C.CANDIDATES))
+def test_every_native_kernel_is_exact(candidate, dtype, switch):
+    switch(aten_on_cpu=False, forced_candidate=candidate)
+    rng = random.Random(SEED)
+    for (eq, sizes), plain in itertools.product(PATTERNS, (True, False)):
+        ops = [random_tensor(rng, shape, dtype, True, plain)[0] for shape in shapes_of(eq, sizes)]
+        got, want = einsum(eq, *ops), by_numpy(eq, *ops)
+        close(got, (want.long() if dtype in INTS else want).to(got.dtype), rtol=0.02 * (dtype in (f16, bf16)), atol=0)
+
+
+@each(
+    "eq, shapes, kernel",
+    [
+        ("bid,bjd->bij", [(4, 512, 40)] * 2, "gemm"),
+        ("bikd,bjkd->bijd", [(1, 128, 128, 64)] * 2, "gemm, grouped"),
+        ("ij,j->i", [(512, 512), (512,)], "dot"),
+        ("ji,j->i", [(16, 4096), (16,)], "lanes"),
+        ("ij,ij->ij", [(64, 64)] * 2, "lanes"),
+        ("i,i->", [(1 << 20,)] * 2, "dot, split sum"),
+        ("ii->", [(64, 64)], "scalar"),
+    ],
+)
+def test_native_kernel_suits_the_shape(eq, shapes, kernel, threads):
+    threads(2)
+    assert steps_of(eq, *[meta(*shape) for shape in shapes])[-1].kernel == kernel
+
+
+@each("count", [1, 3, 64])
+def test_native_results_do_not_depend_on_the_split(count, threads):
+    threads(count)
+    for eq, sizes in [
+        (MM, dict(i=40_000, j=9, k=20)),
+        (MM, dict(i=20, j=9, k=40_000)),
+        (MM, dict(i=20, j=40_000, k=24)),
+        ("ij,ij->", dict(i=900, j=901)),
+        ("bid,bjd,bje->bie", dict(b=3, i=1001, j=700, d=8, e=9)),
+    ]:
+        ops = [whole(*shape, top=1) for shape in shapes_of(eq, sizes)]
+        same(einsum(eq, *ops, optimize=False), oracle(eq, *ops))
+
+
+def test_native_scratch_does_not_grow_with_the_operands():
+    for eq in ["bji,bkj->bik", "ijb,kjb->bik"]:
+        small, large = (steps_of(eq, *[meta(n, n, n, dtype=bf16)] * 2)[0].scratch_bytes for n in (4096, 32768))
+        assert large <= 1.2 * small < 32 * 2**20 * torch.get_num_threads()
+
+
+def test_native_expanded_axes_cost_no_work():
+    huge = torch.ones(1, 1, 3).expand(2**20, 2**20, 3)
+    assert einsum("abc,abc->", huge, huge).item() == 3 * 2**40
+    x, w = meta(64).expand(10_000, 64), meta(64, 64)
+    assert sum(step.flops for step in steps_of(MM, x, w)) == 2 * 64 * 64
+
+
+def test_native_large_intermediates_run_in_slices():
+    attention = steps_of("bid,bjd,bje->bie", *[meta(16, 4096, 40)] * 3, optimize=False)
+    elementwise = steps_of("ij,ij,ij,ij->i", *[meta(4096, 4096)] * 4)
+    for step in attention + elementwise:
+        assert step.slices > 1 and step.live_bytes <= 16 * 2**20 * torch.get_num_threads()
+
+
+@each("eq, shapes", [("i->", [(1 << 22,)]), ("i,i->", [(1 << 22,)] * 2), ("ij->j", [(1 << 18, 24)]), (MM, [(24, 1 << 17), (1 << 17, 24)])])
+def test_native_long_sums_are_as_accurate_as_torch(eq, shapes):
+    ops = [torch.rand(shape) for shape in shapes]
+    want = by_numpy(eq, *ops)
+    ours, theirs = (((fn(eq, *ops) - want) / want).square().mean().sqrt() for fn in (einsum, oracle))
+    assert ours <= max(1.2 * theirs, torch.finfo(f32).eps)
+
+
+@each("capability, name", [("default", "portable"), ("avx2", "avx2")])
+def test_instruction_set_follows_torch(capability, name):
+    if capability == "avx2" and _C.machine()[0] == "portable":
+        pytest.skip("needs AVX2")
+    script = "import fasteinsum; print(fasteinsum._C.machine()[0])"
+    assert python("-c", script, env={"ATEN_CPU_CAPABILITY": capability}).stdout.strip() == name

@@ -1,0 +1,86 @@
+"""NaN, infinities, signed zeros and subnormals."""
+
+import contextlib
+import copy
+import ctypes
+import gc
+import importlib
+import io
+import itertools
+import math
+import mmap
+import multiprocessing
+import os
+import pickle
+import random
+import string
+import sys
+import threading
+import traceback
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.autograd.forward_ad as fwad
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+import subprocess
+from pathlib import Path
+import fasteinsum
+from fasteinsum import einsum
+from fasteinsum._description import Layout, describe
+from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
+from fasteinsum import EinsumError, _C
+
+pytestmark = both_routes
+
+
+
+@each("dtype", [f32, f64, bf16], ids=str)
+@each("n", [3, 17, 67])
+@each("eq", [MM, "ij,kj->ik", "ji,jk->ki", "ij,j->i", "ji,j->i", "ij,ij->i", "i,j->ij"])
+def test_nan_and_inf_reach_exactly_the_right_outputs(eq, n, dtype):
+    """Fails for kernels that skip zeros, and for those that multiply inf by their padding."""
+    shapes = shapes_of(eq, dict(i=n, j=n + 2, k=n + 1))
+    for side, at, (special, rest) in itertools.product(
+        (0, 1), (0, -1), [(INF, 1.0), (INF, 0.0), (NAN, 0.0)]
+    ):
+        ops = [torch.full(s, rest, dtype=dtype) for s in shapes]
+        ops[side].fill_(1).view(-1)[at] = special
+        same(einsum(eq, *ops), by_numpy(eq, *ops).to(dtype))
+
+
+def test_nan_off_the_diagonal_is_not_read():
+    x = torch.full((3, 3), NAN).fill_diagonal_(2).requires_grad_()
+    out = einsum("ii,i->", x, torch.tensor([1.0, 2, 3]))
+    assert out.item() == 12
+    same(torch.autograd.grad(out, x, torch.tensor(INF))[0], torch.full((3,), INF).diag())
+
+
+def test_empty_sum_is_zero_whatever_the_memory_held():
+    for _ in range(5):
+        torch.full((9, 7), NAN)
+        same(einsum(MM, torch.ones(9, 0), torch.ones(0, 7)), torch.zeros(9, 7))
+
+
+def test_subnormals_survive():
+    x = torch.tensor([5, 9], dtype=torch.int32).view(f32)  # bit patterns: immune to flushing
+    assert einsum("i,i", x, torch.ones(2)).view(torch.int32).item() == 14
+    assert sys.float_info.min / 2 > 0, "the process now flushes subnormals (-ffast-math?)"
+
+
+@each("eq", ["i,j->ij", "ij,ij->ij", "bij,j->bij"])
+def test_plain_products_are_correctly_rounded(eq):
+    ops = operands(eq, f32)
+    same(einsum(eq, *ops), by_numpy(eq, *ops).float())
+
+
+def test_product_keeps_negative_zero():
+    assert einsum("i,j->ij", -torch.ones(3), torch.zeros(4)).signbit().all()
+
+
