@@ -21,7 +21,8 @@ FLAGS = [
     "-fno-strict-aliasing",
     "-Wno-psabi",
 ]
-STRICT_FLAGS = ["-Wall", "-Wextra", "-Werror"]
+# GCC wrongly finds uninitialised memory in c10::SmallVector, and Clang does not know that warning.
+STRICT_FLAGS = ["-Wall", "-Wextra", "-Werror", "-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"]
 
 
 def reveal_installed_torch() -> None:

@@ -14,14 +14,21 @@ from typing import Any, NamedTuple
 
 import opt_einsum
 import torch
-from suites import SUITES, Case, load
 from tabulate import tabulate
 
 import fasteinsum
 from fasteinsum._extension import engine
+from suites import SUITES, Case, load
 
 KERNELS = {"bmm", "mm", "baddbmm_", "addmm_", "mul", "mul_", "sum", "dot", "copy_"}
-BYTES = {"double": 8, "long int": 8, "c10::complex<float>": 8, "c10::complex<double>": 16, "c10::Half": 2, "c10::BFloat16": 2}
+BYTES = {
+    "double": 8,
+    "long int": 8,
+    "c10::complex<float>": 8,
+    "c10::complex<double>": 16,
+    "c10::Half": 2,
+    "c10::BFloat16": 2,
+}
 
 
 class Work(NamedTuple):
@@ -30,7 +37,9 @@ class Work(NamedTuple):
 
 
 def count_work(call: Callable[[], Any]) -> Work:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as trace:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
+    ) as trace:
         call()
     copied, kernels, busy_until = 0, [], 0
     for event in sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
@@ -47,7 +56,9 @@ def compare(case: Case, device: str) -> list[int]:
     operands = case.operands(device)
     ours = count_work(lambda: fasteinsum.einsum(case.equation, *operands, optimize=case.optimize))
     if case.path:  # torch.einsum takes no path
-        theirs = count_work(lambda: opt_einsum.contract(case.equation, *operands, optimize=list(map(tuple, case.path))))
+        theirs = count_work(
+            lambda: opt_einsum.contract(case.equation, *operands, optimize=list(map(tuple, case.path)))
+        )
     else:
         theirs = count_work(lambda: torch.einsum(case.equation, *operands))
     return [ours.copied_bytes, theirs.copied_bytes, len(ours.kernels), len(theirs.kernels)]
@@ -58,7 +69,9 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", default=SUITES)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--lower-as", help="on the CPU, make the choices of this device: cuda, mps or xpu")
-    parser.add_argument("--cases", action="store_true", help="a line for each case, not only where we copy more")
+    parser.add_argument(
+        "--cases", action="store_true", help="a line for each case, not only where we copy more"
+    )
     arguments = parser.parse_args()
     engine.set_switches(aten_on_cpu=True, lower_as=arguments.lower_as)
     rows, totals = [], []
@@ -68,7 +81,9 @@ def main() -> None:
         totals.append([suite.rpartition("/")[2], *map(sum, zip(*counts.values(), strict=True))])
     totals.append(["all", *map(sum, list(zip(*totals, strict=True))[1:])])
     table = [[*row, f"{row[1] / row[2]:.0%}" if row[2] else ""] for row in rows + totals]
-    print(tabulate(table, ["", "bytes copied", "by torch", "launches", "by torch", "share copied"], intfmt=","))
+    print(
+        tabulate(table, ["", "bytes copied", "by torch", "launches", "by torch", "share copied"], intfmt=",")
+    )
 
 
 if __name__ == "__main__":

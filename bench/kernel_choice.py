@@ -10,20 +10,26 @@ import functools
 import statistics
 
 import torch
-from suites import Case, load
 
 import fasteinsum
 from fasteinsum._cli.peers import best_seconds
 from fasteinsum._extension import engine
+from suites import Case, load
 
 NAMES = ["scalar", "dot", "lanes", "lanes-l", "lanes-r", "gemm", "gemm-swap", "gemm-r", "gemm-swap-r"]
-BUDGET_SECONDS = 0.01
+BUDGET_SECONDS = 0.002
 MOST_STREAMED_PRODUCTS = 3e8  # beyond this, a kernel that reuses nothing takes too long to be worth timing
 
 
 def time_candidates(case: Case) -> dict[str, float]:
     call = functools.partial(fasteinsum.einsum, case.equation, *case.operands(), optimize=case.optimize)
-    sizes = dict(zip(case.equation.replace(" ", "").replace(",", ""), (n for shape in case.shapes for n in shape), strict=False))
+    sizes = dict(
+        zip(
+            case.equation.replace(" ", "").replace(",", ""),
+            (n for shape in case.shapes for n in shape),
+            strict=False,
+        )
+    )
     streams = torch.tensor(list(sizes.values()), dtype=torch.float64).prod() < MOST_STREAMED_PRODUCTS
     seconds = {}
     for candidate, name in enumerate(["chosen", *NAMES], -1):

@@ -21,21 +21,25 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from suites import Case, load
 
 import fasteinsum
 from fasteinsum._cli.peers import best_seconds
 from fasteinsum._description import Layout, describe
 from fasteinsum._extension import engine
+from suites import Case, load
 
 THREADS = torch.get_num_threads()
-SQUARES = [Case(f"square_{dtype}", "ij,jk->ik", [[2400, 2400]] * 2, dtype) for dtype in ("float32", "float64")]
+SQUARES = [
+    Case(f"square_{dtype}", "ij,jk->ik", [[2400, 2400]] * 2, dtype) for dtype in ("float32", "float64")
+]
 
 
 def build_probes() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", "-o", f"{folder}/peak.so"]
-        subprocess.run([os.environ.get("CXX", "c++"), Path(__file__).with_name("peak.cpp"), *flags], check=True)
+        subprocess.run(
+            [os.environ.get("CXX", "c++"), Path(__file__).with_name("peak.cpp"), *flags], check=True
+        )
         probes = ctypes.CDLL(f"{folder}/peak.so")
     probes.multiply_add.argtypes = [ctypes.c_int64, ctypes.c_float, ctypes.c_void_p]
     probes.stream.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p]
@@ -55,7 +59,9 @@ def best_rate(work: Callable[[int], float]) -> float:
 
 def bandwidth(probes: ctypes.CDLL, size: int) -> float:
     memory, sink = torch.ones(THREADS, size // THREADS // 4), torch.zeros(1)
-    return best_rate(lambda n: probes.stream(memory[n].data_ptr(), memory[n].nbytes, 2**31 // size, sink.data_ptr()))
+    return best_rate(
+        lambda n: probes.stream(memory[n].data_ptr(), memory[n].nbytes, 2**31 // size, sink.data_ptr())
+    )
 
 
 def main() -> None:
@@ -63,7 +69,9 @@ def main() -> None:
     peak = best_rate(lambda _: probes.multiply_add(50_000_000, 0.5, sink.data_ptr()))
     cache = engine.machine()[3]
     cached, uncached = bandwidth(probes, cache // 4), bandwidth(probes, 2**30)
-    print(f"{THREADS} threads: {peak / 1e9:.0f} GFLOP/s in float32, {cached / 1e9:.0f} GB/s from L3, {uncached / 1e9:.0f} GB/s from memory")
+    print(
+        f"{THREADS} threads: {peak / 1e9:.0f} GFLOP/s in float32, {cached / 1e9:.0f} GB/s from L3, {uncached / 1e9:.0f} GB/s from memory"
+    )
 
     for suite, cases in {"squares": SQUARES, **{suite: load(suite) for suite in sys.argv[1:]}}.items():
         shares = []
@@ -71,15 +79,26 @@ def main() -> None:
             operands = case.operands()
             call = functools.partial(fasteinsum.einsum, case.equation, *operands, optimize=case.optimize)
             result = call()
-            flops = sum(step.flops for step in describe(case.equation, list(map(Layout.of, operands)), case.optimize, None, "cpu").steps)
+            flops = sum(
+                step.flops
+                for step in describe(
+                    case.equation, list(map(Layout.of, operands)), case.optimize, None, "cpu"
+                ).steps
+            )
             moved = sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in (*operands, result))
             computing = flops / peak * (2 if result.dtype.to_real().itemsize == 8 else 1)
             moving = moved / (cached if moved < cache else uncached)
-            seconds = min(best_seconds(call, torch.device("cpu"), 0.5 if cases is SQUARES else 0.02) for _ in range(3))
+            seconds = min(
+                best_seconds(call, torch.device("cpu"), 0.5 if cases is SQUARES else 0.02) for _ in range(3)
+            )
             if not result._is_view():
                 shares.append(max(computing, moving) / seconds)
-                print(f"  {case.name[:44]:44} {seconds * 1e6:11.1f} us {shares[-1]:5.0%} of {'compute' if computing > moving else 'memory'}")
-        print(f"{suite}: {statistics.geometric_mean(shares):.0%} of the roofline (geometric mean)", flush=True)
+                print(
+                    f"  {case.name[:44]:44} {seconds * 1e6:11.1f} us {shares[-1]:5.0%} of {'compute' if computing > moving else 'memory'}"
+                )
+        print(
+            f"{suite}: {statistics.geometric_mean(shares):.0%} of the roofline (geometric mean)", flush=True
+        )
 
 
 if __name__ == "__main__":

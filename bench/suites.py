@@ -26,7 +26,11 @@ class Case(NamedTuple):
         dtype, made = getattr(torch, self.dtype), []
         for n, shape in enumerate(self.shapes):
             strides = (self.strides and self.strides[n]) or torch.empty(shape, device="meta").stride()
-            span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if math.prod(shape) else 0
+            span = (
+                1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+                if math.prod(shape)
+                else 0
+            )
             inexact = dtype.is_floating_point or dtype.is_complex
             memory = torch.rand(span, dtype=dtype) if inexact else torch.randint(4, (span,), dtype=dtype)
             operand = memory.to(device).as_strided(shape, strides)

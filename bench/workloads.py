@@ -50,7 +50,9 @@ def longformer(small: bool) -> Step:
 
     width, length = (32, 32) if small else (256, 1024)
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "max_position_embeddings": length + 2}
-    config = LongformerConfig(vocab_size=100, num_hidden_layers=2, num_attention_heads=4, attention_window=length // 4, **sizes)
+    config = LongformerConfig(
+        vocab_size=100, num_hidden_layers=2, num_attention_heads=4, attention_window=length // 4, **sizes
+    )
     return _encoder(LongformerModel(config), 1, length)
 
 
@@ -58,7 +60,10 @@ def x_transformers(small: bool) -> Step:
     from x_transformers import Decoder
 
     width = 32 if small else 256
-    model, x = Decoder(dim=width, depth=2, heads=4, rotary_pos_emb=True), torch.randn(2, 16 if small else 512, width)
+    model, x = (
+        Decoder(dim=width, depth=2, heads=4, rotary_pos_emb=True),
+        torch.randn(2, 16 if small else 512, width),
+    )
     return training(lambda: model(x), model.parameters())
 
 
@@ -96,7 +101,9 @@ def _decomposition(decompose: Callable[[torch.Tensor], list[torch.Tensor]], smal
 def tensorly_cp(small: bool) -> Step:
     from tensorly.decomposition import parafac
 
-    return _decomposition(lambda x: parafac(x, len(x) // 5, n_iter_max=5, init="random", random_state=0, tol=0).factors, small)
+    return _decomposition(
+        lambda x: parafac(x, len(x) // 5, n_iter_max=5, init="random", random_state=0, tol=0).factors, small
+    )
 
 
 def tensorly_tucker(small: bool) -> Step:
@@ -143,11 +150,16 @@ def einsum_share(step: Step) -> float:
 
     spent = sum(event.cpu_time_total for event in events if event.name == "aten::einsum")
     # An operator that makes no node carries the number of the next one, so the last to carry it made it.
-    made_by_einsum = {event.sequence_nr: in_einsum(event) for event in events if event.name.startswith("aten::") and event.sequence_nr >= 0}
+    made_by_einsum = {
+        event.sequence_nr: in_einsum(event)
+        for event in events
+        if event.name.startswith("aten::") and event.sequence_nr >= 0
+    }
     spent += sum(
         event.cpu_time_total
         for event in events
-        if event.name.startswith("autograd::engine::evaluate_function") and made_by_einsum.get(event.sequence_nr)
+        if event.name.startswith("autograd::engine::evaluate_function")
+        and made_by_einsum.get(event.sequence_nr)
     )
     return float(spent / next(event.cpu_time_total for event in events if event.name == "step"))
 
@@ -164,8 +176,18 @@ def main() -> None:
                 step()
                 times[patched].append(time.perf_counter() - start)
         plain, ours = min(times[False]), min(times[True])
-        rows.append([name, f"{plain * 1e3:.0f} ms", f"{ours * 1e3:.0f} ms", f"{plain / ours:.2f}x", f"{einsum_share(step):.0%}"])
-    print(tabulate(rows, ["workload", "unpatched", "patched", "speed-up", "einsum's share"], tablefmt="github"))
+        rows.append(
+            [
+                name,
+                f"{plain * 1e3:.0f} ms",
+                f"{ours * 1e3:.0f} ms",
+                f"{plain / ours:.2f}x",
+                f"{einsum_share(step):.0%}",
+            ]
+        )
+    print(
+        tabulate(rows, ["workload", "unpatched", "patched", "speed-up", "einsum's share"], tablefmt="github")
+    )
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@
 
 #include "runtime/execute.h"
 #include "runtime/host.h"
+#include "runtime/pages.h"
 #include "runtime/tensors.h"
 
 namespace fasteinsum {
@@ -47,7 +48,9 @@ PyObject* backend_flag(PyObject* name) {
 
 // What "auto" stands for under torch.backends.opt_einsum.
 PyObject* resolve_optimize(PyObject* optimize, size_t operands) {
-  static PyObject *const kEnabled = PyUnicode_InternFromString("enabled"), *const kStrategy = PyUnicode_InternFromString("strategy");
+  static PyObject *const kEnabled = PyUnicode_InternFromString("enabled"), *const kStrategy =
+                                                                               PyUnicode_InternFromString(
+                                                                                   "strategy");
   if (!PyUnicode_CheckExact(optimize) || text_of(optimize) != "auto") return optimize;
   if (operands <= 2 || PyObject_IsTrue(backend_flag(kEnabled)) != 1) return Py_False;
   return backend_flag(kStrategy);
@@ -74,17 +77,19 @@ bool add_optimize(Key& key, PyObject* optimize) {
 
 py::tuple shapes_of(const Operands& operands) {
   py::tuple shapes(operands.size());
-  for (size_t i = 0; i < operands.size(); ++i) shapes[i] = py::tuple(py::cast(Sizes(operands[i].sizes.begin(), operands[i].sizes.end())));
+  for (size_t i = 0; i < operands.size(); ++i)
+    shapes[i] = py::tuple(py::cast(Sizes(operands[i].sizes.begin(), operands[i].sizes.end())));
   return shapes;
 }
 
-std::shared_ptr<const Plan> make_plan(py::handle equation, const Operands& operands, py::handle optimize, const Request& request,
-                                      std::vector<PlanRow>* rows = nullptr) {
+std::shared_ptr<const Plan> make_plan(py::handle equation, const Operands& operands, py::handle optimize,
+                                      const Request& request, std::vector<PlanRow>* rows = nullptr) {
   Key key;
   key.add_text(text_of(equation.ptr()));
   for (const Operand& operand : operands) key.add(operand.sizes.size());
   auto expression = caches().expressions.get(key, [&] {
-    auto [terms, rank, labels] = planner.parse(equation, shapes_of(operands)).cast<std::tuple<std::vector<Labels>, int, int>>();
+    auto [terms, rank, labels] =
+        planner.parse(equation, shapes_of(operands)).cast<std::tuple<std::vector<Labels>, int, int>>();
     return std::make_shared<Expression>(Expression{std::move(terms), rank, labels});
   });
   Sizes sizes;
@@ -93,13 +98,17 @@ std::shared_ptr<const Plan> make_plan(py::handle equation, const Operands& opera
     TORCH_CHECK(false, "einsum: the operands' sizes do not match");
   }
   if (operands.size() <= 2 && optimize.ptr() == Py_False) {
-    return std::make_shared<Plan>(std::move(expression), operands, sizes, Path(operands.size() - 1, {0, 1}), request, rows);
+    return std::make_shared<Plan>(std::move(expression), operands, sizes, Path(operands.size() - 1, {0, 1}),
+                                  request, rows);
   }
-  const auto paths = planner.propose_paths(equation, shapes_of(operands), optimize, runs_natively(request.device)).cast<std::vector<Path>>();
+  const auto paths =
+      planner.propose_paths(equation, shapes_of(operands), optimize, runs_natively(request.device))
+          .cast<std::vector<Path>>();
   std::shared_ptr<const Plan> best;
   for (const Path& path : paths) {
     std::vector<PlanRow> own_rows;
-    auto plan = std::make_shared<Plan>(expression, operands, sizes, path, request, rows ? &own_rows : nullptr);
+    auto plan =
+        std::make_shared<Plan>(expression, operands, sizes, path, request, rows ? &own_rows : nullptr);
     if (best && plan->cycles() >= best->cycles()) continue;
     best = std::move(plan);
     if (rows) *rows = std::move(own_rows);
@@ -112,7 +121,9 @@ const char* call_obstacle(std::span<PyObject* const> objects) {
   if (const char* obstacle = thread_obstacle()) return obstacle;
   for (PyObject* object : objects) {
     if (!THPVariable_CheckExact(object)) return "a tensor subclass, or an operand that is no tensor";
-    if (const char* obstacle = tensor_obstacle(THPVariable_Unpack(object), THPVariable_Unpack(objects[0]).device())) return obstacle;
+    if (const char* obstacle =
+            tensor_obstacle(THPVariable_Unpack(object), THPVariable_Unpack(objects[0]).device()))
+      return obstacle;
   }
   return nullptr;
 }
@@ -140,14 +151,17 @@ at::Tensor run(const Call& call) {
   PyObject* optimize = resolve_optimize(call.optimize, tensors.size());
   if (!add_optimize(key, optimize)) return {};
 
-  RECORD_FUNCTION("fasteinsum::einsum", std::vector<c10::IValue>({std::string(text_of(call.equation)), at::TensorList(tensors)}));
+  RECORD_FUNCTION("fasteinsum::einsum",
+                  std::vector<c10::IValue>({std::string(text_of(call.equation)), at::TensorList(tensors)}));
   const std::optional<at::ScalarType> lowered = apply_autocast(tensors);
-  const Request request = {.device = tensors[0].device().type(), .type = call.type, .stepwise = differentiable || lowered};
+  const Request request = {
+      .device = tensors[0].device().type(), .type = call.type, .stepwise = differentiable || lowered};
   key.add_text(text_of(call.equation));
   request.add_to(key);
   Operands operands;
   for (const at::Tensor& tensor : tensors) key.add_operand(operands.emplace_back(operand_of(tensor)));
-  const auto plan = caches().calls.get(key, [&] { return make_plan(call.equation, operands, optimize, request); });
+  const auto plan =
+      caches().calls.get(key, [&] { return make_plan(call.equation, operands, optimize, request); });
 
   if (plan->is_view()) return view_of(*plan, tensors[0]);
   std::optional<py::gil_scoped_release> released;
@@ -168,28 +182,38 @@ PyObject* try_einsum(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
-at::Tensor einsum(const py::str& equation, const py::tuple& operands, py::handle optimize, py::handle out_dtype, const std::optional<at::Tensor>& out) {
-  TORCH_CHECK_TYPE(operands.size() > 0 && std::ranges::all_of(items_of(operands.ptr()), THPVariable_Check), "einsum takes tensors");
-  return run({equation.ptr(), items_of(operands.ptr()), optimize.ptr(), true, element_from(out_dtype), out ? &*out : nullptr});
+at::Tensor einsum(const py::str& equation, const py::tuple& operands, py::handle optimize,
+                  py::handle out_dtype, const std::optional<at::Tensor>& out) {
+  TORCH_CHECK_TYPE(operands.size() > 0 && std::ranges::all_of(items_of(operands.ptr()), THPVariable_Check),
+                   "einsum takes tensors");
+  return run({equation.ptr(), items_of(operands.ptr()), optimize.ptr(), true, element_from(out_dtype),
+              out ? &*out : nullptr});
 }
 
-py::dict describe(const py::str& equation, const std::vector<at::Tensor>& tensors, py::handle optimize, py::handle out_dtype, const std::string& device) {
+py::dict describe(const py::str& equation, const std::vector<at::Tensor>& tensors, py::handle optimize,
+                  py::handle out_dtype, const std::string& device) {
   Operands operands;
   for (const at::Tensor& tensor : tensors) {
-    TORCH_CHECK_TYPE(element_of(tensor.scalar_type()), "fasteinsum has no kernels for ", tensor.scalar_type());
+    TORCH_CHECK_TYPE(element_of(tensor.scalar_type()), "fasteinsum has no kernels for ",
+                     tensor.scalar_type());
     operands.push_back(operand_of(tensor));
   }
   std::vector<PlanRow> rows;
-  const auto plan = make_plan(equation, operands, resolve_optimize(optimize.ptr(), operands.size()), {c10::Device(device).type(), element_from(out_dtype)}, &rows);
+  const auto plan = make_plan(equation, operands, resolve_optimize(optimize.ptr(), operands.size()),
+                              {c10::Device(device).type(), element_from(out_dtype)}, &rows);
   py::list steps;
   for (const PlanRow& row : rows) {
-    steps.append(py::make_tuple(row.terms, row.kernel, row.batch_m_n_k, row.slices, row.launches, row.copied_bytes, row.live_bytes, row.scratch_bytes));
+    steps.append(py::make_tuple(row.terms, row.kernel, row.batch_m_n_k, row.slices, row.launches,
+                                row.copied_bytes, row.live_bytes, row.scratch_bytes));
   }
   using py::literals::operator""_a;
-  return py::dict("steps"_a = steps, "path"_a = plan->path(), "strides"_a = plan->strides().vec(), "dtype"_a = scalar_type_of(plan->type()), "is_view"_a = plan->is_view());
+  return py::dict("steps"_a = steps, "path"_a = plan->path(), "strides"_a = plan->strides().vec(),
+                  "dtype"_a = scalar_type_of(plan->type()), "is_view"_a = plan->is_view());
 }
 
-void clear_caches() { caches().expressions.clear(), caches().calls.clear(), caches().steps.clear(); }
+void clear_caches() {
+  caches().expressions.clear(), caches().calls.clear(), caches().steps.clear(), release_spare_pages();
+}
 
 void check_signals() {
   const py::gil_scoped_acquire held;
@@ -202,7 +226,10 @@ void check_signals() {
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  static PyMethodDef fast[] = {{"try_einsum", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(try_einsum)), METH_FASTCALL, nullptr}, {}};
+  static PyMethodDef fast[] = {
+      {"try_einsum", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(try_einsum)), METH_FASTCALL,
+       nullptr},
+      {}};
   if (PyModule_AddFunctions(module.ptr(), fast) != 0) throw py::error_already_set();
   poll_interrupt = check_signals;
 
@@ -210,17 +237,21 @@ PYBIND11_MODULE(_C, module) {
   module.def("describe", torch::wrap_pybind_function(describe));
   module.def("obstacle", [](const py::tuple& operands) { return call_obstacle(items_of(operands.ptr())); });
   module.def("divert", [](bool on) { diverted = on; });
-  module.def("runs_natively", [](const std::string& device) { return runs_natively(c10::Device(device).type()); });
-  module.def("set_planner", [](py::object parse, py::object propose_paths, py::object reject, py::tuple flag_scopes) {
-    planner = {parse.release(), propose_paths.release(), reject.release(), flag_scopes.release()};
-  });
+  module.def("runs_natively",
+             [](const std::string& device) { return runs_natively(c10::Device(device).type()); });
+  module.def("set_planner",
+             [](py::object parse, py::object propose_paths, py::object reject, py::tuple flag_scopes) {
+               planner = {parse.release(), propose_paths.release(), reject.release(), flag_scopes.release()};
+             });
   module.def(
       "set_switches",
       [](bool aten_on_cpu, int forced_candidate, const std::optional<std::string>& lower_as) {
-        switches() = {aten_on_cpu, forced_candidate, lower_as ? std::optional(c10::Device(*lower_as).type()) : std::nullopt};
+        switches() = {aten_on_cpu, forced_candidate,
+                      lower_as ? std::optional(c10::Device(*lower_as).type()) : std::nullopt};
         clear_caches();
       },
       py::arg("aten_on_cpu"), py::arg("forced_candidate") = -1, py::arg("lower_as") = py::none());
+  module.def("pause_page_reuse", pause_page_reuse);
   module.def("cache_clear", clear_caches);
   module.def("cache_info", [] {
     const CacheInfo info = caches().calls.info();

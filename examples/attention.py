@@ -24,6 +24,8 @@ expected, *theirs = run(torch.einsum)
 result, *ours = run(fasteinsum.einsum)
 print(f"Attention on {tuple(q.shape)}, {torch.get_num_threads()} threads")
 print(f"{'':8}{'torch':>10}{'fasteinsum':>13}{'speed-up':>10}")
-for name, slow, fast in zip(["scores", "values", "both"], [*theirs, sum(theirs)], [*ours, sum(ours)], strict=True):
+for name, slow, fast in zip(
+    ["scores", "values", "both"], [*theirs, sum(theirs)], [*ours, sum(ours)], strict=True
+):
     print(f"{name:8}{slow * 1e3:7.0f} ms{fast * 1e3:10.0f} ms{slow / fast:9.2f}x")
 print(f"Largest difference between the results: {(result - expected).abs().max():.1e}")

@@ -21,5 +21,7 @@ y = fasteinsum.einsum("bsf,fd->bsd", hidden.relu(), distribute_tensor(down, mesh
 
 difference = (y.full_tensor() - (x @ up).relu() @ down).abs().max()  # the only all-reduce
 if dist.get_rank() == 0:
-    print(f"hidden: {hidden.placements}, output: {y.placements}, difference from one process: {difference:.0e}")
+    print(
+        f"hidden: {hidden.placements}, output: {y.placements}, difference from one process: {difference:.0e}"
+    )
 dist.destroy_process_group()

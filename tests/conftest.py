@@ -1,9 +1,9 @@
 import pytest
 import torch
-from helpers import SEED
 
 from fasteinsum import _C, _dispatch, _pairwise
 from fasteinsum._extension import ROUTE
+from helpers import SEED
 
 
 @pytest.fixture(autouse=True)

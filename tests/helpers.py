@@ -1,42 +1,29 @@
 """What the tests share. The oracles are numpy in double precision, and torch's own einsum."""
 
-import contextlib
-import copy
-import ctypes
-import gc
-import importlib
-import io
-import itertools
 import math
-import mmap
 import multiprocessing
 import os
-import pickle
-import random
-import string
+import subprocess
 import sys
-import threading
 import traceback
 import types
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import torch.autograd.forward_ad as fwad
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-import subprocess
-from pathlib import Path
+
 import fasteinsum
 from fasteinsum import einsum
 from fasteinsum._description import Layout, describe
 
 TORCH_EINSUM = torch.einsum  # the object that __torch_function__ tables are keyed on
-oracle = types.FunctionType(TORCH_EINSUM.__code__, TORCH_EINSUM.__globals__, "einsum")  # a patch leaves it alone
+oracle = types.FunctionType(
+    TORCH_EINSUM.__code__, TORCH_EINSUM.__globals__, "einsum"
+)  # a patch leaves it alone
 SEED = int(os.environ.get("EINSUM_SEED", "0"))
 FUZZ = float(os.environ.get("EINSUM_FUZZ", "1"))  # multiplies the number of random cases
 ROOT = Path(__file__).parent.parent
@@ -51,8 +38,6 @@ c64, c128 = torch.complex64, torch.complex128
 INTS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 INF, NAN = math.inf, math.nan
 MM = "ij,jk->ik"
-
-
 
 
 def rand(*shape, dtype=f64, grad=False):
@@ -220,11 +205,12 @@ class Wrapper(torch.Tensor):
         return tree_map_only(torch.Tensor, cls, func(*args, **kwargs))
 
 
-
 def python(*words, check=True, **options):
     """Runs a new interpreter."""
     options["env"] = os.environ | options.get("env", {})
-    done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, timeout=300, **options)
+    done = subprocess.run(
+        [sys.executable, *map(str, words)], capture_output=True, text=True, timeout=300, **options
+    )
     assert not check or done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done
 

@@ -1,47 +1,20 @@
 """Random equations, shapes and strides."""
 
-import contextlib
-import copy
-import ctypes
-import gc
-import importlib
-import io
-import itertools
 import math
-import mmap
-import multiprocessing
-import os
-import pickle
-import random
 import string
-import sys
-import threading
-import traceback
-import types
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-import pytest
 import torch
-import torch.autograd.forward_ad as fwad
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-import subprocess
-from pathlib import Path
-import fasteinsum
-from fasteinsum import einsum
-from fasteinsum._description import Layout, describe
-from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
+
+from helpers import INTS, NAN, rand, whole
 
 EDGES = [2, 3, 4, 5, 7, 8, 9, 11, 13, 15, 16, 17, 23, 24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65, 70]
 
 
 def random_tensor(rng, shape, dtype, exact, plain=False, device="cpu"):
     """A tensor with random strides inside a buffer whose other elements are poison."""
-    style = "plain" if plain else rng.choice("plain permuted permuted sliced expanded overlap".split())
+    style = (
+        "plain" if plain else rng.choice(["plain", "permuted", "permuted", "sliced", "expanded", "overlap"])
+    )
     order = list(range(len(shape)))
     if style != "plain":
         rng.shuffle(order)
@@ -96,7 +69,9 @@ def random_problem(rng, budget):
         if hidden and rng.random() < 0.75:
             out.insert(rng.randint(0, len(out)), dots)
 
-    pick = lambda: rng.choices([0, 1, rng.randint(2, 6), rng.choice(EDGES), rng.randint(7, 70)], [1, 6, 25, 45, 23])[0]
+    pick = lambda: rng.choices(
+        [0, 1, rng.randint(2, 6), rng.choice(EDGES), rng.randint(7, 70)], [1, 6, 25, 45, 23]
+    )[0]
     size = {c: pick() for c in present}
     volume = lambda labels: math.prod(max(size[c], 1) for c in labels)
     while volume(present) > budget or max(map(volume, map(flat, terms + [out]))) > 30_000:
@@ -112,5 +87,3 @@ def random_problem(rng, budget):
     eq = ("," + gap).join(map(spell, terms)) + (gap + "->" + spell(out)) * arrow
     explicit = ",".join("".join(flat(t)) for t in terms) + "->" + "".join(flat(out))
     return eq, shapes, explicit, volume(present)
-
-

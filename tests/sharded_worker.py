@@ -4,11 +4,10 @@ import itertools
 
 import torch
 import torch.distributed as dist
-from helpers import calls_so_far, close, oracle, rand, shapes_of
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
-from torch.distributed.tensor.debug import CommDebugMode
 
 import fasteinsum
+from helpers import calls_so_far, close, oracle, rand, shapes_of
 
 COLLECTIVES = ("gloo:", "c10d")
 R, P = Replicate(), Partial()
@@ -19,7 +18,9 @@ def spread(tensor, mesh, placements):
     share = whole.to_local()
     for mesh_dim, placement in enumerate(placements):
         share = share / mesh.size(mesh_dim) if placement == P else share
-    return DTensor.from_local(share, mesh, placements, shape=whole.shape, stride=whole.stride()).requires_grad_()
+    return DTensor.from_local(
+        share, mesh, placements, shape=whole.shape, stride=whole.stride()
+    ).requires_grad_()
 
 
 def check(mesh, eq, placements, result=None, communicates=None):
@@ -30,7 +31,10 @@ def check(mesh, eq, placements, result=None, communicates=None):
         got = fasteinsum.einsum(eq, *shards)
     assert calls_so_far() == before + 1, (eq, placements)
     assert result is None or got.placements == tuple(result), (eq, placements, got.placements)
-    assert communicates in (None, any(name in e.name for e in trace.events() for name in COLLECTIVES)), (eq, placements)
+    assert communicates in (None, any(name in e.name for e in trace.events() for name in COLLECTIVES)), (
+        eq,
+        placements,
+    )
     want, seed = oracle(eq, *ops), rand(*got.shape)
     close(got.full_tensor(), want)
     found = torch.autograd.grad(got.full_tensor(), shards, seed)
@@ -49,7 +53,9 @@ if dist.get_world_size() == 2:
     check(line, BMM, [[Shard(2)], [R]], [P], False)
     check(line, BMM, [[P], [R]], [P], False)
     check(line, "ij,jk,kl->l", [[Shard(0)], [R], [R]], [P], False)
-    check(line, BMM, [[Shard(1)], [Shard(2)]], [Shard(0)], True)  # the left operand is the smaller, so it moves
+    check(
+        line, BMM, [[Shard(1)], [Shard(2)]], [Shard(0)], True
+    )  # the left operand is the smaller, so it moves
     check(line, "ii,ij->j", [[Shard(0)], [R]], [R], True)
     for pair in itertools.product([R, P, Shard(0), Shard(1), Shard(2)], repeat=2):
         check(line, BMM, [[p] for p in pair])

@@ -1,44 +1,28 @@
 """Autocast on the CPU."""
 
-import contextlib
-import copy
-import ctypes
-import gc
-import importlib
-import io
-import itertools
-import math
-import mmap
-import multiprocessing
-import os
-import pickle
-import random
-import string
-import sys
-import threading
-import traceback
-import types
-from concurrent.futures import ThreadPoolExecutor
-
-import numpy as np
-import pytest
 import torch
-import torch.autograd.forward_ad as fwad
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-import subprocess
-from pathlib import Path
-import fasteinsum
+
 from fasteinsum import einsum
-from fasteinsum._description import Layout, describe
-from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
-from fasteinsum import EinsumError, _C
+from helpers import (
+    MM,
+    bf16,
+    both_routes,
+    by_numpy,
+    c64,
+    close,
+    each,
+    f16,
+    f32,
+    f64,
+    operands,
+    oracle,
+    same,
+    shapes_of,
+    warm,
+    whole,
+)
 
 pytestmark = both_routes
-
 
 
 @each("low", [bf16, f16], ids=str)
@@ -70,5 +54,3 @@ def test_autocast_disabled_inside_autocast():
     with torch.autocast("cpu"), torch.autocast("cpu", enabled=False):
         got = einsum(MM, a, b)
     close(got, a @ b)
-
-

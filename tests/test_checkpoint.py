@@ -1,43 +1,25 @@
 """Activation checkpointing."""
 
 import contextlib
-import copy
-import ctypes
-import gc
-import importlib
-import io
-import itertools
-import math
-import mmap
-import multiprocessing
-import os
-import pickle
-import random
-import string
-import sys
-import threading
-import traceback
-import types
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-import pytest
 import torch
-import torch.autograd.forward_ad as fwad
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-import subprocess
-from pathlib import Path
+
 import fasteinsum
 from fasteinsum import einsum
-from fasteinsum._description import Layout, describe
-from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
-from fasteinsum import EinsumError, _C
+from helpers import (
+    Functions,
+    Operators,
+    agree,
+    both_routes,
+    each,
+    falls_back,
+    grads,
+    operands,
+)
 
 pytestmark = both_routes
+
 
 def checkpointed(fn, around=contextlib.nullcontext, **options):
     ops = operands("bij,jk,kl", grad=True)
@@ -64,8 +46,6 @@ def test_selective_checkpoint():
 def test_checkpoint_when_only_the_forward_pass_is_under_a_mode(mode):
     """Recomputation must save the same tensors, even if it takes another route."""
     agree(lambda fn: checkpointed(fn, mode, use_reentrant=False))
-
-
 
 
 @falls_back

@@ -1,44 +1,16 @@
 """The command line."""
 
-import contextlib
-import copy
-import ctypes
-import gc
-import importlib
-import io
-import itertools
-import math
-import mmap
-import multiprocessing
-import os
-import pickle
-import random
-import string
+import json
 import sys
-import threading
-import traceback
-import types
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
-import torch.autograd.forward_ad as fwad
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-import subprocess
-from pathlib import Path
+
 import fasteinsum
-from fasteinsum import einsum
-from fasteinsum._description import Layout, describe
-from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
-from fasteinsum import EinsumError, _C
-import json
+from fasteinsum import _C, einsum
 from fasteinsum._cli import main, peers
 from fasteinsum._cli.arguments import parse_shapes
+from helpers import MM, each, falls_back, python
 
 
 @pytest.fixture
@@ -51,7 +23,19 @@ def command(monkeypatch, capsys):
     return run
 
 
-@each("typed", ["16x4096x40", "16,4096,40", "(16, 4096, 40)", "16×4096×40", "[16,4096,40],", "16 X 4096 X 40", "torch.Size([16, 4096, 40])", "16, 4096, 40"])
+@each(
+    "typed",
+    [
+        "16x4096x40",
+        "16,4096,40",
+        "(16, 4096, 40)",
+        "16×4096×40",
+        "[16,4096,40],",
+        "16 X 4096 X 40",
+        "torch.Size([16, 4096, 40])",
+        "16, 4096, 40",
+    ],
+)
 def test_shapes_as_people_type_them(typed):
     want = ((16, 4096, 40), (), (7,), (16, 4096, 40))
     assert parse_shapes([typed, "()", "(7,)", typed]) == want
@@ -67,9 +51,24 @@ def test_explain_prints_the_plan_and_draws_it(command, tmp_path):
 @falls_back  # for the reference result
 def test_bench_checks_and_times(command, tmp_path, monkeypatch):
     monkeypatch.setattr(peers, "installed", lambda device: ["torch", "numpy"])
-    table = command("bench", MM, "8x9", "9x7", "--dtype", "bf16", "--json", tmp_path / "b.json", "--plot", tmp_path / "b.png")
+    table = command(
+        "bench",
+        MM,
+        "8x9",
+        "9x7",
+        "--dtype",
+        "bf16",
+        "--json",
+        tmp_path / "b.json",
+        "--plot",
+        tmp_path / "b.png",
+    )
     (case,) = json.loads((tmp_path / "b.json").read_text())["cases"]
-    assert case["right"] and list(case["seconds"]) == ["fasteinsum", "torch"] and list(case["skipped"]) == ["numpy"]
+    assert (
+        case["right"]
+        and list(case["seconds"]) == ["fasteinsum", "torch"]
+        and list(case["skipped"]) == ["numpy"]
+    )
     assert " ok " in table and (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
 
     monkeypatch.setattr(peers, "einsum", lambda *args: 2 * einsum(*args))
@@ -119,7 +118,16 @@ sys.exit(3)
 """
 
 
-@each("words", [["app/__main__.py", "--profile", "-m", "a b"], ["app/__main__.py", "raise"], ["-m", "app", "-h"], ["app"]], ids=str)
+@each(
+    "words",
+    [
+        ["app/__main__.py", "--profile", "-m", "a b"],
+        ["app/__main__.py", "raise"],
+        ["-m", "app", "-h"],
+        ["app"],
+    ],
+    ids=str,
+)
 def test_run_is_like_plain_python(words, tmp_path):
     (tmp_path / "app").mkdir()
     (tmp_path / "app/__main__.py").write_text(PROGRAM)

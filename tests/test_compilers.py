@@ -1,44 +1,29 @@
 """torch.compile, torch.export, fx and TorchScript."""
 
 import contextlib
-import copy
-import ctypes
-import gc
-import importlib
 import io
-import itertools
-import math
-import mmap
-import multiprocessing
-import os
 import pickle
-import random
-import string
-import sys
-import threading
-import traceback
-import types
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
-import torch.autograd.forward_ad as fwad
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-import subprocess
-from pathlib import Path
+
 import fasteinsum
 from fasteinsum import einsum
-from fasteinsum._description import Layout, describe
-from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
-from fasteinsum import EinsumError, _C
+from helpers import (
+    MM,
+    TORCH_EINSUM,
+    calls_so_far,
+    close,
+    each,
+    f64,
+    falls_back,
+    grads,
+    operands,
+    rand,
+    same,
+)
 
 pytestmark = falls_back
-
 
 
 def two(a, b):
@@ -172,8 +157,6 @@ def test_torchscript_survives_saving(how, fn):
     check_is_matmul(torch.jit.load(file), [(3, 4, 5), (6, 7, 8)], grad=True)
 
 
-
-
 def patched_three(a, b):
     return torch.einsum("ij,jk,k->ik", a, b, torch.ones_like(b[0]))
 
@@ -194,7 +177,9 @@ def test_three_operands_keep_their_sizes_symbolic(fn):
         assert backend.frame_count == 1
         for strict in (False, True):
             i, j = torch.export.Dim("i"), torch.export.Dim("j")
-            program = torch.export.export(Net(fn), tuple(operands(MM)), dynamic_shapes=({0: i, 1: j}, {0: j}), strict=strict)
+            program = torch.export.export(
+                Net(fn), tuple(operands(MM)), dynamic_shapes=({0: i, 1: j}, {0: j}), strict=strict
+            )
             assert {n.target.namespace for n in program.graph.nodes if n.op == "call_function"} == {"aten"}
             check_is_matmul(program.module(), [(3, 4, 5), (9, 7, 5)])
 

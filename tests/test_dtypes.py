@@ -1,41 +1,35 @@
 """Every dtype, and mixtures of them."""
 
-import contextlib
-import copy
-import ctypes
-import gc
-import importlib
-import io
-import itertools
-import math
-import mmap
-import multiprocessing
-import os
-import pickle
-import random
-import string
-import sys
-import threading
-import traceback
-import types
-from concurrent.futures import ThreadPoolExecutor
-
-import numpy as np
 import pytest
 import torch
-import torch.autograd.forward_ad as fwad
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-import subprocess
-from pathlib import Path
-import fasteinsum
+
 from fasteinsum import einsum
-from fasteinsum._description import Layout, describe
-from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
-from fasteinsum import EinsumError, _C
+from helpers import (
+    INTS,
+    KINDS,
+    MM,
+    VIEWS,
+    agree,
+    bf16,
+    both_routes,
+    by_numpy,
+    c64,
+    c128,
+    close,
+    each,
+    f16,
+    f32,
+    f64,
+    falls_back,
+    grads,
+    operands,
+    oracle,
+    rand,
+    same,
+    shapes_of,
+    warm,
+    whole,
+)
 
 pytestmark = both_routes
 
@@ -150,8 +144,6 @@ def test_default_dtype_and_device_are_ignored():
     with torch.device("meta"):
         got = einsum(MM, a, b)
     close(got, a @ b)
-
-
 
 
 @each("other", [torch.bool, torch.int64, c64, f64, bf16], ids=str)

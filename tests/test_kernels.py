@@ -1,41 +1,33 @@
 """The CPU kernels, each forced in turn. tests/kernels has more, without torch."""
 
-import contextlib
-import copy
-import ctypes
-import gc
-import importlib
-import io
 import itertools
-import math
-import mmap
-import multiprocessing
-import os
-import pickle
 import random
-import string
-import sys
-import threading
-import traceback
-import types
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
-import torch.autograd.forward_ad as fwad
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-import subprocess
-from pathlib import Path
-import fasteinsum
-from fasteinsum import einsum
-from fasteinsum._description import Layout, describe
-from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
-from fasteinsum import EinsumError, _C
+
+from fasteinsum import _C, einsum
+from helpers import (
+    INTS,
+    MM,
+    SEED,
+    bf16,
+    by_numpy,
+    c64,
+    c128,
+    close,
+    each,
+    f16,
+    f32,
+    f64,
+    meta,
+    oracle,
+    python,
+    same,
+    shapes_of,
+    steps_of,
+    whole,
+)
 from random_problems import random_tensor
 
 PATTERNS = [
@@ -61,7 +53,12 @@ def test_every_native_kernel_is_exact(candidate, dtype, switch):
     for (eq, sizes), plain in itertools.product(PATTERNS, (True, False)):
         ops = [random_tensor(rng, shape, dtype, True, plain)[0] for shape in shapes_of(eq, sizes)]
         got, want = einsum(eq, *ops), by_numpy(eq, *ops)
-        close(got, (want.long() if dtype in INTS else want).to(got.dtype), rtol=0.02 * (dtype in (f16, bf16)), atol=0)
+        close(
+            got,
+            (want.long() if dtype in INTS else want).to(got.dtype),
+            rtol=0.02 * (dtype in (f16, bf16)),
+            atol=0,
+        )
 
 
 @each(
@@ -97,7 +94,9 @@ def test_native_results_do_not_depend_on_the_split(count, threads):
 
 def test_native_scratch_does_not_grow_with_the_operands():
     for eq in ["bji,bkj->bik", "ijb,kjb->bik"]:
-        small, large = (steps_of(eq, *[meta(n, n, n, dtype=bf16)] * 2)[0].scratch_bytes for n in (4096, 32768))
+        small, large = (
+            steps_of(eq, *[meta(n, n, n, dtype=bf16)] * 2)[0].scratch_bytes for n in (4096, 32768)
+        )
         assert large <= 1.2 * small < 32 * 2**20 * torch.get_num_threads()
 
 
@@ -115,7 +114,15 @@ def test_native_large_intermediates_run_in_slices():
         assert step.slices > 1 and step.live_bytes <= 16 * 2**20 * torch.get_num_threads()
 
 
-@each("eq, shapes", [("i->", [(1 << 22,)]), ("i,i->", [(1 << 22,)] * 2), ("ij->j", [(1 << 18, 24)]), (MM, [(24, 1 << 17), (1 << 17, 24)])])
+@each(
+    "eq, shapes",
+    [
+        ("i->", [(1 << 22,)]),
+        ("i,i->", [(1 << 22,)] * 2),
+        ("ij->j", [(1 << 18, 24)]),
+        (MM, [(24, 1 << 17), (1 << 17, 24)]),
+    ],
+)
 def test_native_long_sums_are_as_accurate_as_torch(eq, shapes):
     ops = [torch.rand(shape) for shape in shapes]
     want = by_numpy(eq, *ops)

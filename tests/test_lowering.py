@@ -1,42 +1,34 @@
 """The ATen route: what it launches and copies, and how it steers around each device's faults."""
 
-import contextlib
-import copy
-import ctypes
-import gc
-import importlib
-import io
-import itertools
-import math
-import mmap
-import multiprocessing
-import os
-import pickle
 import random
-import string
-import sys
-import threading
-import traceback
-import types
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
-import torch.autograd.forward_ad as fwad
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-import subprocess
-from pathlib import Path
-import fasteinsum
-from fasteinsum import einsum
-from fasteinsum._description import Layout, describe
-from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
-from fasteinsum import EinsumError, _C
+
 from copies import count_work
+from fasteinsum import einsum
+from helpers import (
+    KINDS,
+    MM,
+    SEED,
+    VIEWS,
+    by_numpy,
+    c64,
+    c128,
+    each,
+    f16,
+    f32,
+    meta,
+    operands,
+    oracle,
+    python,
+    rand,
+    same,
+    shapes_of,
+    steps_of,
+    warm,
+    whole,
+)
 from random_problems import random_problem, random_tensor
 from suites import load
 
@@ -128,7 +120,9 @@ def test_mps_never_gets_a_strided_out(switch):
 
 def test_float16_overflow_uses_a_widening_bmm_where_there_is_one():
     q = meta(4, 64, 64, dtype=f16)
-    copied = [steps_of("bid,bjd->bij", q, q, out_dtype=f32, device=d)[0].copied_bytes for d in ("cuda", "mps")]
+    copied = [
+        steps_of("bid,bjd->bij", q, q, out_dtype=f32, device=d)[0].copied_bytes for d in ("cuda", "mps")
+    ]
     assert copied == [0, 4 * q.nbytes]
 
 

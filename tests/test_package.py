@@ -1,43 +1,11 @@
 """Importing the package, and the examples in its docs."""
 
-import contextlib
-import copy
-import ctypes
-import gc
-import importlib
-import io
-import itertools
-import math
-import mmap
-import multiprocessing
-import os
-import pickle
-import random
-import string
-import sys
-import threading
-import traceback
-import types
-from concurrent.futures import ThreadPoolExecutor
-
-import numpy as np
-import pytest
-import torch
-import torch.autograd.forward_ad as fwad
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-import subprocess
-from pathlib import Path
-import fasteinsum
-from fasteinsum import einsum
-from fasteinsum._description import Layout, describe
-from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
-from fasteinsum import EinsumError, _C
 import re
 import shutil
+from pathlib import Path
+
+import fasteinsum
+from helpers import ROOT, each, falls_back, python
 
 
 def test_import_patches_nothing_and_loads_nothing_heavy():
@@ -52,7 +20,9 @@ print({"torch._dynamo", "matplotlib", "tabulate", "sympy", "torch.distributed.te
 
 
 def test_another_torch_warns_once_and_falls_back(tmp_path):
-    shutil.copytree(Path(fasteinsum.__file__).parent, tmp_path / "fasteinsum", ignore=shutil.ignore_patterns("*.so"))
+    shutil.copytree(
+        Path(fasteinsum.__file__).parent, tmp_path / "fasteinsum", ignore=shutil.ignore_patterns("*.so")
+    )
     (tmp_path / "fasteinsum/built_with.txt").write_text("2.11.99")
     script = """
 import torch, fasteinsum
@@ -65,7 +35,9 @@ with fasteinsum.patch():
     assert done.stderr.count("built for torch 2.11.99") == 1 and "pip install" in done.stderr
 
 
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()
+]
 
 
 @falls_back

@@ -1,44 +1,30 @@
 """The order of contraction."""
 
 import contextlib
-import copy
-import ctypes
-import gc
-import importlib
-import io
-import itertools
 import math
-import mmap
-import multiprocessing
-import os
-import pickle
-import random
-import string
-import sys
-import threading
-import traceback
-import types
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
-import torch.autograd.forward_ad as fwad
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-import subprocess
-from pathlib import Path
+
 import fasteinsum
-from fasteinsum import einsum
-from fasteinsum._description import Layout, describe
-from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
-from fasteinsum import EinsumError, _C
+from fasteinsum import EinsumError, einsum
+from helpers import (
+    SIZE,
+    both_routes,
+    by_numpy,
+    close,
+    each,
+    f64,
+    meta,
+    operands,
+    rand,
+    same,
+    shapes_of,
+    steps_of,
+    warm,
+)
 
 pytestmark = both_routes
-
 
 
 @contextlib.contextmanager
@@ -75,8 +61,6 @@ def test_opt_einsum_strategy(strategy):
         assert torch.backends.opt_einsum.enabled and torch.backends.opt_einsum.strategy == strategy
 
 
-
-
 def test_false_is_strictly_left_to_right():
     steps = steps_of("ab,bc,cd,d->a", meta(9, 9), meta(9, 9), meta(9, 9), meta(9), optimize=False)
     assert [set(step.equation.partition("->")[2]) for step in steps] == [{"a", "c"}, {"a", "d"}, {"a"}]
@@ -95,7 +79,11 @@ def test_every_kind_of_optimize():
     assert fasteinsum.plan(eq, *ops, optimize=paths[0]).path == tuple(paths[0])
 
 
-@each("optimize", ["fastest", [(0, 3)], [(1, 1), (0, 1)], [(0, 1)], [(-1, 0), (0, 1)], [()], [(0, 2**70)]], ids=str)
+@each(
+    "optimize",
+    ["fastest", [(0, 3)], [(1, 1), (0, 1)], [(0, 1)], [(-1, 0), (0, 1)], [()], [(0, 2**70)]],
+    ids=str,
+)
 def test_bad_optimize(optimize):
     with pytest.raises(EinsumError):
         einsum("ij,jk,kl", *operands("ij,jk,kl"), optimize=optimize)

@@ -1,41 +1,26 @@
 """fasteinsum.plan."""
 
-import contextlib
-import copy
-import ctypes
-import gc
-import importlib
-import io
-import itertools
-import math
-import mmap
-import multiprocessing
-import os
 import pickle
-import random
-import string
-import sys
-import threading
-import traceback
-import types
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
-import torch
-import torch.autograd.forward_ad as fwad
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-import subprocess
-from pathlib import Path
+
 import fasteinsum
-from fasteinsum import einsum
-from fasteinsum._description import Layout, describe
-from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
-from fasteinsum import EinsumError, _C
+from fasteinsum import EinsumError
+from helpers import (
+    ROOT,
+    both_routes,
+    by_numpy,
+    close,
+    f16,
+    f32,
+    f64,
+    grads,
+    operands,
+    oracle,
+    same,
+    shapes_of,
+    whole,
+)
 
 pytestmark = both_routes
 EQ = "ij,jk,kl->il"
@@ -55,7 +40,9 @@ def test_plan_allocates_no_operands_and_prints_each_step():
 
 
 def test_pickle_holds_no_internals():
-    planned = fasteinsum.plan(EQ, *operands(EQ, f16), optimize=[(1, 2), (0, 1)], out_dtype=f32, memory_limit="1MiB")
+    planned = fasteinsum.plan(
+        EQ, *operands(EQ, f16), optimize=[(1, 2), (0, 1)], out_dtype=f32, memory_limit="1MiB"
+    )
     stored = pickle.dumps(planned)
     assert b"fasteinsum._" not in stored and b"torch" not in stored
     assert str(pickle.loads(stored)) == str(planned)

@@ -1,41 +1,32 @@
 """Seeded random contractions. EINSUM_SEED and EINSUM_FUZZ give others, and more."""
 
 import contextlib
-import copy
-import ctypes
-import gc
-import importlib
-import io
-import itertools
 import math
-import mmap
-import multiprocessing
-import os
-import pickle
 import random
-import string
-import sys
-import threading
-import traceback
-import types
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-import pytest
 import torch
-import torch.autograd.forward_ad as fwad
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-import subprocess
-from pathlib import Path
-import fasteinsum
+
 from fasteinsum import einsum
-from fasteinsum._description import Layout, describe
-from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
-from fasteinsum import EinsumError, _C
+from helpers import (
+    FUZZ,
+    INTS,
+    MM,
+    SEED,
+    bf16,
+    both_routes,
+    by_numpy,
+    c64,
+    c128,
+    each,
+    f16,
+    f32,
+    f64,
+    oracle,
+    shapes_of,
+    shares_memory,
+    whole,
+    wide,
+)
 from random_problems import random_problem, random_tensor
 
 pytestmark = both_routes
@@ -94,7 +85,9 @@ def check_random_case(seed, notes, device="cpu"):
         theirs = oracle(eq, *ops)
         assert got.is_contiguous() or not theirs.is_contiguous(), "torch's result is contiguous"
         if got.numel():
-            assert len(ops) > 2 or got.stride() == theirs.stride(), f"strides {got.stride()}, torch has {theirs.stride()}"
+            assert len(ops) > 2 or got.stride() == theirs.stride(), (
+                f"strides {got.stride()}, torch has {theirs.stride()}"
+            )
             aliases = lambda r: [shares_memory(r, t) for t in ops]
             assert aliases(got) == aliases(theirs), "aliasing differs from torch's"
 

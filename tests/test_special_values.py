@@ -1,44 +1,14 @@
 """NaN, infinities, signed zeros and subnormals."""
 
-import contextlib
-import copy
-import ctypes
-import gc
-import importlib
-import io
 import itertools
-import math
-import mmap
-import multiprocessing
-import os
-import pickle
-import random
-import string
 import sys
-import threading
-import traceback
-import types
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-import pytest
 import torch
-import torch.autograd.forward_ad as fwad
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-import subprocess
-from pathlib import Path
-import fasteinsum
+
 from fasteinsum import einsum
-from fasteinsum._description import Layout, describe
-from helpers import FEW, FUZZ, Functions, INF, INTS, KINDS, MM, NAN, ODD_MATRICES, Operators, ROOT, SEED, SIZE, TORCH_EINSUM, VIEWS, Wrapper, agree, bf16, both_routes, by_numpy, c128, c64, calls_so_far, close, each, f16, f32, f64, falls_back, grads, in_child, linux, meta, operands, oracle, python, rand, same, shapes_of, shares_memory, steps_of, warm, whole, wide
-from fasteinsum import EinsumError, _C
+from helpers import INF, MM, NAN, bf16, both_routes, by_numpy, each, f32, f64, operands, same, shapes_of
 
 pytestmark = both_routes
-
 
 
 @each("dtype", [f32, f64, bf16], ids=str)
@@ -47,9 +17,7 @@ pytestmark = both_routes
 def test_nan_and_inf_reach_exactly_the_right_outputs(eq, n, dtype):
     """Fails for kernels that skip zeros, and for those that multiply inf by their padding."""
     shapes = shapes_of(eq, dict(i=n, j=n + 2, k=n + 1))
-    for side, at, (special, rest) in itertools.product(
-        (0, 1), (0, -1), [(INF, 1.0), (INF, 0.0), (NAN, 0.0)]
-    ):
+    for side, at, (special, rest) in itertools.product((0, 1), (0, -1), [(INF, 1.0), (INF, 0.0), (NAN, 0.0)]):
         ops = [torch.full(s, rest, dtype=dtype) for s in shapes]
         ops[side].fill_(1).view(-1)[at] = special
         same(einsum(eq, *ops), by_numpy(eq, *ops).to(dtype))
@@ -82,5 +50,3 @@ def test_plain_products_are_correctly_rounded(eq):
 
 def test_product_keeps_negative_zero():
     assert einsum("i,j->ij", -torch.ones(3), torch.zeros(4)).signbit().all()
-
-

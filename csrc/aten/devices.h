@@ -10,9 +10,9 @@ namespace fasteinsum::aten {
 struct DeviceTraits {
   // Costs, as the bytes that a permuting copy moves in the same time.
   double launch;
-  double matrix;        // each matrix of a batch
-  double multiply_add;  // in float32
-  int64_t tile;         // a matrix's sides are rounded up to this
+  double matrix;                         // each matrix of a batch
+  double multiply_add;                   // in float32
+  int64_t tile;                          // a matrix's sides are rounded up to this
   bool strided_batch_is_a_loop = false;  // bmm into a result with gaps launches once for each matrix
 
   // Faults.

@@ -12,7 +12,8 @@
 namespace fasteinsum::aten {
 namespace {
 
-at::Tensor strided(const at::Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset = 0) {
+at::Tensor strided(const at::Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides,
+                   int64_t offset = 0) {
   if (offset == 0 && tensor.sizes() == sizes && tensor.strides() == strides) return tensor;
   return tensor.as_strided(sizes, strides, tensor.storage_offset() + offset);
 }
@@ -28,11 +29,13 @@ at::Tensor view(const at::Tensor& tensor, DimSpan dims, Side side) {
 }
 
 // An axis of size 1 may have any stride, but BLAS checks it all the same.
-at::Tensor matrices(const at::Tensor& tensor, Side side, const Dim& batch, const Dim& rows, const Dim& columns, int64_t offset) {
+at::Tensor matrices(const at::Tensor& tensor, Side side, const Dim& batch, const Dim& rows,
+                    const Dim& columns, int64_t offset) {
   const int64_t column_stride = columns.size > 1 ? columns.stride[side] : 1;
   const int64_t row_stride = rows.size > 1 ? rows.stride[side] : column_stride == 1 ? columns.size : 1;
   if (batch.size == 1) return strided(tensor, {rows.size, columns.size}, {row_stride, column_stride}, offset);
-  return strided(tensor, {batch.size, rows.size, columns.size}, {batch.stride[side], row_stride, column_stride}, offset);
+  return strided(tensor, {batch.size, rows.size, columns.size},
+                 {batch.stride[side], row_stride, column_stride}, offset);
 }
 
 void multiply(const at::Tensor& a, const at::Tensor& b, at::Tensor c, bool adds) {
@@ -57,7 +60,8 @@ void for_pieces(const Dim& dim, int64_t piece, Offsets offsets, const Body& body
 
 }  // namespace
 
-Launch::Launch(const Step& step, const DeviceTraits& device) : types_(step), resolves_conjugates_(device.drops_conjugation) {
+Launch::Launch(const Step& step, const DeviceTraits& device)
+    : types_(step), resolves_conjugates_(device.drops_conjugation) {
   Dims dims = step.dims;
   sort_by(dims, kLeft);
   sort_by(dims, kResult);
@@ -76,13 +80,15 @@ Launch::Launch(const Step& step, const DeviceTraits& device) : types_(step), res
     if (!sums && step.unary) report_.copied_bytes = step.bytes(kResult);
     for (Side side : {kLeft, kRight}) {
       const bool widened = step.element[side] != step.element[kResult];
-      if (report_.kernel == "copy" || (side == kRight && step.unary) || !(widened || step.conjugated[side])) continue;
+      if (report_.kernel == "copy" || (side == kRight && step.unary) || !(widened || step.conjugated[side]))
+        continue;
       report_.scratch_bytes = report_.copied_bytes += footprint(dims, side) * bytes_of(step.element[kResult]);
       ++report_.launches;
     }
     // Elementwise kernels follow the result, and slow down when an operand lies across it.
     const bool across = kept_ > 0 && !sums && std::max(dims[0].stride[kLeft], dims[0].stride[kRight]) > 1;
-    cost_ = device.launch + (step.bytes(kLeft) + step.bytes(kRight) + step.bytes(kResult)) * (across ? 0.6 : 0.3);
+    cost_ =
+        device.launch + (step.bytes(kLeft) + step.bytes(kRight) + step.bytes(kResult)) * (across ? 0.6 : 0.3);
   }
   report_.launches += step.scale != 1;
 }
@@ -94,7 +100,8 @@ void Launch::run(const at::Tensor& left, const at::Tensor& right, const at::Tens
   } else if (at::Tensor out = view(result, kept, kResult); !types_.unary) {
     // mul, unlike bmm with a sum of one term, is never rounded to TF32.
     const auto factor = [&](const at::Tensor& operand, Side side) {
-      const at::Tensor seen = resolves_conjugates_ ? view(operand, dims_, side).resolve_conj() : view(operand, dims_, side);
+      const at::Tensor seen =
+          resolves_conjugates_ ? view(operand, dims_, side).resolve_conj() : view(operand, dims_, side);
       return seen.scalar_type() == out.scalar_type() ? seen : seen.to(out.scalar_type());
     };
     at::mul_out(out, factor(left, kLeft), factor(right, kRight));
@@ -105,7 +112,8 @@ void Launch::run(const at::Tensor& left, const at::Tensor& right, const at::Tens
     std::iota(summed.begin(), summed.end(), 0);
     at::sum_out(out, view(left, dims_, kLeft), at::IntArrayRef(summed), false, out.scalar_type());
   }
-  if (types_.scale != 1 && result.scalar_type() != at::kBool) view(result, kept, kResult).mul_(int64_t(types_.scale));
+  if (types_.scale != 1 && result.scalar_type() != at::kBool)
+    view(result, kept, kResult).mul_(int64_t(types_.scale));
 }
 
 void Launch::multiply_matrices(std::array<at::Tensor, 3> tensors) const {
@@ -113,8 +121,11 @@ void Launch::multiply_matrices(std::array<at::Tensor, 3> tensors) const {
   const at::Tensor result = tensors[kResult];
   for (Side side : kSides) {
     if (!plan.copied[side]) continue;
-    const at::Tensor copy = allocate({volume(plan.copies[side])}, {1}, side == kResult ? plan.product_type : plan.operand_type, result.device());
-    if (side != kResult) view(copy, plan.copies[side], kResult).copy_(view(tensors[side], plan.copies[side], kLeft));
+    const at::Tensor copy =
+        allocate({volume(plan.copies[side])}, {1}, side == kResult ? plan.product_type : plan.operand_type,
+                 result.device());
+    if (side != kResult)
+      view(copy, plan.copies[side], kResult).copy_(view(tensors[side], plan.copies[side], kLeft));
     tensors[side] = copy;
   }
   for (int64_t call = 0, calls = volume(plan.loops); call < calls; ++call) {
@@ -131,7 +142,8 @@ void Launch::multiply_matrices(std::array<at::Tensor, 3> tensors) const {
         for_pieces(plan.sum, plan.sum_piece, at_rows, [&](const Dim& sum, const Offsets& at, bool continues) {
           multiply(matrices(tensors[kLeft], kLeft, batch, rows, sum, at[kLeft]),
                    matrices(tensors[kRight], kRight, batch, sum, plan.columns, at[kRight]),
-                   matrices(tensors[kResult], kResult, batch, rows, plan.columns, at[kResult]), adds || continues);
+                   matrices(tensors[kResult], kResult, batch, rows, plan.columns, at[kResult]),
+                   adds || continues);
         });
       });
     });

@@ -16,11 +16,13 @@ Pricing pricing_for(const DeviceTraits& device) {
           0, 1};
 }
 
-Program::Program(const Tree& tree, const DeviceTraits& device, std::vector<PlanRow>* rows) : node_count_(tree.nodes.size()) {
+Program::Program(const Tree& tree, const DeviceTraits& device, std::vector<PlanRow>* rows)
+    : node_count_(tree.nodes.size()) {
   int64_t live_bytes = 0;
   for (int index : tree.order()) {
     const Node& node = tree.nodes[index];
-    instructions_.push_back({Launch(tree.step(index), device), node.left, node.right, index, tree.elements(index), node.type});
+    instructions_.push_back(
+        {Launch(tree.step(index), device), node.left, node.right, index, tree.elements(index), node.type});
     if (!rows) continue;
     if (index != tree.root) live_bytes += tree.bytes(index);
     rows->emplace_back(row_for(tree, index, instructions_.back().launch.report())).live_bytes = live_bytes;
@@ -38,8 +40,10 @@ void Program::run(at::TensorList inputs, const at::Tensor& result, void (*poll)(
   double since_poll = 0;
   for (const Instruction& step : instructions_) {
     if (since_poll >= kCostBetweenPolls) poll(), since_poll = 0;
-    tensors[step.result] = &step == &instructions_.back() ? result : allocate({step.elements}, {1}, step.type, result.device());
-    const at::Tensor left = std::move(tensors[step.left]), right = step.right < 0 ? at::Tensor() : std::move(tensors[step.right]);
+    tensors[step.result] =
+        &step == &instructions_.back() ? result : allocate({step.elements}, {1}, step.type, result.device());
+    const at::Tensor left = std::move(tensors[step.left]),
+                     right = step.right < 0 ? at::Tensor() : std::move(tensors[step.right]);
     step.launch.run(left, right, tensors[step.result]);
     since_poll += step.launch.cost();
   }

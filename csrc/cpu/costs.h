@@ -12,8 +12,8 @@ namespace fasteinsum::cpu::cost {
 constexpr double kLoad = 0.6;
 constexpr double kWindow = 1.3;
 constexpr double kTranspose = 4;
-constexpr double kGather = 0.8;
-constexpr double kScatter = 1.6;
+constexpr double kGather = 1;
+constexpr double kScatter = 2;
 
 // Streaming kernels.
 constexpr double kScalarTerm = 1.1;
@@ -28,7 +28,7 @@ constexpr double kGemmCall = 300;
 constexpr double kGemmTask = 120;
 constexpr double kTile = 30;
 constexpr double kPack = 2;
-constexpr double kTileStore = 1.3;  // one piece of one row of a tile that cannot be stored directly
+constexpr double kTileStore = 2;  // one piece of one row of a tile that cannot be stored directly
 
 // A byte that has to come from, or go to, the last cache or main memory.
 constexpr double kCachedByte = 0.05;
@@ -38,7 +38,9 @@ constexpr double kMemoryByte = 0.2;
 constexpr double kThread = 9000;
 
 // Issue cycles of one vector multiply-add. AVX2 has no 64-bit integer multiply.
-constexpr double multiply_add(Element type) { return type == Element::I64 ? 2.5 : is_integer(type) ? 0.7 : 0.5; }
+constexpr double multiply_add(Element type) {
+  return type == Element::I64 ? 2.5 : is_integer(type) ? 0.7 : 0.5;
+}
 
 // One vector term of a streaming kernel, given what its loads cost.
 constexpr double vector_term(Element type, double loads) {

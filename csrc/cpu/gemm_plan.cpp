@@ -9,30 +9,41 @@ namespace fasteinsum::cpu {
 namespace {
 
 // Blocking, measured on Zen 3 and scaled by the cache sizes.
-constexpr int64_t kLongestSum = 512;      // real terms in one register; more would round worse than BLAS
-constexpr int64_t kLinesInPlace = 32;     // of a strip that can share one cache set's neighbourhood
-constexpr int64_t kRowsInPlace = 768;     // offsets listed at a time
+constexpr int64_t kLongestSum = 512;   // real terms in one register; more would round worse than BLAS
+constexpr int64_t kLinesInPlace = 32;  // of a strip that can share one cache set's neighbourhood
+constexpr int64_t kRowsInPlace = 768;  // offsets listed at a time
 constexpr int64_t kMostColumns = 8192;
 constexpr int64_t kStageBytes = 2 << 20;
 constexpr int64_t kTasksPerThread = 4;
+constexpr double kUncachedJump = 50;  // against a jump within the cache
 
 struct Roles {
   Dims batch, rows, columns, sums;
 };
 
-Roles order_roles(const Step& step, Side lead) {
+Roles order_roles(const Step& step, const Machine& machine, Side lead) {
   Roles roles = {select(step.dims, &Dim::is_batch), select(step.dims, &Dim::is_row),
                  select(step.dims, &Dim::is_column), select(step.dims, &Dim::is_summed)};
   const int64_t line = kLineBytes / bytes_of(step.element[kLeft]);
   const Side larger = step.bytes(kLeft) >= step.bytes(kRight) ? kLeft : kRight, smaller = Side(1 - larger);
-  sort_by(roles.batch, least_stride(roles.batch, smaller) < line && least_stride(roles.batch, larger) >= line ? smaller : larger);
+  sort_by(roles.batch, least_stride(roles.batch, smaller) < line && least_stride(roles.batch, larger) >= line
+                           ? smaller
+                           : larger);
 
   interleave(roles.columns, lead, lead == kResult ? kRight : kResult, 2 * line);
-  // Rows follow the tensor that gains more from neighbours: the one in which they lie closer.
-  const bool by_left = least_stride(roles.rows, kLeft) * step.bytes(kResult) / 4.0 <=
-                       double(least_stride(roles.rows, kResult)) * step.bytes(kLeft);
-  interleave(roles.rows, by_left ? kLeft : kResult, by_left ? kResult : kLeft, 2 * line);
-  const bool by_smaller = least_stride(roles.sums, larger) >= line && least_stride(roles.sums, smaller) < line &&
+  // Rows follow the tensor in which any other order would cost more jumps. Both count only while a row is
+  // under a line.
+  const auto jumps = [&](Side side) {
+    return step.bytes(side) / double(least_stride(roles.rows, side)) *
+           (step.exceeds(side, machine.caches.l2) ? kUncachedJump : 1);
+  };
+  const Side first = jumps(kLeft) >= jumps(kResult) ? kLeft : kResult,
+             second = first == kLeft ? kResult : kLeft;
+  sort_by(roles.rows, first);
+  if (least_stride(roles.rows, second) < line && step.exceeds(second, machine.caches.l2 / 2))
+    interleave(roles.rows, first, second, 2 * line);
+  const bool by_smaller = least_stride(roles.sums, larger) >= line &&
+                          least_stride(roles.sums, smaller) < line &&
                           16 * step.bytes(smaller) > step.bytes(larger);
   if (16 * step.bytes(smaller) < step.bytes(larger)) {
     sort_by(roles.sums, larger);
@@ -58,33 +69,42 @@ GemmBlocks choose_blocks(const Step& step, const Machine& machine, const Roles& 
   const Element type = step.element[kLeft], wide = accumulator_of(type);
   const Geometry& geometry = machine.geometry();
   const int64_t parts = is_complex(type) ? 2 : 1, bytes = bytes_of(wide), line = kLineBytes / bytes_of(type);
-  const int64_t lanes = geometry.lanes(type), tile_rows = geometry.tile_rows, tile_columns = geometry.tile_vectors * lanes;
+  const int64_t lanes = geometry.lanes(type), tile_rows = geometry.tile_rows,
+                tile_columns = geometry.tile_vectors * lanes;
   GemmBlocks b = {};
   b.m = volume(roles.rows), b.n = volume(roles.columns), b.k = volume(roles.sums);
 
   b.group = 1;
   for (Side side : {kLeft, kRight}) {
-    b.grouped[side] = !roles.batch.empty() && roles.batch[0].stride[side] == 1 && roles.batch[0].size >= lanes &&
-                      step.bytes(side) > machine.caches.l1;
-    if (b.grouped[side]) b.group = std::min(roles.batch[0].size, std::max(lanes, std::min<int64_t>(line, 16)));
+    b.grouped[side] = !roles.batch.empty() && roles.batch[0].stride[side] == 1 &&
+                      roles.batch[0].size >= lanes && step.bytes(side) > machine.caches.l1;
+    if (b.grouped[side])
+      b.group = std::min(roles.batch[0].size, std::max(lanes, std::min<int64_t>(line, 16)));
   }
-  b.group_count = roles.batch.empty() ? 1 : volume(roles.batch) / roles.batch[0].size * ceil_div(roles.batch[0].size, b.group);
+  b.group_count = roles.batch.empty()
+                      ? 1
+                      : volume(roles.batch) / roles.batch[0].size * ceil_div(roles.batch[0].size, b.group);
 
   // The right operand's block takes half of L2, and a strip with one panel most of L1.
   const int64_t right_room = machine.caches.l2 / 2 / (bytes * parts);
   const int64_t strip_sum = std::max<int64_t>(32, machine.caches.l1 / 4 / (tile_rows * bytes));
-  const int64_t longest = std::min(kLongestSum / parts, std::max(strip_sum, right_room / round_up(b.n, tile_columns)));
+  const int64_t longest =
+      std::min(kLongestSum / parts, std::max(strip_sum, right_room / round_up(b.n, tile_columns)));
   b.block_sum = even_piece(b.k, longest, 16);
-  const bool scattered = lines_touched(roles.sums, kLeft, b.block_sum, line) > std::max(kLinesInPlace, 4 * b.block_sum / line);
+  const bool scattered =
+      lines_touched(roles.sums, kLeft, b.block_sum, line) > std::max(kLinesInPlace, 4 * b.block_sum / line);
   b.pack_left = wide != type || b.grouped[kLeft] || (scattered && step.bytes(kLeft) > machine.caches.l1);
   // Reading across the rows of a thin product is bound by memory, which wants long stretches.
-  if (b.pack_left && scattered && !b.grouped[kLeft] && b.n <= 4 * tile_columns) b.block_sum = even_piece(b.k, 128, 16);
+  if (b.pack_left && scattered && !b.grouped[kLeft] && b.n <= 4 * tile_columns)
+    b.block_sum = even_piece(b.k, 64, 16);
+  b.prefetch_left = !b.pack_left && step.bytes(kLeft) > machine.caches.l2 / 2;
   b.sum_blocks = ceil_div(b.k, b.block_sum);
   const int64_t most_columns = std::clamp(right_room / b.block_sum, tile_columns, kMostColumns);
   b.block_columns = even_piece(b.n, most_columns, tile_columns);
   const int64_t left_room = machine.caches.l2 / 4 / (b.block_sum * bytes);
   const int64_t row_multiple = std::lcm(tile_rows, lanes);
-  b.block_rows = even_piece(b.m, b.pack_left ? std::clamp(left_room, row_multiple, kRowsInPlace) : kRowsInPlace, row_multiple);
+  b.block_rows = even_piece(
+      b.m, b.pack_left ? std::clamp(left_room, row_multiple, kRowsInPlace) : kRowsInPlace, row_multiple);
 
   b.staged = b.sum_blocks > 1 && (step.element[kResult] != wide || step.scale != 1);
   b.task_rows = b.m;
@@ -95,12 +115,17 @@ GemmBlocks choose_blocks(const Step& step, const Machine& machine, const Roles& 
 
   // Threads get whole matrices if there are enough. Otherwise the longer side is halved, which
   // repeats the least packing. A long sum with a small result is split instead.
-  const auto tasks = [&] { return b.group_count * ceil_div(b.m, b.task_rows) * ceil_div(b.n, b.block_columns); };
-  const bool sum_is_split = b.k >= 8 * std::max(b.m, b.n) && b.sum_blocks >= machine.threads && b.m * b.n <= right_room;
+  const auto tasks = [&] {
+    return b.group_count * ceil_div(b.m, b.task_rows) * ceil_div(b.n, b.block_columns);
+  };
+  const bool sum_is_split =
+      b.k >= 8 * std::max(b.m, b.n) && b.sum_blocks >= machine.threads && b.m * b.n <= right_room;
   for (int round = 0; !sum_is_split && round < 16; ++round) {
     if (tasks() % machine.threads == 0 || tasks() >= 2 * kTasksPerThread * machine.threads) break;
     const int64_t row_tasks = ceil_div(b.m, b.task_rows), column_tasks = ceil_div(b.n, b.block_columns);
-    const auto more = [&](int64_t count) { return std::max(count + 1, count * machine.threads / tasks() / 2); };
+    const auto more = [&](int64_t count) {
+      return std::max(count + 1, count * machine.threads / tasks() / 2);
+    };
     if (b.task_rows > (b.pack_left ? 1 : 2) * b.block_columns || b.block_columns <= 2 * tile_columns) {
       b.task_rows = std::min(b.task_rows, round_up(ceil_div(b.m, more(row_tasks)), tile_rows));
     } else {
@@ -129,38 +154,45 @@ double pack_cycles(const Dims& along, const Dims& across, Side side, int64_t lan
 std::optional<GemmChoice> price_gemm(const Step& given, const Machine& machine, bool swapped, Side lead) {
   Step step = given;
   if (swapped) step.swap_operands();
-  const Roles roles = order_roles(step, lead);
+  const Roles roles = order_roles(step, machine, lead);
   if (step.unary || roles.rows.empty() || roles.columns.empty() || roles.sums.empty()) return std::nullopt;
   Machine alone = machine;
   alone.threads = 1;
   const GemmBlocks b = choose_blocks(step, alone, roles);
   const Geometry& geometry = machine.geometry();
   const Element type = step.element[kLeft];
-  const int64_t lanes = geometry.lanes(type), parts = is_complex(type) ? 2 : 1, vectors = ceil_div(b.n, lanes);
+  const int64_t lanes = geometry.lanes(type), parts = is_complex(type) ? 2 : 1,
+                vectors = ceil_div(b.n, lanes);
 
   const auto tile = [&](int64_t rows, int64_t width) {
     if (rows == 0 || width == 0) return 0.0;
-    const double term = std::max({rows * width * cost::multiply_add(type), (rows + width) * cost::kLoad, 4.0});
+    const double term =
+        std::max({rows * width * cost::multiply_add(type), (rows + width) * cost::kLoad, 4.0});
     return b.k * parts * term + b.sum_blocks * (cost::kTile + rows * width);
   };
   const auto strip = [&](int64_t rows) {
-    return vectors / geometry.tile_vectors * tile(rows, geometry.tile_vectors) + tile(rows, vectors % geometry.tile_vectors);
+    return vectors / geometry.tile_vectors * tile(rows, geometry.tile_vectors) +
+           tile(rows, vectors % geometry.tile_vectors);
   };
   double cycles = b.m / geometry.tile_rows * strip(geometry.tile_rows) + strip(b.m % geometry.tile_rows);
 
-  cycles += double(b.row_tasks) * b.k * vectors * (pack_cycles(roles.columns, roles.sums, kRight, lanes, b.grouped[kRight]) + parts - 1);
+  cycles += double(b.row_tasks) * b.k * vectors *
+            (pack_cycles(roles.columns, roles.sums, kRight, lanes, b.grouped[kRight]) + parts - 1);
   if (b.pack_left) {
-    cycles += double(b.column_tasks) * b.m * ceil_div(b.k, lanes) * pack_cycles(roles.sums, roles.rows, kLeft, lanes, b.grouped[kLeft]);
+    cycles += double(b.column_tasks) * b.m * ceil_div(b.k, lanes) *
+              pack_cycles(roles.sums, roles.rows, kLeft, lanes, b.grouped[kLeft]);
   }
   const int64_t run = leading_run(roles.columns, kResult), tile_columns = geometry.tile_vectors * lanes;
   if (run % lanes != 0) {
-    const double pieces = std::popcount(uint64_t(run % lanes)) + std::min(run, tile_columns) / lanes + (run < b.n && run > lanes ? 2 : 0);
+    const double pieces = std::popcount(uint64_t(run % lanes)) + std::min(run, tile_columns) / lanes +
+                          (run < b.n && run > lanes ? 2 : 0);
     cycles += double(b.sum_blocks) * b.m * (b.n / run) * pieces * cost::kTileStore;
   }
   cycles += cost::kGemmTask * b.row_tasks * b.column_tasks * b.sum_blocks;
   cycles *= volume(roles.batch);
 
-  // A large tensor whose innermost dimension is an ungrouped batch dimension is fetched once for each index of it.
+  // A large tensor whose innermost dimension is an ungrouped batch dimension is fetched once for each index
+  // of it.
   for (Side side : kSides) {
     const int64_t line = kLineBytes / bytes_of(step.element[side]), stride = least_stride(roles.batch, side);
     const bool wasteful = stride < line && (side == kResult || !b.grouped[side]);
@@ -173,7 +205,7 @@ std::optional<GemmChoice> price_gemm(const Step& given, const Machine& machine, 
 
 GemmPlan plan_gemm(Step& step, const Machine& machine, const GemmChoice& choice) {
   if (choice.swapped) step.swap_operands();
-  const Roles roles = order_roles(step, choice.lead);
+  const Roles roles = order_roles(step, machine, choice.lead);
   GemmPlan plan = {};
   static_cast<GemmBlocks&>(plan) = choose_blocks(step, machine, roles);
   plan.batch.assign(roles.batch.begin(), roles.batch.end());
@@ -196,7 +228,12 @@ GemmPlan plan_gemm(Step& step, const Machine& machine, const GemmChoice& choice)
   plan.scratch_bytes = plan.group * (plan.left_block + plan.right_block + plan.stage_block) * real_bytes +
                        table_bytes(plan.block_rows) + table_bytes(plan.block_columns) +
                        2 * table_bytes(plan.block_sum) + table_bytes(plan.group);
-  plan.copied_bytes = step.bytes(kRight) * plan.row_tasks + (plan.pack_left ? step.bytes(kLeft) * plan.column_tasks : 0);
+  const int64_t run = leading_run(roles.columns, kResult);
+  // Along a wide row the hardware prefetches by itself.
+  plan.prefetch_result =
+      step.exceeds(kResult, machine.caches.l2) && std::min(run, plan.block_columns) * parts <= 4 * tile_reals;
+  plan.copied_bytes =
+      step.bytes(kRight) * plan.row_tasks + (plan.pack_left ? step.bytes(kLeft) * plan.column_tasks : 0);
   return plan;
 }
 

@@ -33,7 +33,7 @@ struct GemmBlocks {
   // this many are packed together.
   int64_t group;
   std::array<bool, 2> grouped;
-  bool pack_left;
+  bool pack_left, prefetch_left;
   bool staged;  // partial sums wait in scratch, because the result's type cannot hold them
   int64_t group_count, row_tasks, column_tasks, sum_blocks;
 
@@ -45,6 +45,7 @@ struct GemmPlan : GemmBlocks {
   // Sizes in scratch, counted in real numbers.
   int64_t left_pitch, left_block, panel, right_block, stage_pitch, stage_block;
   int64_t scratch_bytes, copied_bytes;
+  bool prefetch_result;
 };
 
 std::optional<GemmChoice> price_gemm(const Step& step, const Machine& machine, bool swapped, Side lead);

@@ -9,6 +9,8 @@ namespace {
 
 // Below this many products, comparing candidates costs more than the best one could save.
 constexpr int64_t kTinyStep = 96;
+// Below this many, so does trying other orders than the result's.
+constexpr int64_t kSmallStep = 4096;
 // Long steps are cut finer than the threads, so that a disturbed core does not hold up the rest.
 constexpr double kGrainCycles = 2e6;
 constexpr int64_t kGrainsPerWorker = 16;
@@ -34,9 +36,17 @@ Choice choose(const Step& step, const Machine& machine) {
   int rows = 0, columns = 0, kept = 0;
   for (const Dim& dim : step.dims) rows += dim.is_row(), columns += dim.is_column(), kept += dim.is_kept();
   // With a single dimension to order, the candidates that differ in their order are the same.
-  const bool product = rows > 0 && columns > 0;
-  const bool distinct[kCandidates] = {true,    true, true, kept > 1, kept > 1 && !step.unary, product,
-                                      product, product && columns > 1, product && rows > 1};
+  const bool product = rows > 0 && columns > 0 && kept < step.dims.size();
+  if (products <= kSmallStep) rows = columns = kept = 1;
+  const bool distinct[kCandidates] = {true,
+                                      true,
+                                      true,
+                                      kept > 1,
+                                      kept > 1 && !step.unary,
+                                      product,
+                                      product,
+                                      product && columns > 1,
+                                      product && rows > 1};
   for (int index = 1; index < kCandidates; ++index) {
     if (index == 5 && compute_cycles(best) < cost::kGemmCall + cost::kGemmTask) break;
     if (!distinct[index]) continue;
@@ -47,7 +57,8 @@ Choice choose(const Step& step, const Machine& machine) {
 }
 
 double cycles_of(const Step& step, const Choice& choice) {
-  return compute_cycles(choice) + cost::kCachedByte * (step.bytes(kLeft) + step.bytes(kRight) + step.bytes(kResult));
+  return compute_cycles(choice) +
+         cost::kCachedByte * (step.bytes(kLeft) + step.bytes(kRight) + step.bytes(kResult));
 }
 
 Kernel::Kernel(Step step, const Machine& machine, const Choice& choice)
@@ -58,7 +69,8 @@ Kernel::Kernel(Step step, const Machine& machine, const Choice& choice)
     const GemmPlan& plan = plan_.emplace<GemmPlan>(plan_gemm(step, used, *gemm));
     swapped_ = gemm->swapped, tasks_ = plan.task_count(), sums_ = plan.sum_blocks;
   } else {
-    const StreamPlan& plan = plan_.emplace<StreamPlan>(plan_stream(step, used, std::get<StreamChoice>(choice), swapped_));
+    const StreamPlan& plan =
+        plan_.emplace<StreamPlan>(plan_stream(step, used, std::get<StreamChoice>(choice), swapped_));
     tasks_ = plan.block_count, sums_ = plan.piece_count;
   }
   types_ = step;
@@ -83,8 +95,15 @@ Kernel::Kernel(Step step, const Machine& machine, const Choice& choice)
 
 void Kernel::run(const void* left, const void* right, void* result) const {
   if (swapped_) std::swap(left, right);
-  const Job job = {types_, std::get_if<StreamPlan>(&plan_), std::get_if<GemmPlan>(&plan_), left, right, result,
-                   {0, tasks_}, {0, sums_}, nullptr};
+  const Job job = {types_,
+                   std::get_if<StreamPlan>(&plan_),
+                   std::get_if<GemmPlan>(&plan_),
+                   left,
+                   right,
+                   result,
+                   {0, tasks_},
+                   {0, sums_},
+                   nullptr};
   if (combine_) return run_split_sum(job);
   share(tasks_, workers_, grains_, [&](int64_t, int64_t begin, int64_t end) {
     Job part = job;

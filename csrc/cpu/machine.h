@@ -21,7 +21,8 @@ struct Geometry {
 };
 
 // Named because the kernel tests also build it without its instructions.
-constexpr Geometry kAvx512Geometry = {.vector_bytes = 64, .tile_rows = 8, .tile_vectors = 3, .permutes = true};
+constexpr Geometry kAvx512Geometry = {
+    .vector_bytes = 64, .tile_rows = 8, .tile_vectors = 3, .permutes = true};
 
 struct Job;
 

@@ -24,12 +24,13 @@ struct Program::Sliced {
     std::vector<int64_t> byte_strides;  // of each input, and last of the result
   };
   std::vector<Place> inputs;
-  std::vector<Cut> cuts;  // innermost first
+  std::vector<Cut> cuts;              // innermost first
   std::optional<Program> full, last;  // `last` is for a shorter slice at the end of the innermost cut
   int64_t count;
   int workers;
 
-  Sliced(const Tree& tree, const Slicing& slicing, const std::vector<Place>& places, Machine machine, ProgramOptions options)
+  Sliced(const Tree& tree, const Slicing& slicing, const std::vector<Place>& places, Machine machine,
+         ProgramOptions options)
       : count(slicing.count(tree)), workers(std::min<int64_t>(machine.threads, count)) {
     std::vector<int> tensors = slicing.inputs;
     for (int input : tensors) inputs.push_back(places[input]);
@@ -37,14 +38,16 @@ struct Program::Sliced {
     for (auto cut = slicing.cuts.rbegin(); cut != slicing.cuts.rend(); ++cut) {
       cuts.push_back({ceil_div(tree.sizes[cut->label], cut->extent), {}});
       for (int tensor : tensors) {
-        cuts.back().byte_strides.push_back(tree.nodes[tensor].stride_of(cut->label) * cut->extent * bytes_of(tree.nodes[tensor].type));
+        cuts.back().byte_strides.push_back(tree.nodes[tensor].stride_of(cut->label) * cut->extent *
+                                           bytes_of(tree.nodes[tensor].type));
       }
     }
     machine.threads = 1, options.may_slice = false;
     const auto [label, extent] = slicing.cuts.back();
     full.emplace(slicing.slice(tree, extent, machine), machine, options);
     options.rows = nullptr;
-    if (const int64_t rest = tree.sizes[label] % extent) last.emplace(slicing.slice(tree, rest, machine), machine, options);
+    if (const int64_t rest = tree.sizes[label] % extent)
+      last.emplace(slicing.slice(tree, rest, machine), machine, options);
   }
 
   void run_slice(const Memory& memory, char* result, int64_t slice) const {
@@ -56,7 +59,8 @@ struct Program::Sliced {
     for (const Cut& cut : cuts) {
       const int64_t index = slice % cut.count;
       slice /= cut.count;
-      for (size_t i = 0; i < inputs.size(); ++i) pointers[i] = static_cast<const char*>(pointers[i]) + index * cut.byte_strides[i];
+      for (size_t i = 0; i < inputs.size(); ++i)
+        pointers[i] = static_cast<const char*>(pointers[i]) + index * cut.byte_strides[i];
       result += index * cut.byte_strides.back();
     }
     program.run({pointers.data(), result, arena.reserve(program.arena_bytes())}, [] {});
@@ -66,9 +70,10 @@ struct Program::Sliced {
     const int64_t round = workers * std::max<int64_t>(1, kCyclesBetweenPolls / full->cycles());
     for (int64_t first = 0; first < count; first += round) {
       if (first > 0) poll();
-      share(std::min(round, count - first), workers, workers * kGrainsPerWorker, [&](int64_t, int64_t begin, int64_t end) {
-        for (int64_t slice = begin; slice < end; ++slice) run_slice(memory, result, first + slice);
-      });
+      share(std::min(round, count - first), workers, workers * kGrainsPerWorker,
+            [&](int64_t, int64_t begin, int64_t end) {
+              for (int64_t slice = begin; slice < end; ++slice) run_slice(memory, result, first + slice);
+            });
     }
   }
 };
@@ -97,11 +102,13 @@ Program::Program(const Tree& tree, const Machine& machine, const ProgramOptions&
   for (int index : order) {
     const Node& node = tree.nodes[index];
     Instruction& instruction = instructions_.emplace_back();
-    instruction.result = places[index] = index == tree.root ? Place{Place::Result} : Place{Place::InArena, arena.take(tree.bytes(index))};
+    instruction.result = places[index] =
+        index == tree.root ? Place{Place::Result} : Place{Place::InArena, arena.take(tree.bytes(index))};
     if (index != tree.root) cycles_ += round_trip(tree.bytes(index), machine);
     if (const auto slicing = slicings.find(index); slicing != slicings.end()) {
       const size_t first_row = options.rows ? options.rows->size() : 0;
-      const Sliced& sliced = *(instruction.sliced = std::make_unique<Sliced>(tree, slicing->second, places, machine, options));
+      const Sliced& sliced =
+          *(instruction.sliced = std::make_unique<Sliced>(tree, slicing->second, places, machine, options));
       cycles_ += sliced.count * sliced.full->cycles();
       for (int input : slicing->second.inputs) release(input);
       for (size_t i = first_row; options.rows && i < options.rows->size(); ++i) {
@@ -112,7 +119,8 @@ Program::Program(const Tree& tree, const Machine& machine, const ProgramOptions&
       continue;
     }
     const Step step = tree.step(index);
-    const Kernel& kernel = instruction.kernel.emplace(step, machine, choose_or_force(step, machine, options.forced_candidate));
+    const Kernel& kernel =
+        instruction.kernel.emplace(step, machine, choose_or_force(step, machine, options.forced_candidate));
     cycles_ += kernel.cycles();
     instruction.left = places[node.left];
     if (node.right >= 0) instruction.right = places[node.right];
@@ -145,7 +153,8 @@ void Program::run(const Memory& memory, void (*poll)()) const {
       instruction.sliced->run(memory, instruction.result.in(memory), poll);
       since_poll += instruction.sliced->count * instruction.sliced->full->cycles();
     } else {
-      instruction.kernel->run(instruction.left.in(memory), instruction.right.in(memory), instruction.result.in(memory));
+      instruction.kernel->run(instruction.left.in(memory), instruction.right.in(memory),
+                              instruction.result.in(memory));
       since_poll += instruction.kernel->cycles();
     }
   }

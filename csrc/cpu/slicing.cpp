@@ -15,7 +15,8 @@ double price_members(const Tree& tree, const std::vector<int>& members, int root
   double cycles = 0;
   for (int node : members) {
     const Step step = tree.step(node);
-    cycles += cycles_of(step, choose(step, machine)) + (node == root ? 0 : round_trip(tree.bytes(node), machine));
+    cycles +=
+        cycles_of(step, choose(step, machine)) + (node == root ? 0 : round_trip(tree.bytes(node), machine));
   }
   return cycles;
 }
@@ -27,7 +28,8 @@ Slicing gather_members(const Tree& tree, int root, int label) {
     const Node& node = tree.nodes[slicing.members[i]];
     for (int child : {node.left, node.right}) {
       if (child < 0) continue;
-      const bool joins = child >= tree.inputs && tree.nodes[child].stride_of(label) != 0 && slicing.members.size() < kMostMembers;
+      const bool joins = child >= tree.inputs && tree.nodes[child].stride_of(label) != 0 &&
+                         slicing.members.size() < kMostMembers;
       (joins ? slicing.members : slicing.inputs).push_back(child);
     }
   }
@@ -40,7 +42,8 @@ bool choose_cuts(Slicing& slicing, const Tree& tree, int label, int64_t room, co
   int64_t largest = 0;
   for (int node : inner) largest = std::max(largest, tree.bytes(node));
   std::vector<Axis> axes = tree.nodes[slicing.members[0]].axes;
-  std::ranges::sort(axes, std::greater{}, [&](const Axis& axis) { return std::pair(axis.label == label, axis.stride); });
+  std::ranges::sort(axes, std::greater{},
+                    [&](const Axis& axis) { return std::pair(axis.label == label, axis.stride); });
 
   int64_t wanted = round_up(std::max<int64_t>(ceil_div(largest, room), 2 * machine.threads), machine.threads);
   slicing.cuts.clear();
@@ -63,7 +66,8 @@ double round_trip(int64_t bytes, const Machine& machine) {
 }
 
 Pricing pricing_for(const Machine& machine) {
-  return {[&machine](const Step& step) { return cycles_of(step, choose(step, machine)); }, kLeastProductsForLayouts, cost::kMemoryByte};
+  return {[&machine](const Step& step) { return cycles_of(step, choose(step, machine)); },
+          kLeastProductsForLayouts, cost::kMemoryByte};
 }
 
 int64_t Slicing::count(const Tree& tree) const {
@@ -84,6 +88,7 @@ Tree Slicing::slice(const Tree& tree, int64_t last_extent, const Machine& machin
     std::erase_if(node.axes, [&](const Axis& axis) { return part.sizes[axis.label] == 1; });
     const int position = part.nodes.size() - 1;
     node.fixed = position <= part.root;
+    if (node.fixed) node.whole_bytes = tree.bytes(index);
     for (int* child : {&node.left, &node.right}) {
       *child = position < part.root || *child < 0 ? -1 : std::ranges::find(old, *child) - old.begin();
     }
@@ -94,17 +99,23 @@ Tree Slicing::slice(const Tree& tree, int64_t last_extent, const Machine& machin
 
 std::optional<Slicing> find_slicing(const Tree& tree, int root, const Machine& machine) {
   const Node& node = tree.nodes[root];
-  const auto is_large = [&](int child) { return child >= tree.inputs && tree.bytes(child) > machine.caches.l2; };
+  const auto is_large = [&](int child) {
+    return child >= tree.inputs && tree.bytes(child) > machine.caches.l2;
+  };
   if (!is_large(node.left) && !is_large(node.right)) return std::nullopt;
 
   std::vector<Axis> axes = node.axes;
   std::erase_if(axes, [&](const Axis& axis) {
-    const auto holds = [&](int child) { return is_large(child) && tree.nodes[child].stride_of(axis.label) != 0; };
+    const auto holds = [&](int child) {
+      return is_large(child) && tree.nodes[child].stride_of(axis.label) != 0;
+    };
     return !holds(node.left) && !holds(node.right);
   });
   std::ranges::sort(axes, std::greater{}, &Axis::stride);
   // The outermost label makes the most contiguous slices, and the longest labels the finest.
-  if (!axes.empty()) std::ranges::stable_sort(axes.begin() + 1, axes.end(), std::greater{}, [&](const Axis& axis) { return tree.sizes[axis.label]; });
+  if (!axes.empty())
+    std::ranges::stable_sort(axes.begin() + 1, axes.end(), std::greater{},
+                             [&](const Axis& axis) { return tree.sizes[axis.label]; });
   axes.resize(std::min(axes.size(), kLabelsTried));
 
   std::optional<Slicing> best;
@@ -117,17 +128,24 @@ std::optional<Slicing> find_slicing(const Tree& tree, int root, const Machine& m
       const Slicing::Cut& last = slicing.cuts.back();
       const Tree part = slicing.slice(tree, last.extent, machine);
       const int64_t count = slicing.count(tree), size = tree.sizes[last.label];
-      double cycles = price_members(part, part.order(), part.root, machine) + kSliceCycles * slicing.members.size();
+      double cycles =
+          price_members(part, part.order(), part.root, machine) + kSliceCycles * slicing.members.size();
       // A cut through the cache lines of a tensor fetches them once for every slice.
       for (int outer = 0; outer <= part.root; ++outer) {
         int64_t least = kLineBytes;
-        for (const Axis& kept : part.nodes[outer].axes) least = std::min(least, kept.stride * bytes_of(part.nodes[outer].type));
-        const int64_t run = least == bytes_of(part.nodes[outer].type) && part.nodes[outer].stride_of(last.label) == 1 ? last.extent * least : kLineBytes;
-        const double waste = std::max(double(least) / bytes_of(part.nodes[outer].type), double(kLineBytes) / run) - 1;
+        for (const Axis& kept : part.nodes[outer].axes)
+          least = std::min(least, kept.stride * bytes_of(part.nodes[outer].type));
+        const int64_t run =
+            least == bytes_of(part.nodes[outer].type) && part.nodes[outer].stride_of(last.label) == 1
+                ? last.extent * least
+                : kLineBytes;
+        const double waste =
+            std::max(double(least) / bytes_of(part.nodes[outer].type), double(kLineBytes) / run) - 1;
         cycles += waste * part.bytes(outer) * cost::kMemoryByte;
       }
       const double uneven = double(round_up(count, machine.threads)) * size / round_up(size, last.extent);
-      if (const double saved = whole - cycles * uneven; saved > most_saved) most_saved = saved, best = slicing;
+      if (const double saved = whole - cycles * uneven; saved > most_saved)
+        most_saved = saved, best = slicing;
     }
   }
   return best;

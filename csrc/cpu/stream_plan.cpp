@@ -12,7 +12,8 @@ namespace {
 constexpr int64_t kTermsPerRegister = 32;
 // Rows far apart that the hardware prefetcher still follows (Zen 3).
 constexpr int64_t kFarStreams = 8;
-constexpr int64_t kLaneEntries = 128, kElementEntries = 64;
+constexpr int64_t kPrefetchedVectors = 256;  // in one piece: two of them stay in L1
+constexpr int64_t kLaneEntries = 128, kElementEntries = 64, kLeastBlocks = 8;
 
 Side larger_operand(const Step& step) {
   return !step.unary && footprint(step.dims, kRight) > footprint(step.dims, kLeft) ? kRight : kLeft;
@@ -94,7 +95,8 @@ class Locality {
 };
 
 // Cuts the kept dimensions into blocks of about `target` entries, and lists one block's entries.
-void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, int64_t lanes, int64_t target) {
+void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, int64_t lanes,
+                 int64_t target) {
   const auto [whole, period] = lanes > 1 ? lane_group(kept, lanes) : LaneGroup{};
   std::vector<Loop>& loops = plan.blocks;
   loops.reserve(kept.size() + 1);
@@ -111,7 +113,8 @@ void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, i
     return count;
   };
   const auto nearer = [&](const Loop& a, const Loop& b) {
-    return std::pair(a.extent == a.size, locality.distance(a)) < std::pair(b.extent == b.size, locality.distance(b));
+    return std::pair(a.extent == a.size, locality.distance(a)) <
+           std::pair(b.extent == b.size, locality.distance(b));
   };
   if (volume(kept) <= target) {
     for (Loop& loop : loops) loop.extent = loop.size;
@@ -135,7 +138,8 @@ void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, i
     const int64_t index = period == 1 ? start : start / period, phase = start - index * period;
     StreamPlan::Entry entry = {{}, phase * lanes};
     for (Side side : kSides) {
-      entry.offset[side] = index * across.stride[side] + (plan.access[side] == Access::Contiguous ? phase : 0);
+      entry.offset[side] =
+          index * across.stride[side] + (plan.access[side] == Access::Contiguous ? phase : 0);
     }
     entries.push_back(entry);
   }
@@ -167,7 +171,8 @@ void plan_lane_offsets(StreamPlan& plan, const Step& step, const Dims& kept, int
     }
     std::vector<int64_t>& offsets = plan.lane_offsets[side];
     offsets.reserve(period * lanes);
-    for (int64_t phase = 0; phase < period; ++phase) offsets.insert(offsets.end(), along + phase, along + phase + lanes);
+    for (int64_t phase = 0; phase < period; ++phase)
+      offsets.insert(offsets.end(), along + phase, along + phase + lanes);
     if (access != Access::Window) continue;
     plan.window_words[side].reserve(offsets.size() * words);
     for (int64_t offset : offsets) {
@@ -188,9 +193,11 @@ void plan_pieces(StreamPlan& plan, const Dims& sums, int first, int64_t target) 
   for (int i = first; i < sums.size(); ++i) {
     const Dim& dim = sums[i];
     const int64_t listed = plan.terms.size();
-    const int64_t extent = plan.pieces.empty() ? even_piece(dim.size, std::max<int64_t>(1, target / listed)) : 1;
+    const int64_t extent =
+        plan.pieces.empty() ? even_piece(dim.size, std::max<int64_t>(1, target / listed)) : 1;
     for (int64_t copy = 0; copy < listed * (extent - 1); ++copy) {
-      plan.terms.push_back({plan.terms[copy][kLeft] + dim.stride[kLeft], plan.terms[copy][kRight] + dim.stride[kRight]});
+      plan.terms.push_back(
+          {plan.terms[copy][kLeft] + dim.stride[kLeft], plan.terms[copy][kRight] + dim.stride[kRight]});
     }
     if (extent == dim.size) continue;
     if (plan.pieces.empty()) plan.terms_per_index = listed;
@@ -204,12 +211,14 @@ void plan_pieces(StreamPlan& plan, const Dims& sums, int first, int64_t target) 
 std::optional<StreamChoice> price_stream(const Step& step, const Machine& machine, Form form, Side lead) {
   const Element type = step.element[kLeft];
   const int64_t lanes = machine.geometry().lanes(type), outputs = footprint(step.dims, kResult);
-  const double terms = volume(step.dims) / outputs, padded = outputs <= 2 ? outputs : round_up(outputs, kEntriesAtOnce);
+  const double terms = volume(step.dims) / outputs,
+               padded = outputs <= 2 ? outputs : round_up(outputs, kEntriesAtOnce);
   const double pieces = std::ceil(terms / kTermsPerRegister);
 
   if (form == Form::Scalar) {
     const double term = cost::kScalarTerm * (is_complex(type) || is_half(type) ? 2 : 1);
-    return StreamChoice{form, lead, padded * (terms * term + pieces * cost::kScalarOutput) + pieces * cost::kPiece};
+    return StreamChoice{form, lead,
+                        padded * (terms * term + pieces * cost::kScalarOutput) + pieces * cost::kPiece};
   }
   if (form == Form::Dot) {
     const Dims sums = ordered_sums(step, form);
@@ -233,7 +242,9 @@ std::optional<StreamChoice> price_stream(const Step& step, const Machine& machin
   const int64_t positions = period * kept[whole].size;
   const double vectors = round_up(outputs / positions * ceil_div(positions, lanes), kEntriesAtOnce);
   const double term = cost::vector_term(type, cycles_to(kLeft) + cycles_to(kRight));
-  return StreamChoice{form, lead, vectors * (terms * term + pieces * cost::kLaneOutput + cycles_to(kResult)) + pieces * cost::kPiece};
+  return StreamChoice{
+      form, lead,
+      vectors * (terms * term + pieces * cost::kLaneOutput + cycles_to(kResult)) + pieces * cost::kPiece};
 }
 
 StreamPlan plan_stream(Step& step, const Machine& machine, const StreamChoice& choice, bool& swapped) {
@@ -253,6 +264,8 @@ StreamPlan plan_stream(Step& step, const Machine& machine, const StreamChoice& c
   const Dims sums = ordered_sums(step, choice.form);
   const Locality locality(step, machine);
   const Side larger = larger_operand(step);
+  for (Side side : {kLeft, kRight})
+    plan.prefetched[side] = !sums.empty() && step.exceeds(side, machine.caches.l3 / 2);
 
   if (choice.form == Form::Dot) {
     const int64_t longest = 2 * kTermsPerRegister * lanes * (volume(kept) <= 2 ? 2 : 1);
@@ -264,21 +277,29 @@ StreamPlan plan_stream(Step& step, const Machine& machine, const StreamChoice& c
     }
     plan_pieces(plan, sums, 1, std::max<int64_t>(1, longest / sums[0].size));
   } else {
-    const bool far = !sums.empty() && sums[0].stride[larger] * bytes >= 16 * kLineBytes && step.bytes(larger) > machine.caches.l2;
+    const int64_t pitch = sums.empty() ? 0 : sums[0].stride[larger] * bytes;
+    const bool far = plan.prefetched[larger]
+                         ? pitch > 2 * kLineBytes
+                         : pitch >= 16 * kLineBytes && step.exceeds(larger, machine.caches.l2);
     const bool few = volume(kept) <= 2;
     const int64_t terms = choice.form == Form::Lanes && far ? kFarStreams : kTermsPerRegister * (few ? 4 : 1);
     plan_pieces(plan, sums, 0, terms);
   }
 
   if (choice.form == Form::Lanes) {
-    plan_blocks(plan, kept, locality, lanes, kLaneEntries);
+    const bool prefetches = plan.prefetched[kLeft] || plan.prefetched[kRight];
+    // Listing an entry costs more than running it, so a small step lists few.
+    const int64_t wanted =
+        prefetches ? kPrefetchedVectors / plan.terms.size() : volume(kept) / lanes / kLeastBlocks;
+    plan_blocks(plan, kept, locality, lanes, std::clamp<int64_t>(wanted, 16, kLaneEntries));
     plan_lane_offsets(plan, step, kept, lanes);
   } else {
     // Each output of a long sum may be a stream of its own, so a block takes only a few of them,
     // times those that share a stream.
     const bool own_streams = plan.piece_count > 1 && least_stride(kept, larger) * bytes > 4 * kLineBytes;
     const int64_t sharing = volume(kept) / footprint(kept, larger);
-    plan_blocks(plan, kept, locality, 1, own_streams ? std::min(kElementEntries, kEntriesAtOnce * sharing) : kElementEntries);
+    plan_blocks(plan, kept, locality, 1,
+                own_streams ? std::min(kElementEntries, kEntriesAtOnce * sharing) : kElementEntries);
   }
   return plan;
 }

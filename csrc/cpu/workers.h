@@ -19,7 +19,9 @@ void share(int64_t tasks, int workers, int64_t grains, const Body& body) {
   grains = std::min(grains, tasks);
   std::atomic<int64_t> next = workers;
   auto work = [&](int64_t worker) {
-    const auto start = [&](int64_t grain) { return tasks / grains * grain + std::min(grain, tasks % grains); };
+    const auto start = [&](int64_t grain) {
+      return tasks / grains * grain + std::min(grain, tasks % grains);
+    };
     for (int64_t grain = worker; grain < grains; grain = next++) body(worker, start(grain), start(grain + 1));
   };
   run_workers(

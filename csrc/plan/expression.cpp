@@ -19,7 +19,8 @@ bool bind_sizes(const Expression& expression, std::span<const Operand> operands,
   return true;
 }
 
-std::vector<Labels> labels_along(const Expression& expression, std::span<const Operand> operands, const Path& path) {
+std::vector<Labels> labels_along(const Expression& expression, std::span<const Operand> operands,
+                                 const Path& path) {
   std::vector<Labels> all(operands.size());
   std::vector<int> holders(expression.label_count);
   for (size_t i = 0; i < operands.size(); ++i) {
@@ -33,8 +34,10 @@ std::vector<Labels> labels_along(const Expression& expression, std::span<const O
   for (const auto& [left, right] : path) {
     Labels merged = all[left];
     for (int label : all[right]) {
-      if (std::ranges::count(all[left], label)) --holders[label];
-      else merged.push_back(label);
+      if (std::ranges::count(all[left], label))
+        --holders[label];
+      else
+        merged.push_back(label);
     }
     std::erase_if(merged, [&](int label) { return label >= expression.rank && holders[label] == 1; });
     all.push_back(std::move(merged));

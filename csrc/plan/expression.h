@@ -34,7 +34,8 @@ struct Operand {
 bool bind_sizes(const Expression& expression, std::span<const Operand> operands, Sizes& sizes);
 
 // For every operand and then every pair of the path, the labels of a size other than 1 that it has.
-std::vector<Labels> labels_along(const Expression& expression, std::span<const Operand> operands, const Path& path);
+std::vector<Labels> labels_along(const Expression& expression, std::span<const Operand> operands,
+                                 const Path& path);
 
 // Numbers the labels of some terms afresh, so that `output` is the result.
 Expression renumbered(std::vector<Labels> terms, const Labels& output);

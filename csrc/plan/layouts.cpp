@@ -6,13 +6,13 @@ namespace fasteinsum {
 namespace {
 
 enum class Order {
-  Product,       // batch, left, right: what a matrix product writes
-  Transposed,    // batch, right, left
-  BatchInside,   // for vectors across the batch
-  LikeOperand,   // the larger operand's order, inside the other's labels
-  ByLabel,       // as torch.einsum would
-  SumsInside,    // for the reader: its batch, its kept labels, its summed labels
-  KeptInside,    // for the reader: its batch, its summed labels, its kept labels
+  Product,      // batch, left, right: what a matrix product writes
+  Transposed,   // batch, right, left
+  BatchInside,  // for vectors across the batch
+  LikeOperand,  // the larger operand's order, inside the other's labels
+  ByLabel,      // as torch.einsum would
+  SumsInside,   // for the reader: its batch, its kept labels, its summed labels
+  KeptInside,   // for the reader: its batch, its summed labels, its kept labels
 };
 
 void lay_out(Tree& tree, int index, int reader, Order order) {
@@ -55,7 +55,9 @@ double price_reader(Tree& tree, int reader, const Pricing& pricing) {
 }
 
 void compare_layouts(Tree& tree, int node, int reader, const Pricing& pricing) {
-  const auto price = [&] { return pricing.price(tree.step(node)) + (reader < 0 ? 0 : price_reader(tree, reader, pricing)); };
+  const auto price = [&] {
+    return pricing.price(tree.step(node)) + (reader < 0 ? 0 : price_reader(tree, reader, pricing));
+  };
   std::vector<std::vector<Axis>> tried = {tree.nodes[node].axes};
   size_t best = 0;
   double least = price() - (reader < 0 ? tree.bytes(node) * pricing.copy_byte : 0);
@@ -80,11 +82,14 @@ void choose_layouts(Tree& tree, const Pricing& pricing) {
     }
     if (node != tree.root) lay_out(tree, node, -1, Order::Product);
   }
-  const auto is_large = [&](int node) { return node >= 0 && volume(tree.step(node).dims) >= pricing.least_products; };
+  const auto is_large = [&](int node) {
+    return node >= 0 && volume(tree.step(node).dims) >= pricing.least_products;
+  };
   for (int node : order) {
     if (tree.nodes[node].fixed) continue;
     if (node != tree.root) lay_out(tree, node, -1, Order::Product);
-    if (tree.nodes[node].axes.size() > 1 && (is_large(node) || is_large(reader[node]))) compare_layouts(tree, node, reader[node], pricing);
+    if (tree.nodes[node].axes.size() > 1 && (is_large(node) || is_large(reader[node])))
+      compare_layouts(tree, node, reader[node], pricing);
   }
 }
 
@@ -94,14 +99,16 @@ void rearrange_small_inputs(Tree& tree, const Pricing& pricing, int64_t most_byt
   for (int node = tree.inputs, end = tree.nodes.size(); node < end; ++node) {
     if (tree.nodes[node].right < 0) continue;
     for (int Node::* side : {&Node::left, &Node::right}) {
-      const int input = tree.nodes[node].*side, partner = tree.nodes[node].left + tree.nodes[node].right - input;
+      const int input = tree.nodes[node].*side,
+                partner = tree.nodes[node].left + tree.nodes[node].right - input;
       if (input >= tree.inputs || tree.bytes(input) > most_bytes || tree.nodes[input].axes.empty()) continue;
       const Step step = tree.step(node);
       if (volume(step.dims) < std::max(kLeastProducts, kLeastReuse * tree.elements(input))) continue;
 
       double least = pricing.price(step) / kLeastGain;
       std::vector<Axis> best;
-      const int copy = tree.add({.axes = tree.nodes[input].axes, .type = tree.nodes[input].type, .left = input});
+      const int copy =
+          tree.add({.axes = tree.nodes[input].axes, .type = tree.nodes[input].type, .left = input});
       tree.nodes[node].*side = copy;
       for (int model : {partner, node}) {
         std::ranges::sort(tree.nodes[copy].axes, {}, [&](const Axis& axis) {

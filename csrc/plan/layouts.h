@@ -1,4 +1,5 @@
-// Chooses how each intermediate lies in memory, by what it costs the step that writes it and the one that reads it.
+// Chooses how each intermediate lies in memory, by what it costs the step that writes it and the one that
+// reads it.
 #pragma once
 
 #include <functional>

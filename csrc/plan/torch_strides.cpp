@@ -32,7 +32,8 @@ DimVector in_order(size_t count) {
 struct Aligned {
   DimVector sizes, strides;
 
-  Aligned(const Labels& term, const Operand& operand, int label_count) : sizes(label_count, 1), strides(label_count, 1) {
+  Aligned(const Labels& term, const Operand& operand, int label_count)
+      : sizes(label_count, 1), strides(label_count, 1) {
     for (int label : term) strides[label] = 0;
     for (size_t axis = 0; axis < term.size(); ++axis) {
       sizes[term[axis]] = operand.sizes[axis];
@@ -46,8 +47,12 @@ struct Aligned {
     strides = dense_strides(sizes, in_order(sizes.size()), 1);
   }
   bool is_contiguous() const { return at::geometry_is_contiguous(sizes, strides); }
-  bool is_channels_last() const { return sizes.size() == 4 && c10::_compute_channels_last_contiguous_2d<int64_t>(sizes, strides); }
-  bool is_dense() const { return is_contiguous() || c10::_compute_non_overlapping_and_dense<int64_t>(sizes, strides); }
+  bool is_channels_last() const {
+    return sizes.size() == 4 && c10::_compute_channels_last_contiguous_2d<int64_t>(sizes, strides);
+  }
+  bool is_dense() const {
+    return is_contiguous() || c10::_compute_non_overlapping_and_dense<int64_t>(sizes, strides);
+  }
 };
 
 DimVector elementwise_strides(const Aligned& a, const Aligned& b, const DimVector& shape) {
@@ -60,7 +65,9 @@ DimVector elementwise_strides(const Aligned& a, const Aligned& b, const DimVecto
   // 1 if `inner` belongs outside `outer`, -1 if inside, 0 if neither operand says.
   const auto compare = [&](int64_t inner, int64_t outer) {
     for (const Aligned* operand : {&a, &b}) {
-      const auto stride = [&](int64_t label) { return operand->sizes[label] == shape[label] ? operand->strides[label] : 0; };
+      const auto stride = [&](int64_t label) {
+        return operand->sizes[label] == shape[label] ? operand->strides[label] : 0;
+      };
       if (stride(inner) == 0 || stride(outer) == 0) continue;
       if (stride(inner) != stride(outer)) return stride(inner) < stride(outer) ? -1 : 1;
       if (shape[inner] > shape[outer]) return 1;
@@ -85,8 +92,10 @@ DimVector product_strides(const Has& in_left, const Has& in_right, const DimVect
   DimVector order, rows, columns, shared_sums;
   for (size_t label = 0; label < shape.size(); ++label) {
     const bool left = in_left(label), right = in_right(label);
-    if (int(label) < rank) (left && right ? order : left ? rows : columns).push_back(label);
-    else (left && right ? shared_sums : columns).push_back(label);
+    if (int(label) < rank)
+      (left && right ? order : left ? rows : columns).push_back(label);
+    else
+      (left && right ? shared_sums : columns).push_back(label);
   }
   if (shared_sums.empty()) return {};
   if (!rows.empty() && !columns.empty() && columns.back() < rows.front()) std::swap(rows, columns);
@@ -101,14 +110,18 @@ Sizes contiguous_strides(std::span<const int64_t> sizes) {
   return Sizes(strides.begin(), strides.end());
 }
 
-Sizes torch_strides(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes, const Path& path) {
+Sizes torch_strides(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
+                    const Path& path) {
   const int rank = expression.rank;
   DimVector shape(sizes.begin(), sizes.begin() + rank), strides;
   const DimVector result_shape = shape;
   shape.resize(expression.label_count, 1);
   if (operands.size() == 2) {
-    Aligned a(expression.terms[0], operands[0], expression.label_count), b(expression.terms[1], operands[1], expression.label_count);
-    const auto has = [](const Aligned& operand) { return [&operand](int label) { return operand.sizes[label] != 1; }; };
+    Aligned a(expression.terms[0], operands[0], expression.label_count),
+        b(expression.terms[1], operands[1], expression.label_count);
+    const auto has = [](const Aligned& operand) {
+      return [&operand](int label) { return operand.sizes[label] != 1; };
+    };
     strides = product_strides(has(a), has(b), shape, rank);
     if (strides.empty()) {
       a.sum_from(rank), b.sum_from(rank);
@@ -116,12 +129,15 @@ Sizes torch_strides(const Expression& expression, std::span<const Operand> opera
     }
   } else if (operands.size() > 2) {
     const std::vector<Labels> labels = labels_along(expression, operands, path);
-    const auto has = [](const Labels& held) { return [&held](int label) { return std::ranges::count(held, label) > 0; }; };
+    const auto has = [](const Labels& held) {
+      return [&held](int label) { return std::ranges::count(held, label) > 0; };
+    };
     strides = product_strides(has(labels[path.back()[0]]), has(labels[path.back()[1]]), shape, rank);
   }
   if (strides.empty()) return contiguous_strides({sizes.data(), size_t(rank)});
   // Viewing the summed labels away gives new strides to the axes of size 1.
-  if (rank < expression.label_count && *std::min_element(shape.begin(), shape.begin() + std::max(rank, 1)) <= 1) {
+  if (rank < expression.label_count &&
+      *std::min_element(shape.begin(), shape.begin() + std::max(rank, 1)) <= 1) {
     strides = *at::detail::computeStride(shape, strides, result_shape);
   }
   return Sizes(strides.begin(), strides.begin() + rank);

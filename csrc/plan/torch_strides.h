@@ -9,6 +9,7 @@ Sizes contiguous_strides(std::span<const int64_t> sizes);
 
 // Exact for one or two operands. With more it follows the last pair of the path if that is a
 // matrix product, and is otherwise contiguous.
-Sizes torch_strides(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes, const Path& path);
+Sizes torch_strides(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
+                    const Path& path);
 
 }  // namespace fasteinsum

@@ -8,7 +8,8 @@ constexpr double kMostProducts = 0x1p58;
 
 class Grower {
  public:
-  Grower(const Expression& expression, const Sizes& sizes, Element type) : rank_(expression.rank), type_(type), holders_(sizes.size()) {
+  Grower(const Expression& expression, const Sizes& sizes, Element type)
+      : rank_(expression.rank), type_(type), holders_(sizes.size()) {
     tree_.sizes = sizes;
     tree_.nodes.reserve(2 * expression.terms.size());
   }
@@ -32,13 +33,15 @@ class Grower {
 
   Tree finish(const Path& path, std::span<const int64_t> result_strides) {
     // A summed label along which nothing varies only multiplies.
-    for (size_t label = rank_; label < holders_.size(); ++label) scale_ *= holders_[label] == 0 ? tree_.sizes[label] : 1;
+    for (size_t label = rank_; label < holders_.size(); ++label)
+      scale_ *= holders_[label] == 0 ? tree_.sizes[label] : 1;
     int last = 0;
     if (path.empty()) {
       last = add_step(readable(0, 0), -1);
     } else {
       std::vector<int> node_of(tree_.inputs + path.size());
-      for (int i = 0; i < tree_.inputs; ++i) node_of[i] = has_lone_label(i) ? add_step(readable(i, i), -1) : i;
+      for (int i = 0; i < tree_.inputs; ++i)
+        node_of[i] = has_lone_label(i) ? add_step(readable(i, i), -1) : i;
       for (size_t i = 0; i < path.size(); ++i) {
         const int left = node_of[path[i][0]], right = node_of[path[i][1]];
         const int first = readable(left, right);
@@ -52,7 +55,8 @@ class Grower {
     for (int label = 0; label < rank_; ++label) {
       if (tree_.sizes[label] > 1) axes.push_back({label, result_strides[label]});
     }
-    if (axes.size() > tree_.nodes[last].axes.size()) last = tree_.add({.axes = {}, .type = type_, .left = last});
+    if (axes.size() > tree_.nodes[last].axes.size())
+      last = tree_.add({.axes = {}, .type = type_, .left = last});
     tree_.nodes[last].axes = std::move(axes);
     tree_.nodes[last].fixed = true;
     tree_.root = last;
@@ -63,7 +67,8 @@ class Grower {
   bool is_finished(int label) const { return label >= rank_ && holders_[label] == 1; }
 
   bool has_lone_label(int node) const {
-    return std::ranges::any_of(tree_.nodes[node].axes, [&](const Axis& axis) { return is_finished(axis.label); });
+    return std::ranges::any_of(tree_.nodes[node].axes,
+                               [&](const Axis& axis) { return is_finished(axis.label); });
   }
 
   // Kernels read two operands of one type, and widen 16-bit floats themselves.
@@ -81,13 +86,16 @@ class Grower {
     node.axes = left_axes;
     if (right >= 0) {
       for (const Axis& axis : tree_.nodes[right].axes) {
-        if (std::ranges::count(left_axes, axis.label, &Axis::label)) --holders_[axis.label];
-        else node.axes.push_back(axis);
+        if (std::ranges::count(left_axes, axis.label, &Axis::label))
+          --holders_[axis.label];
+        else
+          node.axes.push_back(axis);
       }
     }
     double products = 1;
     for (const Axis& axis : node.axes) products *= tree_.sizes[axis.label];
-    if (products > kMostProducts) throw std::length_error("one step would take more than 2^58 multiplications");
+    if (products > kMostProducts)
+      throw std::length_error("one step would take more than 2^58 multiplications");
     std::erase_if(node.axes, [&](const Axis& axis) { return is_finished(axis.label); });
     return tree_.add(std::move(node));
   }
@@ -108,13 +116,16 @@ int Tree::add(Node node) {
 
 Step Tree::step(int index) const {
   static const Node kAbsent = {};
-  const Node &node = nodes[index], &left = nodes[node.left], &right = node.right < 0 ? kAbsent : nodes[node.right];
+  const Node &node = nodes[index], &left = nodes[node.left],
+             &right = node.right < 0 ? kAbsent : nodes[node.right];
   Step step;
   step.unary = node.right < 0;
   step.element = {left.type, step.unary ? left.type : right.type, node.type};
   step.conjugated = {left.conjugated, right.conjugated};
   step.scale = node.scale;
-  for (const auto& [label, stride] : node.axes) step.dims.push_back({sizes[label], {left.stride_of(label), right.stride_of(label), stride}});
+  step.whole_bytes = {left.whole_bytes, right.whole_bytes, node.whole_bytes};
+  for (const auto& [label, stride] : node.axes)
+    step.dims.push_back({sizes[label], {left.stride_of(label), right.stride_of(label), stride}});
   for (const auto& [label, stride] : left.axes) {
     if (node.stride_of(label) == 0) step.dims.push_back({sizes[label], {stride, right.stride_of(label), 0}});
   }
@@ -151,8 +162,8 @@ void Tree::lay_out_densely(int node) {
   }
 }
 
-Tree grow_tree(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes, const Path& path,
-               Element type, std::span<const int64_t> result_strides) {
+Tree grow_tree(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
+               const Path& path, Element type, std::span<const int64_t> result_strides) {
   Grower grower(expression, sizes, type);
   for (size_t i = 0; i < operands.size(); ++i) grower.add_input(expression.terms[i], operands[i]);
   return grower.finish(path, result_strides);
@@ -170,7 +181,8 @@ PlanRow row_for(const Tree& tree, int node, const StepReport& report) {
   }
   const Step step = tree.step(node);
   int i = 0;
-  for (auto role : {&Dim::is_batch, &Dim::is_row, &Dim::is_column, &Dim::is_summed}) row.batch_m_n_k[i++] = volume(select(step.dims, role));
+  for (auto role : {&Dim::is_batch, &Dim::is_row, &Dim::is_column, &Dim::is_summed})
+    row.batch_m_n_k[i++] = volume(select(step.dims, role));
   return row;
 }
 

@@ -19,6 +19,7 @@ struct Node {
   bool fixed = false;  // the strides are not ours to choose
   int left = -1, right = -1;
   double scale = 1;
+  int64_t whole_bytes = 0;  // as in Step
 
   bool is_input() const { return left < 0; }
   int64_t stride_of(int label) const {
@@ -47,8 +48,8 @@ struct Tree {
 
 // No size may be 0. Sums that involve one operand alone, conversions to `type` and the
 // repetition along expanded axes become steps of their own.
-Tree grow_tree(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes, const Path& path,
-               Element type, std::span<const int64_t> result_strides);
+Tree grow_tree(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
+               const Path& path, Element type, std::span<const int64_t> result_strides);
 
 // One line of a printed plan.
 struct PlanRow : StepReport {

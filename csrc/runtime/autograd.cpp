@@ -23,7 +23,8 @@ struct Memo {
   static void write(std::vector<int64_t>& words, const Labels& term, const at::Tensor& operand) {
     words.push_back(operand.is_complex());
     words.push_back(term.size());
-    for (size_t axis = 0; axis < term.size(); ++axis) words.insert(words.end(), {term[axis], operand.size(axis), operand.stride(axis)});
+    for (size_t axis = 0; axis < term.size(); ++axis)
+      words.insert(words.end(), {term[axis], operand.size(axis), operand.stride(axis)});
   }
 
   explicit Memo(const int64_t*& word) : is_complex(*word++) {
@@ -36,7 +37,8 @@ struct Memo {
 
 // For a cotangent that is batched, dual or a subclass, or a backward pass under a mode.
 at::Tensor contract_by_torch(const Expression& expression, const at::Tensor& a, const at::Tensor& b) {
-  TORCH_CHECK(expression.label_count <= 52, "einsum: under a transform or a mode, backward takes at most 52 labels a step");
+  TORCH_CHECK(expression.label_count <= 52,
+              "einsum: under a transform or a mode, backward takes at most 52 labels a step");
   const auto letter = [](int label) -> char { return label < 26 ? 'A' + label : 'a' + label - 26; };
   std::string equation;
   for (const Labels& term : expression.terms) {
@@ -49,7 +51,8 @@ at::Tensor contract_by_torch(const Expression& expression, const at::Tensor& a, 
   return at::native::einsum(equation, {a.to(type), b.to(type)});
 }
 
-at::Tensor gradient_of(const Memo& own, const Memo* other, const at::Tensor& other_value, const at::Tensor& cotangent, int rank) {
+at::Tensor gradient_of(const Memo& own, const Memo* other, const at::Tensor& other_value,
+                       const at::Tensor& cotangent, int rank) {
   Labels result(rank);
   std::iota(result.begin(), result.end(), 0);
   const auto size_elsewhere = [&](int label) -> int64_t {
@@ -62,7 +65,8 @@ at::Tensor gradient_of(const Memo& own, const Memo* other, const at::Tensor& oth
   at::DimVector sizes, strides, constant_axes;
   for (size_t axis = 0; axis < own.term.size(); ++axis) {
     if (size_elsewhere(own.term[axis]) == own.sizes[axis]) {
-      varying.push_back(own.term[axis]), sizes.push_back(own.sizes[axis]), strides.push_back(own.strides[axis]);
+      varying.push_back(own.term[axis]), sizes.push_back(own.sizes[axis]),
+          strides.push_back(own.strides[axis]);
     } else {
       constant_axes.push_back(axis);
     }
@@ -72,12 +76,14 @@ at::Tensor gradient_of(const Memo& own, const Memo* other, const at::Tensor& oth
   if (other) {
     const Expression expression = renumbered({std::move(result), other->term}, varying);
     const at::Tensor factor = other_value.is_complex() ? other_value.conj() : other_value;
-    if (thread_obstacle() || tensor_obstacle(cotangent, factor.device()) || tensor_obstacle(factor, factor.device())) {
+    if (thread_obstacle() || tensor_obstacle(cotangent, factor.device()) ||
+        tensor_obstacle(factor, factor.device())) {
       gradient = contract_by_torch(expression, cotangent, factor);
     } else {
       // A gradient that lies like its operand is accumulated without a copy.
       const std::vector<int64_t> dense = at::infer_dense_strides(sizes, strides);
-      gradient = contract(expression, {cotangent, factor}, {factor.device().type(), std::nullopt, Request::Layout::Preferred, dense});
+      gradient = contract(expression, {cotangent, factor},
+                          {factor.device().type(), std::nullopt, Request::Layout::Preferred, dense});
     }
   } else if (!std::ranges::is_sorted(varying)) {
     gradient = gradient.permute(at::DimVector(varying.begin(), varying.end()));
@@ -117,8 +123,10 @@ struct Einsum : torch::autograd::Function<Einsum> {
     }
     const Memo second(word);
     const variable_list saved = context->get_saved_variables();
-    if (context->needs_input_grad(0)) gradients[0] = gradient_of(first, &second, saved[1], cotangents[0], rank);
-    if (context->needs_input_grad(1)) gradients[1] = gradient_of(second, &first, saved[0], cotangents[0], rank);
+    if (context->needs_input_grad(0))
+      gradients[0] = gradient_of(first, &second, saved[1], cotangents[0], rank);
+    if (context->needs_input_grad(1))
+      gradients[1] = gradient_of(second, &first, saved[0], cotangents[0], rank);
     return gradients;
   }
 };

@@ -30,9 +30,12 @@ class Key {
   }
   void add_operand(const Operand& operand) {
     add(operand.sizes.size() << 8 | int(operand.type) << 2 | operand.conjugated << 1 | operand.negated);
-    for (size_t axis = 0; axis < operand.sizes.size(); ++axis) add(operand.sizes[axis]), add(operand.strides[axis]);
+    for (size_t axis = 0; axis < operand.sizes.size(); ++axis)
+      add(operand.sizes[axis]), add(operand.strides[axis]);
   }
-  std::string_view bytes() const { return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(int64_t)}; }
+  std::string_view bytes() const {
+    return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(int64_t)};
+  }
 
  private:
   c10::SmallVector<int64_t, 96> words_;

@@ -61,7 +61,8 @@ std::optional<at::ScalarType> apply_autocast(Tensors& operands) {
   const c10::DispatchKey key = at::autocast::get_autocast_dispatch_key_from_device_type(device);
   if (c10::impl::tls_is_dispatch_key_excluded(key)) return std::nullopt;
   const at::ScalarType type = at::autocast::get_autocast_dtype(device);
-  static const c10::OperatorHandle einsum = c10::Dispatcher::singleton().findSchemaOrThrow("aten::einsum", "");
+  static const c10::OperatorHandle einsum =
+      c10::Dispatcher::singleton().findSchemaOrThrow("aten::einsum", "");
   if (!einsum.hasKernelForDispatchKey(key)) return type;
   for (at::Tensor& operand : operands) lower(operand, type);
   return std::nullopt;
@@ -79,7 +80,8 @@ at::Tensor view_of(const Plan& plan, const at::Tensor& operand) {
   return permuted(take_diagonals(operand, term), term);
 }
 
-at::Tensor run_stepwise(const Plan& plan, Tensors tensors, const Request& request, std::optional<at::ScalarType> lowered) {
+at::Tensor run_stepwise(const Plan& plan, Tensors tensors, const Request& request,
+                        std::optional<at::ScalarType> lowered) {
   for (size_t i = 0; i < tensors.size(); ++i) {
     Labels term = plan.expression().terms[i];
     tensors[i] = take_diagonals(std::move(tensors[i]), term);
@@ -101,12 +103,15 @@ at::Tensor run_stepwise(const Plan& plan, Tensors tensors, const Request& reques
 }
 
 bool try_run_into(const Plan& plan, at::TensorList operands, const at::Tensor& out) {
-  if (plan.is_view() || tensor_obstacle(out, operands[0].device()) || out.sizes() != plan.sizes() || out.numel() == 0 ||
-      out.scalar_type() != scalar_type_of(plan.type()) || out.is_conj() || out.is_neg() || out.is_inference() || needs_gradient({out})) {
+  if (plan.is_view() || tensor_obstacle(out, operands[0].device()) || out.sizes() != plan.sizes() ||
+      out.numel() == 0 || out.scalar_type() != scalar_type_of(plan.type()) || out.is_conj() || out.is_neg() ||
+      out.is_inference() || needs_gradient({out})) {
     return false;
   }
   if (!(plan.is_native() ? elements_are_distinct(out) : out.is_non_overlapping_and_dense())) return false;
-  if (std::ranges::any_of(operands, [&](const at::Tensor& operand) { return may_share_memory(operand, out); })) return false;
+  if (std::ranges::any_of(operands,
+                          [&](const at::Tensor& operand) { return may_share_memory(operand, out); }))
+    return false;
   check_storage(out);
   const Request request = {out.device().type(), plan.type(), Request::Layout::Exact, out.strides()};
   plan_step(plan.expression(), operands, plan.path(), request)->run_into(operands, out);

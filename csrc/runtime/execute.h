@@ -14,7 +14,8 @@ std::optional<at::ScalarType> apply_autocast(Tensors& operands);
 at::Tensor view_of(const Plan& plan, const at::Tensor& operand);
 
 // For a plan made with Request::stepwise.
-at::Tensor run_stepwise(const Plan& plan, Tensors operands, const Request& request, std::optional<at::ScalarType> lowered);
+at::Tensor run_stepwise(const Plan& plan, Tensors operands, const Request& request,
+                        std::optional<at::ScalarType> lowered);
 
 // Returns false, having done nothing, if the result has to be made apart and copied.
 bool try_run_into(const Plan& plan, at::TensorList operands, const at::Tensor& out);

@@ -49,7 +49,8 @@ bool has_matrix_unit_for(const Step& step) {
   constexpr int64_t kLeastProducts = 1 << 21;
   const int64_t least = least_side_for(step.element[kResult]);
   const auto is_long = [&](auto role) { return volume(select(step.dims, role)) >= least; };
-  return volume(step.dims) >= kLeastProducts && is_long(&Dim::is_row) && is_long(&Dim::is_column) && is_long(&Dim::is_summed);
+  return volume(step.dims) >= kLeastProducts && is_long(&Dim::is_row) && is_long(&Dim::is_column) &&
+         is_long(&Dim::is_summed);
 }
 
 Switches& switches() {
@@ -59,7 +60,8 @@ Switches& switches() {
 
 // at::parallel_for would run on one thread unless we were compiled with torch's own OpenMP.
 void cpu::run_workers(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
-  TORCH_CHECK(torch_parallel_for(0, workers, 1, work, context) == AOTI_TORCH_SUCCESS, "einsum: a worker thread ran out of memory");
+  TORCH_CHECK(torch_parallel_for(0, workers, 1, work, context) == AOTI_TORCH_SUCCESS,
+              "einsum: a worker thread ran out of memory");
 }
 
 }  // namespace fasteinsum

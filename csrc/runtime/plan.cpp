@@ -16,7 +16,8 @@ namespace {
 // A thread keeps an arena up to this size for its next call.
 constexpr int64_t kKeptArenaBytes = 8 << 20;
 
-// torch.sum turns bools and narrow integers into int64, and torch.einsum uses it on a label of one operand alone.
+// torch.sum turns bools and narrow integers into int64, and torch.einsum uses it on a label of one operand
+// alone.
 bool sums_within_an_operand(const Expression& expression, std::span<const Operand> operands) {
   if (operands.size() == 1) return expression.label_count > expression.rank;
   std::vector<int> holders(expression.label_count);
@@ -26,10 +27,12 @@ bool sums_within_an_operand(const Expression& expression, std::span<const Operan
   return std::count(holders.begin() + expression.rank, holders.end(), 1) > 0;
 }
 
-Element result_type(const Expression& expression, std::span<const Operand> operands, std::optional<Element> asked) {
+Element result_type(const Expression& expression, std::span<const Operand> operands,
+                    std::optional<Element> asked) {
   Element common = asked.value_or(operands[0].type);
   for (const Operand& operand : operands) {
-    if (operand.type != common) common = *element_of(c10::promoteTypes(scalar_type_of(common), scalar_type_of(operand.type)));
+    if (operand.type != common)
+      common = *element_of(c10::promoteTypes(scalar_type_of(common), scalar_type_of(operand.type)));
   }
   return !asked && is_integer(common) && sums_within_an_operand(expression, operands) ? Element::I64 : common;
 }
@@ -46,25 +49,28 @@ void (*poll_interrupt)() = [] {};
 
 void Request::add_to(Key& key) const {
   const int threads = device == c10::kCPU ? host_machine().threads : 0;
-  key.add(int64_t(threads) << 32 | int(device) << 16 | (type ? int(*type) + 1 : 0) << 8 | int(layout) << 1 | stepwise);
+  key.add(int64_t(threads) << 32 | int(device) << 16 | (type ? int(*type) + 1 : 0) << 8 | int(layout) << 1 |
+          stepwise);
   if (layout != Layout::Usual) key.add_all(strides);
 }
 
 bool runs_natively(c10::DeviceType device) { return device == c10::kCPU && !switches().aten_on_cpu; }
 
-Plan::Plan(std::shared_ptr<const Expression> shared, std::span<const Operand> operands, const Sizes& sizes, Path path,
-           const Request& request, std::vector<PlanRow>* rows)
+Plan::Plan(std::shared_ptr<const Expression> shared, std::span<const Operand> operands, const Sizes& sizes,
+           Path path, const Request& request, std::vector<PlanRow>* rows)
     : expression_(std::move(shared)),
       path_(std::move(path)),
       sizes_(sizes.begin(), sizes.begin() + expression_->rank),
       type_(result_type(*expression_, operands, request.type)) {
   const Expression& expression = *expression_;
-  is_view_ = operands.size() == 1 && expression.label_count == expression.rank && type_ == operands[0].type && request.layout == Request::Layout::Usual;
+  is_view_ = operands.size() == 1 && expression.label_count == expression.rank && type_ == operands[0].type &&
+             request.layout == Request::Layout::Usual;
   if (is_view_) return;
   check_result_size(sizes_);
   if (!request.strides.empty()) {
     strides_ = request.strides.vec();
-  } else if (request.layout != Request::Layout::Usual || (operands.size() > 2 && runs_natively(request.device))) {
+  } else if (request.layout != Request::Layout::Usual ||
+             (operands.size() > 2 && runs_natively(request.device))) {
     // Our path may differ from torch's, and the kernels write any layout.
     strides_ = contiguous_strides(sizes_);
   } else {
@@ -91,7 +97,9 @@ void Plan::plan_stages(std::span<const Operand> operands) {
   if (path_.empty()) stages_.push_back({renumbered({labels[0]}, output), {0, -1}});
   for (size_t i = 0; i < path_.size(); ++i) {
     const auto [left, right] = path_[i];
-    stages_.push_back({renumbered({labels[left], labels[right]}, i + 1 == path_.size() ? output : labels[operands.size() + i]), path_[i]});
+    stages_.push_back({renumbered({labels[left], labels[right]},
+                                  i + 1 == path_.size() ? output : labels[operands.size() + i]),
+                       path_[i]});
   }
 }
 
@@ -103,7 +111,8 @@ void Plan::compile(Tree tree, const Request& request, std::vector<PlanRow>* rows
     const Pricing pricing = cpu::pricing_for(machine);
     choose_layouts(tree, pricing);
     rearrange_small_inputs(tree, pricing, machine.caches.l2 * 2);
-    program_.emplace<cpu::Program>(tree, machine, cpu::ProgramOptions{true, switches().forced_candidate, rows});
+    program_.emplace<cpu::Program>(tree, machine,
+                                   cpu::ProgramOptions{true, switches().forced_candidate, rows});
   } else {
     // ATen applies the negative bit itself, through the views that it is given.
     for (Node& node : tree.nodes) node.scale = std::abs(node.scale);
@@ -135,7 +144,9 @@ void Plan::run_into(at::TensorList operands, const at::Tensor& result) const {
     const int64_t bytes = native->arena_bytes();
     const bool keeps = bytes <= kKeptArenaBytes && native->cycles() < cpu::kCyclesBetweenPolls;
     const at::Tensor owned = keeps ? at::Tensor() : allocate({bytes}, {1}, Element::U8, c10::kCPU);
-    char* arena = bytes == 0 ? nullptr : keeps ? kept.reserve(bytes) : static_cast<char*>(owned.mutable_data_ptr());
+    char* arena = bytes == 0 ? nullptr
+                  : keeps    ? kept.reserve(bytes)
+                             : static_cast<char*>(owned.mutable_data_ptr());
     native->run({inputs.data(), result.mutable_data_ptr(), arena}, poll_interrupt);
   } else if (const auto* lowered = std::get_if<aten::Program>(&program_)) {
     lowered->run(operands, result, poll_interrupt);
@@ -149,15 +160,20 @@ Caches& caches() {
   // Never destroyed: other threads may still be running when the process exits.
   static Caches* const all = [] {
     // A child must not inherit a lock that a thread of its parent held.
-    const auto lock = [] { std::lock(caches().expressions.mutex, caches().calls.mutex, caches().steps.mutex); };
-    const auto unlock = [] { caches().expressions.mutex.unlock(), caches().calls.mutex.unlock(), caches().steps.mutex.unlock(); };
+    const auto lock = [] {
+      std::lock(caches().expressions.mutex, caches().calls.mutex, caches().steps.mutex);
+    };
+    const auto unlock = [] {
+      caches().expressions.mutex.unlock(), caches().calls.mutex.unlock(), caches().steps.mutex.unlock();
+    };
     pthread_atfork(lock, unlock, unlock);
     return new Caches;
   }();
   return *all;
 }
 
-std::shared_ptr<const Plan> plan_step(const Expression& expression, at::TensorList tensors, const Path& path, const Request& request) {
+std::shared_ptr<const Plan> plan_step(const Expression& expression, at::TensorList tensors, const Path& path,
+                                      const Request& request) {
   Key key;
   c10::SmallVector<Operand, 2> operands;
   key.add(expression.rank), key.add(tensors.size());
@@ -169,7 +185,8 @@ std::shared_ptr<const Plan> plan_step(const Expression& expression, at::TensorLi
   request.add_to(key);
   return caches().steps.get(key, [&] {
     Sizes sizes;
-    TORCH_CHECK(bind_sizes(expression, operands, sizes), "einsum: an operand changed its shape between steps");
+    TORCH_CHECK(bind_sizes(expression, operands, sizes),
+                "einsum: an operand changed its shape between steps");
     return std::make_shared<Plan>(std::make_shared<Expression>(expression), operands, sizes, path, request);
   });
 }

@@ -37,8 +37,8 @@ class Plan {
   };
 
   // `sizes` are from bind_sizes. Fills `rows`, if given, with a description.
-  Plan(std::shared_ptr<const Expression> expression, std::span<const Operand> operands, const Sizes& sizes, Path path,
-       const Request& request, std::vector<PlanRow>* rows = nullptr);
+  Plan(std::shared_ptr<const Expression> expression, std::span<const Operand> operands, const Sizes& sizes,
+       Path path, const Request& request, std::vector<PlanRow>* rows = nullptr);
 
   const Expression& expression() const { return *expression_; }
   const Path& path() const { return path_; }
@@ -78,7 +78,8 @@ struct Caches {
 Caches& caches();
 
 // The cached plan for a call that never passes through Python. The operands must fit the expression.
-std::shared_ptr<const Plan> plan_step(const Expression& expression, at::TensorList operands, const Path& path, const Request& request);
+std::shared_ptr<const Plan> plan_step(const Expression& expression, at::TensorList operands, const Path& path,
+                                      const Request& request);
 
 // Set by the bindings: raises KeyboardInterrupt if Ctrl-C was pressed.
 extern void (*poll_interrupt)();

@@ -2,9 +2,9 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty_strided.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/GradMode.h>
-#include <sys/mman.h>
+
+#include "runtime/pages.h"
 
 namespace fasteinsum {
 namespace {
@@ -13,27 +13,17 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 
 // In the order of Element.
-constexpr at::ScalarType kScalarTypes[] = {at::kBool, at::kByte,     at::kChar,  at::kShort,  at::kInt,          at::kLong,
-                                           at::kHalf, at::kBFloat16, at::kFloat, at::kDouble, at::kComplexFloat, at::kComplexDouble};
+constexpr at::ScalarType kScalarTypes[] = {at::kBool,  at::kByte,   at::kChar,         at::kShort,
+                                           at::kInt,   at::kLong,   at::kHalf,         at::kBFloat16,
+                                           at::kFloat, at::kDouble, at::kComplexFloat, at::kComplexDouble};
 
 // Naming what is harmless, not what is not, means that a key which torch adds later falls back.
 const uint64_t kPlainKeys =
-    DispatchKeySet({DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::MPS, DispatchKey::XPU, DispatchKey::AutogradCPU,
-                    DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA, DispatchKey::AutocastMPS, DispatchKey::AutocastXPU,
-                    DispatchKey::ADInplaceOrView, DispatchKey::Conjugate, DispatchKey::Negative})
+    DispatchKeySet({DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::MPS, DispatchKey::XPU,
+                    DispatchKey::AutogradCPU, DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA,
+                    DispatchKey::AutocastMPS, DispatchKey::AutocastXPU, DispatchKey::ADInplaceOrView,
+                    DispatchKey::Conjugate, DispatchKey::Negative})
         .raw_repr();
-
-// Faulting in 4 KiB pages costs more than computing a large result does.
-void ask_for_huge_pages([[maybe_unused]] const at::Tensor& tensor) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t bytes = tensor.storage().nbytes();
-  if (bytes < 2 * kHugePage) return;
-  const auto start = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
-  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
-  madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-#endif
-}
 
 }  // namespace
 
@@ -50,19 +40,26 @@ at::ScalarType scalar_type_of(Element type) { return kScalarTypes[int(type)]; }
 
 Operand operand_of(const at::Tensor& tensor) {
   const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
-  return {{sizes.data(), sizes.size()}, {strides.data(), strides.size()}, *element_of(tensor.scalar_type()), tensor.is_conj(), tensor.is_neg()};
+  return {{sizes.data(), sizes.size()},
+          {strides.data(), strides.size()},
+          *element_of(tensor.scalar_type()),
+          tensor.is_conj(),
+          tensor.is_neg()};
 }
 
 const char* thread_obstacle() {
   const uint64_t included = c10::impl::tls_local_dispatch_key_set().included_.raw_repr();
-  return included & ~c10::default_included_set.raw_repr() ? "tracing, a dispatch mode or a torch.func transform" : nullptr;
+  return included & ~c10::default_included_set.raw_repr()
+             ? "tracing, a dispatch mode or a torch.func transform"
+             : nullptr;
 }
 
 const char* tensor_obstacle(const at::Tensor& tensor, c10::Device device) {
   if (tensor.key_set().raw_repr() & ~kPlainKeys) return "a tensor that is not dense on CPU, CUDA, MPS or XPU";
   if (tensor.device() != device) return "operands on different devices";
   if (!element_of(tensor.scalar_type())) return "a dtype without kernels";
-  if (tensor.unsafeGetTensorImpl()->autograd_meta() && tensor._fw_grad(0).defined()) return "forward-mode differentiation";
+  if (tensor.unsafeGetTensorImpl()->autograd_meta() && tensor._fw_grad(0).defined())
+    return "forward-mode differentiation";
   return nullptr;
 }
 
@@ -71,8 +68,9 @@ void check_storage(const at::Tensor& tensor) {
   const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
   int64_t elements = tensor.storage_offset() + 1;
   for (size_t axis = 0; axis < sizes.size(); ++axis) elements += (sizes[axis] - 1) * strides[axis];
-  TORCH_CHECK(elements * tensor.itemsize() <= tensor.storage().nbytes(), "einsum: a tensor of shape ", sizes, " needs ",
-              elements * tensor.itemsize(), " bytes, but its storage has been resized to ", tensor.storage().nbytes());
+  TORCH_CHECK(elements * tensor.itemsize() <= tensor.storage().nbytes(), "einsum: a tensor of shape ", sizes,
+              " needs ", elements * tensor.itemsize(), " bytes, but its storage has been resized to ",
+              tensor.storage().nbytes());
 }
 
 bool needs_gradient(at::TensorList tensors) {
@@ -81,15 +79,16 @@ bool needs_gradient(at::TensorList tensors) {
 }
 
 at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, Element type, c10::Device device) {
-  if (!device.is_cpu()) return at::empty_strided(sizes, strides, at::TensorOptions(scalar_type_of(type)).device(device));
+  if (!device.is_cpu())
+    return at::empty_strided(sizes, strides, at::TensorOptions(scalar_type_of(type)).device(device));
+  const int64_t bytes = c10::multiply_integers(sizes) * bytes_of(type);
   try {
-    at::Tensor tensor = at::detail::empty_strided_generic(sizes, strides, c10::GetCPUAllocator(), DispatchKeySet(DispatchKey::CPU), scalar_type_of(type));
-    ask_for_huge_pages(tensor);
-    return tensor;
+    return at::detail::empty_strided_generic(sizes, strides, allocator_for(bytes),
+                                             DispatchKeySet(DispatchKey::CPU), scalar_type_of(type));
   } catch (const c10::Error&) {
-    const double gibibytes = c10::multiply_integers(sizes) * (bytes_of(type) / 0x1p30);
-    TORCH_CHECK_WITH(OutOfMemoryError, false, "einsum: cannot allocate ", gibibytes,
-                     " GiB. If that is the result, it is too large; if not, pass memory_limit= or a better path");
+    TORCH_CHECK_WITH(
+        OutOfMemoryError, false, "einsum: cannot allocate ", bytes / 0x1p30,
+        " GiB. If that is the result, it is too large; if not, pass memory_limit= or a better path");
   }
 }
 

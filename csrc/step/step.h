@@ -23,12 +23,17 @@ struct StepTypes {
 // A summed dimension of a binary step is in both operands, and a kept one in at least one.
 struct Step : StepTypes {
   Dims dims;
+  Offsets whole_bytes = {};  // if a tensor is one slice of a larger one, that one's
 
   void swap_operands() {
     StepTypes::swap_operands();
+    std::swap(whole_bytes[kLeft], whole_bytes[kRight]);
     for (Dim& dim : dims) std::swap(dim.stride[kLeft], dim.stride[kRight]);
   }
   int64_t bytes(Side side) const { return footprint(dims, side) * bytes_of(element[side]); }
+  bool exceeds(Side side, int64_t cache_bytes) const {
+    return std::max(bytes(side), whole_bytes[side]) > cache_bytes;
+  }
 };
 
 // What a back end tells users about a step.

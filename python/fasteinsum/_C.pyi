@@ -27,7 +27,12 @@ def einsum(
     """Runs plain operands. Returns `out` if it could write there directly, and else a new tensor."""
 
 def describe(
-    equation: str, operands: Sequence[torch.Tensor], optimize: object, out_dtype: torch.dtype | None, device: str, /
+    equation: str,
+    operands: Sequence[torch.Tensor],
+    optimize: object,
+    out_dtype: torch.dtype | None,
+    device: str,
+    /,
 ) -> Description:
     """Plans without running. The operands may be on the meta device."""
 
@@ -47,6 +52,9 @@ def set_planner(
 ) -> None: ...
 def set_switches(aten_on_cpu: bool, forced_candidate: int = -1, lower_as: str | None = None) -> None:
     """Chooses the route. Tests can also force a CPU kernel, or another device's lowering."""
+
+def pause_page_reuse(paused: bool, /) -> bool:
+    """Whether this thread's large tensors go straight back to the system. Returns the old setting."""
 
 def cache_clear() -> None: ...
 def cache_info() -> tuple[int, int, int, int]: ...

@@ -24,13 +24,21 @@ def einsum_in_graph(*args: Any, optimize: Any = "auto", out_dtype: torch.dtype |
 
 
 def _suits_torch(args: tuple[Any, ...]) -> bool:
-    if not (len(args) in (2, 3) and isinstance(args[0], str) and all(isinstance(x, torch.Tensor) for x in args[1:])):
+    if not (
+        len(args) in (2, 3)
+        and isinstance(args[0], str)
+        and all(isinstance(x, torch.Tensor) for x in args[1:])
+    ):
         return False
     return args[1].dtype == args[-1].dtype and all(c in LETTERS + ",.-> " for c in args[0])
 
 
 def trace(
-    args: tuple[Any, ...], optimize: Any, out: torch.Tensor | None, out_dtype: torch.dtype | None, memory_limit: Any
+    args: tuple[Any, ...],
+    optimize: Any,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    memory_limit: Any,
 ) -> torch.Tensor:
     """Dynamo traces this in place of a call to fasteinsum.einsum."""
     result: torch.Tensor
@@ -81,7 +89,10 @@ def _is_pure_product(terms: Sequence[str], operands: Sequence[torch.Tensor]) -> 
     """A matrix product with no diagonal, lone sum or broadcast, so that its gradients are products too."""
     if len(operands) != 2 or not set(terms[0]) & set(terms[1]) - set(terms[2]):
         return False
-    left, right = (dict(zip(term, map(size_hint, x.shape), strict=True)) for term, x in zip(terms, operands, strict=False))
+    left, right = (
+        dict(zip(term, map(size_hint, x.shape), strict=True))
+        for term, x in zip(terms, operands, strict=False)
+    )
     return (
         all(len(set(term)) == len(term) for term in terms)
         and left.keys() ^ right.keys() <= set(terms[2])
@@ -93,15 +104,24 @@ def _contract_pair(equation: str, *operands: torch.Tensor) -> torch.Tensor:
     """Elementwise steps stay with Inductor, which fuses them with their neighbours."""
     if not _is_pure_product(equation.replace("->", ",").split(","), operands):
         return original_einsum(equation, *operands)
-    if torch.is_autocast_enabled("cpu") and operands[0].is_floating_point() and operands[0].dtype != torch.float64:
+    if (
+        torch.is_autocast_enabled("cpu")
+        and operands[0].is_floating_point()
+        and operands[0].dtype != torch.float64
+    ):
         operands = tuple(operand.to(torch.get_autocast_dtype("cpu")) for operand in operands)
     result: torch.Tensor = _contract(equation, *operands)
     return result
 
 
-def einsum_on_kernels(*args: Any, optimize: Any = "auto", out_dtype: torch.dtype | None = None) -> torch.Tensor:
+def einsum_on_kernels(
+    *args: Any, optimize: Any = "auto", out_dtype: torch.dtype | None = None
+) -> torch.Tensor:
     equation, operands = split_arguments(args)
-    if not all(x.device.type == "cpu" and x.dtype in _pairwise.DTYPES and not _torch_internals.is_wrapped(x) for x in operands):
+    if not all(
+        x.device.type == "cpu" and x.dtype in _pairwise.DTYPES and not _torch_internals.is_wrapped(x)
+        for x in operands
+    ):
         return dispatch(args, optimize, None, out_dtype)
     check_out_dtype(out_dtype, equation, operands)
     return _pairwise.run(equation, operands, normalize(optimize, equation, ()), out_dtype, _contract_pair)

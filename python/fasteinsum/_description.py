@@ -76,6 +76,8 @@ def describe(
         multiplies, adds = len(inputs) - 1, sides[3] > 1
         per_product = 6 * multiplies + 2 * adds if found["dtype"].is_complex else multiplies + adds
         flops = math.prod(sides) * slices * per_product
-        steps.append(Step(f"{','.join(inputs)}->{output}", kernel, tuple(sides), slices, flops, launches, *memory))
+        steps.append(
+            Step(f"{','.join(inputs)}->{output}", kernel, tuple(sides), slices, flops, launches, *memory)
+        )
     pairs = [(left, right) for left, right in found["path"]]
     return Description(steps, pairs, found["dtype"], tuple(found["strides"]), found["is_view"])

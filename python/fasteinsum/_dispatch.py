@@ -85,7 +85,9 @@ def check_out_dtype(out_dtype: object, equation: str, operands: tuple[torch.Tens
         raise error(fault, equation, _shapes(operands))
 
 
-def write_out(out: torch.Tensor, result: torch.Tensor, equation: str, operands: tuple[torch.Tensor, ...]) -> torch.Tensor:
+def write_out(
+    out: torch.Tensor, result: torch.Tensor, equation: str, operands: tuple[torch.Tensor, ...]
+) -> torch.Tensor:
     if out.device != result.device or not torch.can_cast(result.dtype, out.dtype):
         fault = f"out is {out.dtype} on {out.device}, but the result is {result.dtype} on {result.device}."
         raise error(fault, equation, _shapes(operands))
@@ -109,7 +111,11 @@ def _agree_with_checkpoint(obstacle: str | None, operands: tuple[torch.Tensor, .
     places = _engine_places.setdefault(place.region, set())
     if place.recomputing:
         plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) and not is_wrapped(x) for x in operands)
-        return None if plain and place.position in places else obstacle or "torch ran the checkpointed forward pass"
+        return (
+            None
+            if plain and place.position in places
+            else obstacle or "torch ran the checkpointed forward pass"
+        )
     if obstacle is None:
         places.add(place.position)
     return obstacle
@@ -125,7 +131,9 @@ def _are_sharded(operands: tuple[torch.Tensor, ...]) -> bool:
 def _is_beyond_torch(equation: str, operands: tuple[torch.Tensor, ...]) -> bool:
     """Whether torch.einsum would refuse the call, or would fix its symbolic sizes to search for a path."""
     if len(operands) > 2 and any(
-        not operand.is_nested and isinstance(size, torch.SymInt) for operand in operands for size in operand.shape
+        not operand.is_nested and isinstance(size, torch.SymInt)
+        for operand in operands
+        for size in operand.shape
     ):
         return True
     if torch.overrides.has_torch_function(operands):

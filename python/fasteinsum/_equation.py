@@ -42,7 +42,9 @@ class _Fault(Exception):
 def error(fault: str, equation: str, shapes: Sequence[Sequence[Any]]) -> EinsumError:
     """Every complaint about a call is worded here."""
     shown = equation if len(equation) <= 200 else equation[:200] + " [and more]"
-    listed = ", ".join(str(tuple(shape)) for shape in shapes[:12]) + (", and more" if len(shapes) > 12 else "")
+    listed = ", ".join(str(tuple(shape)) for shape in shapes[:12]) + (
+        ", and more" if len(shapes) > 12 else ""
+    )
     return EinsumError(f"{fault}\n  equation: {shown!r}\n  shapes:   {listed}")
 
 
@@ -63,7 +65,9 @@ def _read_term(text: str, owner: str, digits_are_labels: bool) -> list[str]:
     term = [c for c in before + _ELLIPSIS * bool(dots) + after if c not in _SPACES]
     for c in term:
         if c.isascii() and not (c.isalpha() or c == _ELLIPSIS or (digits_are_labels and c.isdigit())):
-            raise _Fault(f"{c!r} in {owner} is no label: labels are letters, and one '->' comes before the output")
+            raise _Fault(
+                f"{c!r} in {owner} is no label: labels are letters, and one '->' comes before the output"
+            )
     return term
 
 
@@ -93,7 +97,9 @@ def _parse(equation: str, ranks: tuple[int, ...]) -> Equation:
         term = _read_term(text, f"operand {index}", digits)
         named = len(term) - (_ELLIPSIS in term)
         if named > rank or (named < rank and _ELLIPSIS not in term):
-            raise _Fault(f"operand {index} has {rank} dimension(s), but {text.strip()[:80]!r} has {named} label(s)")
+            raise _Fault(
+                f"operand {index} has {rank} dimension(s), but {text.strip()[:80]!r} has {named} label(s)"
+            )
         terms.append(_spell_out(term, rank - named))
         most_hidden = max(most_hidden, rank - named)
 
@@ -103,7 +109,9 @@ def _parse(equation: str, ranks: tuple[int, ...]) -> Equation:
     kept = _spell_out(_read_term(output, "the output", digits) if arrow else implicit, most_hidden)
     for label, count in Counter(kept).items():
         if count > 1 or label not in counts:
-            raise _Fault(f"output label {label!r} " + ("appears more than once" if count > 1 else "is in no operand"))
+            raise _Fault(
+                f"output label {label!r} " + ("appears more than once" if count > 1 else "is in no operand")
+            )
     if len(kept) > MAX_DIMENSIONS:
         raise _Fault(f"the result has more dimensions than the limit of {MAX_DIMENSIONS}")
 

@@ -74,6 +74,6 @@ def cache_info() -> CacheInfo:
 
 
 def cache_clear() -> None:
-    """Forget every plan, and reset the statistics."""
+    """Forget every plan, reset the statistics, and return spare memory to the system."""
     engine.cache_clear()
     _paths.search_with.cache_clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,6 +20,16 @@ from ._units import parse_bytes
 Window = dict[int, slice]
 
 
+@contextlib.contextmanager
+def _without_spare_pages() -> Iterator[None]:
+    """Freed blocks that the engine kept for later would count against the limit."""
+    before = engine.pause_page_reuse(True)
+    try:
+        yield
+    finally:
+        engine.pause_page_reuse(before)
+
+
 def _windows(slicing: Slicing, kept: bool) -> Iterator[Window]:
     cuts = {label: n for label, n in slicing.extents.items() if (label < slicing.rank) == kept}
     pieces = [[slice(at, at + n) for at in range(0, slicing.sizes[label], n)] for label, n in cuts.items()]
@@ -27,7 +38,12 @@ def _windows(slicing: Slicing, kept: bool) -> Iterator[Window]:
 
 def _cut(tensor: torch.Tensor, term: Sequence[int], window: Window) -> torch.Tensor:
     whole = slice(None)
-    return tensor[tuple(whole if size == 1 else window.get(label, whole) for label, size in zip(term, tensor.shape, strict=True))]
+    return tensor[
+        tuple(
+            whole if size == 1 else window.get(label, whole)
+            for label, size in zip(term, tensor.shape, strict=True)
+        )
+    ]
 
 
 class _SlicedCall:
@@ -39,7 +55,9 @@ class _SlicedCall:
     def cut(self, operands: Sequence[torch.Tensor], window: Window) -> tuple[torch.Tensor, ...]:
         return tuple(_cut(x, term, window) for x, term in zip(operands, self.slicing.terms, strict=True))
 
-    def contract(self, parts: tuple[torch.Tensor, ...], dtype: torch.dtype | None, out: torch.Tensor | None = None) -> torch.Tensor:
+    def contract(
+        self, parts: tuple[torch.Tensor, ...], dtype: torch.dtype | None, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
         return engine.einsum(self.equation, parts, self.slicing.path, dtype, out)
 
     def result_dtype(self, operands: Sequence[torch.Tensor]) -> torch.dtype:
@@ -68,16 +86,23 @@ class _SlicedCall:
             del total  # before the next slice allocates its own
         return out
 
-    def backward(self, operands: Sequence[torch.Tensor], cotangent: torch.Tensor, needed: Sequence[bool]) -> list[torch.Tensor | None]:
+    @_without_spare_pages()
+    def backward(
+        self, operands: Sequence[torch.Tensor], cotangent: torch.Tensor, needed: Sequence[bool]
+    ) -> list[torch.Tensor | None]:
         gradients = {n: torch.zeros_like(x) for n, x in enumerate(operands) if needed[n]}
         higher_order = torch.is_grad_enabled()
-        for kept, summed in itertools.product(_windows(self.slicing, kept=True), _windows(self.slicing, kept=False)):
+        for kept, summed in itertools.product(
+            _windows(self.slicing, kept=True), _windows(self.slicing, kept=False)
+        ):
             window = kept | summed
             with torch.enable_grad(), torch.autocast(**self.autocast, enabled=self.lowered):  # type: ignore[arg-type]
                 parts = self.cut(operands, window)
                 result = self.contract(parts, self.out_dtype)
             seed = _cut(cotangent, range(self.slicing.rank), window)
-            found = torch.autograd.grad(result, [parts[n] for n in gradients], seed, create_graph=higher_order)
+            found = torch.autograd.grad(
+                result, [parts[n] for n in gradients], seed, create_graph=higher_order
+            )
             for n, part in zip(gradients, found, strict=True):
                 _cut(gradients[n], self.slicing.terms[n], window).add_(part)
             del result, found, part
@@ -121,16 +146,23 @@ def run(
     # A function mode, such as a default device, has no say in how a limit is kept.
     with without_function_modes():
         if obstacle := engine.obstacle(operands):
-            raise error(f"memory_limit cannot be kept with {obstacle}.", equation, [x.shape for x in operands])
+            raise error(
+                f"memory_limit cannot be kept with {obstacle}.", equation, [x.shape for x in operands]
+            )
+    with without_function_modes(), _without_spare_pages():
         device = operands[0].device.type
         differentiable = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
         stepwise = differentiable or torch.is_autocast_enabled(device)
         layouts = tuple(map(Layout.of, operands))
         optimize = follow_torch_flags(optimize)
-        slicing = find_slicing(equation, layouts, optimize, out_dtype, device, limit, stepwise, torch.get_num_threads())
+        slicing = find_slicing(
+            equation, layouts, optimize, out_dtype, device, limit, stepwise, torch.get_num_threads()
+        )
         if not slicing.extents:
             return engine.einsum(equation, operands, slicing.path, out_dtype, out)
         call = _SlicedCall(equation, slicing, out_dtype, device)
         if differentiable:
             return SlicedEinsum.apply(call, *operands)  # type: ignore[no-any-return,no-untyped-call]
-        return call.forward(operands, out if out is not None and _is_writable_in_slices(out, operands) else None)
+        return call.forward(
+            operands, out if out is not None and _is_writable_in_slices(out, operands) else None
+        )

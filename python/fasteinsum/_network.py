@@ -26,7 +26,11 @@ def price_step(left: float, right: float, result: float, products: float) -> flo
     """From the elements of the three tensors, and the multiplications."""
     reused = products >= _LEAST_REUSE * max(left, right) and products > result
     written = result * (_CACHED_ELEMENT if result <= _CACHE_ELEMENTS else _UNCACHED_ELEMENT)
-    return products * (_MATRIX_PRODUCT if reused else _STREAMED_PRODUCT) + (left + right) * _CACHED_ELEMENT + written
+    return (
+        products * (_MATRIX_PRODUCT if reused else _STREAMED_PRODUCT)
+        + (left + right) * _CACHED_ELEMENT
+        + written
+    )
 
 
 class Network(NamedTuple):
@@ -62,7 +66,9 @@ class Network(NamedTuple):
         for left, right in pairs:
             for label in tensors[left] & tensors[right]:
                 holders[label] -= 1
-            tensors.append(frozenset([label for label in tensors[left] | tensors[right] if holders[label] > 1]))
+            tensors.append(
+                frozenset([label for label in tensors[left] | tensors[right] if holders[label] > 1])
+            )
             yield tensors[left], tensors[right], tensors[-1]
 
     def price(self, pairs: Pairs) -> float:

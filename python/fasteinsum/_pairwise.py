@@ -43,17 +43,23 @@ def run(
         varying = Counter(label for own in sizes for label, size in own.items() if size != 1)
         if any(label >= parsed.rank and count == 1 for label, count in varying.items()):
             dtype = torch.int64  # as torch.sum gives
-    tensors = {n: operand if operand.dtype == dtype else operand.to(dtype) for n, operand in enumerate(operands)}
+    tensors = {
+        n: operand if operand.dtype == dtype else operand.to(dtype) for n, operand in enumerate(operands)
+    }
 
     for step in pairs or [(0,)]:
         labels = dict.fromkeys(label for n in step for label in terms[n])
         if len(labels) > 52:
-            raise error("under a transform, a mode or a compiler, one step takes at most 52 labels.", equation, shapes)
+            raise error(
+                "under a transform, a mode or a compiler, one step takes at most 52 labels.", equation, shapes
+            )
         holders.subtract(label for n in step for label in set(terms[n]))
         kept = tuple(label for label in labels if label < parsed.rank or holders[label])
         output = tuple(range(parsed.rank)) if len(tensors) == len(step) else kept
         holders.update(output)
-        tensors[len(terms)] = contract(spell([terms[n] for n in step], output), *[tensors.pop(n) for n in step])
+        tensors[len(terms)] = contract(
+            spell([terms[n] for n in step], output), *[tensors.pop(n) for n in step]
+        )
         terms.append(output)
     result = tensors[len(terms) - 1]
     return result if out_dtype in (None, result.dtype) else result.to(out_dtype)

@@ -56,7 +56,9 @@ def patch() -> _Patch:
     """
     with _lock:
         _patches.add(held := _Patch())
-        vars(torch.functional).update(_fasteinsum_try=_fasteinsum_try, _fasteinsum_dispatch=_fasteinsum_dispatch)
+        vars(torch.functional).update(
+            _fasteinsum_try=_fasteinsum_try, _fasteinsum_dispatch=_fasteinsum_dispatch
+        )
         torch.functional.einsum.__code__ = einsum.__code__
     return held
 

@@ -111,6 +111,9 @@ def propose(equation: str, shapes: Shapes, optimize: bool | str | Path, native: 
         paths = [_search.left_to_right(len(shapes))]
     else:
         paths = [to_pairs(optimize, equation, shapes)]
-    if len(shapes) > _MOST_OPERANDS_UNPRICED and Network.of(equation, shapes).summed_alone().price(paths[0]) == math.inf:
+    if (
+        len(shapes) > _MOST_OPERANDS_UNPRICED
+        and Network.of(equation, shapes).summed_alone().price(paths[0]) == math.inf
+    ):
         raise error("on this path one step would take more than 2^58 multiplications.", equation, shapes)
     return paths

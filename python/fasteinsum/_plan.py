@@ -57,7 +57,12 @@ class Plan:
         if shapes != self.shapes:
             raise error(f"this plan is for shapes {format_shapes(self.shapes)}.", self.equation, shapes)
         return einsum(
-            self.equation, *operands, optimize=self.path, out=out, out_dtype=self._out_dtype, memory_limit=self._memory_limit
+            self.equation,
+            *operands,
+            optimize=self.path,
+            out=out,
+            out_dtype=self._out_dtype,
+            memory_limit=self._memory_limit,
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -75,7 +80,9 @@ class Plan:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] > _FORMAT:
-            raise EinsumError(f"this plan was saved in format {state['format']} by a newer fasteinsum; upgrade to read it")
+            raise EinsumError(
+                f"this plan was saved in format {state['format']} by a newer fasteinsum; upgrade to read it"
+            )
         self.equation, self.shapes, self.path = state["equation"], state["shapes"], state["path"]
         self.dtype = getattr(torch, state["dtype"])
         dtypes = [getattr(torch, name) for name in state["operand_dtypes"]]
@@ -92,13 +99,21 @@ class Plan:
         slicing = self._slicing()
         described = slicing.part if slicing else self._describe(self.path)
         repeats = slicing.count if slicing else 1
-        lines = [f"{format_equation(self.equation)} on {format_shapes(self.shapes)}, {_name(self.dtype)}, {self._device}"]
+        lines = [
+            f"{format_equation(self.equation)} on {format_shapes(self.shapes)}, {_name(self.dtype)}, {self._device}"
+        ]
         if slicing and repeats > 1:
             letters = label_letters(parse(self.equation, self.shapes).names)
             cuts = ", ".join(f"{letters[label]} by {extent}" for label, extent in slicing.extents.items())
             lines.append(f"To keep the memory limit, these steps run {repeats} times, on slices of {cuts}.")
         if not described.steps:
-            return "\n".join([*lines, "Nothing to compute: the result is " + ("a view." if described.is_view else "empty or zero.")])
+            return "\n".join(
+                [
+                    *lines,
+                    "Nothing to compute: the result is "
+                    + ("a view." if described.is_view else "empty or zero."),
+                ]
+            )
 
         rows = [
             (
@@ -116,7 +131,12 @@ class Plan:
         flops = format_count(repeats * sum(step.flops for step in described.steps))
         copied = format_bytes(repeats * sum(step.copied_bytes for step in described.steps))
         peak = format_bytes(slicing.peak_bytes if slicing else described.peak_bytes)
-        return "\n".join([*lines, f"Total: {flops} FLOPs, {copied} copied, {peak} of peak memory beyond operands and result"])
+        return "\n".join(
+            [
+                *lines,
+                f"Total: {flops} FLOPs, {copied} copied, {peak} of peak memory beyond operands and result",
+            ]
+        )
 
     def _describe(self, optimize: Any) -> Description:
         return describe(self.equation, self._layouts, optimize, self._out_dtype, self._device)
@@ -147,11 +167,15 @@ def plan(
     first = next((x for x in operands_or_shapes if isinstance(x, torch.Tensor)), torch.empty(0, device="cpu"))
     made = Plan()
     made._layouts = tuple(
-        Layout.of(x) if isinstance(x, torch.Tensor) else _contiguous(x, dtype or first.dtype) for x in operands_or_shapes
+        Layout.of(x) if isinstance(x, torch.Tensor) else _contiguous(x, dtype or first.dtype)
+        for x in operands_or_shapes
     )
     made.equation, made.shapes = str(equation), tuple(layout.shape for layout in made._layouts)
     made._device = torch.device(device or ("cpu" if first.is_meta else first.device)).type
-    made._out_dtype, made._memory_limit = out_dtype, None if memory_limit is None else parse_bytes(memory_limit)
+    made._out_dtype, made._memory_limit = (
+        out_dtype,
+        None if memory_limit is None else parse_bytes(memory_limit),
+    )
     if out_dtype is not None:
         check_out_dtype(out_dtype, equation, tuple(layout.stand_in() for layout in made._layouts))
     described = made._describe(normalize(optimize, equation, made.shapes))

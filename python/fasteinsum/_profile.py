@@ -94,9 +94,15 @@ def _source() -> str:
     return f"{path.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}"
 
 
-def _kernels(equation: str, operands: tuple[torch.Tensor, ...], optimize: Any, out_dtype: torch.dtype | None) -> str:
-    described = describe(equation, [Layout.of(x) for x in operands], optimize, out_dtype, operands[0].device.type)
-    return " + ".join(dict.fromkeys(step.kernel for step in described.steps)) or ("view" if described.is_view else "zeros")
+def _kernels(
+    equation: str, operands: tuple[torch.Tensor, ...], optimize: Any, out_dtype: torch.dtype | None
+) -> str:
+    described = describe(
+        equation, [Layout.of(x) for x in operands], optimize, out_dtype, operands[0].device.type
+    )
+    return " + ".join(dict.fromkeys(step.kernel for step in described.steps)) or (
+        "view" if described.is_view else "zeros"
+    )
 
 
 def observe(

@@ -54,7 +54,9 @@ def exhaustive(network: Network) -> list[tuple[float, Pairs]]:
 
     def volume(labels: int) -> float:
         if labels not in volumes:
-            volumes[labels] = volume(labels & (labels - 1)) * network.sizes[(labels & -labels).bit_length() - 1]
+            volumes[labels] = (
+                volume(labels & (labels - 1)) * network.sizes[(labels & -labels).bit_length() - 1]
+            )
         return volumes[labels]
 
     size = [volume(labels) for labels in kept]
@@ -75,7 +77,9 @@ def exhaustive(network: Network) -> list[tuple[float, Pairs]]:
     def unfold(subset: int, part: int, pairs: Pairs) -> int:
         if not part:
             return subset.bit_length() - 1
-        pairs.append((unfold(subset ^ part, best[subset ^ part][1], pairs), unfold(part, best[part][1], pairs)))
+        pairs.append(
+            (unfold(subset ^ part, best[subset ^ part][1], pairs), unfold(part, best[part][1], pairs))
+        )
         return count + len(pairs) - 1
 
     found = []
@@ -86,7 +90,9 @@ def exhaustive(network: Network) -> list[tuple[float, Pairs]]:
     return found
 
 
-def _jittered_cost(rng: random.Random, weight: float, result: int, left: int, right: int, *_: object) -> float:
+def _jittered_cost(
+    rng: random.Random, weight: float, result: int, left: int, right: int, *_: object
+) -> float:
     return (min(result, 1 << 200) - weight * min(left + right, 1 << 200)) * rng.uniform(0.8, 1.25)
 
 

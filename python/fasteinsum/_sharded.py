@@ -38,7 +38,9 @@ def _schemes(parsed: Equation, operands: Sequence[DTensor], current: Sequence[Pl
                 wanted: list[Placement] = [Shard(found[0]) if found else Replicate() for found in axes]
                 schemes.append(_Scheme(wanted, Shard(label) if label < parsed.rank else Partial()))
         elif placement == Partial():  # the result is linear in any one operand
-            schemes.append(_Scheme([placement if n == index else Replicate() for n in range(len(current))], placement))
+            schemes.append(
+                _Scheme([placement if n == index else Replicate() for n in range(len(current))], placement)
+            )
     return [*schemes, _Scheme([Replicate()] * len(current), Replicate())]
 
 
@@ -56,7 +58,9 @@ def _cheapest(parsed: Equation, operands: Sequence[DTensor], mesh_dim: int) -> _
     current = [operand.placements[mesh_dim] for operand in operands]
     processes = [operands[0].device_mesh.size(mesh_dim)] * len(operands)
     schemes = _schemes(parsed, operands, current)
-    return min(schemes, key=lambda scheme: sum(map(_bytes_sent, operands, current, scheme.operands, processes)))
+    return min(
+        schemes, key=lambda scheme: sum(map(_bytes_sent, operands, current, scheme.operands, processes))
+    )
 
 
 def _gradient_placement(own: Placement, result: Placement) -> Placement:

@@ -44,7 +44,9 @@ def _halvings(network: Network, pairs: list[tuple[int, int]]) -> Iterator[dict[i
     steps = list(network.steps(pairs))
     products = [left | right for left, right, _ in steps] or network.inputs
     # Operands count a little, because packing and copies grow with them.
-    weighted = [(result, 1.0) for *_, result in steps[:-1]] + [(x, 0.01) for x in (*network.inputs, network.output)]
+    weighted = [(result, 1.0) for *_, result in steps[:-1]] + [
+        (x, 0.01) for x in (*network.inputs, network.output)
+    ]
     extents = list(network.sizes)
 
     def score(label: int) -> tuple[float, int]:
@@ -52,13 +54,17 @@ def _halvings(network: Network, pairs: list[tuple[int, int]]) -> Iterator[dict[i
         memory = sum(weight * trial.elements(labels) for labels, weight in weighted)
         work = sum(map(trial.elements, products)) * -(-network.sizes[label] // trial.sizes[label])
         repeated = work / -(-network.sizes[label] // extents[label])
-        return round(math.log(memory) + 2 * math.log(repeated) + 0.1 * (label not in network.output), 1), label
+        return round(
+            math.log(memory) + 2 * math.log(repeated) + 0.1 * (label not in network.output), 1
+        ), label
 
     while True:
         yield {label: n for label, n in enumerate(extents) if n < network.sizes[label]}
         current = network._replace(sizes=extents)
         largest = sorted(weighted, key=lambda item: -item[1] * (current.elements(item[0]) - 1))
-        labels = {label for held, _ in largest[:_LARGEST_TENSORS_TRIED] for label in held if extents[label] > 1}
+        labels = {
+            label for held, _ in largest[:_LARGEST_TENSORS_TRIED] for label in held if extents[label] > 1
+        }
         if not labels:
             return
         chosen = min(labels, key=score)
@@ -68,7 +74,11 @@ def _halvings(network: Network, pairs: list[tuple[int, int]]) -> Iterator[dict[i
 def _stepwise_peak(network: Network, part: Description) -> int:
     """Under autograd every intermediate is kept, and gradients of them and of the operands come and go."""
     intermediates = [network.elements(result) for *_, result in network.steps(part.pairs)]
-    elements = sum(intermediates) + 2 * max(intermediates, default=0) + 3 * sum(map(network.elements, network.inputs))
+    elements = (
+        sum(intermediates)
+        + 2 * max(intermediates, default=0)
+        + 3 * sum(map(network.elements, network.inputs))
+    )
     return elements * part.dtype.itemsize + 2 * part.scratch_bytes
 
 
@@ -93,7 +103,11 @@ def find_slicing(
 
     def measure(slicing: Slicing, extents: dict[int, int]) -> tuple[int, Description]:
         parts = [
-            layout._replace(shape=tuple(min(n, extents.get(label, n)) for label, n in zip(term, layout.shape, strict=True)))
+            layout._replace(
+                shape=tuple(
+                    min(n, extents.get(label, n)) for label, n in zip(term, layout.shape, strict=True)
+                )
+            )
             for term, layout in zip(parsed.terms, layouts, strict=True)
         ]
         dtype = sum_dtype(whole.dtype) if slicing.cuts_a_sum else out_dtype

@@ -14,10 +14,14 @@ Axes = int | Sequence[int]
 
 
 @functools.lru_cache(maxsize=1024)
-def _equation(left_rank: int, right_rank: int, left_axes: tuple[int, ...], right_axes: tuple[int, ...]) -> str:
+def _equation(
+    left_rank: int, right_rank: int, left_axes: tuple[int, ...], right_axes: tuple[int, ...]
+) -> str:
     for axes, rank in (left_axes, left_rank), (right_axes, right_rank):
         if not all(-rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
-            raise EinsumError(f"tensordot: {axes} are not different axes of a tensor with {rank} dimension(s)")
+            raise EinsumError(
+                f"tensordot: {axes} are not different axes of a tensor with {rank} dimension(s)"
+            )
     if len(left_axes) != len(right_axes):
         raise EinsumError(f"tensordot: axes {left_axes} and {right_axes} differ in number")
     left, right = list(range(left_rank)), list(range(left_rank, left_rank + right_rank))

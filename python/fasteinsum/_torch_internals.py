@@ -51,7 +51,10 @@ def checkpoint_place() -> CheckpointPlace | None:
     if not hooks or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
         return None
     pack = inspect.unwrap(hooks[0])
-    captured = {name: cell.cell_contents for name, cell in zip(pack.__code__.co_freevars, pack.__closure__, strict=True)}
+    captured = {
+        name: cell.cell_contents
+        for name, cell in zip(pack.__code__.co_freevars, pack.__closure__, strict=True)
+    }
     if "frame" in captured:
         return CheckpointPlace(captured["frame"], len(captured["frame"].weak_holders), False)
     region = captured["target_frame_ref"]()
@@ -68,4 +71,6 @@ def without_function_modes() -> Any:
 
 def inductor(graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
     dynamic = None
-    return torch._TorchCompileInductorWrapper(options.get("mode"), options.get("options"), dynamic)(graph, inputs)  # type: ignore[no-untyped-call]
+    return torch._TorchCompileInductorWrapper(options.get("mode"), options.get("options"), dynamic)(
+        graph, inputs
+    )  # type: ignore[no-untyped-call]

@@ -17,7 +17,9 @@ def parse_bytes(amount: object) -> int:
         raise TypeError(f"memory_limit must be a number of bytes or text such as '256MiB', not {amount!r}")
     match = _BYTES.fullmatch("".join(str(amount).replace("_", "").split()).lower())
     if match is None or math.isinf(float(match[1])):
-        raise EinsumError(f"memory_limit={amount!r} is no amount of memory: write it like 1000000, '256MiB' or '1.5GB'")
+        raise EinsumError(
+            f"memory_limit={amount!r} is no amount of memory: write it like 1000000, '256MiB' or '1.5GB'"
+        )
     power = " kmgt".index(match[2] or " ")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 

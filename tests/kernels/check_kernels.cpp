@@ -48,7 +48,8 @@ Number decode(Element type, const char* at) {
     case Element::BF16: return std::bit_cast<float>(uint32_t(get<uint16_t>(at)) << 16);
     case Element::F16: {
       const int word = get<uint16_t>(at), exponent = word >> 10 & 31;
-      return (word >> 15 ? -1 : 1) * std::ldexp((word & 1023) + (exponent ? 1024 : 0), std::max(exponent, 1) - 25);
+      return (word >> 15 ? -1 : 1) *
+             std::ldexp((word & 1023) + (exponent ? 1024 : 0), std::max(exponent, 1) - 25);
     }
     case Element::F32: return get<float>(at);
     case Element::F64: return get<double>(at);
@@ -74,7 +75,8 @@ void write_random(Element type, char* at) {
 
 bool agrees(Element type, Number got, Number want) {
   if (type == Element::Bool) return got == double(want != 0.0);
-  if (is_integer(type) && bytes_of(type) < 4) return int64_t(got.real() - want.real()) % (1 << 8 * bytes_of(type)) == 0;
+  if (is_integer(type) && bytes_of(type) < 4)
+    return int64_t(got.real() - want.real()) % (1 << 8 * bytes_of(type)) == 0;
   if (type == Element::F16 && std::abs(want) > 65000) return std::abs(got) > 65000;
   return std::abs(got - want) <= (is_half(type) ? std::abs(want) / 256 : 0);
 }
@@ -85,7 +87,8 @@ struct Tensor {
   Element type;
   std::vector<char> memory;
 
-  Tensor(Labels term, const Sizes& all_sizes, Element element, bool may_expand) : labels(term), strides(term.size()), type(element) {
+  Tensor(Labels term, const Sizes& all_sizes, Element element, bool may_expand)
+      : labels(term), strides(term.size()), type(element) {
     std::vector<int> order(labels.size());
     std::iota(order.begin(), order.end(), 0);
     if (between(0, 1)) std::shuffle(order.begin(), order.end(), generator);
@@ -119,31 +122,38 @@ struct Problem {
   Problem() {
     const int count = std::array{1, 2, 2, 2, 2, 3}[between(0, 5)];
     expression.label_count = between(1, 5), expression.rank = between(0, expression.label_count);
-    for (int label = 0; label < expression.label_count; ++label) sizes.push_back(between(1, std::array{4, 20, 70, 1200}[between(0, 3)]));
+    for (int label = 0; label < expression.label_count; ++label)
+      sizes.push_back(between(1, std::array{4, 20, 70, 1200}[between(0, 3)]));
     while (std::accumulate(sizes.begin(), sizes.end(), 1.0, std::multiplies{}) > 60000) {
       int64_t& size = sizes[between(0, sizes.size() - 1)];
       size = (size + 1) / 2;
     }
     expression.terms.resize(count);
     for (int label = 0; label < expression.label_count; ++label) {
-      const int holders = label >= expression.rank && between(0, 3) ? (1 << count) - 1 : between(1, (1 << count) - 1);
+      const int holders =
+          label >= expression.rank && between(0, 3) ? (1 << count) - 1 : between(1, (1 << count) - 1);
       for (int i = 0; i < count; ++i) {
         if (holders >> i & 1) expression.terms[i].push_back(label);
       }
     }
     const Element stored = Element(between(0, 11));
     const bool rounds_midway = is_half(stored) && (count > 2 || sizes.size() > size_t(expression.rank));
-    type = rounds_midway && (count > 2 || has_lone_sum()) ? Element::F32 : between(0, 7) ? stored : Element::C128;
+    type = rounds_midway && (count > 2 || has_lone_sum()) ? Element::F32
+           : between(0, 7)                                ? stored
+                                                          : Element::C128;
     for (const Labels& term : expression.terms) inputs.emplace_back(term, sizes, stored, !is_half(type));
     for (const Tensor& input : inputs) {
-      operands.push_back({input.sizes, input.strides, stored, is_complex(stored) && between(0, 1), stored >= Element::F16 && !between(0, 9)});
+      operands.push_back({input.sizes, input.strides, stored, is_complex(stored) && between(0, 1),
+                          stored >= Element::F16 && !between(0, 9)});
     }
     for (int i = 1; i < count; ++i) path.push_back({i == 1 ? 0 : count + i - 2, i});
   }
 
   bool has_lone_sum() const {
-    for (int label = expression.rank; expression.terms.size() > 1 && label < expression.label_count; ++label) {
-      if (std::ranges::count(expression.terms[0], label) != std::ranges::count(expression.terms[1], label)) return true;
+    for (int label = expression.rank; expression.terms.size() > 1 && label < expression.label_count;
+         ++label) {
+      if (std::ranges::count(expression.terms[0], label) != std::ranges::count(expression.terms[1], label))
+        return true;
     }
     return false;
   }
@@ -168,8 +178,10 @@ struct Problem {
 
 std::set<std::string> kernels_seen;
 
-bool check(const Problem& problem, const Tensor& blank, const std::vector<Number>& want, const cpu::Machine& machine, int candidate) {
-  Tree tree = grow_tree(problem.expression, problem.operands, problem.sizes, problem.path, problem.type, blank.strides);
+bool check(const Problem& problem, const Tensor& blank, const std::vector<Number>& want,
+           const cpu::Machine& machine, int candidate) {
+  Tree tree = grow_tree(problem.expression, problem.operands, problem.sizes, problem.path, problem.type,
+                        blank.strides);
   choose_layouts(tree, cpu::pricing_for(machine));
   if (candidate < 0) rearrange_small_inputs(tree, cpu::pricing_for(machine), machine.caches.l2);
   if (candidate >= 0 && !cpu::price_candidate(tree.step(tree.root), machine, candidate)) return true;
@@ -183,7 +195,9 @@ bool check(const Problem& problem, const Tensor& blank, const std::vector<Number
   cpu::Scratch arena;
   program.run({inputs.data(), result.memory.data(), arena.reserve(program.arena_bytes())}, [] {});
   for (size_t i = 0; i < want.size(); ++i) {
-    if (std::isnan(want[i].real()) ? result.at(i) != blank.at(i) : !agrees(problem.type, result.at(i), want[i])) return false;
+    if (std::isnan(want[i].real()) ? result.at(i) != blank.at(i)
+                                   : !agrees(problem.type, result.at(i), want[i]))
+      return false;
   }
   return true;
 }
@@ -205,19 +219,22 @@ int main(int count, char** words) {
     const Tensor blank(output, problem.sizes, problem.type, false);
     const std::vector<Number> want = problem.expected(blank);
     // Tiny caches make small problems cross every block boundary.
-    const cpu::Caches caches = seed % 2 ? cpu::Caches{1 << 10, 4 << 10, 16 << 10} : cpu::Caches{32 << 10, 512 << 10, 8 << 20};
+    const cpu::Caches caches =
+        seed % 2 ? cpu::Caches{1 << 10, 4 << 10, 16 << 10} : cpu::Caches{32 << 10, 512 << 10, 8 << 20};
     for (const cpu::InstructionSet* isa : sets) {
       const cpu::Machine machine = {isa, caches, std::array{1, 2, 3, 64}[between(0, 3)]};
       bool right = true;
       for (int candidate = -1; candidate < cpu::kCandidates; ++candidate) {
         if (check(problem, blank, want, machine, candidate)) continue;
-        std::printf("wrong: seed %d, %s, candidate %d, type %d\n", seed, isa->name, candidate, int(problem.type));
+        std::printf("wrong: seed %d, %s, candidate %d, type %d\n", seed, isa->name, candidate,
+                    int(problem.type));
         right = false;
       }
       ++(right ? passed : failed);
     }
   }
-  for (const char* kernel : {"scalar", "dot", "lanes", "gemm", "gemm, grouped", "scalar, split sum", "gemm, split sum", "sliced"}) {
+  for (const char* kernel : {"scalar", "dot", "lanes", "gemm", "gemm, grouped", "scalar, split sum",
+                             "gemm, split sum", "sliced"}) {
     if (!kernels_seen.contains(kernel)) std::printf("never reached: %s\n", kernel), ++failed;
   }
   std::printf("%d passed, %d failed\n", passed, failed);

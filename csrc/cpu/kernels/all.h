@@ -17,6 +17,6 @@
 #include "cpu/kernels/gemm.h"
 
 void run(const Job& job) {
-  if (job.gemm) return with_element<Gemm>(job.types.element[kLeft], job);
-  with_element<Stream>(job.types.element[kLeft], job);
+  job.gemm ? with_element<Gemm>(job.types.element[kLeft], job)
+           : with_element<Stream>(job.types.element[kLeft], job);
 }

@@ -66,7 +66,9 @@ struct Format<Element::BF16> : PlainFormat<uint16_t, float> {
   }
   static FE_INLINE Real widen(Stored x) { return bits<float>(uint32_t{x} << 16); }
   static FE_INLINE Stored narrow(Real x) { return round_to_even<uint32_t>(x); }
-  static FE_INLINE Vector<Real> load(const Stored* from) { return bits<Vector<Real>>(load_half_words(from) << 16); }
+  static FE_INLINE Vector<Real> load(const Stored* from) {
+    return bits<Vector<Real>>(load_half_words(from) << 16);
+  }
   static FE_INLINE void store(Stored* to, Vector<Real> v) {
     write(to, __builtin_convertvector(round_to_even<Words>(v), HalfWords));
   }
@@ -79,7 +81,9 @@ struct Format<Element::F16> : PlainFormat<uint16_t, float> {
   static FE_INLINE Stored narrow(Real x) { return _mm_extract_epi16(_mm_cvtps_ph(_mm_set_ss(x), 0), 0); }
 #endif
 #if FE_X86_BITS == 512
-  static FE_INLINE Vector<Real> load(const Stored* from) { return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from)); }
+  static FE_INLINE Vector<Real> load(const Stored* from) {
+    return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
+  }
   static FE_INLINE void store(Stored* to, Vector<Real> v) { write(to, _mm512_maskz_cvtps_ph(0xffff, v, 0)); }
 #elif FE_X86_BITS == 256
   static FE_INLINE Vector<Real> load(const Stored* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
@@ -90,7 +94,9 @@ struct Format<Element::F16> : PlainFormat<uint16_t, float> {
     const Integer magnitude = (half & 0x7fff) << 13, rebiased = magnitude + (112u << 23);
     // A subnormal is read as a normal number with the least exponent, less its implicit one.
     const Integer subnormal = bits<Integer>(bits<Float>(rebiased + (1u << 23)) - 0x1p-14f);
-    const Integer word = magnitude >= 31u << 23 ? rebiased + (112u << 23) : magnitude < 1u << 23 ? subnormal : rebiased;
+    const Integer word = magnitude >= 31u << 23 ? rebiased + (112u << 23)
+                         : magnitude < 1u << 23 ? subnormal
+                                                : rebiased;
     return bits<Float>(word | (half & 0x8000) << 16);
   }
   template <class Integer, class Float>
@@ -105,8 +111,12 @@ struct Format<Element::F16> : PlainFormat<uint16_t, float> {
   }
   static FE_INLINE Real widen(Stored x) { return decode<float>(uint32_t{x}); }
   static FE_INLINE Stored narrow(Real x) { return encode<uint32_t>(x); }
-  static FE_INLINE Vector<Real> load(const Stored* from) { return decode<Vector<Real>>(load_half_words(from)); }
-  static FE_INLINE void store(Stored* to, Vector<Real> v) { write(to, __builtin_convertvector(encode<Words>(v), HalfWords)); }
+  static FE_INLINE Vector<Real> load(const Stored* from) {
+    return decode<Vector<Real>>(load_half_words(from));
+  }
+  static FE_INLINE void store(Stored* to, Vector<Real> v) {
+    write(to, __builtin_convertvector(encode<Words>(v), HalfWords));
+  }
 #endif
 };
 
@@ -129,14 +139,19 @@ struct Elements : Format<Type> {
   static FE_INLINE void store(Item* to, V v) { Base::store(reinterpret_cast<Stored*>(to), v); }
 
   static FE_INLINE One load_one(const Item* from) {
-    if constexpr (kParts == 2) return read<One>(from);
-    else return Base::widen(from->part[0]);
+    if constexpr (kParts == 2)
+      return read<One>(from);
+    else
+      return Base::widen(from->part[0]);
   }
 
   static FE_INLINE V broadcast(const Item* from) {
-    if constexpr (kParts == 1) return repeat<V>(load_one(from));
-    else if constexpr (Type == Element::C64) return bits<V>(repeat<Vector<double>>(read<double>(from)));
-    else return shuffle<Blocks<1, 0>>(repeat<V>(from->part[0]), repeat<V>(from->part[1]));
+    if constexpr (kParts == 1)
+      return repeat<V>(load_one(from));
+    else if constexpr (Type == Element::C64)
+      return bits<V>(repeat<Vector<double>>(read<double>(from)));
+    else
+      return shuffle<Blocks<1, 0>>(repeat<V>(from->part[0]), repeat<V>(from->part[1]));
   }
 
   static FE_INLINE V gather(const Item* from, const int64_t* offsets) {
@@ -153,7 +168,8 @@ struct Elements : Format<Type> {
   static FE_INLINE Vector<Piece, sizeof...(Lane)> gather_as(const Item* from, const int64_t* offsets,
                                                             std::integer_sequence<int, Lane...>) {
     constexpr int kPieces = sizeof(Item) / sizeof(Piece);
-    return Vector<Piece, sizeof...(Lane)>{read<Piece>(from[offsets[Lane / kPieces]].part + Lane % kPieces)...};
+    return Vector<Piece, sizeof...(Lane)>{
+        read<Piece>(from[offsets[Lane / kPieces]].part + Lane % kPieces)...};
   }
 };
 

@@ -9,6 +9,8 @@ class Gemm {
   static constexpr int kParts = E::kParts, kLanes = E::kLanes;
   static constexpr int64_t kTileRows = kGeometry.tile_rows, kTileColumns = kGeometry.tile_vectors * kLanes;
 
+  static constexpr int64_t kRowsAhead = 3 * kTileRows;
+
  public:
   static void run(const Job& job) {
     Gemm gemm(job, job.scratch);
@@ -50,10 +52,12 @@ class Gemm {
       for (int64_t row = first_row; row < last_row; row += plan_.block_rows) {
         rows_.cover(row, std::min(plan_.block_rows, last_row - row));
         if (plan_.pack_left) {
-          pack(kLeft, rows_[kLeft], sums_[kLeft], plan_.left_block, {packed_left_, plan_.left_pitch, kParts * kTileColumns, false, {}});
+          pack(kLeft, rows_[kLeft], sums_[kLeft], plan_.left_block,
+               {packed_left_, plan_.left_pitch, kParts * kTileColumns, false, {}});
         }
         for (int64_t member = 0; member < members_; ++member) {
-          multiply_block(member, stage_ + member * plan_.stage_block + (plan_.staged ? (row - first_row) * plan_.stage_pitch : 0));
+          multiply_block(member, stage_ + member * plan_.stage_block +
+                                     (plan_.staged ? (row - first_row) * plan_.stage_pitch : 0));
         }
       }
     }
@@ -71,7 +75,8 @@ class Gemm {
     origin_ = {}, members_ = 1;
     for (size_t d = 0; d < plan_.batch.size(); ++d) {
       const Dim& dim = plan_.batch[d];
-      const int64_t extent = d == 0 ? plan_.group : 1, start = take(flat, ceil_div(dim.size, extent)) * extent;
+      const int64_t extent = d == 0 ? plan_.group : 1,
+                    start = take(flat, ceil_div(dim.size, extent)) * extent;
       if (d == 0) members_ = std::min(extent, dim.size - start);
       for (Side side : kSides) origin_[side] += start * dim.stride[side];
     }
@@ -90,7 +95,8 @@ class Gemm {
     }
   }
 
-  void pack(Side side, const Line& rows, const Line& columns, int64_t member_pitch, Packing<Real> packing) const {
+  void pack(Side side, const Line& rows, const Line& columns, int64_t member_pitch,
+            Packing<Real> packing) const {
     const void* operand = side == kLeft ? job_.left : job_.right;
     if (plan_.grouped[side]) {
       const int64_t row_pitch = std::exchange(packing.row_pitch, member_pitch);
@@ -113,33 +119,53 @@ class Gemm {
     for (int64_t row = 0; row < rows.count;) {
       // Two middling strips are faster than a full one and a sliver.
       const int64_t remaining = rows.count - row;
-      const int64_t height = remaining >= 2 * kTileRows ? kTileRows : remaining > kTileRows ? (remaining + 1) / 2 : remaining;
+      const int64_t height = remaining >= 2 * kTileRows ? kTileRows
+                             : remaining > kTileRows    ? (remaining + 1) / 2
+                                                        : remaining;
       if (plan_.pack_left) {
-        tile.left = packed_left_ + member * plan_.left_block + row * plan_.left_pitch, tile.left_rows = packed_rows_;
+        tile.left = packed_left_ + member * plan_.left_block + row * plan_.left_pitch,
+        tile.left_rows = packed_rows_;
       } else {
-        tile.left = static_cast<const Real*>(job_.left) + origin(kLeft, member) * kParts, tile.left_rows = rows_[kLeft].offsets + row;
+        tile.left = static_cast<const Real*>(job_.left) + origin(kLeft, member) * kParts,
+        tile.left_rows = rows_[kLeft].offsets + row;
       }
       tile.panel = packed_right_ + member * plan_.right_block;
       for (int64_t column = 0; column < columns.count; column += kTileColumns, tile.panel += plan_.panel) {
-        const int64_t width = std::min(kTileColumns, columns.count - column), vectors = ceil_div(width, kLanes);
+        const int64_t width = std::min(kTileColumns, columns.count - column),
+                      vectors = ceil_div(width, kLanes);
         bool direct = result_is_wide_ && !plan_.staged;
         for (int v = 0; v < vectors; ++v) {
           direct &= columns.runs[column + v * kLanes] >= kLanes;
           tile.to_columns[v] = columns.offsets[column + v * kLanes];
         }
         if (direct) {
-          tile.to = static_cast<Real*>(job_.result) + result_origin * kParts, tile.to_rows = rows.offsets + row;
+          tile.to = static_cast<Real*>(job_.result) + result_origin * kParts,
+          tile.to_rows = rows.offsets + row;
         } else {
-          tile.to = plan_.staged ? stage + row * plan_.stage_pitch + column * kParts : spare_, tile.to_rows = spare_rows_;
+          tile.to = plan_.staged ? stage + row * plan_.stage_pitch + column * kParts : spare_,
+          tile.to_rows = spare_rows_;
           for (int v = 0; v < kGeometry.tile_vectors; ++v) tile.to_columns[v] = v * kLanes;
         }
+        const bool looks_ahead = plan_.prefetch_left && column + kTileColumns >= columns.count;
+        tile.next_rows = looks_ahead ? tile.left_rows + height : nullptr;
+        if (plan_.prefetch_result)
+          prefetch_result(result_origin + columns.offsets[column],
+                          rows.offsets + std::min(row + kRowsAhead, rows.count));
         tile.adds = !first_block_ && (direct || plan_.staged);
         Tiles<Real, kParts>::multiply(tile, height, vectors);
         if (direct || (plan_.staged && !last_block_)) continue;
-        store_tile({tile.to, result_origin, rows.offsets + row, height}, {columns.offsets + column, columns.runs + column, width});
+        store_tile({tile.to, result_origin, rows.offsets + row, height},
+                   {columns.offsets + column, columns.runs + column, width});
       }
       row += height;
     }
+  }
+
+  FE_INLINE void prefetch_result(int64_t origin, const int64_t* rows) const {
+    const int64_t bytes = bytes_of(job_.types.element[kResult]);
+    FE_UNROLL
+    for (int row = 0; row < kTileRows; ++row)
+      __builtin_prefetch(static_cast<char*>(job_.result) + (origin + rows[row]) * bytes, 1);
   }
 
   struct Finished {
@@ -169,7 +195,8 @@ class Gemm {
     const Real* from = tile.values + column * kParts;
     const int64_t pitch = spare_rows_[1] * kParts;
     if (first_block_ || plan_.staged) {
-      for (int64_t row = 0; row < tile.height; ++row) write(result + tile.rows[row] * kParts, read<Piece>(from + row * pitch));
+      for (int64_t row = 0; row < tile.height; ++row)
+        write(result + tile.rows[row] * kParts, read<Piece>(from + row * pitch));
     } else {
       for (int64_t row = 0; row < tile.height; ++row) {
         Real* to = result + tile.rows[row] * kParts;
@@ -187,9 +214,11 @@ class Gemm {
       sink_.rescale(values, columns.count);
       for (int64_t column = 0; column < columns.count; column += kLanes, values += kWidth<Real>) {
         if (narrows && columns.runs[column] >= kLanes) {
-          E::store(static_cast<typename E::Item*>(job_.result) + base + columns.offsets[column], read<typename E::V>(values));
+          E::store(static_cast<typename E::Item*>(job_.result) + base + columns.offsets[column],
+                   read<typename E::V>(values));
         } else {
-          sink_.scatter(values, std::min<int64_t>(kLanes, columns.count - column), base, columns.offsets + column);
+          sink_.scatter(values, std::min<int64_t>(kLanes, columns.count - column), base,
+                        columns.offsets + column);
         }
       }
     }

@@ -11,10 +11,12 @@ struct Line {
 // Lists a range of the flat index over some dimensions, for the two tensors that have them.
 class Table {
  public:
-  Table(DimSpan dims, Side first, Side second, int64_t capacity, char*& memory) : dims_(dims), sides_{first, second} {
+  Table(DimSpan dims, Side first, Side second, int64_t capacity, char*& memory)
+      : dims_(dims), sides_{first, second} {
     const int64_t padded = capacity + 2 * kPadding;
     for (int i = 0; i < 2; ++i) {
-      lines_[i] = {reinterpret_cast<int64_t*>(memory) + i * padded, reinterpret_cast<int32_t*>(memory + 16 * padded) + i * padded, 0};
+      lines_[i] = {reinterpret_cast<int64_t*>(memory) + i * padded,
+                   reinterpret_cast<int32_t*>(memory + 16 * padded) + i * padded, 0};
     }
     memory += table_bytes(capacity);
   }
@@ -84,10 +86,12 @@ class Packer {
   static constexpr int kLanes = E::kLanes, kTileVectors = kGeometry.tile_vectors;
 
  public:
-  static void pack(const void* operand, int64_t origin, const Line& rows, const Line& columns, const Packing<Real>& packing) {
+  static void pack(const void* operand, int64_t origin, const Line& rows, const Line& columns,
+                   const Packing<Real>& packing) {
     const Item* from = static_cast<const Item*>(operand) + origin;
     const int64_t second_run = std::min<int64_t>(columns.runs[0], columns.count - 1);
-    if (std::max(columns.runs[0], columns.runs[second_run]) >= kLanes) return by_rows(from, rows, columns, packing);
+    if (std::max(columns.runs[0], columns.runs[second_run]) >= kLanes)
+      return by_rows(from, rows, columns, packing);
     by_columns(from, rows, columns, packing);
   }
 
@@ -114,7 +118,8 @@ class Packer {
       const Item *source = from + rows.offsets[row], *ahead = from + rows.offsets[row + kRowsAhead];
       for (int64_t column = 0; column < columns.count; column += kLanes) {
         __builtin_prefetch(ahead + columns.offsets[column]);
-        const V v = columns.runs[column] >= kLanes ? E::load(source + columns.offsets[column]) : E::gather(source, columns.offsets + column);
+        const V v = columns.runs[column] >= kLanes ? E::load(source + columns.offsets[column])
+                                                   : E::gather(source, columns.offsets + column);
         put(packing, place(packing, column / kLanes) + row * packing.row_pitch, v);
       }
     }

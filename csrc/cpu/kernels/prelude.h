@@ -18,7 +18,8 @@
 #define FE_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
 #define FE_UNROLL _Pragma("unroll")
-#define FE_BEGIN_TARGET(features) FE_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define FE_BEGIN_TARGET(features) \
+  FE_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define FE_END_TARGET _Pragma("clang attribute pop")
 #else
 #define FE_UNROLL _Pragma("GCC unroll 32")

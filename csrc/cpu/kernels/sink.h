@@ -8,7 +8,9 @@ class Sink {
 
  public:
   explicit Sink(const Job& job)
-      : result_(job.result), scale_(job.types.scale), scatter_(with_element<Scatter>(job.types.element[kResult])) {}
+      : result_(job.result),
+        scale_(job.types.scale),
+        scatter_(with_element<Scatter>(job.types.element[kResult])) {}
 
   void rescale(Real* values, int64_t count) const {
     if (scale_ == 1) return;
@@ -17,7 +19,8 @@ class Sink {
   }
 
   // Element i goes to base + offsets[i * pitch].
-  void scatter(const Real* values, int64_t count, int64_t base, const int64_t* offsets, int64_t pitch = 1) const {
+  void scatter(const Real* values, int64_t count, int64_t base, const int64_t* offsets,
+               int64_t pitch = 1) const {
     scatter_(values, count, result_, base, offsets, pitch);
   }
 
@@ -26,7 +29,8 @@ class Sink {
   struct Scatter {
     using To = Elements<Type>;
     static auto run() { return &store; }
-    static void store(const Real* values, int64_t count, void* result, int64_t base, const int64_t* offsets, int64_t pitch) {
+    static void store(const Real* values, int64_t count, void* result, int64_t base, const int64_t* offsets,
+                      int64_t pitch) {
       auto* to = static_cast<typename To::Item*>(result) + base;
       for (int64_t i = 0; i < count; ++i) {
         for (int part = 0; part < To::kParts; ++part) {

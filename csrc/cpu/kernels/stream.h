@@ -4,7 +4,8 @@
 // Walks nested loops from a flat index.
 class Cursor {
  public:
-  FE_INLINE Cursor(const std::vector<Loop>& loops, int64_t flat) : loops_(loops.data()), depth_(loops.size()) {
+  FE_INLINE Cursor(const std::vector<Loop>& loops, int64_t flat)
+      : loops_(loops.data()), depth_(loops.size()) {
     for (int i = 0; i < depth_; ++i) {
       index_[i] = flat == 0 ? 0 : flat % loops_[i].count;
       if (flat != 0) flat /= loops_[i].count;
@@ -18,12 +19,15 @@ class Cursor {
     Offsets offsets = {};
     for (int i = 0; i < depth_; ++i) {
       const Loop& loop = loops_[i];
-      const int64_t start = MovesBack ? std::min(index_[i] * loop.extent, loop.size - loop.extent) : index_[i] * loop.extent;
+      const int64_t start =
+          MovesBack ? std::min(index_[i] * loop.extent, loop.size - loop.extent) : index_[i] * loop.extent;
       for (Side side : kSides) offsets[side] += start * loop.stride[side];
     }
     return offsets;
   }
-  FE_INLINE int64_t inner_length() const { return std::min(loops_->extent, loops_->size - index_[0] * loops_->extent); }
+  FE_INLINE int64_t inner_length() const {
+    return std::min(loops_->extent, loops_->size - index_[0] * loops_->extent);
+  }
 
  private:
   const Loop* loops_;
@@ -86,7 +90,8 @@ class Stream {
                       : job.types.unary ? Loops::template elements_for<true>(plan)
                                         : Loops::template elements_for<false>(plan);
     const bool windowed = left_access == Access::Window || right_access == Access::Window;
-    const auto loop_at_edge = windowed ? Loops::lanes_for(gathered(left_access), gathered(right_access)) : loop;
+    const auto loop_at_edge =
+        windowed ? Loops::lanes_for(gathered(left_access), gathered(right_access)) : loop;
     const bool direct = lanes && plan.piece_count == 1 && plan.access[kResult] == Access::Contiguous &&
                         job.types.element[kResult] == Type && job.types.scale == 1;
     const Item* left = static_cast<const Item*>(job.left);
@@ -98,21 +103,32 @@ class Stream {
     // The cascade adds whole vectors, and stale bits past the last sum could be slow subnormals.
     if (!lanes) write(cascade.inlet() + reals, typename E::V{});
     const Real zero = plan.terms.size() == 1 && plan.piece_count == 1 ? -Real(0) : Real(0);
-    typename Loops::Piece piece = {plan, job.types.conjugated, zero, left, right, int64_t(plan.terms.size()),
-                                   plan.run, cascade.inlet(), false, nullptr};
+    typename Loops::Piece piece = {
+        plan,     job.types.conjugated, zero,  left,    right, int64_t(plan.terms.size()),
+        plan.run, cascade.inlet(),      false, nullptr, {}};
 
     Cursor block(plan.blocks, job.tasks.begin);
-    for (int64_t task = job.tasks.begin; task < job.tasks.end; ++task, block.advance()) {
-      const Offsets origin = block.offsets<true>();
+    const Offsets first_along = Cursor(plan.pieces, job.sums.begin).offsets<false>();
+    Offsets next_origin = block.offsets<true>();
+    for (int64_t task = job.tasks.begin; task < job.tasks.end; ++task) {
+      block.advance();
+      const Offsets origin = std::exchange(next_origin, block.offsets<true>());
       if (direct) piece.direct = static_cast<Item*>(job.result) + origin[kResult];
       Cursor part(plan.pieces, job.sums.begin);
-      for (int64_t index = job.sums.begin; index < job.sums.end; ++index, part.advance()) {
-        const Offsets along = part.offsets<false>();
+      Offsets along = first_along;
+      for (int64_t index = job.sums.begin; index < job.sums.end; ++index) {
         const int64_t left_at = origin[kLeft] + along[kLeft], right_at = origin[kRight] + along[kRight];
         piece.left = left + left_at, piece.right = right + right_at, piece.adds = cascade.inlet_is_used();
         if (!plan.pieces.empty()) {
           const bool cuts_run = plan.form == Form::Dot && plan.run == 0;
           (cuts_run ? piece.run : piece.terms) = part.inner_length() * plan.terms_per_index;
+          part.advance();
+          along = part.offsets<false>();
+        }
+        for (Side side : {kLeft, kRight}) {
+          const int64_t next =
+              index + 1 < job.sums.end ? origin[side] + along[side] : next_origin[side] + first_along[side];
+          if (plan.prefetched[side]) piece.ahead[side] = next - (side == kLeft ? left_at : right_at);
         }
         const bool at_edge = (left_access == Access::Window && left_at > plan.last_window[kLeft]) ||
                              (right_access == Access::Window && right_at > plan.last_window[kRight]);
@@ -140,7 +156,8 @@ class Stream {
     const int64_t entries = plan.entries.size();
     if (plan.form != Form::Lanes) {
       sink.rescale(sums, entries);
-      return sink.scatter(sums, entries, origin, &plan.entries[0].offset[kResult], sizeof(StreamPlan::Entry) / sizeof(int64_t));
+      return sink.scatter(sums, entries, origin, &plan.entries[0].offset[kResult],
+                          sizeof(StreamPlan::Entry) / sizeof(int64_t));
     }
     sink.rescale(sums, entries * E::kLanes);
     const bool contiguous = plan.access[kResult] == Access::Contiguous;
@@ -148,7 +165,8 @@ class Stream {
     if (contiguous && job.types.element[kResult] == kWide) return store_vectors<kWide>(job, sums, origin);
     static constexpr int64_t kInOrder[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     for (const auto& entry : plan.entries) {
-      sink.scatter(sums, E::kLanes, origin + entry.offset[kResult], contiguous ? kInOrder : &plan.lane_offsets[kResult][entry.pattern]);
+      sink.scatter(sums, E::kLanes, origin + entry.offset[kResult],
+                   contiguous ? kInOrder : &plan.lane_offsets[kResult][entry.pattern]);
       sums += kWidth<Real>;
     }
   }

@@ -21,7 +21,8 @@ struct Sum {
   FE_INLINE V finish([[maybe_unused]] const std::array<bool, 2>& conjugated) const {
     V value = total;
     if constexpr (Parts == 2) {
-      if constexpr (!Unary) value += times_i(conjugated[kLeft] != conjugated[kRight] ? -imaginary : imaginary);
+      if constexpr (!Unary)
+        value += times_i(conjugated[kLeft] != conjugated[kRight] ? -imaginary : imaginary);
       if (conjugated[kLeft]) value = conjugate(value);
     }
     return value;
@@ -43,9 +44,10 @@ struct StreamLoops {
     const Item* left;
     const Item* right;
     int64_t terms, run;
-    Real* sums;    // receives the entries' sums
-    bool adds;     // to what it holds
-    Item* direct;  // Lanes: if set, the block of the result, which receives them instead
+    Real* sums;                    // receives the entries' sums
+    bool adds;                     // to what it holds
+    Item* direct;                  // Lanes: if set, the block of the result, which receives them instead
+    std::array<int64_t, 2> ahead;  // if not 0, how far on to prefetch
   };
   using Function = void (*)(const Piece&);
 
@@ -56,11 +58,23 @@ struct StreamLoops {
 
   template <Access How>
   static FE_INLINE V fetch(const Item* from, const int64_t* offsets, const int32_t* words) {
-    if constexpr (How == Access::Contiguous) return E::load(from);
-    else if constexpr (How == Access::Window) return permute_words(E::load(from), words);
-    else if constexpr (How == Access::Scattered) return E::gather(from, offsets);
-    else if constexpr (How == Access::Broadcast) return E::broadcast(from);
-    else return V{};
+    if constexpr (How == Access::Contiguous)
+      return E::load(from);
+    else if constexpr (How == Access::Window)
+      return permute_words(E::load(from), words);
+    else if constexpr (How == Access::Scattered)
+      return E::gather(from, offsets);
+    else if constexpr (How == Access::Broadcast)
+      return E::broadcast(from);
+    else
+      return V{};
+  }
+
+  template <Access How>
+  static FE_INLINE void prefetch(const Item* from, const StreamPlan::Entry* entries, Side side) {
+    constexpr int kEvery = How == Access::Scattered || sizeof(V) >= kLineBytes ? 1 : 2;
+    FE_UNROLL
+    for (int i = 0; i < kEntriesAtOnce; i += kEvery) __builtin_prefetch(from + entries[i].offset[side]);
   }
 
   template <Access Left, Access Right>
@@ -71,28 +85,37 @@ struct StreamLoops {
     const int64_t* offsets[] = {plan.lane_offsets[kLeft].data(), plan.lane_offsets[kRight].data()};
     const int32_t* words[] = {plan.window_words[kLeft].data(), plan.window_words[kRight].data()};
     Real* sums = piece.sums;
-    for (auto *entry = plan.entries.data(), *end = entry + plan.entries.size(); entry < end; entry += kEntriesAtOnce) {
+    for (auto *entry = plan.entries.data(), *end = entry + plan.entries.size(); entry < end;
+         entry += kEntriesAtOnce) {
       Sum<V, kParts, Right == Access::Absent> sum[kEntriesAtOnce];
       FE_UNROLL
       for (int i = 0; i < kEntriesAtOnce; ++i) sum[i].start(repeat<V>(piece.zero));
       int64_t t = 0;
       do {
         const Item *left = piece.left + terms[t][kLeft], *right = piece.right + terms[t][kRight];
+        if (Left != Access::Broadcast && piece.ahead[kLeft])
+          prefetch<Left>(left + piece.ahead[kLeft], entry, kLeft);
+        if (Right < Access::Broadcast && piece.ahead[kRight])
+          prefetch<Right>(right + piece.ahead[kRight], entry, kRight);
         FE_UNROLL
         for (int i = 0; i < kEntriesAtOnce; ++i) {
           const int64_t at = entry[i].pattern, word = at * (sizeof(Item) / 4);
-          sum[i].add(fetch<Left>(left + entry[i].offset[kLeft], Left == Access::Scattered ? offsets[kLeft] + at : nullptr,
+          sum[i].add(fetch<Left>(left + entry[i].offset[kLeft],
+                                 Left == Access::Scattered ? offsets[kLeft] + at : nullptr,
                                  Left == Access::Window ? words[kLeft] + word : nullptr),
-                     fetch<Right>(right + entry[i].offset[kRight], Right == Access::Scattered ? offsets[kRight] + at : nullptr,
+                     fetch<Right>(right + entry[i].offset[kRight],
+                                  Right == Access::Scattered ? offsets[kRight] + at : nullptr,
                                   Right == Access::Window ? words[kRight] + word : nullptr));
         }
       } while (++t < piece.terms);
       if (piece.direct) {
         FE_UNROLL
-        for (int i = 0; i < kEntriesAtOnce; ++i) E::store(piece.direct + entry[i].offset[kResult], sum[i].finish(piece.conjugated));
+        for (int i = 0; i < kEntriesAtOnce; ++i)
+          E::store(piece.direct + entry[i].offset[kResult], sum[i].finish(piece.conjugated));
       } else {
         FE_UNROLL
-        for (int i = 0; i < kEntriesAtOnce; ++i, sums += kWidth<Real>) deposit(sums, sum[i].finish(piece.conjugated), piece.adds);
+        for (int i = 0; i < kEntriesAtOnce; ++i, sums += kWidth<Real>)
+          deposit(sums, sum[i].finish(piece.conjugated), piece.adds);
       }
     }
   }
@@ -111,7 +134,8 @@ struct StreamLoops {
     const auto fresh = position >= repeat<V>(Real(whole + kLanes - piece.run));
 
     Real* sums = piece.sums;
-    for (auto *entry = plan.entries.data(), *end = entry + plan.entries.size(); entry < end; entry += Entries) {
+    for (auto *entry = plan.entries.data(), *end = entry + plan.entries.size(); entry < end;
+         entry += Entries) {
       Sum<V, kParts, Unary> sum[Entries][kWays] = {};
       for (int64_t t = 0; t < piece.terms; ++t) {
         const Item *left[Entries], *right[Entries];
@@ -122,6 +146,15 @@ struct StreamLoops {
         }
         int64_t at = 0;
         for (; at + kWays * kLanes <= whole; at += kWays * kLanes) {
+          FE_UNROLL
+          for (int side = kLeft; side <= kRight; ++side) {
+            if (!piece.ahead[side]) continue;
+            FE_UNROLL
+            for (int n = 0; n < Entries * kWays; n += std::min(kWays, 2)) {
+              __builtin_prefetch((side == kLeft ? left : right)[n / kWays] + at + n % kWays * kLanes +
+                                 piece.ahead[side]);
+            }
+          }
           FE_UNROLL
           for (int n = 0; n < Entries * kWays; ++n) {
             const int i = n / kWays, way = n % kWays;
@@ -156,7 +189,8 @@ struct StreamLoops {
     const Piece piece = given;
     const auto* terms = piece.plan.terms.data();
     Real* sums = piece.sums;
-    for (auto *entry = piece.plan.entries.data(), *end = entry + piece.plan.entries.size(); entry < end; entry += Entries) {
+    for (auto *entry = piece.plan.entries.data(), *end = entry + piece.plan.entries.size(); entry < end;
+         entry += Entries) {
       Sum<One, kParts, Unary> sum[Entries][kWays];
       const Item *left[Entries], *right[Entries];
       FE_UNROLL
@@ -170,18 +204,22 @@ struct StreamLoops {
         for (int n = 0; n < Entries * kWays; ++n) {
           const int i = n / kWays, way = n % kWays;
           if (way > 0 && t + way >= piece.terms) break;
-          sum[i][way].add(E::load_one(left[i] + terms[t + way][kLeft]), E::load_one(right[i] + terms[t + way][kRight]));
+          sum[i][way].add(E::load_one(left[i] + terms[t + way][kLeft]),
+                          E::load_one(right[i] + terms[t + way][kRight]));
         }
       }
       FE_UNROLL
-      for (int i = 0; i < Entries; ++i, sums += kParts) deposit(sums, join<kWays>(sum[i], piece.conjugated), piece.adds);
+      for (int i = 0; i < Entries; ++i, sums += kParts)
+        deposit(sums, join<kWays>(sum[i], piece.conjugated), piece.adds);
     }
   }
 
   template <int Ways, class S>
   static FE_INLINE decltype(S::total) join(const S* ways, const std::array<bool, 2>& conjugated) {
-    if constexpr (Ways == 1) return ways->finish(conjugated);
-    else return join<Ways / 2>(ways, conjugated) + join<Ways / 2>(ways + Ways / 2, conjugated);
+    if constexpr (Ways == 1)
+      return ways->finish(conjugated);
+    else
+      return join<Ways / 2>(ways, conjugated) + join<Ways / 2>(ways + Ways / 2, conjugated);
   }
 
   // The planner puts the lesser access on the left, so only those pairs are compiled.

@@ -1,6 +1,8 @@
 // The GEMM register tile.
 #pragma once
 
+constexpr int kAheadRows = 8;
+
 template <class Real>
 struct Tile {
   const Real* left;
@@ -12,6 +14,7 @@ struct Tile {
   const int64_t* to_rows;  // offsets in elements
   int64_t to_columns[kGeometry.tile_vectors];
   bool adds;
+  const int64_t* next_rows;  // kAheadRows of the next strip, if this tile is to prefetch it
 };
 
 template <class Real, int Parts, int Rows, int Vectors>
@@ -24,24 +27,33 @@ void multiply_tile(const Tile<Real>& tile) {
     left[row] = tile.left + tile.left_rows[row] * Parts;
     FE_UNROLL
     for (int v = 0; v < Vectors; ++v) sum[row][v] = V{};
-    __builtin_prefetch(tile.to + (tile.to_rows[row] + tile.to_columns[Vectors - 1]) * Parts + kWidth<Real> - 1, 1);
+    __builtin_prefetch(
+        tile.to + (tile.to_rows[row] + tile.to_columns[Vectors - 1]) * Parts + kWidth<Real> - 1, 1);
   }
   const Real* panel = tile.panel;
   const int64_t *term = tile.left_terms, *end = term + tile.terms;
-  FE_PRAGMA(GCC unroll 2)
-  for (; term != end; ++term) {
+  const auto add_term = [&](int64_t at) __attribute__((always_inline)) {
     V right[Vectors];
     FE_UNROLL
     for (int v = 0; v < Vectors; ++v) right[v] = read<V>(panel + v * kWidth<Real>);
     panel += kGeometry.tile_vectors * kWidth<Real>;
-    const int64_t at = *term;
     FE_UNROLL
     for (int row = 0; row < Rows; ++row) {
       const V factor = repeat<V>(left[row][at]);
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v) sum[row][v] += factor * right[v];
     }
+  };
+  if (Rows == kGeometry.tile_rows && tile.next_rows) {
+    for (uint64_t turn = 0; term + 1 < end; term += 2, ++turn) {
+      __builtin_prefetch(tile.left + tile.next_rows[turn % kAheadRows] * Parts + term[0]);
+      add_term(term[0]), add_term(term[1]);
+    }
+  } else {
+    for (; term + 3 < end; term += 4)
+      add_term(term[0]), add_term(term[1]), add_term(term[2]), add_term(term[3]);
   }
+  for (; term != end; ++term) add_term(*term);
 
   Real* columns[Vectors];
   FE_UNROLL
@@ -49,7 +61,8 @@ void multiply_tile(const Tile<Real>& tile) {
   const int64_t* to_rows = tile.to_rows;
   if (tile.adds) {
     FE_UNROLL
-    for (int n = 0; n < Rows * Vectors; ++n) sum[n / Vectors][n % Vectors] += read<V>(columns[n % Vectors] + to_rows[n / Vectors] * Parts);
+    for (int n = 0; n < Rows * Vectors; ++n)
+      sum[n / Vectors][n % Vectors] += read<V>(columns[n % Vectors] + to_rows[n / Vectors] * Parts);
   }
   FE_UNROLL
   for (int row = 0; row < Rows; ++row) {
@@ -60,12 +73,14 @@ void multiply_tile(const Tile<Real>& tile) {
 }
 
 // A tile of every shape up to the full one, for the edges.
-template <class Real, int Parts, class Shapes = std::make_integer_sequence<int, kGeometry.tile_rows * kGeometry.tile_vectors>>
+template <class Real, int Parts,
+          class Shapes = std::make_integer_sequence<int, kGeometry.tile_rows * kGeometry.tile_vectors>>
 struct Tiles;
 template <class Real, int Parts, int... Shape>
 struct Tiles<Real, Parts, std::integer_sequence<int, Shape...>> {
   static constexpr int kVectors = kGeometry.tile_vectors;
-  static constexpr void (*kByShape[])(const Tile<Real>&) = {&multiply_tile<Real, Parts, Shape / kVectors + 1, Shape % kVectors + 1>...};
+  static constexpr void (*kByShape[])(const Tile<Real>&) = {
+      &multiply_tile<Real, Parts, Shape / kVectors + 1, Shape % kVectors + 1>...};
 
   static FE_INLINE void multiply(const Tile<Real>& tile, int64_t rows, int64_t vectors) {
     kByShape[(rows - 1) * kVectors + vectors - 1](tile);

@@ -33,7 +33,11 @@ def parse_shapes(words: list[str]) -> Shapes:
         if typed == ",":
             continue
         bracketed = typed[-1] in ")]" and len(typed) > 1
-        sizes = ",".join(typed.removeprefix("torch.Size").strip("()[]").replace(",", " ").split()) if bracketed else typed
+        sizes = (
+            ",".join(typed.removeprefix("torch.Size").strip("()[]").replace(",", " ").split())
+            if bracketed
+            else typed
+        )
         if not _SIZES.fullmatch(sizes):
             raise UsageError(f"{typed!r} is not a shape: write it like 16x4096x40, or '()' for a scalar")
         shapes.append(tuple(int(size) for size in sizes.split(",") if size))
@@ -85,5 +89,7 @@ def plot_file(name: str) -> Path:
 def add_common(parser: argparse.ArgumentParser, plot: str) -> None:
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help="one for each operand, such as 16x4096x40")
     parser.add_argument("--dtype", type=dtype, default=torch.float32, help="default: float32")
-    parser.add_argument("--device", type=device, default=torch.device("cpu"), help="cpu (default), cuda, mps or xpu")
+    parser.add_argument(
+        "--device", type=device, default=torch.device("cpu"), help="cpu (default), cuda, mps or xpu"
+    )
     parser.add_argument("--plot", type=plot_file, metavar="FILE", help=f"draw {plot} in a .png, .svg or .pdf")

@@ -33,7 +33,9 @@ _ROUNDS = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("equation", nargs="?", metavar="EQUATION", help="in quotes; leave it out for a built-in set")
+    parser.add_argument(
+        "equation", nargs="?", metavar="EQUATION", help="in quotes; leave it out for a built-in set"
+    )
     add_common(parser, "the speed-ups")
     json_help = "write the figures as JSON to FILE, or in place of the table if no FILE follows"
     parser.add_argument("--json", nargs="?", const="-", type=output_file, metavar="FILE", help=json_help)
@@ -56,10 +58,14 @@ def _relative_error(equation: str, operands: list[torch.Tensor]) -> tuple[float,
     if exact:
         return float(wrong := not torch.equal(result, expected.to(result.dtype))), not wrong
     error = float((result - expected).norm() / expected.norm().clamp_min(1e-30))
-    return error, error <= max(1e-3 if wide.itemsize > result.dtype.itemsize else 0, 4 * math.sqrt(torch.finfo(result.dtype).eps))
+    return error, error <= max(
+        1e-3 if wide.itemsize > result.dtype.itemsize else 0, 4 * math.sqrt(torch.finfo(result.dtype).eps)
+    )
 
 
-def _measure(equation: str, shapes: Shapes, names: list[str], arguments: argparse.Namespace, progress: Any) -> dict[str, Any]:
+def _measure(
+    equation: str, shapes: Shapes, names: list[str], arguments: argparse.Namespace, progress: Any
+) -> dict[str, Any]:
     operands = _operands(shapes, arguments.dtype, arguments.device)
     error, right = _relative_error(equation, operands)
     seconds, skipped = {}, {}
@@ -110,10 +116,18 @@ def run(arguments: argparse.Namespace) -> None:
 
         speedups = {
             format_equation(result["equation"], 40): {
-                name: seconds / result["seconds"]["fasteinsum"] for name, seconds in result["seconds"].items() if name != "fasteinsum"
+                name: seconds / result["seconds"]["fasteinsum"]
+                for name, seconds in result["seconds"].items()
+                if name != "fasteinsum"
             }
             for result in results
         }
-        draw_speedups(speedups, "Speed-up of fasteinsum over each peer ({dtype}, {device})".format(**setting), arguments.plot)
+        draw_speedups(
+            speedups,
+            "Speed-up of fasteinsum over each peer ({dtype}, {device})".format(**setting),
+            arguments.plot,
+        )
     if not all(result["right"] for result in results):
-        sys.exit("fasteinsum bench: a result differs from torch's by more than rounding, or overflows its dtype")
+        sys.exit(
+            "fasteinsum bench: a result differs from torch's by more than rounding, or overflows its dtype"
+        )

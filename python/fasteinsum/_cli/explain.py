@@ -11,7 +11,9 @@ from .arguments import add_common, dtype, read_contraction
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("equation", metavar="EQUATION", help='in quotes, such as "bid,bjd->bij"')
     add_common(parser, "the contraction tree")
-    parser.add_argument("--optimize", default="auto", help="an opt_einsum strategy, or False for left to right")
+    parser.add_argument(
+        "--optimize", default="auto", help="an opt_einsum strategy, or False for left to right"
+    )
     parser.add_argument("--out-dtype", type=dtype, help="a wider dtype for the result")
     parser.add_argument("--memory-limit", metavar="AMOUNT", help="such as 256MiB")
 

@@ -81,9 +81,15 @@ def draw_tree(plan: Plan, file: Path) -> None:
     figure = Figure(figsize=(min(3 + 1.2 * count, 30), min(1.8 + 0.9 * depth, 24)), layout="constrained")
     axes = figure.subplots()
     for node, pair in enumerate(pairs, count):
-        axes.plot(*zip(places[pair[0]], places[node], places[pair[1]], strict=True), color="gray", linewidth=1)
+        axes.plot(
+            *zip(places[pair[0]], places[node], places[pair[1]], strict=True), color="gray", linewidth=1
+        )
     for node, (x, y) in places.items() if count <= _MOST_LABELLED_OPERANDS else ():
-        box = {"boxstyle": "round", "facecolor": "#dbe9f6" if node < count else "#fdebd3", "edgecolor": "gray"}
+        box = {
+            "boxstyle": "round",
+            "facecolor": "#dbe9f6" if node < count else "#fdebd3",
+            "edgecolor": "gray",
+        }
         axes.text(x, y, texts[node], ha="center", va="center", bbox=box)
     axes.set(xlim=(-0.6, count - 0.4), ylim=(-depth - 0.5, 0.5), title=format_equation(plan.equation))
     axes.axis("off")

@@ -18,7 +18,9 @@ from .._profile import profile
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--profile] (SCRIPT | -m MODULE) [ARGS ...]"
-    parser.add_argument("--profile", action="store_true", help="at exit, print what each einsum cost to stderr")
+    parser.add_argument(
+        "--profile", action="store_true", help="at exit, print what each einsum cost to stderr"
+    )
     parser.add_argument("-m", dest="as_module", action="store_true", help="run a module, as python -m does")
 
 

@@ -1,0 +1,16 @@
+// Memory for large CPU tensors. Having the system fault in and zero fresh pages takes longer than most
+// steps do, so these blocks lie on huge pages, and a bounded amount of freed ones is used again.
+#pragma once
+
+#include <c10/core/Allocator.h>
+
+namespace fasteinsum {
+
+c10::Allocator* allocator_for(size_t bytes);
+
+void release_spare_pages();
+
+// While paused, this thread's blocks go back to the system when they are freed. Returns the old setting.
+bool pause_page_reuse(bool paused);
+
+}  // namespace fasteinsum
