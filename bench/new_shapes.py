@@ -46,9 +46,8 @@ def main() -> None:
     for count, (i, j, k) in enumerate(itertools.product(range(1, 101), repeat=3), 1):
         fasteinsum.einsum("ij,jk->ik", memory[: i * j].view(i, j), memory[: j * k].view(j, k))
         if count in (200_000, 1_000_000):
-            print(
-                f"Peak resident size after {count:,} shapes: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:,} (KiB on Linux)"
-            )
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            print(f"Peak resident size after {count:,} shapes: {peak:,} (KiB on Linux)")
 
 
 if __name__ == "__main__":

@@ -70,7 +70,8 @@ def main() -> None:
     cache = engine.machine()[3]
     cached, uncached = bandwidth(probes, cache // 4), bandwidth(probes, 2**30)
     print(
-        f"{THREADS} threads: {peak / 1e9:.0f} GFLOP/s in float32, {cached / 1e9:.0f} GB/s from L3, {uncached / 1e9:.0f} GB/s from memory"
+        f"{THREADS} threads: {peak / 1e9:.0f} GFLOP/s in float32, "
+        f"{cached / 1e9:.0f} GB/s from L3, {uncached / 1e9:.0f} GB/s from memory"
     )
 
     for suite, cases in {"squares": SQUARES, **{suite: load(suite) for suite in sys.argv[1:]}}.items():
@@ -92,10 +93,9 @@ def main() -> None:
                 best_seconds(call, torch.device("cpu"), 0.5 if cases is SQUARES else 0.02) for _ in range(3)
             )
             if not result._is_view():
+                bound = "compute" if computing > moving else "memory"
                 shares.append(max(computing, moving) / seconds)
-                print(
-                    f"  {case.name[:44]:44} {seconds * 1e6:11.1f} us {shares[-1]:5.0%} of {'compute' if computing > moving else 'memory'}"
-                )
+                print(f"  {case.name[:44]:44} {seconds * 1e6:11.1f} us {shares[-1]:5.0%} of {bound}")
         print(
             f"{suite}: {statistics.geometric_mean(shares):.0%} of the roofline (geometric mean)", flush=True
         )

@@ -28,7 +28,8 @@ def test_another_torch_warns_once_and_falls_back(tmp_path):
 import torch, fasteinsum
 x = torch.ones(2, 2)
 with fasteinsum.patch():
-    print(torch.einsum("ij,jk->", x, x).item(), fasteinsum.einsum("ij,jk,kl->", x, x, x, optimize=False).item())
+    print(torch.einsum("ij,jk->", x, x).item())
+print(fasteinsum.einsum("ij,jk,kl->", x, x, x, optimize=False).item())
 """
     done = python("-c", script, cwd=tmp_path)
     assert done.stdout.split() == ["8.0", "16.0"]

@@ -28,7 +28,7 @@ pytestmark = both_routes
 def test_threads_with_different_thread_local_state():
     eq = "bij,jk,kl->bli"
     jobs = []
-    for n in range(4):
+    for _ in range(4):
         cases = [[whole(2, i, 5, top=1), whole(5, 6, top=1), whole(6, 7, top=1)] for i in range(2, 42)]
         jobs.append([(ops, by_numpy(eq, *ops)) for ops in cases])
     start = threading.Barrier(4)

@@ -17,7 +17,7 @@ from ._torch_internals import original_einsum, size_hint
 _dispatch_eagerly = torch.compiler.disable(dispatch)
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def einsum_in_graph(*args: Any, optimize: Any = "auto", out_dtype: torch.dtype | None = None) -> torch.Tensor:
     """Dynamo records this as one call, and later stages trace it to standard ATen operators."""
     return dispatch(args, optimize, None, out_dtype)
@@ -128,7 +128,7 @@ def einsum_on_kernels(
 
 
 def backend(graph: torch.fx.GraphModule, example_inputs: list[Any], **options: Any) -> Any:
-    """torch.compile(model, backend="fasteinsum"): Inductor, with einsum's matrix products on our CPU kernels."""
+    """torch.compile(model, backend="fasteinsum"): Inductor, with einsum's products on our CPU kernels."""
     for module in graph.modules() if LOADED else ():
         if isinstance(module, torch.fx.GraphModule):
             for node in module.graph.nodes:

@@ -38,7 +38,9 @@ def dispatch(
     memory_limit: int | str | None = None,
 ) -> torch.Tensor:
     equation, operands = split_arguments(args)
-    has_options = not (isinstance(optimize, str) and optimize == "auto" and out_dtype is memory_limit is None)
+    has_options = not (
+        isinstance(optimize, str) and optimize == "auto" and out_dtype is None and memory_limit is None
+    )
     if not (isinstance(equation, str) and operands and all(isinstance(x, torch.Tensor) for x in operands)):
         if has_options or out is not None:
             raise TypeError("with options, einsum takes an equation string and tensors, and nothing else")

@@ -1,4 +1,4 @@
-"""Our options and paths on top of torch.einsum, one pair at a time, for tensors that the engine cannot read."""
+"""Our options and paths on top of torch.einsum, pair by pair, for tensors that the engine cannot read."""
 
 from __future__ import annotations
 
@@ -47,7 +47,8 @@ def run(
         n: operand if operand.dtype == dtype else operand.to(dtype) for n, operand in enumerate(operands)
     }
 
-    for step in pairs or [(0,)]:
+    steps: list[tuple[int, ...]] = [*pairs] or [(0,)]
+    for step in steps:
         labels = dict.fromkeys(label for n in step for label in terms[n])
         if len(labels) > 52:
             raise error(

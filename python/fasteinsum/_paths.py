@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import opt_einsum.paths
 import torch
@@ -18,7 +18,7 @@ from ._network import Network, Pairs
 
 # opt_einsum's format: positions in a list that loses each step's operands and gains its result at the end.
 Path = Sequence[Sequence[int]]
-Optimize = bool | str | Path | opt_einsum.paths.PathOptimizer
+Optimize: TypeAlias = bool | str | Path | opt_einsum.paths.PathOptimizer
 
 # Past these counts, a search takes hours.
 MAX_OPERANDS_OF = {"optimal": 10, "branch-all": 12, "branch-2": 20}
@@ -30,7 +30,7 @@ def to_pairs(path: Path, equation: str, shapes: Shapes) -> Pairs:
     pairs: Pairs = []
     for step in path:
         if not step or len(set(step)) < len(step) or not 0 <= min(step) <= max(step) < len(alive):
-            fault = f"path step {tuple(step)} must name different positions among the {len(alive)} operand(s) left."
+            fault = f"path step {tuple(step)} must name different positions below {len(alive)}."
             raise error(fault, equation, shapes)
         result, *others = reversed([alive.pop(position) for position in sorted(step, reverse=True)])
         for other in others:
@@ -55,7 +55,7 @@ def to_path(pairs: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], ...]:
 
 @functools.lru_cache(maxsize=256)
 def search_with(search: Callable[..., Path], equation: str, shapes: Shapes) -> tuple[tuple[int, ...], ...]:
-    """Poses the problem as opt_einsum.contract_path would, so that a strategy finds the path it finds for torch."""
+    """Poses the problem as opt_einsum.contract_path does, so a strategy finds the same path as for torch."""
     parsed, sizes = bind(equation, shapes)
     inputs = [frozenset(parsed.names[label] for label in term) for term in parsed.terms]
     size_of = {name: size or 1 for name, size in zip(parsed.names, sizes, strict=True)}

@@ -80,9 +80,7 @@ class Plan:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] > _FORMAT:
-            raise EinsumError(
-                f"this plan was saved in format {state['format']} by a newer fasteinsum; upgrade to read it"
-            )
+            raise EinsumError(f"this plan is in format {state['format']}, which needs a newer fasteinsum")
         self.equation, self.shapes, self.path = state["equation"], state["shapes"], state["path"]
         self.dtype = getattr(torch, state["dtype"])
         dtypes = [getattr(torch, name) for name in state["operand_dtypes"]]
@@ -98,7 +96,7 @@ class Plan:
 
         slicing = self._slicing()
         described = slicing.part if slicing else self._describe(self.path)
-        repeats = slicing.count if slicing else 1
+        repeats = slicing.slices if slicing else 1
         lines = [
             f"{format_equation(self.equation)} on {format_shapes(self.shapes)}, {_name(self.dtype)}, {self._device}"
         ]

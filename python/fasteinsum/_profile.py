@@ -61,7 +61,7 @@ class Profile:
 
         records = self.records
         if not records:
-            return "No einsum call reached fasteinsum. Calls to torch.einsum do so only under fasteinsum.patch()."
+            return "No call reached fasteinsum. Calls to torch.einsum do so only under fasteinsum.patch()."
         rows = [
             (
                 format_seconds(record.seconds),
@@ -76,13 +76,14 @@ class Profile:
         ]
         headers = ["time", "calls", "misses", "source", "equation", "shapes", "kernel"]
         table = tabulate(rows, headers, disable_numparse=True, colalign=["right"] * 3 + ["left"] * 4)
-        total = f"Total: {format_seconds(sum(r.seconds for r in records))} in {sum(r.count for r in records)} call(s)"
+        seconds, calls = sum(r.seconds for r in records), sum(r.count for r in records)
+        total = f"Total: {format_seconds(seconds)} in {calls} call(s)"
         hidden = len(records) - len(rows)
         return f"{table}\n{total}" + (f", with {hidden} cheaper rows not shown" if hidden else "")
 
 
 def profile() -> Profile:
-    """Use as `with fasteinsum.profile() as p:`, and then print(p). It sees the forward calls of every thread."""
+    """Use as `with fasteinsum.profile() as p:`, then print(p). It sees every thread's forward calls."""
     return Profile()
 
 

@@ -35,7 +35,7 @@ def greedy(network: Network, cost: Any = "memory-removed") -> Pairs:
     crowded = {label for label, count in network.holders().items() if count > 100}
     sizes = dict(enumerate(network.sizes))
     inputs: Any = network.inputs
-    found = paths.ssa_greedy_optimize(inputs, network.output | crowded, sizes, cost_fn=cost)  # type: ignore[arg-type]
+    found = paths.ssa_greedy_optimize(inputs, network.output | crowded, sizes, cost_fn=cost)
     return [(min(pair), max(pair)) for pair in found]
 
 
@@ -61,7 +61,7 @@ def exhaustive(network: Network) -> list[tuple[float, Pairs]]:
 
     size = [volume(labels) for labels in kept]
     best = [(0.0, 0)] * (everything + 1)  # price, and the part without the subset's first operand
-    options = []
+    options: list[tuple[float, int]] = []
     for subset in range(3, everything + 1):
         part = rest = subset & (subset - 1)
         if not rest:

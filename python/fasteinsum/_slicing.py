@@ -31,7 +31,7 @@ class Slicing(NamedTuple):
     peak_bytes: int
 
     @property
-    def count(self) -> int:
+    def slices(self) -> int:
         return math.prod(-(-self.sizes[label] // extent) for label, extent in self.extents.items())
 
     @property
@@ -93,7 +93,7 @@ def find_slicing(
     stepwise: bool,
     threads: int,  # only for the cache: scratch memory grows with them
 ) -> Slicing:
-    """The coarsest slicing that fits. The candidates do not depend on the limit, so a refusal can name the least."""
+    """The coarsest slicing that fits. No candidate depends on the limit, so a refusal can name the least."""
     shapes = tuple(layout.shape for layout in layouts)
     parsed, sizes = bind(equation, shapes)
     whole = describe(equation, layouts, optimize, out_dtype, device)
@@ -113,7 +113,7 @@ def find_slicing(
         dtype = sum_dtype(whole.dtype) if slicing.cuts_a_sum else out_dtype
         part = describe(equation, parts, slicing.path, dtype, device)
         network = Network.of(equation, tuple(layout.shape for layout in parts))
-        # A slice of the result waits apart unless our kernels can write it in place; a cut sum needs a total too.
+        # A slice of the result waits apart unless our kernels write it in place. A cut sum adds a total.
         waiting = 2 if slicing.cuts_a_sum else int(bool(extents) and not engine.runs_natively(device))
         peak = part.peak_bytes + waiting * network.elements(network.output) * part.dtype.itemsize
         return max(peak, _stepwise_peak(network, part)) if stepwise else peak, part
@@ -121,7 +121,7 @@ def find_slicing(
     least = math.inf
     for extents in _halvings(Network.of(equation, shapes), whole.pairs):
         slicing = unsliced._replace(extents=extents)
-        if slicing.count > MAX_SLICES:
+        if slicing.slices > MAX_SLICES:
             break
         peak, part = measure(slicing, extents)
         # The last slices are shorter, and may be planned differently.
@@ -130,7 +130,7 @@ def find_slicing(
         if peak <= limit:
             return slicing._replace(part=part, peak_bytes=peak)
         least = min(least, peak)
-    fault = f"memory_limit={limit} bytes cannot be met: the least that would do is {least} bytes ({format_bytes(least)})."
+    fault = f"memory_limit cannot be met: the least that would do is {least} bytes ({format_bytes(least)})."
     raise error(fault, equation, shapes)
 
 

@@ -22,7 +22,7 @@ def opt_einsum_flag_scopes() -> tuple[dict[str, Any], ...]:
 
 
 def script_as_einsum(function: Callable[..., Any]) -> None:
-    torch.jit._builtins._register_builtin(function, "aten::einsum")  # type: ignore[no-untyped-call]
+    torch.jit._builtins._register_builtin(function, "aten::einsum")
 
 
 def hide_from_dynamo(code: types.CodeType) -> None:
@@ -73,4 +73,4 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> 
     dynamic = None
     return torch._TorchCompileInductorWrapper(options.get("mode"), options.get("options"), dynamic)(
         graph, inputs
-    )  # type: ignore[no-untyped-call]
+    )

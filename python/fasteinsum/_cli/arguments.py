@@ -26,7 +26,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse_shapes(words: list[str]) -> Shapes:
-    """Each of 16x40, 16,40, (16, 40) and [16, 40] is a shape, even if the shell has split it at its spaces."""
+    """16x40, 16,40, (16, 40) and [16, 40] are shapes, even if the shell has split them at spaces."""
     text = re.sub(r"\s*[xX*\N{MULTIPLICATION SIGN}]\s*", ",", " ".join(words))
     shapes = []
     for typed in _BRACKETED_OR_WORD.findall(re.sub(r"(?<=[0-9])\s*,\s*(?=[0-9])", ",", text)):

@@ -93,7 +93,7 @@ def _table(results: list[dict[str, Any]], names: list[str]) -> str:
         rows.append([*case, "ok" if result["right"] else "WRONG", format_seconds(ours), *ratios])
     alignment = ["left"] * 3 + ["right"] * len(names)
     table = tabulate(rows, ["equation", "shapes", "check", *names], disable_numparse=True, colalign=alignment)
-    return f"{table}\nA ratio is the peer's time over ours, so above 1 we are faster. '-': the peer cannot run it."
+    return f"{table}\nRatios are the peer's time over ours: above 1, we are faster. '-': it cannot run this."
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,0 +1,19 @@
+"""Draws the README's chart from the first table of docs/performance.md, so that each figure stands once."""
+
+from pathlib import Path
+
+from fasteinsum._cli.plots import draw_speedups
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+text = (DOCS / "performance.md").read_text(encoding="utf-8")
+header, _, *rows = [
+    [cell.strip(" `*\N{MULTIPLICATION SIGN}") for cell in line.split("|")]
+    for line in text[text.index("| Suite") :].partition("\n\n")[0].splitlines()
+]
+columns = {
+    "over torch.einsum": header.index("torch"),
+    "over the fastest peer of each case": header.index("best"),
+}
+speedups = {row[1]: {name: float(row[column]) for name, column in columns.items()} for row in rows}
+draw_speedups(speedups, "Speed-up by suite (geometric mean)", DOCS / "speedups.svg")
