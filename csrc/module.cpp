@@ -83,7 +83,7 @@ py::tuple shapes_of(const Operands& operands) {
 }
 
 std::shared_ptr<const Plan> make_plan(py::handle equation, const Operands& operands, py::handle optimize,
-                                      const Request& request, std::vector<PlanRow>* rows = nullptr) {
+                                      Request request, std::vector<PlanRow>* rows = nullptr) {
   Key key;
   key.add_text(text_of(equation.ptr()));
   for (const Operand& operand : operands) key.add(operand.sizes.size());
@@ -101,9 +101,10 @@ std::shared_ptr<const Plan> make_plan(py::handle equation, const Operands& opera
     return std::make_shared<Plan>(std::move(expression), operands, sizes, Path(operands.size() - 1, {0, 1}),
                                   request, rows);
   }
-  const auto paths =
+  const auto [paths, contiguous] =
       planner.propose_paths(equation, shapes_of(operands), optimize, runs_natively(request.device))
-          .cast<std::vector<Path>>();
+          .cast<std::pair<std::vector<Path>, bool>>();
+  if (contiguous) request.layout = Request::Layout::Exact;
   std::shared_ptr<const Plan> best;
   for (const Path& path : paths) {
     std::vector<PlanRow> own_rows;

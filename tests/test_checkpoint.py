@@ -61,5 +61,8 @@ def test_checkpoint_when_one_pass_is_under_a_mode(under_mode, mode, patched):
         with mode() if under_mode == "backward" else contextlib.nullcontext():
             return grads(out, ops)
 
-    with fasteinsum.patch() if patched else contextlib.nullcontext():
-        agree(lambda fn: scenario(torch.einsum if patched and fn is einsum else fn))
+    def through_the_patch(fn):
+        with fasteinsum.patch() if fn is einsum else contextlib.nullcontext():
+            return scenario(torch.einsum)
+
+    agree(through_the_patch if patched else scenario)

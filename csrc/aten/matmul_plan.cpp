@@ -119,16 +119,17 @@ class Search {
                                  int sum) const {
     Candidate candidate = {copied, -1, rows, columns, sum, 0, 0, false};
     const Dim m = runs[rows].dim, n = runs[columns].dim, k = runs[sum].dim;
-    if ((!copied[kLeft] && !suits_blas(m, k, kLeft)) || (!copied[kRight] && !suits_blas(k, n, kRight)) ||
-        (!copied[kResult] && !suits_blas(m, n, kResult))) {
-      return std::nullopt;
-    }
     for (int i = 0; i < int(runs.all.size()); ++i) {
       if (candidate.loops_over(i) && runs[i].dim.is_kept() &&
           runs[i].dim.size > runs[candidate.batch].dim.size)
         candidate.batch = i;
     }
     const Dim batch = runs[candidate.batch].dim;
+    const bool any_strides = batch.size > 1 && m.size * n.size * k.size < device_.any_strides_below;
+    const auto fits = [&](const Dim& outer, const Dim& inner, Side side) {
+      return any_strides || copied[side] || suits_blas(outer, inner, side);
+    };
+    if (!fits(m, k, kLeft) || !fits(k, n, kRight) || !fits(m, n, kResult)) return std::nullopt;
     int64_t calls = 1;
     bool accumulates = false;
     for (int i = 0; i < int(runs.all.size()); ++i) {
@@ -152,8 +153,8 @@ class Search {
     };
     const double per_matrix = device_.matrix + elements * bytes_of(operand_type_) * kMatrixByte +
                               padded(m) * padded(n) * k.size * device_.multiply_add;
-    candidate.cost = calls * (device_.launch * (gaps && device_.strided_batch_is_a_loop ? batch.size : 1) +
-                              batch.size * per_matrix);
+    const bool one_by_one = gaps && device_.strided_batch_is_a_loop && !any_strides;
+    candidate.cost = calls * (device_.launch * (one_by_one ? batch.size : 1) + batch.size * per_matrix);
     for (Side side : kSides) {
       if (!copied[side]) continue;
       const auto starts_contiguous = [&](const Dim& dim) { return dim.stride[side] == 1; };

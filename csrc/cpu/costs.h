@@ -21,6 +21,7 @@ constexpr double kScalarOutput = 3;
 constexpr double kDotRun = 1.5;
 constexpr double kDotOutput = 5;
 constexpr double kLaneOutput = 2.5;
+constexpr double kAbreastShare = 0.8;  // of the lanes kernel's cycles, when its vectors are adjacent
 constexpr double kPiece = 25;
 
 // GEMM.

@@ -14,6 +14,7 @@ constexpr int64_t kTermsPerRegister = 32;
 constexpr int64_t kFarStreams = 8;
 constexpr int64_t kPrefetchedVectors = 256;  // in one piece: two of them stay in L1
 constexpr int64_t kLaneEntries = 128, kElementEntries = 64, kLeastBlocks = 8;
+constexpr double kMostOverlap = 1.2;  // of the work, once a row's last vectors have moved back
 
 Side larger_operand(const Step& step) {
   return !step.unary && footprint(step.dims, kRight) > footprint(step.dims, kLeft) ? kRight : kLeft;
@@ -42,6 +43,14 @@ Access access_of(const Step& step, const Geometry& geometry, const Dims& kept, S
   const int64_t reach = span_of(group.first(whole), side) + steps * kept[whole].stride[side];
   const bool fits = side != kResult && reach <= lanes && span_of(step.dims, side) > 4 * lanes;
   return fits && geometry.has_window(step.element[kLeft]) ? Access::Window : Access::Scattered;
+}
+
+// Whether the innermost dimension is best taken kEntriesAtOnce adjacent vectors at a time.
+bool runs_abreast(const std::array<Access, 3>& access, const Dim& inner, int64_t lanes) {
+  const int64_t stretch = kEntriesAtOnce * lanes;
+  const auto is_simple = [](Access how) { return how != Access::Window && how != Access::Scattered; };
+  return inner.size >= stretch && round_up(inner.size, stretch) <= kMostOverlap * round_up(inner.size, lanes) &&
+         std::ranges::all_of(access, is_simple) && std::min(access[kLeft], access[kRight]) == Access::Contiguous;
 }
 
 Dims ordered_kept(const Step& step, Side lead) {
@@ -104,11 +113,12 @@ void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, i
   if (loops.empty()) loops.push_back({1, 1, 1, {}});
   Loop& across = loops[0];
   // A multiple of this extent is a whole number of vectors.
-  const int64_t exact = lanes / std::gcd(lanes, period);
+  const int64_t stretch = plan.abreast ? kEntriesAtOnce * lanes : lanes;
+  const int64_t exact = stretch / std::gcd(stretch, period);
   across.extent = std::min(across.size, exact);
 
   const auto entry_count = [&] {
-    int64_t count = ceil_div(period * across.extent, lanes);
+    int64_t count = round_up(period * across.extent, stretch) / lanes;
     for (size_t i = 1; i < loops.size(); ++i) count *= loops[i].extent;
     return count;
   };
@@ -133,8 +143,8 @@ void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, i
   std::vector<StreamPlan::Entry>& entries = plan.entries;
   entries.reserve(round_up(entry_count(), kEntriesAtOnce));
   const int64_t positions = period * across.extent;
-  for (int64_t position = 0; position < positions; position += lanes) {
-    const int64_t start = std::min(position, positions - lanes);
+  for (int64_t position = 0, end = round_up(positions, stretch); position < end; position += lanes) {
+    const int64_t start = position < end - stretch ? position : position - (end - positions);
     const int64_t index = period == 1 ? start : start / period, phase = start - index * period;
     StreamPlan::Entry entry = {{}, phase * lanes};
     for (Side side : kSides) {
@@ -230,8 +240,10 @@ std::optional<StreamChoice> price_stream(const Step& step, const Machine& machin
 
   if (outputs < lanes) return std::nullopt;
   const Dims kept = ordered_kept(step, lead);
+  std::array<Access, 3> access;
+  for (Side side : kSides) access[side] = access_of(step, machine.geometry(), kept, side);
   const auto cycles_to = [&](Side side) {
-    switch (access_of(step, machine.geometry(), kept, side)) {
+    switch (access[side]) {
       case Access::Absent: return 0.0;
       case Access::Window: return cost::kWindow;
       case Access::Scattered: return lanes * (side == kResult ? cost::kScatter : cost::kGather);
@@ -242,9 +254,9 @@ std::optional<StreamChoice> price_stream(const Step& step, const Machine& machin
   const int64_t positions = period * kept[whole].size;
   const double vectors = round_up(outputs / positions * ceil_div(positions, lanes), kEntriesAtOnce);
   const double term = cost::vector_term(type, cycles_to(kLeft) + cycles_to(kRight));
-  return StreamChoice{
-      form, lead,
-      vectors * (terms * term + pieces * cost::kLaneOutput + cycles_to(kResult)) + pieces * cost::kPiece};
+  const double share = runs_abreast(access, kept[0], lanes) ? cost::kAbreastShare : 1;
+  const double vector = share * (terms * term + pieces * cost::kLaneOutput) + cycles_to(kResult);
+  return StreamChoice{form, lead, vectors * vector + pieces * cost::kPiece};
 }
 
 StreamPlan plan_stream(Step& step, const Machine& machine, const StreamChoice& choice, bool& swapped) {
@@ -260,6 +272,7 @@ StreamPlan plan_stream(Step& step, const Machine& machine, const StreamChoice& c
       std::swap(plan.access[kLeft], plan.access[kRight]);
       for (Dim& dim : kept) std::swap(dim.stride[kLeft], dim.stride[kRight]);
     }
+    plan.abreast = runs_abreast(plan.access, kept[0], lanes);
   }
   const Dims sums = ordered_sums(step, choice.form);
   const Locality locality(step, machine);

@@ -58,6 +58,7 @@ struct StreamPlan {
     int64_t pattern;  // where its lanes' offsets start in `lane_offsets`
   };
   std::vector<Entry> entries;
+  bool abreast;  // Lanes: each kEntriesAtOnce entries are adjacent vectors, so the first locates them all
   std::array<std::vector<int64_t>, 3> lane_offsets;
   std::array<std::vector<int32_t>, 2> window_words;  // the same offsets in 32-bit words
   std::array<int64_t, 2> last_window;                // from past here, a window would leave the operand

@@ -69,9 +69,7 @@ Plan::Plan(std::shared_ptr<const Expression> shared, std::span<const Operand> op
   check_result_size(sizes_);
   if (!request.strides.empty()) {
     strides_ = request.strides.vec();
-  } else if (request.layout != Request::Layout::Usual ||
-             (operands.size() > 2 && runs_natively(request.device))) {
-    // Our path may differ from torch's, and the kernels write any layout.
+  } else if (request.layout != Request::Layout::Usual) {
     strides_ = contiguous_strides(sizes_);
   } else {
     strides_ = torch_strides(expression, operands, sizes, path_);

@@ -13,9 +13,9 @@ namespace fasteinsum {
 
 struct Request {
   enum class Layout : uint8_t {
-    Usual,      // torch's for one or two operands; for more, contiguous whenever torch's is
-    Exact,      // `strides`
-    Preferred,  // `strides`, or contiguous if there are none, unless another layout is much cheaper
+    Usual,      // what torch gives on the same path
+    Exact,      // `strides`, or contiguous if there are none
+    Preferred,  // the same, unless another layout is much cheaper
   };
   c10::DeviceType device;
   std::optional<Element> type = std::nullopt;  // at least as wide as the operands' common type

@@ -33,7 +33,7 @@ def run(
     """The path comes from the sizes' likely values, so symbolic sizes stay symbolic."""
     shapes = tuple(tuple(map(size_hint, operand.shape)) for operand in operands)
     parsed = parse(equation, shapes)
-    pairs = _paths.propose(equation, shapes, _paths.follow_torch_flags(optimize), native=False)[0]
+    (pairs,), contiguous = _paths.propose(equation, shapes, _paths.follow_torch_flags(optimize), native=False)
     terms = list(parsed.terms)
     holders = Counter(label for term in terms for label in set(term))
 
@@ -62,5 +62,5 @@ def run(
             spell([terms[n] for n in step], output), *[tensors.pop(n) for n in step]
         )
         terms.append(output)
-    result = tensors[len(terms) - 1]
+    result = tensors[len(terms) - 1].contiguous() if contiguous else tensors[len(terms) - 1]
     return result if out_dtype in (None, result.dtype) else result.to(out_dtype)

@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import opt_einsum.paths
 import torch
@@ -23,6 +23,15 @@ Optimize: TypeAlias = bool | str | Path | opt_einsum.paths.PathOptimizer
 # Past these counts, a search takes hours.
 MAX_OPERANDS_OF = {"optimal": 10, "branch-all": 12, "branch-2": 20}
 _MOST_OPERANDS_UNPRICED = 14
+# Away from our kernels the path is torch's, unless it is priced this high and ours this many times lower.
+_LEAST_PRICE_TO_IMPROVE = 1e6
+_LEAST_IMPROVEMENT = 2
+
+
+class Proposal(NamedTuple):
+    paths: list[Pairs]  # of which the engine keeps the cheapest
+    # On a path of our own nothing tells torch's layout, and a contiguous result is safe for any caller.
+    contiguous: bool
 
 
 def to_pairs(path: Path, equation: str, shapes: Shapes) -> Pairs:
@@ -59,7 +68,7 @@ def search_with(search: Callable[..., Path], equation: str, shapes: Shapes) -> t
     parsed, sizes = bind(equation, shapes)
     inputs = [frozenset(parsed.names[label] for label in term) for term in parsed.terms]
     size_of = {name: size or 1 for name, size in zip(parsed.names, sizes, strict=True)}
-    return tuple(map(tuple, search(inputs, frozenset(parsed.names[: parsed.rank]), size_of, None)))
+    return tuple(map(tuple, search(inputs, frozenset(parsed.names[: parsed.rank]), size_of)))
 
 
 def normalize(optimize: Any, equation: str, shapes: Shapes) -> bool | str | Path:
@@ -83,7 +92,20 @@ def follow_torch_flags(optimize: bool | str | Path) -> bool | str | Path:
     return (flags.enabled and flags.strategy) if optimize == "auto" else optimize
 
 
-def _by_strategy(name: str, equation: str, shapes: Shapes, native: bool) -> list[Pairs]:
+def _automatic(equation: str, shapes: Shapes, native: bool) -> Proposal:
+    network = Network.of(equation, shapes)
+    if native:
+        return Proposal(_search.shortlist(network), contiguous=True)
+    torchs = _by_strategy("auto", equation, shapes)
+    price = network.summed_alone().price
+    if price(torchs) >= _LEAST_PRICE_TO_IMPROVE:
+        ours = _search.shortlist(network)[0]
+        if _LEAST_IMPROVEMENT * price(ours) < price(torchs):
+            return Proposal([ours], contiguous=True)
+    return Proposal([torchs], contiguous=False)
+
+
+def _by_strategy(name: str, equation: str, shapes: Shapes) -> Pairs:
     try:
         search = opt_einsum.paths.get_path_fn(name)
     except KeyError:
@@ -94,26 +116,30 @@ def _by_strategy(name: str, equation: str, shapes: Shapes, native: bool) -> list
         fault = f"optimize={name!r} takes at most {MAX_OPERANDS_OF[name]} operands; use 'auto' or 'greedy'."
         raise error(fault, equation, shapes)
     if len(shapes) <= 2:
-        return [_search.left_to_right(len(shapes))]
-    # Away from our kernels, the path is torch's: its layouts and copies are then the ones to improve on.
-    if name == "auto" and native:
-        return _search.shortlist(Network.of(equation, shapes))
+        return _search.left_to_right(len(shapes))
     if name in ("auto", "greedy") and len(shapes) > _MOST_OPERANDS_UNPRICED:
-        return [_search.greedy(Network.of(equation, shapes))]
-    return [to_pairs(search_with.__wrapped__(search, equation, shapes), equation, shapes)]
+        return _search.greedy(Network.of(equation, shapes))
+    return to_pairs(search_with.__wrapped__(search, equation, shapes), equation, shapes)
 
 
-def propose(equation: str, shapes: Shapes, optimize: bool | str | Path, native: bool) -> list[Pairs]:
-    """One path, or for our own kernels a few, of which the engine keeps the cheapest."""
+def _as_told(equation: str, shapes: Shapes, optimize: bool | str | Path) -> Pairs:
     if isinstance(optimize, str):
-        paths = _by_strategy(optimize, equation, shapes, native)
-    elif isinstance(optimize, bool):
-        paths = [_search.left_to_right(len(shapes))]
+        return _by_strategy(optimize, equation, shapes)
+    if isinstance(optimize, bool):
+        return _search.left_to_right(len(shapes))
+    return to_pairs(optimize, equation, shapes)
+
+
+def propose(equation: str, shapes: Shapes, optimize: bool | str | Path, native: bool) -> Proposal:
+    """One path, or for our own kernels a few."""
+    many = len(shapes) > 2
+    if many and optimize == "auto":
+        proposal = _automatic(equation, shapes, native)
     else:
-        paths = [to_pairs(optimize, equation, shapes)]
+        proposal = Proposal([_as_told(equation, shapes, optimize)], contiguous=many and native)
     if (
         len(shapes) > _MOST_OPERANDS_UNPRICED
-        and Network.of(equation, shapes).summed_alone().price(paths[0]) == math.inf
+        and Network.of(equation, shapes).summed_alone().price(proposal.paths[0]) == math.inf
     ):
         raise error("on this path one step would take more than 2^58 multiplications.", equation, shapes)
-    return paths
+    return proposal

@@ -97,9 +97,8 @@ class Plan:
         slicing = self._slicing()
         described = slicing.part if slicing else self._describe(self.path)
         repeats = slicing.slices if slicing else 1
-        lines = [
-            f"{format_equation(self.equation)} on {format_shapes(self.shapes)}, {_name(self.dtype)}, {self._device}"
-        ]
+        problem = f"{format_equation(self.equation)} on {format_shapes(self.shapes)}"
+        lines = [f"{problem}, {_name(self.dtype)}, {self._device}"]
         if slicing and repeats > 1:
             letters = label_letters(parse(self.equation, self.shapes).names)
             cuts = ", ".join(f"{letters[label]} by {extent}" for label, extent in slicing.extents.items())

@@ -120,6 +120,46 @@ struct StreamLoops {
     }
   }
 
+  // The same for a contiguous left operand and adjacent vectors, which share their addresses and a broadcast.
+  template <Access Right>
+  static void abreast(const Piece& given) {
+    const Piece piece = given;
+    const auto* terms = piece.plan.terms.data();
+    Real* sums = piece.sums;
+    for (auto *entry = piece.plan.entries.data(), *end = entry + piece.plan.entries.size(); entry < end;
+         entry += kEntriesAtOnce) {
+      Sum<V, kParts, Right == Access::Absent> sum[kEntriesAtOnce];
+      FE_UNROLL
+      for (int i = 0; i < kEntriesAtOnce; ++i) sum[i].start(repeat<V>(piece.zero));
+      const Item *lefts = piece.left + entry->offset[kLeft], *rights = piece.right + entry->offset[kRight];
+      int64_t t = 0;
+      do {
+        const Item *left = lefts + terms[t][kLeft], *right = rights + terms[t][kRight];
+        if (piece.ahead[kLeft]) prefetch_abreast(left + piece.ahead[kLeft]);
+        if (Right == Access::Contiguous && piece.ahead[kRight]) prefetch_abreast(right + piece.ahead[kRight]);
+        FE_UNROLL
+        for (int i = 0; i < kEntriesAtOnce; ++i) {
+          sum[i].add(E::load(left + i * kLanes),
+                     fetch<Right>(right + (Right == Access::Contiguous ? i * kLanes : 0), nullptr, nullptr));
+        }
+      } while (++t < piece.terms);
+      if (piece.direct) {
+        Item* result = piece.direct + entry->offset[kResult];
+        FE_UNROLL
+        for (int i = 0; i < kEntriesAtOnce; ++i) E::store(result + i * kLanes, sum[i].finish(piece.conjugated));
+      } else {
+        FE_UNROLL
+        for (int i = 0; i < kEntriesAtOnce; ++i, sums += kWidth<Real>)
+          deposit(sums, sum[i].finish(piece.conjugated), piece.adds);
+      }
+    }
+  }
+
+  static FE_INLINE void prefetch_abreast(const Item* from) {
+    FE_UNROLL
+    for (size_t at = 0; at < kEntriesAtOnce * kLanes; at += kLineBytes / sizeof(Item)) __builtin_prefetch(from + at);
+  }
+
   // Entries outputs at a time, each in several independent sums.
   template <bool Unary, int Entries>
   static void dot(const Piece& given) {
@@ -235,6 +275,11 @@ struct StreamLoops {
       }
       return lanes_for<Pair + 1>(left, right);
     }
+  }
+
+  static Function abreast_for(Access right) {
+    if (right == Access::Contiguous) return &abreast<Access::Contiguous>;
+    return right == Access::Broadcast ? &abreast<Access::Broadcast> : &abreast<Access::Absent>;
   }
 
   template <bool Unary>
