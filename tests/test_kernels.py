@@ -94,9 +94,7 @@ def test_native_results_do_not_depend_on_the_split(count, threads):
 
 def test_native_scratch_does_not_grow_with_the_operands():
     for eq in ["bji,bkj->bik", "ijb,kjb->bik"]:
-        small, large = (
-            steps_of(eq, *[meta(n, n, n, dtype=bf16)] * 2)[0].scratch_bytes for n in (2048, 16384)
-        )
+        small, large = (steps_of(eq, *[meta(n, n, n, dtype=f16)] * 2)[0].scratch_bytes for n in (2048, 16384))
         assert large <= 1.2 * small < 32 * 2**20 * torch.get_num_threads()
 
 

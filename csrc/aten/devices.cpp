@@ -7,8 +7,12 @@ namespace {
 
 // Measured on AMD Zen 3 with MKL. Its bmm has a plain kernel for tiny matrices, and
 // otherwise loops over addmm unless the result is contiguous (LinearAlgebra.cpp).
-constexpr DeviceTraits kCpu = {
-    .launch = 16e3, .matrix = 300, .multiply_add = 0.06, .tile = 4, .strided_batch_is_a_loop = true, .any_strides_below = 400};
+constexpr DeviceTraits kCpu = {.launch = 16e3,
+                               .matrix = 300,
+                               .multiply_add = 0.06,
+                               .tile = 4,
+                               .strided_batch_is_a_loop = true,
+                               .any_strides_below = 400};
 
 // Estimates, not measurements: 5 us a launch, copies at 500 GB/s, and 25 TFLOP/s.
 constexpr DeviceTraits kGpu = {.launch = 2.5e6, .matrix = 500, .multiply_add = 0.04, .tile = 32};

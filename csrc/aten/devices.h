@@ -14,7 +14,7 @@ struct DeviceTraits {
   double multiply_add;                   // in float32
   int64_t tile;                          // a matrix's sides are rounded up to this
   bool strided_batch_is_a_loop = false;  // bmm into a result with gaps launches once for each matrix
-  int64_t any_strides_below = 0;  // bmm copies no matrix that takes fewer products than this
+  int64_t any_strides_below = 0;         // bmm copies no matrix that takes fewer products than this
 
   // Faults.
   bool drops_conjugation = false;

@@ -12,9 +12,15 @@ namespace {
 constexpr int64_t kLongestSum = 512;   // real terms in one register; more would round worse than BLAS
 constexpr int64_t kLinesInPlace = 32;  // of a strip that can share one cache set's neighbourhood
 constexpr int64_t kRowsInPlace = 768;  // offsets listed at a time
+constexpr int64_t kWayBytes = 4096, kWaysInPlace = 4;  // of L1
 constexpr int64_t kMostColumns = 8192;
 constexpr int64_t kStageBytes = 2 << 20;
 constexpr int64_t kTasksPerThread = 4;
+// Fetching a block ahead pays if its elements are used too few times to hide their packing.
+constexpr int64_t kMostReuseAhead = 256, kLeastBytesAhead = 8 << 10;
+constexpr int64_t kUncachedL2s = 8;  // an operand of more than this many L2 caches is worth fetching ahead
+constexpr int64_t kLeastPairedSide = 16;  // a thinner product does not repay the pairing
+constexpr int64_t kDwarfing = 16;     // a tensor this many times smaller than another has no say in an order
 constexpr double kUncachedJump = 50;  // against a jump within the cache
 
 struct Roles {
@@ -30,7 +36,15 @@ Roles order_roles(const Step& step, const Machine& machine, Side lead) {
                            ? smaller
                            : larger);
 
-  interleave(roles.columns, lead, lead == kResult ? kRight : kResult, 2 * line);
+  const auto dwarfs = [&](Side large, Side small) {
+    return step.bytes(large) > kDwarfing * step.bytes(small);
+  };
+  const Side follower = lead == kResult ? kRight : kResult;
+  if (dwarfs(lead, follower)) {
+    sort_by(roles.columns, lead);
+  } else {
+    interleave(roles.columns, lead, follower, 2 * line);
+  }
   // Rows follow the tensor in which any other order would cost more jumps. Both count only while a row is
   // under a line.
   const auto jumps = [&](Side side) {
@@ -42,10 +56,9 @@ Roles order_roles(const Step& step, const Machine& machine, Side lead) {
   sort_by(roles.rows, first);
   if (least_stride(roles.rows, second) < line && step.exceeds(second, machine.caches.l2 / 2))
     interleave(roles.rows, first, second, 2 * line);
-  const bool by_smaller = least_stride(roles.sums, larger) >= line &&
-                          least_stride(roles.sums, smaller) < line &&
-                          16 * step.bytes(smaller) > step.bytes(larger);
-  if (16 * step.bytes(smaller) < step.bytes(larger)) {
+  const bool by_smaller =
+      least_stride(roles.sums, larger) >= line && least_stride(roles.sums, smaller) < line;
+  if (dwarfs(larger, smaller)) {
     sort_by(roles.sums, larger);
   } else {
     interleave(roles.sums, by_smaller ? smaller : larger, by_smaller ? larger : smaller, line);
@@ -65,6 +78,18 @@ double lines_touched(const Dims& dims, Side side, int64_t count, int64_t line) {
   return lines;
 }
 
+// How many lines of the left operand, among those of the first `count` indices, compete for one set of L1.
+int64_t lines_in_one_set(const Dims& dims, int64_t count, int64_t element_bytes) {
+  int64_t lines = 1;
+  for (const Dim& dim : dims) {
+    if (count <= 1) break;
+    const int64_t sets = kWayBytes / std::gcd(kWayBytes, dim.stride[kLeft] * element_bytes);
+    lines *= ceil_div(std::min(count, dim.size), sets);
+    count = ceil_div(count, dim.size);
+  }
+  return lines;
+}
+
 GemmBlocks choose_blocks(const Step& step, const Machine& machine, const Roles& roles) {
   const Element type = step.element[kLeft], wide = accumulator_of(type);
   const Geometry& geometry = machine.geometry();
@@ -73,6 +98,7 @@ GemmBlocks choose_blocks(const Step& step, const Machine& machine, const Roles& 
                 tile_columns = geometry.tile_vectors * lanes;
   GemmBlocks b = {};
   b.m = volume(roles.rows), b.n = volume(roles.columns), b.k = volume(roles.sums);
+  b.paired = machine.pairs_bfloat16 && type == Element::BF16 && std::min({b.m, b.n, b.k}) >= kLeastPairedSide;
 
   b.group = 1;
   for (Side side : {kLeft, kRight}) {
@@ -93,7 +119,9 @@ GemmBlocks choose_blocks(const Step& step, const Machine& machine, const Roles& 
   b.block_sum = even_piece(b.k, longest, 16);
   const bool scattered =
       lines_touched(roles.sums, kLeft, b.block_sum, line) > std::max(kLinesInPlace, 4 * b.block_sum / line);
-  b.pack_left = wide != type || b.grouped[kLeft] || (scattered && step.bytes(kLeft) > machine.caches.l1);
+  const bool crowded = b.n > tile_columns && lines_in_one_set(roles.sums, b.block_sum, bytes) > kWaysInPlace;
+  b.pack_left =
+      wide != type || b.grouped[kLeft] || ((scattered || crowded) && step.bytes(kLeft) > machine.caches.l1);
   // Reading across the rows of a thin product is bound by memory, which wants long stretches.
   if (b.pack_left && scattered && !b.grouped[kLeft] && b.n <= 4 * tile_columns)
     b.block_sum = even_piece(b.k, 64, 16);
@@ -149,6 +177,19 @@ double pack_cycles(const Dims& along, const Dims& across, Side side, int64_t lan
   return turned_run >= lanes ? cost::kTranspose * round_up(turned_run, lanes) / turned_run : gather;
 }
 
+void plan_lookahead(GemmPlan& plan, const Step& step, const Machine& machine) {
+  const bool by_left = plan.pack_left && step.bytes(kLeft) > step.bytes(kRight);
+  const Side side = plan.lookahead = by_left ? kLeft : kRight;
+  const int64_t item = bytes_of(step.element[side]), reuse = by_left ? plan.block_columns : plan.task_rows;
+  const int64_t bytes = plan.block_sum * (by_left ? plan.block_rows : plan.block_columns) * item;
+  const int64_t run =
+      std::max(leading_run(plan.sums, side), leading_run(by_left ? plan.rows : plan.columns, side));
+  if (plan.group == 1 && step.exceeds(side, machine.caches.l2 * kUncachedL2s) && reuse <= kMostReuseAhead &&
+      bytes >= kLeastBytesAhead && 2 * run * item >= kLineBytes) {
+    plan.lookahead_lines = 2 * bytes / kLineBytes;
+  }
+}
+
 }  // namespace
 
 std::optional<GemmChoice> price_gemm(const Step& given, const Machine& machine, bool swapped, Side lead) {
@@ -168,7 +209,7 @@ std::optional<GemmChoice> price_gemm(const Step& given, const Machine& machine, 
     if (rows == 0 || width == 0) return 0.0;
     const double term =
         std::max({rows * width * cost::multiply_add(type), (rows + width) * cost::kLoad, 4.0});
-    return b.k * parts * term + b.sum_blocks * (cost::kTile + rows * width);
+    return b.k * (b.paired ? 0.5 : parts) * term + b.sum_blocks * (cost::kTile + rows * width);
   };
   const auto strip = [&](int64_t rows) {
     return vectors / geometry.tile_vectors * tile(rows, geometry.tile_vectors) +
@@ -225,7 +266,9 @@ GemmPlan plan_gemm(Step& step, const Machine& machine, const GemmChoice& choice)
   plan.right_block = odd_lines(panels * plan.panel);
   plan.stage_pitch = odd_lines(panels * tile_reals);
   plan.stage_block = plan.staged ? plan.task_rows * plan.stage_pitch : 0;
-  plan.scratch_bytes = plan.group * (plan.left_block + plan.right_block + plan.stage_block) * real_bytes +
+  plan_lookahead(plan, step, machine);
+  plan.scratch_bytes = round_up(plan.lookahead_lines * sizeof(int64_t), kLineBytes) +
+                       plan.group * (plan.left_block + plan.right_block + plan.stage_block) * real_bytes +
                        table_bytes(plan.block_rows) + table_bytes(plan.block_columns) +
                        2 * table_bytes(plan.block_sum) + table_bytes(plan.group);
   const int64_t run = leading_run(roles.columns, kResult);

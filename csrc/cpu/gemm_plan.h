@@ -34,6 +34,7 @@ struct GemmBlocks {
   int64_t group;
   std::array<bool, 2> grouped;
   bool pack_left, prefetch_left;
+  bool paired;  // bfloat16 terms are multiplied two at a time
   bool staged;  // partial sums wait in scratch, because the result's type cannot hold them
   int64_t group_count, row_tasks, column_tasks, sum_blocks;
 
@@ -46,6 +47,8 @@ struct GemmPlan : GemmBlocks {
   int64_t left_pitch, left_block, panel, right_block, stage_pitch, stage_block;
   int64_t scratch_bytes, copied_bytes;
   bool prefetch_result;
+  Side lookahead;           // the packed operand whose next block the tiles fetch,
+  int64_t lookahead_lines;  // and at most how much of it
 };
 
 std::optional<GemmChoice> price_gemm(const Step& step, const Machine& machine, bool swapped, Side lead);

@@ -48,6 +48,7 @@ struct Machine {
   const InstructionSet* isa;
   Caches caches;
   int threads;
+  bool pairs_bfloat16 = false;  // AVX-512 BF16 is there, and twice as fast as float32
 
   const Geometry& geometry() const { return isa->geometry; }
 };

@@ -9,6 +9,7 @@ namespace fasteinsum::cpu {
 namespace {
 
 constexpr int64_t kGrainsPerWorker = 8;
+constexpr int64_t kMostStepsPriced = 1 << 13;  // bounds the search for slices in a very long contraction
 
 Choice choose_or_force(const Step& step, const Machine& machine, int forced) {
   const std::optional<Choice> choice = forced < 0 ? std::nullopt : price_candidate(step, machine, forced);
@@ -83,8 +84,10 @@ Program::Program(const Tree& tree, const Machine& machine, const ProgramOptions&
   std::map<int, Slicing> slicings;
   if (options.may_slice && order.size() > 1) {
     std::vector<bool> absorbed(tree.nodes.size());
-    for (auto node = order.rbegin(); node != order.rend(); ++node) {
-      std::optional<Slicing> slicing = absorbed[*node] ? std::nullopt : find_slicing(tree, *node, machine);
+    int64_t priced = 0;
+    for (auto node = order.rbegin(); node != order.rend() && priced < kMostStepsPriced; ++node) {
+      if (absorbed[*node]) continue;
+      std::optional<Slicing> slicing = find_slicing(tree, *node, machine, priced);
       if (!slicing) continue;
       for (int member : slicing->members) absorbed[member] = member != *node;
       slicings.emplace(*node, std::move(*slicing));

@@ -97,7 +97,7 @@ Tree Slicing::slice(const Tree& tree, int64_t last_extent, const Machine& machin
   return part;
 }
 
-std::optional<Slicing> find_slicing(const Tree& tree, int root, const Machine& machine) {
+std::optional<Slicing> find_slicing(const Tree& tree, int root, const Machine& machine, int64_t& priced) {
   const Node& node = tree.nodes[root];
   const auto is_large = [&](int child) {
     return child >= tree.inputs && tree.bytes(child) > machine.caches.l2;
@@ -122,6 +122,7 @@ std::optional<Slicing> find_slicing(const Tree& tree, int root, const Machine& m
   double most_saved = 0;
   for (const Axis& axis : axes) {
     Slicing slicing = gather_members(tree, root, axis.label);
+    priced += slicing.members.size();
     const double whole = price_members(tree, slicing.members, root, machine);
     for (int64_t room : {machine.caches.l2 / 4, machine.caches.l2 * 2, machine.caches.l2 * 8}) {
       if (!choose_cuts(slicing, tree, axis.label, room, machine)) continue;

@@ -27,6 +27,7 @@ struct Slicing {
   Tree slice(const Tree& tree, int64_t last_extent, const Machine& machine) const;
 };
 
-std::optional<Slicing> find_slicing(const Tree& tree, int root, const Machine& machine);
+// Adds to `priced` the number of steps that it looked at.
+std::optional<Slicing> find_slicing(const Tree& tree, int root, const Machine& machine, int64_t& priced);
 
 }  // namespace fasteinsum::cpu

@@ -49,8 +49,10 @@ Access access_of(const Step& step, const Geometry& geometry, const Dims& kept, S
 bool runs_abreast(const std::array<Access, 3>& access, const Dim& inner, int64_t lanes) {
   const int64_t stretch = kEntriesAtOnce * lanes;
   const auto is_simple = [](Access how) { return how != Access::Window && how != Access::Scattered; };
-  return inner.size >= stretch && round_up(inner.size, stretch) <= kMostOverlap * round_up(inner.size, lanes) &&
-         std::ranges::all_of(access, is_simple) && std::min(access[kLeft], access[kRight]) == Access::Contiguous;
+  return inner.size >= stretch &&
+         round_up(inner.size, stretch) <= kMostOverlap * round_up(inner.size, lanes) &&
+         std::ranges::all_of(access, is_simple) &&
+         std::min(access[kLeft], access[kRight]) == Access::Contiguous;
 }
 
 Dims ordered_kept(const Step& step, Side lead) {

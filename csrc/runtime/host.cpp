@@ -21,17 +21,27 @@ const cpu::InstructionSet* instruction_set() {
   return &cpu::kPortable;
 }
 
+#ifdef __x86_64__
+bool has_amx() {
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  return instruction_set() == &cpu::kAvx512 && __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1);
+}
+
+// Intel's processors have the instruction too, but run it no faster than two multiply-adds.
+bool pairs_bfloat16() {
+  return instruction_set() == &cpu::kAvx512 && __builtin_cpu_is("amd") &&
+         __builtin_cpu_supports("avx512bf16");
+}
+#else
+bool pairs_bfloat16() { return false; }
+#endif
+
 // The least side of a product from which a matrix unit should win, copies included. These are estimates
-// from the units' rates: eight times a float32 FMA or more for AMX, and twice for AVX-512 BF16.
+// from the units' rates, which are eight times a float32 FMA or more.
 int64_t least_side_for([[maybe_unused]] Element type) {
 #if defined(__x86_64__)
-  static const int64_t kForBfloat16 = [] {
-    unsigned a = 0, b = 0, c = 0, d = 0;
-    if (host_machine().isa != &cpu::kAvx512) return INT64_MAX;
-    if (__get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1)) return int64_t{16};
-    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1) ? 128 : INT64_MAX;
-  }();
-  if (type == Element::BF16) return kForBfloat16;
+  static const bool kHasAmx = has_amx();
+  if (type == Element::BF16 && kHasAmx) return 16;
 #elif defined(__APPLE__)
   if (type >= Element::F32) return 32;  // through Accelerate
 #endif
@@ -41,8 +51,10 @@ int64_t least_side_for([[maybe_unused]] Element type) {
 }  // namespace
 
 cpu::Machine host_machine() {
-  static const cpu::Machine kMachine = {instruction_set(), cpu::detect_caches(), 1};
-  return {kMachine.isa, kMachine.caches, at::get_num_threads()};
+  static const cpu::Machine kMachine = {instruction_set(), cpu::detect_caches(), 1, pairs_bfloat16()};
+  cpu::Machine machine = kMachine;
+  machine.threads = at::get_num_threads();
+  return machine;
 }
 
 bool has_matrix_unit_for(const Step& step) {

@@ -202,6 +202,13 @@ bool check(const Problem& problem, const Tensor& blank, const std::vector<Number
   return true;
 }
 
+bool can_pair(const cpu::InstructionSet* isa) {
+#ifdef __x86_64__
+  if (isa == &cpu::kAvx512) return __builtin_cpu_supports("avx512bf16");
+#endif
+  return isa == &cpu::kWide;
+}
+
 }  // namespace
 
 int main(int count, char** words) {
@@ -222,7 +229,7 @@ int main(int count, char** words) {
     const cpu::Caches caches =
         seed % 2 ? cpu::Caches{1 << 10, 4 << 10, 16 << 10} : cpu::Caches{32 << 10, 512 << 10, 8 << 20};
     for (const cpu::InstructionSet* isa : sets) {
-      const cpu::Machine machine = {isa, caches, std::array{1, 2, 3, 64}[between(0, 3)]};
+      const cpu::Machine machine = {isa, caches, std::array{1, 2, 3, 64}[between(0, 3)], can_pair(isa)};
       bool right = true;
       for (int candidate = -1; candidate < cpu::kCandidates; ++candidate) {
         if (check(problem, blank, want, machine, candidate)) continue;

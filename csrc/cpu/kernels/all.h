@@ -12,7 +12,10 @@
 #include "cpu/kernels/stream.h"
 
 #include "cpu/kernels/pack.h"
+#include "cpu/kernels/pairs.h"
 #include "cpu/kernels/tile.h"
+
+#include "cpu/kernels/lookahead.h"
 
 #include "cpu/kernels/gemm.h"
 

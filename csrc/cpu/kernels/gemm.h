@@ -10,6 +10,7 @@ class Gemm {
   static constexpr int64_t kTileRows = kGeometry.tile_rows, kTileColumns = kGeometry.tile_vectors * kLanes;
 
   static constexpr int64_t kRowsAhead = 3 * kTileRows;
+  static constexpr bool kMayPair = kHasPairs && Type == Element::BF16;
 
  public:
   static void run(const Job& job) {
@@ -27,6 +28,7 @@ class Gemm {
         columns_(plan_.columns, kRight, kResult, plan_.block_columns, memory),
         sums_(plan_.sums, kLeft, kRight, plan_.block_sum, memory),
         group_(plan_.batch, kLeft, kRight, plan_.group, memory),
+        lookahead_(plan_.lookahead_lines, memory),
         left_terms_(reinterpret_cast<int64_t*>(memory)),
         packed_left_(reinterpret_cast<Real*>(memory + table_bytes(plan_.block_sum))),
         packed_right_(packed_left_ + plan_.group * plan_.left_block),
@@ -37,11 +39,20 @@ class Gemm {
     }
   }
 
+  struct Task {
+    int64_t column, first_row, group;
+  };
+
+  FE_INLINE Task find_task(int64_t flat) const {
+    const int64_t column = take(flat, plan_.column_tasks) * plan_.block_columns;
+    const int64_t first_row = take(flat, plan_.row_tasks) * plan_.task_rows;
+    return {column, first_row, flat};
+  }
+
   void run_task(int64_t task) {
-    const int64_t column = take(task, plan_.column_tasks) * plan_.block_columns;
-    const int64_t first_row = take(task, plan_.row_tasks) * plan_.task_rows;
+    const auto [column, first_row, group] = find_task(task);
     const int64_t last_row = std::min(plan_.m, first_row + plan_.task_rows);
-    locate_group(task);
+    locate_group(group);
     columns_.cover(column, std::min(plan_.block_columns, plan_.n - column));
 
     for (int64_t block = job_.sums.begin; block < job_.sums.end; ++block) {
@@ -49,11 +60,23 @@ class Gemm {
       first_block_ = block == job_.sums.begin, last_block_ = block + 1 == job_.sums.end;
       pack(kRight, sums_[kRight], columns_[kRight], plan_.right_block,
            {packed_right_, kParts * kParts * kTileColumns, plan_.panel, true, job_.types.conjugated});
+      pair_terms(kRight);
       for (int64_t row = first_row; row < last_row; row += plan_.block_rows) {
         rows_.cover(row, std::min(plan_.block_rows, last_row - row));
         if (plan_.pack_left) {
           pack(kLeft, rows_[kLeft], sums_[kLeft], plan_.left_block,
                {packed_left_, plan_.left_pitch, kParts * kTileColumns, false, {}});
+          pair_terms(kLeft);
+        }
+        if (plan_.lookahead_lines > 0 && (plan_.lookahead == kLeft || row == first_row)) {
+          const bool rows_remain = plan_.lookahead == kLeft && row + plan_.block_rows < last_row;
+          if (rows_remain) {
+            look_ahead(task, block, row + plan_.block_rows - first_row);
+          } else if (!last_block_) {
+            look_ahead(task, block + 1, 0);
+          } else if (task + 1 < job_.tasks.end) {
+            look_ahead(task + 1, job_.sums.begin, 0);
+          }
         }
         for (int64_t member = 0; member < members_; ++member) {
           multiply_block(member, stage_ + member * plan_.stage_block +
@@ -61,6 +84,20 @@ class Gemm {
         }
       }
     }
+  }
+
+  void look_ahead(int64_t task, int64_t block, int64_t row) {
+    const Side side = plan_.lookahead;
+    const auto offset = [side](const std::vector<Dim>& dims, int64_t flat) {
+      int64_t total = 0;
+      for (const Dim& dim : dims) total += take(flat, dim.size) * dim.stride[side];
+      return total;
+    };
+    const Task next = find_task(task);
+    lookahead_.learn(sums_[side], side == kLeft ? rows_[kLeft] : columns_[kRight]);
+    lookahead_.aim(side == kLeft ? job_.left : job_.right,
+                   offset(plan_.batch, next.group) + offset(plan_.sums, block * plan_.block_sum) +
+                       offset(plan_.rows, next.first_row + row) + offset(plan_.columns, next.column));
   }
 
   // Splits the innermost index off a flat one.
@@ -110,11 +147,25 @@ class Gemm {
     }
   }
 
+  FE_INLINE bool paired() const { return kMayPair && plan_.paired; }
+
+  FE_INLINE void pair_terms([[maybe_unused]] Side side) const {
+    if constexpr (kMayPair) {
+      const int64_t terms = sums_[kLeft].count;
+      for (int64_t member = 0; plan_.paired && member < members_; ++member) {
+        for (int64_t row = 0; side == kLeft && row < rows_[kLeft].count; ++row)
+          pair_along(packed_left_ + member * plan_.left_block + row * plan_.left_pitch, terms);
+        for (int64_t panel = 0; side == kRight && panel * kTileColumns < columns_[kRight].count; ++panel)
+          pair_across(packed_right_ + member * plan_.right_block + panel * plan_.panel, terms);
+      }
+    }
+  }
+
   void multiply_block(int64_t member, Real* stage) {
     const Line rows = rows_[kResult], columns = columns_[kResult];
     const int64_t result_origin = origin(kResult, member);
     Tile<Real> tile;
-    tile.left_terms = left_terms_, tile.terms = sums_[kLeft].count * kParts;
+    tile.left_terms = left_terms_, tile.terms = ceil_div(sums_[kLeft].count * kParts, paired() ? 2 : 1);
 
     for (int64_t row = 0; row < rows.count;) {
       // Two middling strips are faster than a full one and a sliver.
@@ -146,15 +197,20 @@ class Gemm {
           tile.to_rows = spare_rows_;
           for (int v = 0; v < kGeometry.tile_vectors; ++v) tile.to_columns[v] = v * kLanes;
         }
-        const bool looks_ahead = plan_.prefetch_left && column + kTileColumns >= columns.count;
-        tile.next_rows = looks_ahead ? tile.left_rows + height : nullptr;
+        const bool ends_strip = plan_.prefetch_left && column + kTileColumns >= columns.count;
+        tile.ahead = ends_strip ? Prefetch<Real>{tile.left, tile.left_rows + height, tile.terms / 2, true}
+                                : lookahead_.take(tile.terms / 2);
         if (plan_.prefetch_result)
           prefetch_result(result_origin + columns.offsets[column],
                           rows.offsets + std::min(row + kRowsAhead, rows.count));
         tile.adds = !first_block_ && (direct || plan_.staged);
-        Tiles<Real, kParts>::multiply(tile, height, vectors);
+        if (paired()) {
+          Tiles<Real, kParts, kMayPair>::multiply(tile, height, vectors);
+        } else {
+          Tiles<Real, kParts, false>::multiply(tile, height, vectors);
+        }
         if (direct || (plan_.staged && !last_block_)) continue;
-        store_tile({tile.to, result_origin, rows.offsets + row, height},
+        store_tile({tile.to, result_origin, rows.offsets + row, height, rows.runs[row]},
                    {columns.offsets + column, columns.runs + column, width});
       }
       row += height;
@@ -173,14 +229,42 @@ class Gemm {
     int64_t origin;
     const int64_t* rows;
     int64_t height;
+    int64_t run;  // of rows that are contiguous in the result, from the first to the end of the block at most
   };
 
   // Stores a tile whose columns are not whole vectors of the result, or that needs converting.
   FE_INLINE void store_tile(const Finished& tile, const Line& columns) const {
     if (!result_is_wide_) return convert_tile(tile, columns);
+    if (tile.run >= round_up(tile.height, kLanes)) return store_transposed(tile, columns);
     for (int64_t column = 0; column < columns.count;) {
       const int64_t run = std::min<int64_t>(columns.runs[column], columns.count - column);
       column += store_piece<kLanes>(tile, column, columns.offsets[column], run);
+    }
+  }
+
+  // Lanes past the tile's last row add nothing to rows that are still to come.
+  void store_transposed(const Finished tile, const Line columns) const {
+    using V = typename E::V;
+    const int64_t pitch = spare_rows_[1] * kParts;
+    const bool adds = !first_block_ && !plan_.staged;
+    for (int64_t row = 0; row < tile.height; row += kLanes) {
+      Real* result = static_cast<Real*>(job_.result) + (tile.origin + tile.rows[row]) * kParts;
+      for (int64_t column = 0; column < columns.count; column += kLanes) {
+        V square[kLanes];
+        FE_UNROLL
+        for (int i = 0; i < kLanes; ++i) {
+          square[i] = i < kTileRows && row + i < tile.height
+                          ? read<V>(tile.values + (row + i) * pitch + column * kParts)
+                          : V{};
+        }
+        transpose<kParts>(square);
+        FE_UNROLL
+        for (int i = 0; i < kLanes; ++i) {
+          if (column + i >= columns.count) break;
+          Real* to = result + columns.offsets[column + i] * kParts;
+          write(to, adds ? read<V>(to) + square[i] : square[i]);
+        }
+      }
     }
   }
 
@@ -229,6 +313,7 @@ class Gemm {
   const Sink<kWide> sink_;
   const bool result_is_wide_;
   Table rows_, columns_, sums_, group_;
+  Lookahead<Type> lookahead_;
   int64_t* const left_terms_;
   Real *const packed_left_, *const packed_right_, *const stage_;
   Offsets origin_ = {};

@@ -86,7 +86,8 @@ class Stream {
     const StreamPlan& plan = *job.stream;
     const bool lanes = plan.form == Form::Lanes;
     const Access left_access = plan.access[kLeft], right_access = plan.access[kRight];
-    const auto loop = plan.abreast ? Loops::abreast_for(right_access) : lanes ? Loops::lanes_for(left_access, right_access)
+    const auto loop = plan.abreast      ? Loops::abreast_for(right_access)
+                      : lanes           ? Loops::lanes_for(left_access, right_access)
                       : job.types.unary ? Loops::template elements_for<true>(plan)
                                         : Loops::template elements_for<false>(plan);
     const bool windowed = left_access == Access::Window || right_access == Access::Window;

@@ -146,7 +146,8 @@ struct StreamLoops {
       if (piece.direct) {
         Item* result = piece.direct + entry->offset[kResult];
         FE_UNROLL
-        for (int i = 0; i < kEntriesAtOnce; ++i) E::store(result + i * kLanes, sum[i].finish(piece.conjugated));
+        for (int i = 0; i < kEntriesAtOnce; ++i)
+          E::store(result + i * kLanes, sum[i].finish(piece.conjugated));
       } else {
         FE_UNROLL
         for (int i = 0; i < kEntriesAtOnce; ++i, sums += kWidth<Real>)
@@ -157,7 +158,8 @@ struct StreamLoops {
 
   static FE_INLINE void prefetch_abreast(const Item* from) {
     FE_UNROLL
-    for (size_t at = 0; at < kEntriesAtOnce * kLanes; at += kLineBytes / sizeof(Item)) __builtin_prefetch(from + at);
+    for (size_t at = 0; at < kEntriesAtOnce * kLanes; at += kLineBytes / sizeof(Item))
+      __builtin_prefetch(from + at);
   }
 
   // Entries outputs at a time, each in several independent sums.

@@ -3,6 +3,15 @@
 
 constexpr int kAheadRows = 8;
 
+// Cache lines that a tile fetches for later, one for every two of its terms.
+template <class Real>
+struct Prefetch {
+  const Real* base;
+  const int64_t* offsets;  // in elements
+  int64_t count;
+  bool is_strip;  // the offsets are of kAheadRows rows, which take turns and move along with the terms
+};
+
 template <class Real>
 struct Tile {
   const Real* left;
@@ -14,10 +23,10 @@ struct Tile {
   const int64_t* to_rows;  // offsets in elements
   int64_t to_columns[kGeometry.tile_vectors];
   bool adds;
-  const int64_t* next_rows;  // kAheadRows of the next strip, if this tile is to prefetch it
+  Prefetch<Real> ahead;
 };
 
-template <class Real, int Parts, int Rows, int Vectors>
+template <class Real, int Parts, bool Paired, int Rows, int Vectors>
 void multiply_tile(const Tile<Real>& tile) {
   using V = Vector<Real>;
   V sum[Rows][Vectors];
@@ -41,18 +50,23 @@ void multiply_tile(const Tile<Real>& tile) {
     for (int row = 0; row < Rows; ++row) {
       const V factor = repeat<V>(left[row][at]);
       FE_UNROLL
-      for (int v = 0; v < Vectors; ++v) sum[row][v] += factor * right[v];
+      for (int v = 0; v < Vectors; ++v) {
+        if constexpr (Paired)
+          sum[row][v] = add_pair_products(sum[row][v], factor, right[v]);
+        else
+          sum[row][v] += factor * right[v];
+      }
     }
   };
-  if (Rows == kGeometry.tile_rows && tile.next_rows) {
-    for (uint64_t turn = 0; term + 1 < end; term += 2, ++turn) {
-      __builtin_prefetch(tile.left + tile.next_rows[turn % kAheadRows] * Parts + term[0]);
-      add_term(term[0]), add_term(term[1]);
-    }
-  } else {
-    for (; term + 3 < end; term += 4)
-      add_term(term[0]), add_term(term[1]), add_term(term[2]), add_term(term[3]);
+  const int64_t turn_mask = tile.ahead.is_strip ? kAheadRows - 1 : -1,
+                term_mask = -int64_t(tile.ahead.is_strip);
+  for (int64_t turn = 0; turn < tile.ahead.count; term += 2, ++turn) {
+    __builtin_prefetch(tile.ahead.base + tile.ahead.offsets[turn & turn_mask] * Parts +
+                       (term[0] & term_mask));
+    add_term(term[0]), add_term(term[1]);
   }
+  for (; term + 3 < end; term += 4)
+    add_term(term[0]), add_term(term[1]), add_term(term[2]), add_term(term[3]);
   for (; term != end; ++term) add_term(*term);
 
   Real* columns[Vectors];
@@ -73,14 +87,14 @@ void multiply_tile(const Tile<Real>& tile) {
 }
 
 // A tile of every shape up to the full one, for the edges.
-template <class Real, int Parts,
+template <class Real, int Parts, bool Paired,
           class Shapes = std::make_integer_sequence<int, kGeometry.tile_rows * kGeometry.tile_vectors>>
 struct Tiles;
-template <class Real, int Parts, int... Shape>
-struct Tiles<Real, Parts, std::integer_sequence<int, Shape...>> {
+template <class Real, int Parts, bool Paired, int... Shape>
+struct Tiles<Real, Parts, Paired, std::integer_sequence<int, Shape...>> {
   static constexpr int kVectors = kGeometry.tile_vectors;
   static constexpr void (*kByShape[])(const Tile<Real>&) = {
-      &multiply_tile<Real, Parts, Shape / kVectors + 1, Shape % kVectors + 1>...};
+      &multiply_tile<Real, Parts, Paired, Shape / kVectors + 1, Shape % kVectors + 1>...};
 
   static FE_INLINE void multiply(const Tile<Real>& tile, int64_t rows, int64_t vectors) {
     kByShape[(rows - 1) * kVectors + vectors - 1](tile);
