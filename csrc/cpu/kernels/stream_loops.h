@@ -57,13 +57,13 @@ struct StreamLoops {
   }
 
   template <Access How>
-  static FE_INLINE V fetch(const Item* from, const int64_t* offsets, const int32_t* words) {
+  static FE_INLINE V fetch(const Item* from, const int64_t* offsets = nullptr, const int32_t* words = nullptr, int64_t pattern = 0) {
     if constexpr (How == Access::Contiguous)
       return E::load(from);
     else if constexpr (How == Access::Window)
-      return permute_words(E::load(from), words);
+      return permute_words(E::load(from), words + pattern * (sizeof(Item) / 4));
     else if constexpr (How == Access::Scattered)
-      return E::gather(from, offsets);
+      return E::gather(from, offsets + pattern);
     else if constexpr (How == Access::Broadcast)
       return E::broadcast(from);
     else
@@ -77,8 +77,30 @@ struct StreamLoops {
     for (int i = 0; i < kEntriesAtOnce; i += kEvery) __builtin_prefetch(from + entries[i].offset[side]);
   }
 
+  // Without a sum, finding the addresses is most of the work, so this loop does nothing else.
+  template <Access Left, Access Right, int Adjacent>
+  static void products(const Piece piece) {
+    const StreamPlan& plan = piece.plan;
+    const int64_t* offsets[] = {plan.lane_offsets[kLeft].data(), plan.lane_offsets[kRight].data()};
+    const int32_t* words[] = {plan.window_words[kLeft].data(), plan.window_words[kRight].data()};
+    for (auto *entry = plan.entries.data(), *end = entry + plan.entries.size(); entry < end; entry += Adjacent) {
+      const Item *left = piece.left + entry->offset[kLeft], *right = piece.right + entry->offset[kRight];
+      Item* result = piece.direct + entry->offset[kResult];
+      Sum<V, kParts, Right == Access::Absent> product[Adjacent];
+      FE_UNROLL
+      for (int i = 0; i < Adjacent; ++i) {
+        product[i].start(repeat<V>(piece.zero));
+        product[i].add(fetch<Left>(left + i * kLanes, offsets[kLeft], words[kLeft], entry->pattern),
+                       fetch<Right>(right + (Right == Access::Contiguous ? i * kLanes : 0), offsets[kRight], words[kRight], entry->pattern));
+      }
+      FE_UNROLL
+      for (int i = 0; i < Adjacent; ++i) E::store(result + i * kLanes, product[i].finish(piece.conjugated));
+    }
+  }
+
   template <Access Left, Access Right>
   static void lanes(const Piece& given) {
+    if (given.direct && given.terms == 1) return products<Left, Right, 1>(given);
     const Piece piece = given;  // a copy that the stores below cannot alias
     const StreamPlan& plan = piece.plan;
     const auto* terms = plan.terms.data();
@@ -99,13 +121,9 @@ struct StreamLoops {
           prefetch<Right>(right + piece.ahead[kRight], entry, kRight);
         FE_UNROLL
         for (int i = 0; i < kEntriesAtOnce; ++i) {
-          const int64_t at = entry[i].pattern, word = at * (sizeof(Item) / 4);
-          sum[i].add(fetch<Left>(left + entry[i].offset[kLeft],
-                                 Left == Access::Scattered ? offsets[kLeft] + at : nullptr,
-                                 Left == Access::Window ? words[kLeft] + word : nullptr),
-                     fetch<Right>(right + entry[i].offset[kRight],
-                                  Right == Access::Scattered ? offsets[kRight] + at : nullptr,
-                                  Right == Access::Window ? words[kRight] + word : nullptr));
+          const auto& [offset, pattern] = entry[i];
+          sum[i].add(fetch<Left>(left + offset[kLeft], offsets[kLeft], words[kLeft], pattern),
+                     fetch<Right>(right + offset[kRight], offsets[kRight], words[kRight], pattern));
         }
       } while (++t < piece.terms);
       if (piece.direct) {
@@ -123,6 +141,7 @@ struct StreamLoops {
   // The same for a contiguous left operand and adjacent vectors, which share their addresses and a broadcast.
   template <Access Right>
   static void abreast(const Piece& given) {
+    if (given.direct && given.terms == 1) return products<Access::Contiguous, Right, kEntriesAtOnce>(given);
     const Piece piece = given;
     const auto* terms = piece.plan.terms.data();
     Real* sums = piece.sums;
@@ -140,7 +159,7 @@ struct StreamLoops {
         FE_UNROLL
         for (int i = 0; i < kEntriesAtOnce; ++i) {
           sum[i].add(E::load(left + i * kLanes),
-                     fetch<Right>(right + (Right == Access::Contiguous ? i * kLanes : 0), nullptr, nullptr));
+                     fetch<Right>(right + (Right == Access::Contiguous ? i * kLanes : 0)));
         }
       } while (++t < piece.terms);
       if (piece.direct) {
