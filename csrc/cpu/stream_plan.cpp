@@ -13,7 +13,7 @@ constexpr int64_t kTermsPerRegister = 32;
 // Rows far apart that the hardware prefetcher still follows (Zen 3).
 constexpr int64_t kFarStreams = 8;
 constexpr int64_t kPrefetchedVectors = 256;  // in one piece: two of them stay in L1
-constexpr int64_t kLaneEntries = 128, kElementEntries = 64, kLeastBlocks = 8;
+constexpr int64_t kLaneEntries = 128, kMostRowVectors = 8, kElementEntries = 64, kLeastBlocks = 8;
 constexpr double kMostOverlap = 1.2;  // of the work, once a row's last vectors have moved back
 
 Side larger_operand(const Step& step) {
@@ -45,14 +45,16 @@ Access access_of(const Step& step, const Geometry& geometry, const Dims& kept, S
   return fits && geometry.has_window(step.element[kLeft]) ? Access::Window : Access::Scattered;
 }
 
-// Whether the innermost dimension is best taken kEntriesAtOnce adjacent vectors at a time.
-bool runs_abreast(const std::array<Access, 3>& access, const Dim& inner, int64_t lanes) {
-  const int64_t stretch = kEntriesAtOnce * lanes;
+Reach reach_of(const Step& step, const std::array<Access, 3>& access, const Dims& kept, int64_t lanes) {
+  const int64_t length = kept[0].size, stretch = kEntriesAtOnce * lanes;
   const auto is_simple = [](Access how) { return how != Access::Window && how != Access::Scattered; };
-  return inner.size >= stretch &&
-         round_up(inner.size, stretch) <= kMostOverlap * round_up(inner.size, lanes) &&
-         std::ranges::all_of(access, is_simple) &&
-         std::min(access[kLeft], access[kRight]) == Access::Contiguous;
+  if (length < lanes || !std::ranges::all_of(access, is_simple) ||
+      std::min(access[kLeft], access[kRight]) != Access::Contiguous)
+    return Reach::Vector;
+  const bool is_plain = step.element[kResult] == step.element[kLeft] && step.scale == 1;
+  if (kept.size() == step.dims.size() && is_plain) return Reach::Row;
+  const bool fills = length >= stretch && round_up(length, stretch) <= kMostOverlap * round_up(length, lanes);
+  return fills ? Reach::Abreast : Reach::Vector;
 }
 
 Dims ordered_kept(const Step& step, Side lead) {
@@ -115,7 +117,7 @@ void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, i
   if (loops.empty()) loops.push_back({1, 1, 1, {}});
   Loop& across = loops[0];
   // A multiple of this extent is a whole number of vectors.
-  const int64_t stretch = plan.abreast ? kEntriesAtOnce * lanes : lanes;
+  const int64_t stretch = plan.reach == Reach::Abreast ? kEntriesAtOnce * lanes : lanes;
   const int64_t exact = stretch / std::gcd(stretch, period);
   across.extent = std::min(across.size, exact);
 
@@ -145,7 +147,10 @@ void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, i
   std::vector<StreamPlan::Entry>& entries = plan.entries;
   entries.reserve(round_up(entry_count(), kEntriesAtOnce));
   const int64_t positions = period * across.extent;
-  for (int64_t position = 0, end = round_up(positions, stretch); position < end; position += lanes) {
+  const bool by_rows = plan.reach == Reach::Row;
+  if (by_rows) plan.run = positions;
+  for (int64_t position = 0, end = round_up(positions, stretch); position < (by_rows ? 1 : end);
+       position += lanes) {
     const int64_t start = position < end - stretch ? position : position - (end - positions);
     const int64_t index = period == 1 ? start : start / period, phase = start - index * period;
     StreamPlan::Entry entry = {{}, phase * lanes};
@@ -163,7 +168,8 @@ void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, i
     }
   }
   const bool few = plan.form != Form::Lanes && volume(kept) <= 2;
-  if (!few) entries.resize(round_up(entries.size(), kEntriesAtOnce), StreamPlan::Entry(entries.back()));
+  if (!few && !by_rows)
+    entries.resize(round_up(entries.size(), kEntriesAtOnce), StreamPlan::Entry(entries.back()));
 
   std::erase_if(loops, [](const Loop& loop) { return loop.count == 1; });
   std::ranges::sort(loops, nearer);
@@ -256,7 +262,7 @@ std::optional<StreamChoice> price_stream(const Step& step, const Machine& machin
   const int64_t positions = period * kept[whole].size;
   const double vectors = round_up(outputs / positions * ceil_div(positions, lanes), kEntriesAtOnce);
   const double term = cost::vector_term(type, cycles_to(kLeft) + cycles_to(kRight));
-  const double share = runs_abreast(access, kept[0], lanes) ? cost::kAbreastShare : 1;
+  const double share = reach_of(step, access, kept, lanes) == Reach::Vector ? 1 : cost::kAbreastShare;
   const double vector = share * (terms * term + pieces * cost::kLaneOutput) + cycles_to(kResult);
   return StreamChoice{form, lead, vectors * vector + pieces * cost::kPiece};
 }
@@ -274,7 +280,7 @@ StreamPlan plan_stream(Step& step, const Machine& machine, const StreamChoice& c
       std::swap(plan.access[kLeft], plan.access[kRight]);
       for (Dim& dim : kept) std::swap(dim.stride[kLeft], dim.stride[kRight]);
     }
-    plan.abreast = runs_abreast(plan.access, kept[0], lanes);
+    plan.reach = reach_of(step, plan.access, kept, lanes);
   }
   const Dims sums = ordered_sums(step, choice.form);
   const Locality locality(step, machine);
@@ -306,7 +312,8 @@ StreamPlan plan_stream(Step& step, const Machine& machine, const StreamChoice& c
     // Listing an entry costs more than running it, so a small step lists few.
     const int64_t wanted =
         prefetches ? kPrefetchedVectors / plan.terms.size() : volume(kept) / lanes / kLeastBlocks;
-    plan_blocks(plan, kept, locality, lanes, std::clamp<int64_t>(wanted, 16, kLaneEntries));
+    const int64_t widening = plan.reach == Reach::Row ? std::min(kept[0].size / lanes, kMostRowVectors) : 1;
+    plan_blocks(plan, kept, locality, lanes, std::clamp<int64_t>(wanted, 16, kLaneEntries * widening));
     plan_lane_offsets(plan, step, kept, lanes);
   } else {
     // Each output of a long sum may be a stream of its own, so a block takes only a few of them,

@@ -32,6 +32,13 @@ enum class Access : uint8_t {
   Absent,
 };
 
+// Lanes: how much of the result one entry locates.
+enum class Reach : uint8_t {
+  Vector,
+  Abreast,  // the first of each kEntriesAtOnce locates them all, since they are adjacent
+  Row,      // `run` elements, in a step without a sum
+};
+
 constexpr int kEntriesAtOnce = 4;  // independent sums, which hide the latency of an FMA
 constexpr int kMaxEntries = 256;
 
@@ -58,7 +65,7 @@ struct StreamPlan {
     int64_t pattern;  // where its lanes' offsets start in `lane_offsets`
   };
   std::vector<Entry> entries;
-  bool abreast;  // Lanes: each kEntriesAtOnce entries are adjacent vectors, so the first locates them all
+  Reach reach;
   std::array<std::vector<int64_t>, 3> lane_offsets;
   std::array<std::vector<int32_t>, 2> window_words;  // the same offsets in 32-bit words
   std::array<int64_t, 2> last_window;                // from past here, a window would leave the operand
@@ -67,7 +74,7 @@ struct StreamPlan {
 
   std::vector<std::array<int64_t, 2>> terms;
   int64_t terms_per_index;  // of pieces[0], whose last piece may be short
-  int64_t run;              // Dot: the length of a term, or 0 if pieces[0] cuts the run itself
+  int64_t run;              // the length of a row, or of a Dot's term; 0 if pieces[0] cuts that itself
 };
 
 std::optional<StreamChoice> price_stream(const Step& step, const Machine& machine, Form form, Side lead);

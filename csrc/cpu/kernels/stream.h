@@ -86,10 +86,10 @@ class Stream {
     const StreamPlan& plan = *job.stream;
     const bool lanes = plan.form == Form::Lanes;
     const Access left_access = plan.access[kLeft], right_access = plan.access[kRight];
-    const auto loop = plan.abreast      ? Loops::abreast_for(right_access)
-                      : lanes           ? Loops::lanes_for(left_access, right_access)
-                      : job.types.unary ? Loops::template elements_for<true>(plan)
-                                        : Loops::template elements_for<false>(plan);
+    const auto loop = plan.reach != Reach::Vector ? Loops::adjacent_for(plan)
+                      : lanes                     ? Loops::lanes_for(left_access, right_access)
+                      : job.types.unary           ? Loops::template elements_for<true>(plan)
+                                                  : Loops::template elements_for<false>(plan);
     const bool windowed = left_access == Access::Window || right_access == Access::Window;
     const auto loop_at_edge =
         windowed ? Loops::lanes_for(gathered(left_access), gathered(right_access)) : loop;

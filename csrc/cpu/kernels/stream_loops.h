@@ -57,7 +57,8 @@ struct StreamLoops {
   }
 
   template <Access How>
-  static FE_INLINE V fetch(const Item* from, const int64_t* offsets = nullptr, const int32_t* words = nullptr, int64_t pattern = 0) {
+  static FE_INLINE V fetch(const Item* from, const int64_t* offsets = nullptr, const int32_t* words = nullptr,
+                           int64_t pattern = 0) {
     if constexpr (How == Access::Contiguous)
       return E::load(from);
     else if constexpr (How == Access::Window)
@@ -77,30 +78,49 @@ struct StreamLoops {
     for (int i = 0; i < kEntriesAtOnce; i += kEvery) __builtin_prefetch(from + entries[i].offset[side]);
   }
 
-  // Without a sum, finding the addresses is most of the work, so this loop does nothing else.
-  template <Access Left, Access Right, int Adjacent>
+  template <Access Right>
+  static FE_INLINE void store_product(const Piece& piece, Item* to, V a, V b) {
+    Sum<V, kParts, Right == Access::Absent> product;
+    product.start(repeat<V>(piece.zero));
+    product.add(a, b);
+    E::store(to, product.finish(piece.conjugated));
+  }
+
+  // Without a sum, finding the addresses is most of the work, so these two loops do little else.
+  template <Access Right>
+  static void rows(const Piece& given) {
+    const Piece piece = given;
+    for (const auto& entry : piece.plan.entries) {
+      const Item *left = piece.left + entry.offset[kLeft], *right = piece.right + entry.offset[kRight];
+      Item* result = piece.direct + entry.offset[kResult];
+      const V first = fetch<Right>(right);
+      const auto multiply = [&](int64_t at) __attribute__((always_inline)) {
+        store_product<Right>(piece, result + at, E::load(left + at),
+                             Right == Access::Contiguous ? E::load(right + at) : first);
+      };
+      int64_t at = 0;
+      for (; at + 2 * kLanes <= piece.run; at += 2 * kLanes) multiply(at), multiply(at + kLanes);
+      if (at + kLanes < piece.run) multiply(at);
+      if (at < piece.run) multiply(piece.run - kLanes);
+    }
+  }
+
+  template <Access Left, Access Right>
   static void products(const Piece piece) {
     const StreamPlan& plan = piece.plan;
     const int64_t* offsets[] = {plan.lane_offsets[kLeft].data(), plan.lane_offsets[kRight].data()};
     const int32_t* words[] = {plan.window_words[kLeft].data(), plan.window_words[kRight].data()};
-    for (auto *entry = plan.entries.data(), *end = entry + plan.entries.size(); entry < end; entry += Adjacent) {
-      const Item *left = piece.left + entry->offset[kLeft], *right = piece.right + entry->offset[kRight];
-      Item* result = piece.direct + entry->offset[kResult];
-      Sum<V, kParts, Right == Access::Absent> product[Adjacent];
-      FE_UNROLL
-      for (int i = 0; i < Adjacent; ++i) {
-        product[i].start(repeat<V>(piece.zero));
-        product[i].add(fetch<Left>(left + i * kLanes, offsets[kLeft], words[kLeft], entry->pattern),
-                       fetch<Right>(right + (Right == Access::Contiguous ? i * kLanes : 0), offsets[kRight], words[kRight], entry->pattern));
-      }
-      FE_UNROLL
-      for (int i = 0; i < Adjacent; ++i) E::store(result + i * kLanes, product[i].finish(piece.conjugated));
+    for (const auto& [offset, pattern] : plan.entries) {
+      store_product<Right>(
+          piece, piece.direct + offset[kResult],
+          fetch<Left>(piece.left + offset[kLeft], offsets[kLeft], words[kLeft], pattern),
+          fetch<Right>(piece.right + offset[kRight], offsets[kRight], words[kRight], pattern));
     }
   }
 
   template <Access Left, Access Right>
   static void lanes(const Piece& given) {
-    if (given.direct && given.terms == 1) return products<Left, Right, 1>(given);
+    if (given.direct && given.terms == 1) return products<Left, Right>(given);
     const Piece piece = given;  // a copy that the stores below cannot alias
     const StreamPlan& plan = piece.plan;
     const auto* terms = plan.terms.data();
@@ -141,7 +161,6 @@ struct StreamLoops {
   // The same for a contiguous left operand and adjacent vectors, which share their addresses and a broadcast.
   template <Access Right>
   static void abreast(const Piece& given) {
-    if (given.direct && given.terms == 1) return products<Access::Contiguous, Right, kEntriesAtOnce>(given);
     const Piece piece = given;
     const auto* terms = piece.plan.terms.data();
     Real* sums = piece.sums;
@@ -298,9 +317,13 @@ struct StreamLoops {
     }
   }
 
-  static Function abreast_for(Access right) {
-    if (right == Access::Contiguous) return &abreast<Access::Contiguous>;
-    return right == Access::Broadcast ? &abreast<Access::Broadcast> : &abreast<Access::Absent>;
+  template <Access Right = Access::Contiguous>
+  static Function adjacent_for(const StreamPlan& plan) {
+    if constexpr (Right != Access::Absent) {
+      constexpr Access kNext = Right == Access::Contiguous ? Access::Broadcast : Access::Absent;
+      if (plan.access[kRight] != Right) return adjacent_for<kNext>(plan);
+    }
+    return plan.reach == Reach::Row ? &rows<Right> : &abreast<Right>;
   }
 
   template <bool Unary>
