@@ -1,6 +1,6 @@
 """Times every CPU kernel on each case, to show where the cost model chooses badly.
 
-python bench/kernel_choice.py models [--match attention]
+For example: python bench/kernel_choice.py models --match attention
 """
 
 from __future__ import annotations

@@ -8,12 +8,12 @@ of the level that holds them. Page faults on a fresh result are not in the bound
 
 from __future__ import annotations
 
+import argparse
 import ctypes
 import functools
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -65,6 +65,9 @@ def bandwidth(probes: ctypes.CDLL, size: int) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("suites", nargs="*")
+    suites = {"squares": SQUARES, **{suite: load(suite) for suite in parser.parse_args().suites}}
     probes, sink = build_probes(), torch.zeros(1)
     peak = best_rate(lambda _: probes.multiply_add(50_000_000, 0.5, sink.data_ptr()))
     cache = engine.machine()[3]
@@ -74,7 +77,7 @@ def main() -> None:
         f"{cached / 1e9:.0f} GB/s from L3, {uncached / 1e9:.0f} GB/s from memory"
     )
 
-    for suite, cases in {"squares": SQUARES, **{suite: load(suite) for suite in sys.argv[1:]}}.items():
+    for suite, cases in suites.items():
         shares = []
         for case in cases:
             operands = case.operands()

@@ -1,14 +1,14 @@
 """Whole workloads of real libraries, timed with and without the patch.
 
-    python bench/workloads.py [NAME ...]
+    python bench/workloads.py [--only NAME ...]
 
 Each builder gives a function that runs one step and returns its outputs and gradients.
 """
 
 from __future__ import annotations
 
+import argparse
 import contextlib
-import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -165,8 +165,10 @@ def einsum_share(step: Step) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", choices=WORKLOADS, nargs="+", default=WORKLOADS)
     rows = []
-    for name in sys.argv[1:] or WORKLOADS:
+    for name in parser.parse_args().only:
         torch.manual_seed(0)
         step = WORKLOADS[name](small=False)
         times: dict[bool, list[float]] = {False: [], True: []}
