@@ -48,9 +48,8 @@ PyObject* backend_flag(PyObject* name) {
 
 // What "auto" stands for under torch.backends.opt_einsum.
 PyObject* resolve_optimize(PyObject* optimize, size_t operands) {
-  static PyObject *const kEnabled = PyUnicode_InternFromString("enabled"), *const kStrategy =
-                                                                               PyUnicode_InternFromString(
-                                                                                   "strategy");
+  static PyObject* const kEnabled = PyUnicode_InternFromString("enabled");
+  static PyObject* const kStrategy = PyUnicode_InternFromString("strategy");
   if (!PyUnicode_CheckExact(optimize) || text_of(optimize) != "auto") return optimize;
   if (operands <= 2 || PyObject_IsTrue(backend_flag(kEnabled)) != 1) return Py_False;
   return backend_flag(kStrategy);
