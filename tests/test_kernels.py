@@ -61,6 +61,16 @@ def test_every_native_kernel_is_exact(candidate, dtype, switch):
         )
 
 
+@each("dtype", [bf16, f32, f64, c64], ids=str)
+@each("terms", [7, 2500])
+def test_native_products_of_every_width_count_each_column_once(terms, dtype):
+    """A last, partial vector overlaps the one before it, and a long sum adds to the result block by block."""
+    left = whole(50, terms, top=1).to(dtype)
+    for width in range(1, 140):
+        right = whole(terms, width, top=1).to(dtype)
+        same(einsum(MM, left, right), by_numpy(MM, left, right).to(dtype))
+
+
 @each(
     "eq, shapes, kernel",
     [

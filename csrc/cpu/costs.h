@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "step/element.h"
+#include "cpu/machine.h"
 
 namespace fasteinsum::cpu::cost {
 
@@ -38,15 +38,16 @@ constexpr double kMemoryByte = 0.2;
 // Work that pays for waking one more thread.
 constexpr double kThread = 9000;
 
-// Issue cycles of one vector multiply-add. AVX2 has no 64-bit integer multiply.
-constexpr double multiply_add(Element type) {
-  return type == Element::I64 ? 2.5 : is_integer(type) ? 0.7 : 0.5;
+// Issue cycles of one vector multiply-add. Only AVX-512 has a 64-bit integer multiply.
+constexpr double multiply_add(const Geometry& geometry, Element type) {
+  if (type == Element::I64 && geometry.vector_bytes < kAvx512Geometry.vector_bytes) return 2.5;
+  return is_integer(type) ? 0.7 : 0.5;
 }
 
 // One vector term of a streaming kernel, given what its loads cost.
-constexpr double vector_term(Element type, double loads) {
+constexpr double vector_term(const Geometry& geometry, Element type, double loads) {
   const double widening = accumulator_of(type) == type ? 0 : 0.7;
-  return std::max(loads + widening, is_complex(type) ? 2.0 : multiply_add(type));
+  return std::max(loads + widening, is_complex(type) ? 2.0 : multiply_add(geometry, type));
 }
 
 }  // namespace fasteinsum::cpu::cost

@@ -208,7 +208,7 @@ std::optional<GemmChoice> price_gemm(const Step& given, const Machine& machine, 
   const auto tile = [&](int64_t rows, int64_t width) {
     if (rows == 0 || width == 0) return 0.0;
     const double term =
-        std::max({rows * width * cost::multiply_add(type), (rows + width) * cost::kLoad, 4.0});
+        std::max({rows * width * cost::multiply_add(geometry, type), (rows + width) * cost::kLoad, 4.0});
     return b.k * (b.paired ? 0.5 : parts) * term + b.sum_blocks * (cost::kTile + rows * width);
   };
   const auto strip = [&](int64_t rows) {
@@ -224,7 +224,8 @@ std::optional<GemmChoice> price_gemm(const Step& given, const Machine& machine, 
               pack_cycles(roles.sums, roles.rows, kLeft, lanes, b.grouped[kLeft]);
   }
   const int64_t run = leading_run(roles.columns, kResult), tile_columns = geometry.tile_vectors * lanes;
-  if (run % lanes != 0) {
+  const bool moves_back = run == b.n && run > lanes;
+  if (run % lanes != 0 && !moves_back) {
     const double pieces = std::popcount(uint64_t(run % lanes)) + std::min(run, tile_columns) / lanes +
                           (run < b.n && run > lanes ? 2 : 0);
     cycles += double(b.sum_blocks) * b.m * (b.n / run) * pieces * cost::kTileStore;

@@ -242,11 +242,13 @@ std::optional<StreamChoice> price_stream(const Step& step, const Machine& machin
     const Dims sums = ordered_sums(step, form);
     if (sums.empty() || !is_unit_run(step, sums[0]) || sums[0].size < lanes) return std::nullopt;
     const double runs = terms / sums[0].size, tail = sums[0].size % lanes != 0;
-    const double vectors = (sums[0].size / lanes + 1.5 * tail) * cost::vector_term(type, 2 * cost::kLoad);
+    const double vectors =
+        (sums[0].size / lanes + 1.5 * tail) * cost::vector_term(machine.geometry(), type, 2 * cost::kLoad);
     return StreamChoice{form, lead, padded * (runs * (vectors + cost::kDotRun) + cost::kDotOutput)};
   }
 
-  if (outputs < lanes) return std::nullopt;
+  // Lanes run along a kept dimension, even where a vector holds one element (portable complex128).
+  if (outputs < lanes || outputs == 1) return std::nullopt;
   const Dims kept = ordered_kept(step, lead);
   std::array<Access, 3> access;
   for (Side side : kSides) access[side] = access_of(step, machine.geometry(), kept, side);
@@ -261,7 +263,7 @@ std::optional<StreamChoice> price_stream(const Step& step, const Machine& machin
   const auto [whole, period] = lane_group(kept, lanes);
   const int64_t positions = period * kept[whole].size;
   const double vectors = round_up(outputs / positions * ceil_div(positions, lanes), kEntriesAtOnce);
-  const double term = cost::vector_term(type, cycles_to(kLeft) + cycles_to(kRight));
+  const double term = cost::vector_term(machine.geometry(), type, cycles_to(kLeft) + cycles_to(kRight));
   const double share = reach_of(step, access, kept, lanes) == Reach::Vector ? 1 : cost::kAbreastShare;
   const double vector = share * (terms * term + pieces * cost::kLaneOutput) + cycles_to(kResult);
   return StreamChoice{form, lead, vectors * vector + pieces * cost::kPiece};

@@ -53,7 +53,7 @@ class Gemm {
     const auto [column, first_row, group] = find_task(task);
     const int64_t last_row = std::min(plan_.m, first_row + plan_.task_rows);
     locate_group(group);
-    columns_.cover(column, std::min(plan_.block_columns, plan_.n - column));
+    cover_columns(column);
 
     for (int64_t block = job_.sums.begin; block < job_.sums.end; ++block) {
       cover_sum(block * plan_.block_sum);
@@ -122,6 +122,17 @@ class Gemm {
 
   FE_INLINE int64_t origin(Side side, int64_t member) const {
     return origin_[side] + (member == 0 ? 0 : member * plan_.batch[0].stride[side]);
+  }
+
+  // A whole last vector is stored straight from its register. Columns that it repeats get the same bits
+  // twice, and are added only once if the same tile holds both, since a tile reads all before it writes.
+  void cover_columns(int64_t start) {
+    const int64_t count = std::min(plan_.block_columns, plan_.n - start);
+    if (!columns_.cover(start, count) || count % kLanes == 0 || count < kLanes) return;
+    const bool overwrites = plan_.sum_blocks == 1 || plan_.staged;
+    const int64_t first = overwrites ? count - kLanes : count / kTileColumns * kTileColumns;
+    if (columns_[kResult].runs[first] >= std::max<int64_t>(kLanes, count - first))
+      columns_.move_back_last(kLanes);
   }
 
   void cover_sum(int64_t start) {
@@ -290,20 +301,22 @@ class Gemm {
     return Count;
   }
 
-  void convert_tile(const Finished& tile, const Line& columns) const {
+  void convert_tile(const Finished tile, const Line columns) const {
+    const int64_t pitch = spare_rows_[1] * kParts;
     const bool narrows = job_.types.element[kResult] == Type;
-    for (int64_t row = 0; row < tile.height; ++row) {
-      Real* values = tile.values + spare_rows_[row] * kParts;
-      const int64_t base = tile.origin + tile.rows[row];
-      sink_.rescale(values, columns.count);
-      for (int64_t column = 0; column < columns.count; column += kLanes, values += kWidth<Real>) {
-        if (narrows && columns.runs[column] >= kLanes) {
-          E::store(static_cast<typename E::Item*>(job_.result) + base + columns.offsets[column],
-                   read<typename E::V>(values));
-        } else {
-          sink_.scatter(values, std::min<int64_t>(kLanes, columns.count - column), base,
-                        columns.offsets + column);
-        }
+    for (int64_t row = 0; job_.types.scale != 1 && row < tile.height; ++row)
+      sink_.rescale(tile.values + row * pitch, columns.count);
+    for (int64_t column = 0; column < columns.count; column += kLanes) {
+      const Real* values = tile.values + column * kParts;
+      if (narrows && columns.runs[column] >= kLanes) {
+        auto* result = static_cast<typename E::Item*>(job_.result) + tile.origin + columns.offsets[column];
+        for (int64_t row = 0; row < tile.height; ++row)
+          E::store(result + tile.rows[row], read<typename E::V>(values + row * pitch));
+        continue;
+      }
+      for (int64_t row = 0; row < tile.height; ++row) {
+        sink_.scatter(values + row * pitch, std::min<int64_t>(kLanes, columns.count - column),
+                      tile.origin + tile.rows[row], columns.offsets + column);
       }
     }
   }

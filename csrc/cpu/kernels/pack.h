@@ -25,10 +25,20 @@ class Table {
 
   // Returns whether the range is new.
   bool cover(int64_t start, int64_t count) {
-    if (start == start_ && count == lines_[0].count) return false;
-    start_ = start;
+    if (start == start_ && count == count_) return false;
+    start_ = start, count_ = count;
     for (int i = 0; i < 2; ++i) fill(lines_[i], sides_[i], start, count);
     return true;
+  }
+
+  // Makes a last, partial vector whole by moving it back, so that some indices are listed twice.
+  void move_back_last(int64_t lanes) {
+    const int64_t last = count_ / lanes * lanes;
+    for (Line& line : lines_) {
+      std::memmove(line.offsets + last, line.offsets + count_ - lanes, lanes * sizeof(int64_t));
+      line.count = last + lanes;
+      finish(line);
+    }
   }
 
  private:
@@ -41,7 +51,6 @@ class Table {
       offset += index[d] * dims_[d].stride[side];
     }
     int64_t* __restrict offsets = line.offsets;
-    int32_t* __restrict runs = line.runs;
     const int64_t stride = dims_[0].stride[side];
     for (int64_t at = 0; at < count;) {
       const int64_t length = std::min(count - at, dims_[0].size - index[0]);
@@ -54,9 +63,16 @@ class Table {
         offset -= index[d] * dims_[d].stride[side], index[d] = 0;
       }
     }
-    std::fill_n(offsets + count, kPadding, offsets[count - 1]);
     line.count = count;
-    if (stride != 1) return void(std::fill_n(runs, count, 1));
+    finish(line, stride == 1);
+  }
+
+  static void finish(const Line line, bool may_run = true) {
+    int64_t* __restrict offsets = line.offsets;
+    int32_t* __restrict runs = line.runs;
+    const int64_t count = line.count;
+    std::fill_n(offsets + count, kPadding, offsets[count - 1]);
+    if (!may_run) return void(std::fill_n(runs, count, 1));
     int32_t run = 0;
     for (int64_t i = count - 1; i >= 0; --i) runs[i] = run = offsets[i + 1] == offsets[i] + 1 ? run + 1 : 1;
   }
@@ -64,7 +80,7 @@ class Table {
   DimSpan dims_;
   Side sides_[2];
   Line lines_[2];
-  int64_t start_ = -1;
+  int64_t start_ = -1, count_ = 0;
 };
 
 // Vector v of row r goes to  to + r * row_pitch + v / tile_vectors * panel_pitch + v % tile_vectors * width.

@@ -36,6 +36,7 @@ struct StreamLoops {
   using Real = typename E::Real;
   using V = typename E::V;
   static constexpr int kParts = E::kParts, kLanes = E::kLanes;
+  static constexpr int kVectorsPerLine = kLanes * sizeof(Item) >= kLineBytes ? 1 : 2;  // or more
 
   struct Piece {
     const StreamPlan& plan;
@@ -73,7 +74,7 @@ struct StreamLoops {
 
   template <Access How>
   static FE_INLINE void prefetch(const Item* from, const StreamPlan::Entry* entries, Side side) {
-    constexpr int kEvery = How == Access::Scattered || sizeof(V) >= kLineBytes ? 1 : 2;
+    constexpr int kEvery = How == Access::Scattered ? 1 : kVectorsPerLine;
     FE_UNROLL
     for (int i = 0; i < kEntriesAtOnce; i += kEvery) __builtin_prefetch(from + entries[i].offset[side]);
   }
@@ -229,11 +230,10 @@ struct StreamLoops {
           FE_UNROLL
           for (int side = kLeft; side <= kRight; ++side) {
             if (!piece.ahead[side]) continue;
+            const Item* const* runs = side == kLeft ? left : right;
             FE_UNROLL
-            for (int n = 0; n < Entries * kWays; n += std::min(kWays, 2)) {
-              __builtin_prefetch((side == kLeft ? left : right)[n / kWays] + at + n % kWays * kLanes +
-                                 piece.ahead[side]);
-            }
+            for (int n = 0; n < Entries * kWays; n += std::min(kWays, kVectorsPerLine))
+              __builtin_prefetch(runs[n / kWays] + at + n % kWays * kLanes + piece.ahead[side]);
           }
           FE_UNROLL
           for (int n = 0; n < Entries * kWays; ++n) {
