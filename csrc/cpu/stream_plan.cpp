@@ -110,19 +110,19 @@ class Locality {
 // Cuts the kept dimensions into blocks of about `target` entries, and lists one block's entries.
 void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, int64_t lanes,
                  int64_t target) {
-  const auto [whole, period] = lanes > 1 ? lane_group(kept, lanes) : LaneGroup{};
+  const LaneGroup group = lanes > 1 ? lane_group(kept, lanes) : LaneGroup{};
   std::vector<Loop>& loops = plan.blocks;
   loops.reserve(kept.size() + 1);
-  for (int i = whole; i < kept.size(); ++i) loops.push_back({kept[i].size, 1, 1, kept[i].stride});
+  for (int i = group.whole; i < kept.size(); ++i) loops.push_back({kept[i].size, 1, 1, kept[i].stride});
   if (loops.empty()) loops.push_back({1, 1, 1, {}});
   Loop& across = loops[0];
   // A multiple of this extent is a whole number of vectors.
   const int64_t stretch = plan.reach == Reach::Abreast ? kEntriesAtOnce * lanes : lanes;
-  const int64_t exact = stretch / std::gcd(stretch, period);
+  const int64_t exact = stretch / std::gcd(stretch, group.period);
   across.extent = std::min(across.size, exact);
 
   const auto entry_count = [&] {
-    int64_t count = round_up(period * across.extent, stretch) / lanes;
+    int64_t count = round_up(group.period * across.extent, stretch) / lanes;
     for (size_t i = 1; i < loops.size(); ++i) count *= loops[i].extent;
     return count;
   };
@@ -146,13 +146,14 @@ void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, i
 
   std::vector<StreamPlan::Entry>& entries = plan.entries;
   entries.reserve(round_up(entry_count(), kEntriesAtOnce));
-  const int64_t positions = period * across.extent;
+  const int64_t positions = group.period * across.extent;
   const bool by_rows = plan.reach == Reach::Row;
   if (by_rows) plan.run = positions;
   for (int64_t position = 0, end = round_up(positions, stretch); position < (by_rows ? 1 : end);
        position += lanes) {
     const int64_t start = position < end - stretch ? position : position - (end - positions);
-    const int64_t index = period == 1 ? start : start / period, phase = start - index * period;
+    const int64_t index = group.period == 1 ? start : start / group.period,
+                  phase = start - index * group.period;
     StreamPlan::Entry entry = {{}, phase * lanes};
     for (Side side : kSides) {
       entry.offset[side] =
