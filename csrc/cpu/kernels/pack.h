@@ -160,7 +160,7 @@ class Packer {
         for (int i = 0; i < kLanes; ++i) square[i] = E::load(source + offsets[i]);
         if (row % kLineItems < kLanes) {
           FE_UNROLL
-          for (int i = 0; i < kLanes; ++i) __builtin_prefetch(source + ahead[i], 0, 2);
+          for (int i = 0; i < kLanes; ++i) prefetch_to_l2(source + ahead[i]);
         }
         transpose<E::kParts>(square);
         FE_UNROLL

@@ -76,7 +76,7 @@ struct StreamLoops {
   static FE_INLINE void prefetch(const Item* from, const StreamPlan::Entry* entries, Side side) {
     constexpr int kEvery = How == Access::Scattered ? 1 : kVectorsPerLine;
     FE_UNROLL
-    for (int i = 0; i < kEntriesAtOnce; i += kEvery) __builtin_prefetch(from + entries[i].offset[side]);
+    for (int i = 0; i < kEntriesAtOnce; i += kEvery) prefetch_to_l2(from + entries[i].offset[side]);
   }
 
   template <Access Right>
@@ -198,7 +198,7 @@ struct StreamLoops {
   static FE_INLINE void prefetch_abreast(const Item* from) {
     FE_UNROLL
     for (size_t at = 0; at < kEntriesAtOnce * kLanes; at += kLineBytes / sizeof(Item))
-      __builtin_prefetch(from + at);
+      prefetch_to_l2(from + at);
   }
 
   // Entries outputs at a time, each in several independent sums.
@@ -233,7 +233,7 @@ struct StreamLoops {
             const Item* const* runs = side == kLeft ? left : right;
             FE_UNROLL
             for (int n = 0; n < Entries * kWays; n += std::min(kWays, kVectorsPerLine))
-              __builtin_prefetch(runs[n / kWays] + at + n % kWays * kLanes + piece.ahead[side]);
+              prefetch_to_l2(runs[n / kWays] + at + n % kWays * kLanes + piece.ahead[side]);
           }
           FE_UNROLL
           for (int n = 0; n < Entries * kWays; ++n) {

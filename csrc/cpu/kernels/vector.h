@@ -32,6 +32,9 @@ FE_INLINE void write(void* to, V value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+// For lines that are needed a whole block later. On Zen 4, fetching those into L1 halves the bandwidth.
+FE_INLINE void prefetch_to_l2(const void* line) { __builtin_prefetch(line, 0, 2); }
+
 template <class To, class From>
 FE_INLINE To bits(From from) {
   return __builtin_bit_cast(To, from);
