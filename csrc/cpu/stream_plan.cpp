@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kTermsPerRegister = 32;
 // Rows far apart that the hardware prefetcher still follows (Zen 3).
 constexpr int64_t kFarStreams = 8;
-constexpr int64_t kPrefetchedVectors = 256;  // in one piece: two of them stay in L1
+constexpr int64_t kPrefetchedVectors = 1024;  // in one piece: two of them stay in L2
 constexpr int64_t kLaneEntries = 128, kMostRowVectors = 8, kElementEntries = 64, kLeastBlocks = 8;
 constexpr double kMostOverlap = 1.2;  // of the work, once a row's last vectors have moved back
 
