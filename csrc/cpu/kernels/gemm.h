@@ -58,9 +58,7 @@ class Gemm {
     for (int64_t block = job_.sums.begin; block < job_.sums.end; ++block) {
       cover_sum(block * plan_.block_sum);
       first_block_ = block == job_.sums.begin, last_block_ = block + 1 == job_.sums.end;
-      pack(kRight, sums_[kRight], columns_[kRight], plan_.right_block,
-           {packed_right_, kParts * kParts * kTileColumns, plan_.panel, true, job_.types.conjugated});
-      pair_terms(kRight);
+      pack_right();
       for (int64_t row = first_row; row < last_row; row += plan_.block_rows) {
         rows_.cover(row, std::min(plan_.block_rows, last_row - row));
         if (plan_.pack_left) {
@@ -156,6 +154,22 @@ class Gemm {
     for (int64_t member = 0; member < members_; ++member, packing.to += member_pitch) {
       Packer<Type>::pack(operand, origin(side, member), rows, columns, packing);
     }
+  }
+
+  FE_INLINE void pack_right() const {
+    Packing<Real> packing = {packed_right_, kParts * kParts * kTileColumns, plan_.panel, true,
+                             job_.types.conjugated};
+    if constexpr (kMayPair) {
+      if (plan_.paired && !plan_.grouped[kRight] && Packer<Type>::has_vectors(columns_[kRight])) {
+        const auto* operand = static_cast<const typename E::Item*>(job_.right);
+        for (int64_t member = 0; member < members_; ++member, packing.to += plan_.right_block)
+          Packer<Type>::pack_pairs(operand + origin(kRight, member), sums_[kRight], columns_[kRight],
+                                   packing);
+        return;
+      }
+    }
+    pack(kRight, sums_[kRight], columns_[kRight], plan_.right_block, packing);
+    pair_terms(kRight);
   }
 
   FE_INLINE bool paired() const { return kMayPair && plan_.paired; }

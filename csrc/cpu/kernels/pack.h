@@ -105,10 +105,28 @@ class Packer {
   static void pack(const void* operand, int64_t origin, const Line& rows, const Line& columns,
                    const Packing<Real>& packing) {
     const Item* from = static_cast<const Item*>(operand) + origin;
-    const int64_t second_run = std::min<int64_t>(columns.runs[0], columns.count - 1);
-    if (std::max(columns.runs[0], columns.runs[second_run]) >= kLanes)
-      return by_rows(from, rows, columns, packing);
+    if (has_vectors(columns)) return by_rows(from, rows, columns, packing);
     by_columns(from, rows, columns, packing);
+  }
+
+  static FE_INLINE bool has_vectors(const Line& columns) {
+    const int64_t second_run = std::min<int64_t>(columns.runs[0], columns.count - 1);
+    return std::max(columns.runs[0], columns.runs[second_run]) >= kLanes;
+  }
+
+  // Does in one pass what by_rows and pair_across do in two.
+  static void pack_pairs(const Item* from, const Line rows, const Line columns, const Packing<Real> packing) {
+    for (int64_t row = 0; row < rows.count; row += 2) {
+      const int64_t *at = rows.offsets + row, *ahead = at + 2 * kRowsAhead;
+      const Item *even = from + at[0], *odd = from + at[1], *even_ahead = from + ahead[0],
+                 *odd_ahead = from + ahead[1];
+      for (int64_t column = 0; column < columns.count; column += kLanes) {
+        const V first = fetch(even, even_ahead, columns, column),
+                second = row + 1 < rows.count ? fetch(odd, odd_ahead, columns, column) : V{};
+        write(place(packing, column / kLanes) + row / 2 * packing.row_pitch,
+              bits<Words>(first) >> 16 | bits<Words>(second));
+      }
+    }
   }
 
  private:
@@ -129,13 +147,17 @@ class Packer {
     write(to, v);
   }
 
+  static FE_INLINE V fetch(const Item* row, const Item* ahead, const Line& columns, int64_t column) {
+    __builtin_prefetch(ahead + columns.offsets[column]);
+    return columns.runs[column] >= kLanes ? E::load(row + columns.offsets[column])
+                                          : E::gather(row, columns.offsets + column);
+  }
+
   static void by_rows(const Item* from, const Line rows, const Line columns, const Packing<Real> packing) {
     for (int64_t row = 0; row < rows.count; ++row) {
       const Item *source = from + rows.offsets[row], *ahead = from + rows.offsets[row + kRowsAhead];
       for (int64_t column = 0; column < columns.count; column += kLanes) {
-        __builtin_prefetch(ahead + columns.offsets[column]);
-        const V v = columns.runs[column] >= kLanes ? E::load(source + columns.offsets[column])
-                                                   : E::gather(source, columns.offsets + column);
+        const V v = fetch(source, ahead, columns, column);
         put(packing, place(packing, column / kLanes) + row * packing.row_pitch, v);
       }
     }
