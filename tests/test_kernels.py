@@ -61,6 +61,21 @@ def test_every_native_kernel_is_exact(candidate, dtype, switch):
         )
 
 
+@each("dtype", [f16, bf16, f32, f64, c64, c128], ids=str)
+@each("candidate", range(_C.CANDIDATES))
+def test_native_rounding_is_the_same_for_every_output(candidate, dtype, switch):
+    """A last block overlaps the one before it, and two threads may store the same output in either order."""
+    switch(aten_on_cpu=False, forced_candidate=candidate)
+    equations = ["ij,ij->i", "ji,ji->i", "ij,ji->i", "ij,kj->ik", "jik,ji->ik", "ij->i", "ji->i"]
+    for eq, i, j in itertools.product(equations, (2, 6, 37), (1, 5, 70, 301)):
+        ops = []
+        for term, shape in zip(eq.split("->")[0].split(","), shapes_of(eq, dict(i=i, j=j, k=3))):
+            terms = torch.randn([j if label == "j" else 1 for label in term], dtype=dtype)
+            ops.append(terms.expand(shape).contiguous())
+        got = einsum(eq, *ops)
+        assert (got == got.flatten()[0]).all(), (eq, i, j)
+
+
 @each("dtype", [bf16, f32, f64, c64], ids=str)
 @each("terms", [7, 2500])
 def test_native_products_of_every_width_count_each_column_once(terms, dtype):

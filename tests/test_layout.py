@@ -107,11 +107,23 @@ def test_contiguous_whenever_torch_is():
     assert seen > 20
 
 
+def test_many_operands_with_an_empty_sum_give_a_contiguous_result():
+    assert einsum("TSwR,cT,ST", rand(6, 0, 4, 63), rand(11, 6), rand(0, 6)).is_contiguous()
+
+
 def test_same_strides_as_torch():
     """einsum(...).transpose(1, 2).view(...) can rely on a result that is NOT contiguous."""
     for eq, ops in layout_cases():
         if len(ops) < 3:
             assert einsum(eq, *ops).stride() == oracle(eq, *ops).stride(), eq
+
+
+@each("lazy", [torch.conj, torch._neg_view])
+def test_strides_follow_the_copy_that_torch_makes_of_a_lazy_operand(lazy):
+    row = rand(1, 4, dtype=c128).expand(5, 4)
+    ops = [lazy(row), rand(4, 5, dtype=c128).T]
+    assert oracle("ij,ij->ij", *ops).stride() != oracle("ij,ij->ij", row, ops[1]).stride()
+    assert einsum("ij,ij->ij", *ops).stride() == oracle("ij,ij->ij", *ops).stride()
 
 
 def test_scaling_keeps_channels_last():

@@ -109,7 +109,7 @@ def check_random_case(seed, notes, device="cpu"):
         assert torch.equal(buffer.view(torch.uint8), snapshot.view(torch.uint8)), "input changed"
 
 
-@each("batch", range(6))
+@each("batch", range(12))
 def test_random_equations(batch, device):
     for n in range(int(150 * FUZZ)):
         seed, notes = (SEED * 12 + batch) * 1_000_000 + n, []

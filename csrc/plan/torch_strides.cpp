@@ -1,6 +1,7 @@
 // Follows einsum and sumproduct_pair in ATen's Linear.cpp, and TensorIterator for products without a sum.
 #include "plan/torch_strides.h"
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/TensorUtils.h>
 #include <c10/core/Contiguity.h>
 
@@ -45,6 +46,12 @@ struct Aligned {
     if (std::all_of(sizes.begin() + rank, sizes.end(), [](int64_t size) { return size == 1; })) return;
     std::fill(sizes.begin() + rank, sizes.end(), 1);
     strides = dense_strides(sizes, in_order(sizes.size()), 1);
+  }
+  // mul copies a lazily conjugated or negated operand first.
+  void resolve(const Operand& operand) {
+    if (!(operand.conjugated || operand.negated) || is_dense()) return;
+    const std::vector<int64_t> dense = at::infer_dense_strides(sizes, strides);
+    strides.assign(dense.begin(), dense.end());
   }
   bool is_contiguous() const { return at::geometry_is_contiguous(sizes, strides); }
   bool is_channels_last() const {
@@ -125,9 +132,10 @@ Sizes torch_strides(const Expression& expression, std::span<const Operand> opera
     strides = product_strides(has(a), has(b), shape, rank);
     if (strides.empty()) {
       a.sum_from(rank), b.sum_from(rank);
+      a.resolve(operands[0]), b.resolve(operands[1]);
       strides = elementwise_strides(a, b, shape);
     }
-  } else if (operands.size() > 2) {
+  } else if (operands.size() > 2 && std::ranges::count(sizes, 0) == 0) {
     const std::vector<Labels> labels = labels_along(expression, operands, path);
     const auto has = [](const Labels& held) {
       return [&held](int label) { return std::ranges::count(held, label) > 0; };

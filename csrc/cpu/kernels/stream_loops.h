@@ -15,7 +15,7 @@ struct Sum {
       total += a * shuffle<Blocks<1, 0>>(b, b);
       imaginary += a * shuffle<Blocks<1, 1>>(b, b);
     } else {
-      total += a * b;
+      total = multiply_add(a, b, total);
     }
   }
   FE_INLINE V finish([[maybe_unused]] const std::array<bool, 2>& conjugated) const {

@@ -40,6 +40,17 @@ FE_INLINE To bits(From from) {
   return __builtin_bit_cast(To, from);
 }
 
+// Left to itself, the compiler fuses some scalar products of an unrolled loop and not others. An output that
+// two blocks share would then depend on which thread stored it last.
+template <class V>
+FE_INLINE V multiply_add(V a, V b, V addend) {
+#if FE_X86_BITS > 0 || defined(__aarch64__)
+  if constexpr (std::is_same_v<V, float>) return __builtin_fmaf(a, b, addend);
+  if constexpr (std::is_same_v<V, double>) return __builtin_fma(a, b, addend);
+#endif
+  return addend + a * b;
+}
+
 template <class V, class T, int... Lane>
 FE_INLINE V repeat(T value, std::integer_sequence<int, Lane...>) {
   return V{((void)Lane, value)...};
