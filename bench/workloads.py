@@ -89,10 +89,11 @@ def e3nn_forces(small: bool) -> Step:
 def _decomposition(decompose: Callable[[torch.Tensor], list[torch.Tensor]], small: bool) -> Step:
     import tensorly
 
+    tensorly.tenalg.set_backend("einsum")  # its backend_context raises on exit in tensorly 0.9
     tensor = torch.randn([12 if small else 160] * 3, dtype=torch.float64)
 
     def step() -> list[torch.Tensor]:
-        with tensorly.backend_context("pytorch"), tensorly.tenalg.backend_context("einsum"):
+        with tensorly.backend_context("pytorch"):
             return decompose(tensor)
 
     return step
