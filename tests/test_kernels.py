@@ -86,6 +86,18 @@ def test_native_products_of_every_width_count_each_column_once(terms, dtype):
         same(einsum(MM, left, right), by_numpy(MM, left, right).to(dtype))
 
 
+@each("dtype", [f32, f64], ids=str)
+@each("batch, terms, width", [(3, 5, 16), (2, 1101, 80), (1, 333, 2064), (70, 301, 256)])
+def test_native_thin_products_copy_nothing(batch, terms, width, dtype):
+    eq = "bij,bjk->bik"
+    right = whole(batch, terms, width + 3, top=1).to(dtype)[..., 1:-2]
+    for rows in (7, 13, 16):
+        left = whole(batch, rows, terms, top=1).to(dtype)
+        (step,) = steps_of(eq, left, right)
+        assert step.copied_bytes == 0 and (step.kernel.startswith("gemm") or terms < 16)
+        same(einsum(eq, left, right), oracle(eq, left, right))
+
+
 @each(
     "eq, shapes, kernel",
     [
@@ -118,9 +130,10 @@ def test_native_results_do_not_depend_on_the_split(count, threads):
 
 
 def test_native_scratch_does_not_grow_with_the_operands():
+    """Axes are cut into even blocks, so a block has between half of its room and all of it."""
     for eq in ["bji,bkj->bik", "ijb,kjb->bik"]:
         small, large = (steps_of(eq, *[meta(n, n, n, dtype=f16)] * 2)[0].scratch_bytes for n in (2048, 16384))
-        assert large <= 1.2 * small < 32 * 2**20 * torch.get_num_threads()
+        assert large <= min(2 * small, 32 * 2**20 * torch.get_num_threads())
 
 
 def test_native_expanded_axes_cost_no_work():

@@ -8,7 +8,7 @@
 namespace fasteinsum::cpu {
 namespace {
 
-// Blocking, measured on Zen 3 and scaled by the cache sizes.
+// Blocking, measured on Zen and Skylake, and scaled by the cache sizes.
 constexpr int64_t kLongestSum = 512;   // real terms in one register; more would round worse than BLAS
 constexpr int64_t kLinesInPlace = 32;  // of a strip that can share one cache set's neighbourhood
 constexpr int64_t kRowsInPlace = 768;  // offsets listed at a time
@@ -19,6 +19,9 @@ constexpr int64_t kTasksPerThread = 4;
 // Fetching a block ahead pays if its elements are used too few times to hide their packing.
 constexpr int64_t kMostReuseAhead = 256, kLeastBytesAhead = 8 << 10;
 constexpr int64_t kUncachedL2s = 8;  // an operand of more than this many L2 caches is worth fetching ahead
+// For how many rows the right operand is read in place. Terms far apart crowd a few sets of the cache, which
+// costs on every pass, so a wider pitch in bytes allows fewer.
+constexpr int64_t kReuseTimesPitch = 64 << 10, kLeastReuseInPlace = 16, kMostReuseInPlace = 128;
 constexpr int64_t kLeastPairedSide = 16;  // a thinner product does not repay the pairing
 constexpr int64_t kDwarfing = 16;     // a tensor this many times smaller than another has no say in an order
 constexpr double kUncachedJump = 50;  // against a jump within the cache
@@ -90,6 +93,16 @@ int64_t lines_in_one_set(const Dims& dims, int64_t count, int64_t element_bytes)
   return lines;
 }
 
+bool reads_right_in_place(const Step& step, const Geometry& geometry, const Roles& roles) {
+  const Element type = step.element[kLeft];
+  if (!may_read_in_place(type) || roles.sums.size() != 1) return false;
+  const int64_t lanes = geometry.lanes(type), run = leading_run(roles.columns, kRight);
+  const bool whole_tiles = run % (run == volume(roles.columns) ? lanes : geometry.tile_vectors * lanes) == 0;
+  const int64_t pitch = roles.sums[0].stride[kRight] * bytes_of(type);
+  return whole_tiles &&
+         volume(roles.rows) <= std::clamp(kReuseTimesPitch / pitch, kLeastReuseInPlace, kMostReuseInPlace);
+}
+
 GemmBlocks choose_blocks(const Step& step, const Machine& machine, const Roles& roles) {
   const Element type = step.element[kLeft], wide = accumulator_of(type);
   const Geometry& geometry = machine.geometry();
@@ -111,9 +124,12 @@ GemmBlocks choose_blocks(const Step& step, const Machine& machine, const Roles& 
                       ? 1
                       : volume(roles.batch) / roles.batch[0].size * ceil_div(roles.batch[0].size, b.group);
 
-  // The right operand's block takes half of L2, and a strip with one panel most of L1.
-  const int64_t right_room = machine.caches.l2 / 2 / (bytes * parts);
-  const int64_t strip_sum = std::max<int64_t>(32, machine.caches.l1 / 4 / (tile_rows * bytes));
+  // The right operand's packed block takes half of L2. A longer strip means fewer passes over the result.
+  // A block in place shares L2 with the next one, and is wide because memory wants long stretches.
+  b.right_in_place = b.group == 1 && reads_right_in_place(step, geometry, roles);
+  const int64_t right_room = machine.caches.l2 / (b.right_in_place ? 4 : 2) / (bytes * parts);
+  const int64_t strip_bytes = b.right_in_place ? 0 : std::min(machine.caches.l1 / 2, machine.caches.l2 / 64);
+  const int64_t strip_sum = std::max<int64_t>(32, strip_bytes / (tile_rows * bytes));
   const int64_t longest =
       std::min(kLongestSum / parts, std::max(strip_sum, right_room / round_up(b.n, tile_columns)));
   b.block_sum = even_piece(b.k, longest, 16);
@@ -125,7 +141,7 @@ GemmBlocks choose_blocks(const Step& step, const Machine& machine, const Roles& 
   // Reading across the rows of a thin product is bound by memory, which wants long stretches.
   if (b.pack_left && scattered && !b.grouped[kLeft] && b.n <= 4 * tile_columns)
     b.block_sum = even_piece(b.k, 64, 16);
-  b.prefetch_left = !b.pack_left && step.bytes(kLeft) > machine.caches.l2 / 2;
+  b.prefetch_left = !b.pack_left && !b.right_in_place && step.bytes(kLeft) > machine.caches.l2 / 2;
   b.sum_blocks = ceil_div(b.k, b.block_sum);
   const int64_t most_columns = std::clamp(right_room / b.block_sum, tile_columns, kMostColumns);
   b.block_columns = even_piece(b.n, most_columns, tile_columns);
@@ -188,6 +204,11 @@ void plan_lookahead(GemmPlan& plan, const Step& step, const Machine& machine) {
       bytes >= kLeastBytesAhead && 2 * run * item >= kLineBytes) {
     plan.lookahead_lines = 2 * bytes / kLineBytes;
   }
+  const Geometry& geometry = machine.geometry();
+  const int64_t strips = ceil_div(plan.task_rows, geometry.tile_rows);
+  plan.lines_per_turn = plan.right_in_place
+                            ? ceil_div(2 * geometry.tile_vectors * geometry.vector_bytes, strips * kLineBytes)
+                            : 1;
 }
 
 }  // namespace
@@ -217,8 +238,10 @@ std::optional<GemmChoice> price_gemm(const Step& given, const Machine& machine, 
   };
   double cycles = b.m / geometry.tile_rows * strip(geometry.tile_rows) + strip(b.m % geometry.tile_rows);
 
-  cycles += double(b.row_tasks) * b.k * vectors *
-            (pack_cycles(roles.columns, roles.sums, kRight, lanes, b.grouped[kRight]) + parts - 1);
+  if (!b.right_in_place) {
+    cycles += double(b.row_tasks) * b.k * vectors *
+              (pack_cycles(roles.columns, roles.sums, kRight, lanes, b.grouped[kRight]) + parts - 1);
+  }
   if (b.pack_left) {
     cycles += double(b.column_tasks) * b.m * ceil_div(b.k, lanes) *
               pack_cycles(roles.sums, roles.rows, kLeft, lanes, b.grouped[kLeft]);
@@ -263,7 +286,7 @@ GemmPlan plan_gemm(Step& step, const Machine& machine, const GemmChoice& choice)
   const auto odd_lines = [line](int64_t reals) { return (ceil_div(reals, line) | 1) * line; };
   plan.left_pitch = odd_lines(plan.block_sum * parts);
   plan.left_block = plan.pack_left ? odd_lines(plan.block_rows * plan.left_pitch) : 0;
-  plan.panel = odd_lines(plan.block_sum * parts * tile_reals);
+  plan.panel = plan.right_in_place ? 0 : odd_lines(plan.block_sum * parts * tile_reals);
   plan.right_block = odd_lines(panels * plan.panel);
   plan.stage_pitch = odd_lines(panels * tile_reals);
   plan.stage_block = plan.staged ? plan.task_rows * plan.stage_pitch : 0;
@@ -276,8 +299,8 @@ GemmPlan plan_gemm(Step& step, const Machine& machine, const GemmChoice& choice)
   // Along a wide row the hardware prefetches by itself.
   plan.prefetch_result =
       step.exceeds(kResult, machine.caches.l2) && std::min(run, plan.block_columns) * parts <= 4 * tile_reals;
-  plan.copied_bytes =
-      step.bytes(kRight) * plan.row_tasks + (plan.pack_left ? step.bytes(kLeft) * plan.column_tasks : 0);
+  plan.copied_bytes = (plan.right_in_place ? 0 : step.bytes(kRight) * plan.row_tasks) +
+                      (plan.pack_left ? step.bytes(kLeft) * plan.column_tasks : 0);
   return plan;
 }
 

@@ -9,6 +9,9 @@
 //      +---------+   +-----------+
 //      |  left   |   |  result   |  rows
 //
+// A product with few rows would spend longer packing the right operand than multiplying it, so it reads
+// contiguous columns where they lie too.
+//
 // Complex products use the real tile: a left element is two terms, against b and i*b on the right.
 #pragma once
 
@@ -19,6 +22,8 @@
 #include "step/step.h"
 
 namespace fasteinsum::cpu {
+
+constexpr bool may_read_in_place(Element type) { return type == Element::F32 || type == Element::F64; }
 
 struct GemmChoice {
   bool swapped;  // vectors run along the left operand's dimensions
@@ -33,7 +38,7 @@ struct GemmBlocks {
   // this many are packed together.
   int64_t group;
   std::array<bool, 2> grouped;
-  bool pack_left, prefetch_left;
+  bool pack_left, prefetch_left, right_in_place;
   bool paired;  // bfloat16 terms are multiplied two at a time
   bool staged;  // partial sums wait in scratch, because the result's type cannot hold them
   int64_t group_count, row_tasks, column_tasks, sum_blocks;
@@ -47,8 +52,9 @@ struct GemmPlan : GemmBlocks {
   int64_t left_pitch, left_block, panel, right_block, stage_pitch, stage_block;
   int64_t scratch_bytes, copied_bytes;
   bool prefetch_result;
-  Side lookahead;           // the packed operand whose next block the tiles fetch,
-  int64_t lookahead_lines;  // and at most how much of it
+  Side lookahead;           // the operand whose next block the tiles fetch,
+  int64_t lookahead_lines;  // at most how much of it,
+  int64_t lines_per_turn;   // and how much for every two terms
 };
 
 std::optional<GemmChoice> price_gemm(const Step& step, const Machine& machine, bool swapped, Side lead);

@@ -128,6 +128,9 @@ struct Problem {
       int64_t& size = sizes[between(0, sizes.size() - 1)];
       size = (size + 1) / 2;
     }
+    for (int64_t& size : sizes) {
+      if (size > 16 && between(0, 2) == 0) size -= size % 16;  // whole vectors take paths of their own
+    }
     expression.terms.resize(count);
     for (int label = 0; label < expression.label_count; ++label) {
       const int holders =

@@ -11,6 +11,9 @@ class Gemm {
 
   static constexpr int64_t kRowsAhead = 3 * kTileRows;
   static constexpr bool kMayPair = kHasPairs && Type == Element::BF16;
+  static constexpr Panel kOtherPanel = kMayPair                  ? Panel::Paired
+                                       : may_read_in_place(Type) ? Panel::InPlace
+                                                                 : Panel::Packed;
 
  public:
   static void run(const Job& job) {
@@ -58,7 +61,7 @@ class Gemm {
     for (int64_t block = job_.sums.begin; block < job_.sums.end; ++block) {
       cover_sum(block * plan_.block_sum);
       first_block_ = block == job_.sums.begin, last_block_ = block + 1 == job_.sums.end;
-      pack_right();
+      if (!right_in_place()) pack_right();
       for (int64_t row = first_row; row < last_row; row += plan_.block_rows) {
         rows_.cover(row, std::min(plan_.block_rows, last_row - row));
         if (plan_.pack_left) {
@@ -119,7 +122,8 @@ class Gemm {
   }
 
   FE_INLINE int64_t origin(Side side, int64_t member) const {
-    return origin_[side] + (member == 0 ? 0 : member * plan_.batch[0].stride[side]);
+    return origin_[side] + rows_.origin(side) + columns_.origin(side) + sums_.origin(side) +
+           (member == 0 ? 0 : member * plan_.batch[0].stride[side]);
   }
 
   // A whole last vector is stored straight from its register. Columns that it repeats get the same bits
@@ -147,7 +151,7 @@ class Gemm {
     if (plan_.grouped[side]) {
       const int64_t row_pitch = std::exchange(packing.row_pitch, member_pitch);
       for (int64_t row = 0; row < rows.count; ++row, packing.to += row_pitch) {
-        Packer<Type>::pack(operand, origin_[side] + rows.offsets[row], group_[side], columns, packing);
+        Packer<Type>::pack(operand, origin(side, 0) + rows.offsets[row], group_[side], columns, packing);
       }
       return;
     }
@@ -172,6 +176,7 @@ class Gemm {
     pair_terms(kRight);
   }
 
+  FE_INLINE bool right_in_place() const { return may_read_in_place(Type) && plan_.right_in_place; }
   FE_INLINE bool paired() const { return kMayPair && plan_.paired; }
 
   FE_INLINE void pair_terms([[maybe_unused]] Side side) const {
@@ -189,8 +194,12 @@ class Gemm {
   void multiply_block(int64_t member, Real* stage) {
     const Line rows = rows_[kResult], columns = columns_[kResult];
     const int64_t result_origin = origin(kResult, member);
+    const Real* left = static_cast<const Real*>(job_.left) + origin(kLeft, member) * kParts;
+    const Real* right =
+        right_in_place() ? static_cast<const Real*>(job_.right) + origin(kRight, member) : nullptr;
     Tile<Real> tile;
     tile.left_terms = left_terms_, tile.terms = ceil_div(sums_[kLeft].count * kParts, paired() ? 2 : 1);
+    tile.panel_pitch = plan_.sums[0].stride[kRight], tile.lines_per_turn = plan_.lines_per_turn;
 
     for (int64_t row = 0; row < rows.count;) {
       // Two middling strips are faster than a full one and a sliver.
@@ -202,13 +211,13 @@ class Gemm {
         tile.left = packed_left_ + member * plan_.left_block + row * plan_.left_pitch,
         tile.left_rows = packed_rows_;
       } else {
-        tile.left = static_cast<const Real*>(job_.left) + origin(kLeft, member) * kParts,
-        tile.left_rows = rows_[kLeft].offsets + row;
+        tile.left = left, tile.left_rows = rows_[kLeft].offsets + row;
       }
       tile.panel = packed_right_ + member * plan_.right_block;
       for (int64_t column = 0; column < columns.count; column += kTileColumns, tile.panel += plan_.panel) {
         const int64_t width = std::min(kTileColumns, columns.count - column),
                       vectors = ceil_div(width, kLanes);
+        if (right_in_place()) tile.panel = right + columns_[kRight].offsets[column];
         bool direct = result_is_wide_ && !plan_.staged;
         for (int v = 0; v < vectors; ++v) {
           direct &= columns.runs[column + v * kLanes] >= kLanes;
@@ -224,15 +233,15 @@ class Gemm {
         }
         const bool ends_strip = plan_.prefetch_left && column + kTileColumns >= columns.count;
         tile.ahead = ends_strip ? Prefetch<Real>{tile.left, tile.left_rows + height, tile.terms / 2, true}
-                                : lookahead_.take(tile.terms / 2);
+                                : lookahead_.take(tile.terms / 2 * tile.lines_per_turn);
         if (plan_.prefetch_result)
           prefetch_result(result_origin + columns.offsets[column],
                           rows.offsets + std::min(row + kRowsAhead, rows.count));
         tile.adds = !first_block_ && (direct || plan_.staged);
-        if (paired()) {
-          Tiles<Real, kParts, kMayPair>::multiply(tile, height, vectors);
+        if (paired() || right_in_place()) {
+          Tiles<Real, kParts, kOtherPanel>::multiply(tile, height, vectors);
         } else {
-          Tiles<Real, kParts, false>::multiply(tile, height, vectors);
+          Tiles<Real, kParts, Panel::Packed>::multiply(tile, height, vectors);
         }
         if (direct || (plan_.staged && !last_block_)) continue;
         store_tile({tile.to, result_origin, rows.offsets + row, height, rows.runs[row]},

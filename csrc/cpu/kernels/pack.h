@@ -23,8 +23,12 @@ class Table {
 
   const Line& operator[](Side side) const { return lines_[side != sides_[0]]; }
 
-  // Returns whether the range is new.
+  // What the listed offsets count from.
+  int64_t origin(Side side) const { return shift_ * dims_[0].stride[side]; }
+
+  // Returns whether the list is new. Along a single dimension, one list serves all ranges of a length.
   bool cover(int64_t start, int64_t count) {
+    if (dims_.size() == 1) shift_ = std::exchange(start, 0);
     if (start == start_ && count == count_) return false;
     start_ = start, count_ = count;
     for (int i = 0; i < 2; ++i) fill(lines_[i], sides_[i], start, count);
@@ -80,7 +84,7 @@ class Table {
   DimSpan dims_;
   Side sides_[2];
   Line lines_[2];
-  int64_t start_ = -1, count_ = 0;
+  int64_t start_ = -1, count_ = 0, shift_ = 0;
 };
 
 // Vector v of row r goes to  to + r * row_pitch + v / tile_vectors * panel_pitch + v % tile_vectors * width.

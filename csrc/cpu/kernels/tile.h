@@ -3,7 +3,10 @@
 
 constexpr int kAheadRows = 8;
 
-// Cache lines that a tile fetches for later, one for every two of its terms.
+// How a tile finds the right operand.
+enum class Panel { Packed, Paired, InPlace };
+
+// Cache lines that a tile fetches for later.
 template <class Real>
 struct Prefetch {
   const Real* base;
@@ -19,6 +22,8 @@ struct Tile {
   const int64_t* left_terms;  // offsets in reals
   int64_t terms;
   const Real* panel;
+  int64_t panel_pitch;     // of a panel in place
+  int64_t lines_per_turn;  // that such a tile fetches for every two terms; any other fetches one
   Real* to;
   const int64_t* to_rows;  // offsets in elements
   int64_t to_columns[kGeometry.tile_vectors];
@@ -26,7 +31,7 @@ struct Tile {
   Prefetch<Real> ahead;
 };
 
-template <class Real, int Parts, bool Paired, int Rows, int Vectors>
+template <class Real, int Parts, Panel Kind, int Rows, int Vectors>
 void multiply_tile(const Tile<Real>& tile) {
   using V = Vector<Real>;
   V sum[Rows][Vectors];
@@ -40,30 +45,39 @@ void multiply_tile(const Tile<Real>& tile) {
         tile.to + (tile.to_rows[row] + tile.to_columns[Vectors - 1]) * Parts + kWidth<Real> - 1, 1);
   }
   const Real* panel = tile.panel;
+  const int64_t pitch = Kind == Panel::InPlace ? tile.panel_pitch : kGeometry.tile_vectors * kWidth<Real>;
   const int64_t *term = tile.left_terms, *end = term + tile.terms;
   const auto add_term = [&](int64_t at) __attribute__((always_inline)) {
     V right[Vectors];
     FE_UNROLL
     for (int v = 0; v < Vectors; ++v) right[v] = read<V>(panel + v * kWidth<Real>);
-    panel += kGeometry.tile_vectors * kWidth<Real>;
+    panel += pitch;
     FE_UNROLL
     for (int row = 0; row < Rows; ++row) {
       const V factor = repeat<V>(left[row][at]);
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        if constexpr (Paired)
+        if constexpr (Kind == Panel::Paired)
           sum[row][v] = add_pair_products(sum[row][v], factor, right[v]);
         else
           sum[row][v] += factor * right[v];
       }
     }
   };
-  const int64_t turn_mask = tile.ahead.is_strip ? kAheadRows - 1 : -1,
-                term_mask = -int64_t(tile.ahead.is_strip);
-  for (int64_t turn = 0; turn < tile.ahead.count; term += 2, ++turn) {
-    __builtin_prefetch(tile.ahead.base + tile.ahead.offsets[turn & turn_mask] * Parts +
-                       (term[0] & term_mask));
-    add_term(term[0]), add_term(term[1]);
+  if constexpr (Kind == Panel::InPlace) {
+    for (int64_t line = 0; line < tile.ahead.count; term += 2) {
+      for (const int64_t last = std::min(line + tile.lines_per_turn, tile.ahead.count); line < last; ++line)
+        prefetch_to_l2(tile.ahead.base + tile.ahead.offsets[line]);
+      add_term(term[0]), add_term(term[1]);
+    }
+  } else {
+    const int64_t turn_mask = tile.ahead.is_strip ? kAheadRows - 1 : -1,
+                  term_mask = -int64_t(tile.ahead.is_strip);
+    for (int64_t turn = 0; turn < tile.ahead.count; term += 2, ++turn) {
+      __builtin_prefetch(tile.ahead.base + tile.ahead.offsets[turn & turn_mask] * Parts +
+                         (term[0] & term_mask));
+      add_term(term[0]), add_term(term[1]);
+    }
   }
   for (; term + 3 < end; term += 4)
     add_term(term[0]), add_term(term[1]), add_term(term[2]), add_term(term[3]);
@@ -87,14 +101,14 @@ void multiply_tile(const Tile<Real>& tile) {
 }
 
 // A tile of every shape up to the full one, for the edges.
-template <class Real, int Parts, bool Paired,
+template <class Real, int Parts, Panel Kind,
           class Shapes = std::make_integer_sequence<int, kGeometry.tile_rows * kGeometry.tile_vectors>>
 struct Tiles;
-template <class Real, int Parts, bool Paired, int... Shape>
-struct Tiles<Real, Parts, Paired, std::integer_sequence<int, Shape...>> {
+template <class Real, int Parts, Panel Kind, int... Shape>
+struct Tiles<Real, Parts, Kind, std::integer_sequence<int, Shape...>> {
   static constexpr int kVectors = kGeometry.tile_vectors;
   static constexpr void (*kByShape[])(const Tile<Real>&) = {
-      &multiply_tile<Real, Parts, Paired, Shape / kVectors + 1, Shape % kVectors + 1>...};
+      &multiply_tile<Real, Parts, Kind, Shape / kVectors + 1, Shape % kVectors + 1>...};
 
   static FE_INLINE void multiply(const Tile<Real>& tile, int64_t rows, int64_t vectors) {
     kByShape[(rows - 1) * kVectors + vectors - 1](tile);
