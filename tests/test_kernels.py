@@ -30,6 +30,7 @@ from helpers import (
 )
 from random_problems import random_tensor
 
+GEMM = 5  # among the candidates of csrc/cpu/kernel.cpp
 PATTERNS = [
     ("bij,bjk->bik", dict(b=3, i=29, j=70, k=37)),
     ("ji,kj->ki", dict(i=45, j=1100, k=19)),
@@ -88,13 +89,14 @@ def test_native_products_of_every_width_count_each_column_once(terms, dtype):
 
 @each("dtype", [f32, f64], ids=str)
 @each("batch, terms, width", [(3, 5, 16), (2, 1101, 80), (1, 333, 2064), (70, 301, 256)])
-def test_native_thin_products_copy_nothing(batch, terms, width, dtype):
+def test_native_thin_products_copy_nothing(batch, terms, width, dtype, switch):
+    switch(aten_on_cpu=False, forced_candidate=GEMM)
     eq = "bij,bjk->bik"
     right = whole(batch, terms, width + 3, top=1).to(dtype)[..., 1:-2]
     for rows in (7, 13, 16):
         left = whole(batch, rows, terms, top=1).to(dtype)
         (step,) = steps_of(eq, left, right)
-        assert step.copied_bytes == 0 and (step.kernel.startswith("gemm") or terms < 16)
+        assert step.copied_bytes == 0 and step.kernel.startswith("gemm")
         same(einsum(eq, left, right), oracle(eq, left, right))
 
 
