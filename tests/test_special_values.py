@@ -3,6 +3,7 @@
 import itertools
 import sys
 
+import pytest
 import torch
 
 from fasteinsum import einsum
@@ -11,6 +12,14 @@ from helpers import INF, MM, NAN, bf16, both_routes, by_numpy, each, f32, f64, o
 pytestmark = both_routes
 
 
+@pytest.fixture
+def _without_onednn():
+    """Where oneDNN emulates bfloat16 (Skylake), torch's own `mm` can turn an inf into NaN."""
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        yield
+
+
+@pytest.mark.usefixtures("_without_onednn")
 @each("dtype", [f32, f64, bf16], ids=str)
 @each("n", [3, 17, 67])
 @each("eq", [MM, "ij,kj->ik", "ji,jk->ki", "ij,j->i", "ji,j->i", "ij,ij->i", "i,j->ij"])
