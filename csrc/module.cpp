@@ -6,6 +6,7 @@
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "cpu/scratch.h"
 #include "runtime/execute.h"
 #include "runtime/host.h"
 #include "runtime/pages.h"
@@ -16,7 +17,7 @@ namespace {
 
 // Python's half of planning. The references are never dropped.
 struct Planner {
-  py::handle parse, propose_paths, reject;
+  py::handle consult, error;
   py::handle flag_scopes;  // the dicts in which torch.backends.opt_einsum keeps its flags
 } planner;
 
@@ -81,39 +82,53 @@ py::tuple shapes_of(const Operands& operands) {
   return shapes;
 }
 
+// Whether torch's dtype may depend on more than the operands' dtypes; Python has the rule.
+bool dtype_is_in_doubt(const Operands& operands, const Sizes& sizes) {
+  const Element common = common_type(operands);
+  const auto differs = [&](const Operand& operand) { return operand.type != common; };
+  return common < Element::I64 || (std::ranges::any_of(operands, differs) && std::ranges::count(sizes, 0));
+}
+
 std::shared_ptr<const Plan> make_plan(py::handle equation, const Operands& operands, py::handle optimize,
-                                      Request request, std::vector<PlanRow>* rows = nullptr) {
+                                      Request request, std::vector<PlanRow>* rows = nullptr) try {
+  std::vector<Path> paths;
+  const auto consult = [&] {
+    std::vector<at::ScalarType> dtypes;
+    for (const Operand& operand : operands) dtypes.push_back(scalar_type_of(operand.type));
+    auto [terms, rank, labels, proposed, contiguous, dtype] =
+        planner.consult(equation, shapes_of(operands), dtypes, optimize, runs_natively(request.device))
+            .cast<std::tuple<std::vector<Labels>, int, int, std::vector<Path>, bool, at::ScalarType>>();
+    paths = std::move(proposed);
+    if (contiguous) request.layout = Request::Layout::Exact;
+    if (!request.type) request.type = element_of(dtype);
+    return std::make_shared<Expression>(Expression{std::move(terms), rank, labels});
+  };
   Key key;
   key.add_text(text_of(equation.ptr()));
   for (const Operand& operand : operands) key.add(operand.sizes.size());
-  auto expression = caches().expressions.get(key, [&] {
-    auto [terms, rank, labels] =
-        planner.parse(equation, shapes_of(operands)).cast<std::tuple<std::vector<Labels>, int, int>>();
-    return std::make_shared<Expression>(Expression{std::move(terms), rank, labels});
-  });
+  auto expression = caches().expressions.get(key, consult);
   Sizes sizes;
-  if (!bind_sizes(*expression, operands, sizes)) {
-    planner.reject(equation, shapes_of(operands));
-    TORCH_CHECK(false, "einsum: the operands' sizes do not match");
+  const bool fits = bind_sizes(*expression, operands, sizes);
+  if (paths.empty()) {
+    if (fits && operands.size() <= 2 && optimize.ptr() == Py_False && !dtype_is_in_doubt(operands, sizes))
+      return std::make_shared<Plan>(expression, operands, sizes, Path(operands.size() - 1, {0, 1}), request,
+                                    rows);
+    consult();
   }
-  if (operands.size() <= 2 && optimize.ptr() == Py_False) {
-    return std::make_shared<Plan>(std::move(expression), operands, sizes, Path(operands.size() - 1, {0, 1}),
-                                  request, rows);
-  }
-  const auto [paths, contiguous] =
-      planner.propose_paths(equation, shapes_of(operands), optimize, runs_natively(request.device))
-          .cast<std::pair<std::vector<Path>, bool>>();
-  if (contiguous) request.layout = Request::Layout::Exact;
+  if (paths.size() == 1) return std::make_shared<Plan>(expression, operands, sizes, paths[0], request, rows);
+  // Only a compiled plan has a price.
+  const bool stepwise = std::exchange(request.stepwise, false);
   std::shared_ptr<const Plan> best;
   for (const Path& path : paths) {
-    std::vector<PlanRow> own_rows;
-    auto plan =
-        std::make_shared<Plan>(expression, operands, sizes, path, request, rows ? &own_rows : nullptr);
-    if (best && plan->cycles() >= best->cycles()) continue;
-    best = std::move(plan);
-    if (rows) *rows = std::move(own_rows);
+    auto plan = std::make_shared<Plan>(expression, operands, sizes, path, request);
+    if (!best || plan->cycles() < best->cycles()) best = std::move(plan);
   }
-  return best;
+  request.stepwise = stepwise;
+  return stepwise || rows ? std::make_shared<Plan>(expression, operands, sizes, best->path(), request, rows)
+                          : best;
+} catch (const std::length_error& past_a_limit) {
+  PyErr_SetString(planner.error.ptr(), past_a_limit.what());
+  throw python_error();
 }
 
 const char* call_obstacle(std::span<PyObject* const> objects) {
@@ -178,6 +193,7 @@ PyObject* try_einsum(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   if (diverted || args.size() < 2 || !PyUnicode_Check(args[0])) Py_RETURN_NONE;
   const auto operands = args.size() == 2 && is_sequence(args[1]) ? items_of(args[1]) : args.subspan(1);
   if (operands.empty() || call_obstacle(operands)) Py_RETURN_NONE;
+  if (!PyUnicode_IS_ASCII(args[0]) && !PyUnicode_AsUTF8(args[0])) return PyErr_Clear(), Py_NewRef(Py_None);
   return THPVariable_Wrap(run({args[0], operands, arguments[1]}));
   END_HANDLE_TH_ERRORS
 }
@@ -213,9 +229,16 @@ py::dict describe(const py::str& equation, const std::vector<at::Tensor>& tensor
 
 void clear_caches() {
   caches().expressions.clear(), caches().calls.clear(), caches().steps.clear(), release_spare_pages();
+  cpu::Scratch::release_all();
 }
 
 void check_signals() {
+  // Taking the GIL can mean a wait of 5 ms.
+  constexpr std::chrono::milliseconds kInterval(100);
+  thread_local std::chrono::steady_clock::time_point next;
+  const auto now = std::chrono::steady_clock::now();
+  if (now < next) return;
+  next = now + kInterval;
   const py::gil_scoped_acquire held;
   if (PyErr_CheckSignals() == 0) return;
   python_error error;
@@ -239,10 +262,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("divert", [](bool on) { diverted = on; });
   module.def("runs_natively",
              [](const std::string& device) { return runs_natively(c10::Device(device).type()); });
-  module.def("set_planner",
-             [](py::object parse, py::object propose_paths, py::object reject, py::tuple flag_scopes) {
-               planner = {parse.release(), propose_paths.release(), reject.release(), flag_scopes.release()};
-             });
+  module.def("set_planner", [](py::object consult, py::object error, py::tuple flag_scopes) {
+    planner = {consult.release(), error.release(), flag_scopes.release()};
+  });
   module.def(
       "set_switches",
       [](bool aten_on_cpu, int forced_candidate, const std::optional<std::string>& lower_as) {
@@ -251,6 +273,7 @@ PYBIND11_MODULE(_C, module) {
         clear_caches();
       },
       py::arg("aten_on_cpu"), py::arg("forced_candidate") = -1, py::arg("lower_as") = py::none());
+  module.def("end_idle_threads", end_idle_threads);
   module.def("pause_page_reuse", pause_page_reuse);
   module.def("cache_clear", clear_caches);
   module.def("cache_info", [] {

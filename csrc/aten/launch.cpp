@@ -40,8 +40,10 @@ at::Tensor matrices(const at::Tensor& tensor, Side side, const Dim& batch, const
 
 void multiply(const at::Tensor& a, const at::Tensor& b, at::Tensor c, bool adds) {
   const bool batched = c.dim() == 3;
-  if (a.scalar_type() != c.scalar_type()) {
-    batched ? at::bmm_out(c, a, b, c.scalar_type()) : at::mm_out(c, a, b, c.scalar_type());
+  const at::ScalarType type = c.scalar_type();
+  if (a.scalar_type() != type) {
+    if (!may_widen_now(c.device().type())) return multiply(a.to(type), b.to(type), c, adds);
+    batched ? at::bmm_out(c, a, b, type) : at::mm_out(c, a, b, type);
   } else if (adds) {
     batched ? c.baddbmm_(a, b) : c.addmm_(a, b);
   } else {
@@ -49,12 +51,17 @@ void multiply(const at::Tensor& a, const at::Tensor& b, at::Tensor c, bool adds)
   }
 }
 
-// Calls body(piece of dim, offsets) for each piece.
-template <class Body>
-void for_pieces(const Dim& dim, int64_t piece, Offsets offsets, const Body& body) {
-  for (int64_t start = 0; start < dim.size; start += piece) {
-    body(Dim{std::min(piece, dim.size - start), dim.stride}, offsets, start > 0);
-    for (Side side : kSides) offsets[side] += piece * dim.stride[side];
+// One piece of the sum at a time, from contiguous operands, and by the plainest calls.
+void multiply_densely(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c, int64_t piece) {
+  const int64_t terms = a.size(-1);
+  for (int64_t start = 0; start < terms; start += piece) {
+    const auto dense = [&](const at::Tensor& operand, int axis) {
+      if (piece == terms) return operand.contiguous();
+      return operand.narrow(axis, start, std::min(piece, terms - start)).clone(at::MemoryFormat::Contiguous);
+    };
+    const at::Tensor part = start == 0 ? c : c.new_empty(c.sizes());
+    multiply(dense(a, -1), dense(b, -2), part, false);
+    if (start > 0) c.add_(part);
   }
 }
 
@@ -72,7 +79,7 @@ Launch::Launch(const Step& step, const DeviceTraits& device)
   if (sums && !step.unary) {
     const MatmulPlan& plan = matmul_.emplace(plan_matmul(step, device));
     const int64_t calls = plan.launches - std::ranges::count(plan.copied, true);
-    report_ = {plan.batch_piece > 1 ? "bmm" : "mm", plan.copied_bytes, plan.copied_bytes, plan.launches};
+    report_ = {plan.batch.size > 1 ? "bmm" : "mm", plan.copied_bytes, plan.copied_bytes, plan.launches};
     if (calls > 1) report_.kernel += ", " + std::to_string(calls) + " calls";
     cost_ = plan.cost;
   } else {
@@ -90,7 +97,7 @@ Launch::Launch(const Step& step, const DeviceTraits& device)
     cost_ =
         device.launch + (step.bytes(kLeft) + step.bytes(kRight) + step.bytes(kResult)) * (across ? 0.6 : 0.3);
   }
-  report_.launches += step.scale != 1;
+  report_.launches += !step.repeats.once();
 }
 
 void Launch::run(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result) const {
@@ -112,8 +119,9 @@ void Launch::run(const at::Tensor& left, const at::Tensor& right, const at::Tens
     std::iota(summed.begin(), summed.end(), 0);
     at::sum_out(out, view(left, dims_, kLeft), at::IntArrayRef(summed), false, out.scalar_type());
   }
-  if (types_.scale != 1 && result.scalar_type() != at::kBool)
-    view(result, kept, kResult).mul_(int64_t(types_.scale));
+  if (const Repeats& repeats = types_.repeats; !repeats.once())
+    view(result, kept, kResult)
+        .mul_(is_integer(types_.element[kResult]) ? at::Scalar(repeats.wrapped) : repeats.count);
 }
 
 void Launch::multiply_matrices(std::array<at::Tensor, 3> tensors) const {
@@ -137,16 +145,12 @@ void Launch::multiply_matrices(std::array<at::Tensor, 3> tensors) const {
       adds |= loop.is_summed() && index > 0;
       for (Side side : kSides) origin[side] += index * loop.stride[side];
     }
-    for_pieces(plan.batch, plan.batch_piece, origin, [&](const Dim& batch, const Offsets& at_batch, bool) {
-      for_pieces(plan.rows, plan.row_piece, at_batch, [&](const Dim& rows, const Offsets& at_rows, bool) {
-        for_pieces(plan.sum, plan.sum_piece, at_rows, [&](const Dim& sum, const Offsets& at, bool continues) {
-          multiply(matrices(tensors[kLeft], kLeft, batch, rows, sum, at[kLeft]),
-                   matrices(tensors[kRight], kRight, batch, sum, plan.columns, at[kRight]),
-                   matrices(tensors[kResult], kResult, batch, rows, plan.columns, at[kResult]),
-                   adds || continues);
-        });
-      });
-    });
+    const at::Tensor a = matrices(tensors[kLeft], kLeft, plan.batch, plan.rows, plan.sum, origin[kLeft]),
+                     b = matrices(tensors[kRight], kRight, plan.batch, plan.sum, plan.columns,
+                                  origin[kRight]),
+                     c = matrices(tensors[kResult], kResult, plan.batch, plan.rows, plan.columns,
+                                  origin[kResult]);
+    plan.dense ? multiply_densely(a, b, c, plan.sum_piece) : multiply(a, b, c, adds);
   }
   if (plan.copied[kResult]) {
     Dims back;

@@ -21,8 +21,9 @@ struct MatmulPlan {
   std::array<std::vector<Dim>, 3> copies;
   Dim batch, rows, columns, sum;
   std::vector<Dim> loops;
-  // Pieces that keep a call within the device's limits.
-  int64_t batch_piece, row_piece, sum_piece;
+  // What keeps a call clear of the device's faults: the most terms, and whether operands must be contiguous.
+  int64_t sum_piece;
+  bool dense;
   int64_t copied_bytes, launches;
   double cost;
 };

@@ -31,21 +31,22 @@ Program::Program(const Tree& tree, const DeviceTraits& device, std::vector<PlanR
 }
 
 void Program::run(at::TensorList inputs, const at::Tensor& result, void (*poll)()) const {
-  constexpr double kCostBetweenPolls = 1e8;
   // The caller has dealt with autograd and autocast, and these views never escape.
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
   c10::SmallVector<at::Tensor, 8> tensors(inputs.begin(), inputs.end());
+  // The tree has counted the signs. Left to ATen, some conversions would drop them.
+  for (at::Tensor& tensor : tensors) {
+    if (tensor.is_neg()) tensor = tensor._neg_view();
+  }
   tensors.resize(node_count_);
-  double since_poll = 0;
   for (const Instruction& step : instructions_) {
-    if (since_poll >= kCostBetweenPolls) poll(), since_poll = 0;
+    if (&step != &instructions_.front()) poll();
     tensors[step.result] =
         &step == &instructions_.back() ? result : allocate({step.elements}, {1}, step.type, result.device());
     const at::Tensor left = std::move(tensors[step.left]),
                      right = step.right < 0 ? at::Tensor() : std::move(tensors[step.right]);
     step.launch.run(left, right, tensors[step.result]);
-    since_poll += step.launch.cost();
   }
 }
 

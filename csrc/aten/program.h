@@ -12,7 +12,7 @@ class Program {
  public:
   Program(const Tree& tree, const DeviceTraits& device, std::vector<PlanRow>* rows);
 
-  // Calls `poll`, which may throw, between long steps.
+  // Calls `poll`, which may throw, between steps.
   void run(at::TensorList inputs, const at::Tensor& result, void (*poll)()) const;
 
  private:

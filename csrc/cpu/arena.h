@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "cpu/machine.h"
 #include "step/dims.h"
@@ -11,23 +12,38 @@ namespace fasteinsum::cpu {
 
 class Arena {
  public:
-  // The lowest offset with room.
+  // The offset of the smallest gap with room.
   int64_t take(int64_t bytes) {
     bytes = round_up(bytes, kLineBytes);
-    int64_t offset = 0;
-    for (const auto& [start, size] : taken_) {
-      if (start - offset >= bytes) break;
-      offset = start + size;
-    }
-    taken_[offset] = bytes;
+    const auto [room, offset] = *by_size_.lower_bound({bytes, 0});
+    remove(offset);
+    if (room > bytes) insert(offset + bytes, room - bytes);
     size_ = std::max(size_, offset + bytes);
     return offset;
   }
-  void release(int64_t offset) { taken_.erase(offset); }
+
+  void release(int64_t offset, int64_t bytes) {
+    bytes = round_up(bytes, kLineBytes);
+    if (gaps_.contains(offset + bytes)) bytes += remove(offset + bytes);
+    if (auto before = gaps_.lower_bound(offset); before != gaps_.begin()) {
+      const auto [start, room] = *--before;
+      if (start + room == offset) bytes += remove(offset = start);
+    }
+    insert(offset, bytes);
+  }
+
   int64_t size() const { return size_; }
 
  private:
-  std::map<int64_t, int64_t> taken_;
+  void insert(int64_t offset, int64_t bytes) { gaps_[offset] = bytes, by_size_.insert({bytes, offset}); }
+  int64_t remove(int64_t offset) {
+    const int64_t bytes = gaps_.extract(offset).mapped();
+    by_size_.erase({bytes, offset});
+    return bytes;
+  }
+
+  std::map<int64_t, int64_t> gaps_ = {{0, INT64_MAX}};
+  std::set<std::pair<int64_t, int64_t>> by_size_ = {{INT64_MAX, 0}};
   int64_t size_ = 0;
 };
 

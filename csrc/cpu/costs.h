@@ -35,9 +35,6 @@ constexpr double kTileStore = 2;  // one piece of one row of a tile that cannot 
 constexpr double kCachedByte = 0.05;
 constexpr double kMemoryByte = 0.2;
 
-// Work that pays for waking one more thread.
-constexpr double kThread = 9000;
-
 // Issue cycles of one vector multiply-add. Only AVX-512 has a 64-bit integer multiply.
 constexpr double multiply_add(const Geometry& geometry, Element type) {
   if (type == Element::I64 && geometry.vector_bytes < kAvx512Geometry.vector_bytes) return 2.5;

@@ -150,7 +150,7 @@ GemmBlocks choose_blocks(const Step& step, const Machine& machine, const Roles& 
   b.block_rows = even_piece(
       b.m, b.pack_left ? std::clamp(left_room, row_multiple, kRowsInPlace) : kRowsInPlace, row_multiple);
 
-  b.staged = b.sum_blocks > 1 && (step.element[kResult] != wide || step.scale != 1);
+  b.staged = b.sum_blocks > 1 && (step.element[kResult] != wide || !step.repeats.once());
   b.task_rows = b.m;
   if (b.staged) {
     const int64_t fitting = kStageBytes / (b.group * round_up(b.block_columns, tile_columns) * bytes);

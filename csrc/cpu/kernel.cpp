@@ -64,7 +64,7 @@ double cycles_of(const Step& step, const Choice& choice) {
 Kernel::Kernel(Step step, const Machine& machine, const Choice& choice)
     : isa_(machine.isa), cycles_(cycles_of(step, choice)), outputs_(footprint(step.dims, kResult)) {
   Machine used = machine;
-  used.threads = workers_ = std::clamp<double>(cycles_ / cost::kThread, 1, machine.threads);
+  used.threads = workers_ = std::clamp<double>(cycles_ / machine.cycles_per_thread, 1, machine.threads);
   if (const auto* gemm = std::get_if<GemmChoice>(&choice)) {
     const GemmPlan& plan = plan_.emplace<GemmPlan>(plan_gemm(step, used, *gemm));
     swapped_ = gemm->swapped, tasks_ = plan.task_count(), sums_ = plan.sum_blocks;
@@ -81,12 +81,13 @@ Kernel::Kernel(Step step, const Machine& machine, const Choice& choice)
   if (unbalanced && small && sums_ >= 2 * std::min<int64_t>(workers_, 2 * tasks_)) {
     workers_ = std::min<int64_t>(workers_, sums_);
     Step total;
-    static_cast<StepTypes&>(total) = {{wide, wide, step.element[kResult]}, {false, false}, true, step.scale};
+    static_cast<StepTypes&>(total) = {
+        {wide, wide, step.element[kResult]}, {false, false}, true, step.repeats};
     if (outputs_ > 1) total.dims.push_back({outputs_, {1, 0, 1}});
     total.dims.push_back({workers_, {outputs_, 0, 0}});
     used.threads = 1;
     combine_ = std::make_unique<Kernel>(total, used, choose(total, used));
-    types_.element[kResult] = wide, types_.scale = 1;
+    types_.element[kResult] = wide, types_.repeats = {};
   } else {
     workers_ = std::min<int64_t>(workers_, tasks_);
   }
@@ -113,9 +114,9 @@ void Kernel::run(const void* left, const void* right, void* result) const {
 }
 
 void Kernel::run_split_sum(Job job) const {
-  thread_local Scratch partial_sums;
   const int64_t bytes = outputs_ * bytes_of(types_.element[kResult]);
-  char* partials = partial_sums.reserve(workers_ * bytes);
+  const Scratch partial_sums(Scratch::PartialSums, workers_ * bytes);
+  char* partials = partial_sums.data();
   share(sums_, workers_, workers_, [&](int64_t worker, int64_t begin, int64_t end) {
     Job part = job;
     part.sums = {begin, end}, part.result = partials + worker * bytes;
@@ -125,8 +126,8 @@ void Kernel::run_split_sum(Job job) const {
 }
 
 void Kernel::run_share(Job job) const {
-  thread_local Scratch packing;
-  if (job.gemm) job.scratch = packing.reserve(job.gemm->scratch_bytes);
+  const Scratch packing(Scratch::Packing, job.gemm ? job.gemm->scratch_bytes : 0);
+  job.scratch = packing.data();
   isa_->run(job);
 }
 

@@ -48,7 +48,8 @@ struct Machine {
   const InstructionSet* isa;
   Caches caches;
   int threads;
-  bool pairs_bfloat16 = false;  // AVX-512 BF16 is there, and twice as fast as float32
+  bool pairs_bfloat16 = false;      // AVX-512 BF16 is there, and twice as fast as float32
+  double cycles_per_thread = 9000;  // work that pays for waking one more thread (Zen 3)
 
   const Geometry& geometry() const { return isa->geometry; }
 };

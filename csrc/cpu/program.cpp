@@ -9,6 +9,7 @@ namespace fasteinsum::cpu {
 namespace {
 
 constexpr int64_t kGrainsPerWorker = 8;
+constexpr double kCyclesWorthAPoll = 1e5, kCyclesBetweenPolls = 1e8;
 constexpr int64_t kMostStepsPriced = 1 << 13;  // bounds the search for slices in a very long contraction
 
 Choice choose_or_force(const Step& step, const Machine& machine, int forced) {
@@ -52,7 +53,6 @@ struct Program::Sliced {
   }
 
   void run_slice(const Memory& memory, char* result, int64_t slice) const {
-    thread_local Scratch arena;
     thread_local std::vector<const void*> pointers;
     const Program& program = last && slice % cuts[0].count == cuts[0].count - 1 ? *last : *full;
     pointers.clear();
@@ -64,7 +64,8 @@ struct Program::Sliced {
         pointers[i] = static_cast<const char*>(pointers[i]) + index * cut.byte_strides[i];
       result += index * cut.byte_strides.back();
     }
-    program.run({pointers.data(), result, arena.reserve(program.arena_bytes())}, [] {});
+    const Scratch arena(Scratch::SliceIntermediates, program.arena_bytes());
+    program.run({pointers.data(), result, arena.data()}, [] {});
   }
 
   void run(const Memory& memory, char* result, void (*poll)()) const {
@@ -95,18 +96,20 @@ Program::Program(const Tree& tree, const Machine& machine, const ProgramOptions&
     std::erase_if(order, [&](int node) { return absorbed[node]; });
   }
 
-  Arena arena;
+  std::optional<Arena> arena;  // most programs have one step, and need none
+  if (order.size() > 1) arena.emplace();
+  const auto arena_size = [&] { return arena ? arena->size() : 0; };
   std::vector<Place> places(tree.nodes.size());
   for (int input = 0; input < tree.inputs; ++input) places[input] = {Place::Input, input};
   const auto release = [&](int node) {
-    if (node >= tree.inputs) arena.release(places[node].at);
+    if (node >= tree.inputs) arena->release(places[node].at, tree.bytes(node));
   };
   instructions_.reserve(order.size());
   for (int index : order) {
     const Node& node = tree.nodes[index];
     Instruction& instruction = instructions_.emplace_back();
     instruction.result = places[index] =
-        index == tree.root ? Place{Place::Result} : Place{Place::InArena, arena.take(tree.bytes(index))};
+        index == tree.root ? Place{Place::Result} : Place{Place::InArena, arena->take(tree.bytes(index))};
     if (index != tree.root) cycles_ += round_trip(tree.bytes(index), machine);
     if (const auto slicing = slicings.find(index); slicing != slicings.end()) {
       const size_t first_row = options.rows ? options.rows->size() : 0;
@@ -117,7 +120,7 @@ Program::Program(const Tree& tree, const Machine& machine, const ProgramOptions&
       for (size_t i = first_row; options.rows && i < options.rows->size(); ++i) {
         PlanRow& row = (*options.rows)[i];
         row.slices = sliced.count, row.copied_bytes *= sliced.count, row.scratch_bytes *= sliced.workers;
-        row.live_bytes = arena.size() + row.live_bytes * sliced.workers;
+        row.live_bytes = arena_size() + row.live_bytes * sliced.workers;
       }
       continue;
     }
@@ -131,9 +134,9 @@ Program::Program(const Tree& tree, const Machine& machine, const ProgramOptions&
     if (!options.rows) continue;
     PlanRow& row = options.rows->emplace_back(row_for(tree, index, kernel.report()));
     if (step.unary && row.batch_m_n_k[3] == 1) row.copied_bytes = step.bytes(kResult);
-    row.live_bytes = arena.size();
+    row.live_bytes = arena_size();
   }
-  arena_bytes_ = arena.size();
+  arena_bytes_ = arena_size();
 }
 
 Program::Program(Program&&) = default;
@@ -151,7 +154,7 @@ char* Program::Place::in(const Memory& memory) const {
 void Program::run(const Memory& memory, void (*poll)()) const {
   double since_poll = 0;
   for (const Instruction& instruction : instructions_) {
-    if (since_poll >= kCyclesBetweenPolls) poll(), since_poll = 0;
+    if (since_poll >= kCyclesWorthAPoll) poll(), since_poll = 0;
     if (instruction.sliced) {
       instruction.sliced->run(memory, instruction.result.in(memory), poll);
       since_poll += instruction.sliced->count * instruction.sliced->full->cycles();

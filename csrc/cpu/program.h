@@ -6,8 +6,6 @@
 
 namespace fasteinsum::cpu {
 
-constexpr double kCyclesBetweenPolls = 1e8;
-
 struct ProgramOptions {
   bool may_slice = true;
   int forced_candidate = -1;  // for tests and benchmarks: wherever it applies, use this one
@@ -25,7 +23,7 @@ class Program {
     void* result;
     char* arena;  // arena_bytes() of it
   };
-  // Calls `poll`, which may throw, every few milliseconds of work that falls between steps.
+  // Calls `poll`, which may throw, between steps and between rounds of slices.
   void run(const Memory& memory, void (*poll)()) const;
 
   int64_t arena_bytes() const { return arena_bytes_; }

@@ -2,34 +2,32 @@
 #pragma once
 
 #include <cstdint>
-#include <cstdlib>
-#include <memory>
-#include <new>
-
-#include "cpu/machine.h"
-#include "step/dims.h"
 
 namespace fasteinsum::cpu {
 
+// Borrows the calling thread's block for one use. A use that nests, as from a signal handler, gets another.
 class Scratch {
  public:
-  // Aligned to a cache line. Growing discards the contents.
-  char* reserve(int64_t bytes) {
-    if (bytes > size_) {
-      size_ = 0;
-      memory_.reset(static_cast<char*>(std::aligned_alloc(kLineBytes, round_up(bytes, kLineBytes))));
-      if (!memory_) throw std::bad_alloc();
-      size_ = bytes;
-    }
-    return memory_.get();
+  enum Use { Packing, PartialSums, Intermediates, SliceIntermediates, kUses };
+
+  Scratch(Use use, int64_t bytes) : use_(use), data_(bytes > 0 ? borrow(bytes) : nullptr) {}
+  Scratch(const Scratch&) = delete;
+  ~Scratch() {
+    if (data_) give_back();
   }
 
+  // Aligned to a cache line.
+  char* data() const { return data_; }
+
+  // Returns to the system every thread's blocks that are not in use.
+  static void release_all();
+
  private:
-  struct Free {
-    void operator()(char* memory) const { std::free(memory); }
-  };
-  std::unique_ptr<char, Free> memory_;
-  int64_t size_ = 0;
+  char* borrow(int64_t bytes) const;
+  void give_back() const;
+
+  Use use_;
+  char* data_;
 };
 
 }  // namespace fasteinsum::cpu

@@ -51,7 +51,7 @@ Reach reach_of(const Step& step, const std::array<Access, 3>& access, const Dims
   if (length < lanes || !std::ranges::all_of(access, is_simple) ||
       std::min(access[kLeft], access[kRight]) != Access::Contiguous)
     return Reach::Vector;
-  const bool is_plain = step.element[kResult] == step.element[kLeft] && step.scale == 1;
+  const bool is_plain = step.element[kResult] == step.element[kLeft] && step.repeats.once();
   if (kept.size() == step.dims.size() && is_plain) return Reach::Row;
   const bool fills = length >= stretch && round_up(length, stretch) <= kMostOverlap * round_up(length, lanes);
   return fills ? Reach::Abreast : Reach::Vector;

@@ -27,14 +27,14 @@ class Grower {
         ++holders_[term[axis]];
       }
     }
-    if (operand.negated) scale_ = -scale_;
+    if (operand.negated) repeats_.multiply(-1);
     tree_.inputs = tree_.add(std::move(node)) + 1;
   }
 
   Tree finish(const Path& path, std::span<const int64_t> result_strides) {
     // A summed label along which nothing varies only multiplies.
     for (size_t label = rank_; label < holders_.size(); ++label)
-      scale_ *= holders_[label] == 0 ? tree_.sizes[label] : 1;
+      repeats_.multiply(holders_[label] == 0 ? tree_.sizes[label] : 1);
     int last = 0;
     if (path.empty()) {
       last = add_step(readable(0, 0), -1);
@@ -48,7 +48,7 @@ class Grower {
         last = node_of[tree_.inputs + i] = add_step(first, readable(right, left));
       }
     }
-    tree_.nodes[last].scale = scale_;
+    if (type_ != Element::Bool) tree_.nodes[last].repeats = repeats_;
 
     std::vector<Axis> axes;
     axes.reserve(rank_);
@@ -104,7 +104,7 @@ class Grower {
   int rank_;
   Element type_;
   std::vector<int> holders_;
-  double scale_ = 1;
+  Repeats repeats_;
 };
 
 }  // namespace
@@ -122,7 +122,7 @@ Step Tree::step(int index) const {
   step.unary = node.right < 0;
   step.element = {left.type, step.unary ? left.type : right.type, node.type};
   step.conjugated = {left.conjugated, right.conjugated};
-  step.scale = node.scale;
+  step.repeats = node.repeats;
   step.whole_bytes = {left.whole_bytes, right.whole_bytes, node.whole_bytes};
   for (const auto& [label, stride] : node.axes)
     step.dims.push_back({sizes[label], {left.stride_of(label), right.stride_of(label), stride}});

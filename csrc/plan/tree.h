@@ -18,7 +18,7 @@ struct Node {
   bool conjugated = false;
   bool fixed = false;  // the strides are not ours to choose
   int left = -1, right = -1;
-  double scale = 1;
+  Repeats repeats = {};
   int64_t whole_bytes = 0;  // as in Step
 
   bool is_input() const { return left < 0; }

@@ -48,7 +48,7 @@ at::Tensor contract_by_torch(const Expression& expression, const at::Tensor& a, 
   for (int label = 0; label < expression.rank; ++label) equation += letter(label);
   const at::ScalarType type = c10::promoteTypes(a.scalar_type(), b.scalar_type());
   // Past the dispatcher, because the vmap behind is_grads_batched has no rule for einsum itself.
-  return at::native::einsum(equation, {a.to(type), b.to(type)});
+  return at::native::einsum(equation, {a.resolve_neg().to(type), b.resolve_neg().to(type)});
 }
 
 at::Tensor gradient_of(const Memo& own, const Memo* other, const at::Tensor& other_value,
@@ -104,7 +104,10 @@ struct Einsum : torch::autograd::Function<Einsum> {
     context->saved_data["step"] = std::move(words);
     context->set_materialize_grads(false);
     if (operands.size() == 2) {
-      const auto needed = [&](int i) { return operands[1 - i].requires_grad() ? operands[i] : at::Tensor(); };
+      const auto needed = [&](int i) {
+        if (!operands[1 - i].requires_grad()) return at::Tensor();
+        return operands[i].is_inference() ? operands[i].clone() : operands[i];  // which cannot be saved
+      };
       context->save_for_backward({needed(0), needed(1)});
     }
     return plan->run(operands);
@@ -115,6 +118,7 @@ struct Einsum : torch::autograd::Function<Einsum> {
     const int rank = words[0], count = words[1];
     variable_list gradients(count + 1);
     if (!cotangents[0].defined()) return gradients;
+    poll_interrupt();
     const int64_t* word = words.data() + 2;
     const Memo first(word);
     if (count == 1) {

@@ -4,13 +4,15 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "runtime/autograd.h"
+#include "runtime/host.h"
 #include "runtime/tensors.h"
 
 namespace fasteinsum {
 namespace {
 
 void lower(at::Tensor& operand, at::ScalarType type) {
-  if (operand.is_floating_point() && operand.scalar_type() != at::kDouble) operand = operand.to(type);
+  if (operand.is_floating_point() && operand.scalar_type() != at::kDouble)
+    operand = operand.resolve_neg().to(type);
 }
 
 // Leaves each label where it first stood, in the tensor and in `term`.
@@ -97,7 +99,7 @@ at::Tensor run_stepwise(const Plan& plan, Tensors tensors, const Request& reques
       if (is_matrix_product(stage.expression, operands)) lower(pair[0], *lowered), lower(pair[1], *lowered);
     }
     tensors.push_back(contract(stage.expression, operands, step));
-    if (step.layout != Request::Layout::Exact && tensors.back().numel() > 1 << 16) poll_interrupt();
+    if (&stage != &plan.stages().back()) poll_interrupt();
   }
   return std::move(tensors.back());
 }
@@ -109,6 +111,9 @@ bool try_run_into(const Plan& plan, at::TensorList operands, const at::Tensor& o
     return false;
   }
   if (!(plan.is_native() ? elements_are_distinct(out) : out.is_non_overlapping_and_dense())) return false;
+  if (out.storage_offset() != 0 &&
+      aten::traits_of(switches().lower_as.value_or(out.device().type())).needs_whole_result)
+    return false;
   if (std::ranges::any_of(operands,
                           [&](const at::Tensor& operand) { return may_share_memory(operand, out); }))
     return false;

@@ -2,10 +2,13 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
+#include <dlfcn.h>
 #include <torch/csrc/stable/c/shim.h>
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
+
+#include <fstream>
 
 #include "cpu/workers.h"
 
@@ -48,10 +51,30 @@ int64_t least_side_for([[maybe_unused]] Element type) {
   return INT64_MAX;
 }
 
+// Whether this process is a fork that has not run exec since, by the kernel's flags (see proc_pid_stat(5)).
+bool is_plain_fork() {
+  constexpr unsigned kForkedWithoutExec = 0x40;
+  std::string line;
+  std::getline(std::ifstream("/proc/self/stat"), line);
+  unsigned flags = 0;
+  std::sscanf(line.c_str() + line.rfind(')') + 1, " %*c %*d %*d %*d %*d %*d %u", &flags);
+  return flags & kForkedWithoutExec;
+}
+
+// A process that was forked before we could end its OpenMP threads would wait for them for ever, so
+// there we leave them alone for any call that torch would run on one thread.
+const bool kMayHaveLostThreads = is_plain_fork();
+
+cpu::Machine detect_machine() {
+  cpu::Machine machine = {instruction_set(), cpu::detect_caches(), 1, pairs_bfloat16()};
+  if (kMayHaveLostThreads) machine.cycles_per_thread *= 32;
+  return machine;
+}
+
 }  // namespace
 
 cpu::Machine host_machine() {
-  static const cpu::Machine kMachine = {instruction_set(), cpu::detect_caches(), 1, pairs_bfloat16()};
+  static const cpu::Machine kMachine = detect_machine();
   cpu::Machine machine = kMachine;
   machine.threads = at::get_num_threads();
   return machine;
@@ -65,6 +88,12 @@ bool has_matrix_unit_for(const Step& step) {
          is_long(&Dim::is_summed);
 }
 
+void end_idle_threads() {
+  constexpr int kSoftPause = 1;
+  static const auto pause = reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+  if (pause && !kMayHaveLostThreads) pause(kSoftPause);
+}
+
 Switches& switches() {
   static Switches current;
   return current;
@@ -72,8 +101,8 @@ Switches& switches() {
 
 // at::parallel_for would run on one thread unless we were compiled with torch's own OpenMP.
 void cpu::run_workers(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
-  TORCH_CHECK(torch_parallel_for(0, workers, 1, work, context) == AOTI_TORCH_SUCCESS,
-              "einsum: a worker thread ran out of memory");
+  TORCH_CHECK_WITH(OutOfMemoryError, torch_parallel_for(0, workers, 1, work, context) == AOTI_TORCH_SUCCESS,
+                   "einsum: a worker thread ran out of memory");
 }
 
 }  // namespace fasteinsum

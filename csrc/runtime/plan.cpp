@@ -16,27 +16,6 @@ namespace {
 // A thread keeps an arena up to this size for its next call.
 constexpr int64_t kKeptArenaBytes = 8 << 20;
 
-// torch.sum turns bools and narrow integers into int64, and torch.einsum uses it on a label of one operand
-// alone.
-bool sums_within_an_operand(const Expression& expression, std::span<const Operand> operands) {
-  if (operands.size() == 1) return expression.label_count > expression.rank;
-  std::vector<int> holders(expression.label_count);
-  for (const Labels& labels : labels_along(expression, operands, {})) {
-    for (int label : labels) ++holders[label];
-  }
-  return std::count(holders.begin() + expression.rank, holders.end(), 1) > 0;
-}
-
-Element result_type(const Expression& expression, std::span<const Operand> operands,
-                    std::optional<Element> asked) {
-  Element common = asked.value_or(operands[0].type);
-  for (const Operand& operand : operands) {
-    if (operand.type != common)
-      common = *element_of(c10::promoteTypes(scalar_type_of(common), scalar_type_of(operand.type)));
-  }
-  return !asked && is_integer(common) && sums_within_an_operand(expression, operands) ? Element::I64 : common;
-}
-
 void check_result_size(at::IntArrayRef sizes) {
   double elements = 1;
   for (int64_t size : sizes) elements *= std::max<int64_t>(size, 1);
@@ -54,6 +33,15 @@ void Request::add_to(Key& key) const {
   if (layout != Layout::Usual) key.add_all(strides);
 }
 
+Element common_type(std::span<const Operand> operands) {
+  Element common = operands[0].type;
+  for (const Operand& operand : operands) {
+    if (operand.type != common)
+      common = *element_of(c10::promoteTypes(scalar_type_of(common), scalar_type_of(operand.type)));
+  }
+  return common;
+}
+
 bool runs_natively(c10::DeviceType device) { return device == c10::kCPU && !switches().aten_on_cpu; }
 
 Plan::Plan(std::shared_ptr<const Expression> shared, std::span<const Operand> operands, const Sizes& sizes,
@@ -61,7 +49,7 @@ Plan::Plan(std::shared_ptr<const Expression> shared, std::span<const Operand> op
     : expression_(std::move(shared)),
       path_(std::move(path)),
       sizes_(sizes.begin(), sizes.begin() + expression_->rank),
-      type_(result_type(*expression_, operands, request.type)) {
+      type_(request.type.value_or(common_type(operands))) {
   const Expression& expression = *expression_;
   is_view_ = operands.size() == 1 && expression.label_count == expression.rank && type_ == operands[0].type &&
              request.layout == Request::Layout::Usual;
@@ -112,8 +100,6 @@ void Plan::compile(Tree tree, const Request& request, std::vector<PlanRow>* rows
     program_.emplace<cpu::Program>(tree, machine,
                                    cpu::ProgramOptions{true, switches().forced_candidate, rows});
   } else {
-    // ATen applies the negative bit itself, through the views that it is given.
-    for (Node& node : tree.nodes) node.scale = std::abs(node.scale);
     const aten::DeviceTraits traits = aten::traits_of(switches().lower_as.value_or(request.device));
     choose_layouts(tree, aten::pricing_for(traits));
     program_.emplace<aten::Program>(tree, traits, rows);
@@ -137,14 +123,11 @@ void Plan::run_into(at::TensorList operands, const at::Tensor& result) const {
   if (const auto* native = std::get_if<cpu::Program>(&program_)) {
     c10::SmallVector<const void*, 8> inputs;
     for (const at::Tensor& operand : operands) inputs.push_back(operand.const_data_ptr());
-    thread_local cpu::Scratch kept;
-    // Only a long program polls, and then a signal handler may call einsum on this very thread.
     const int64_t bytes = native->arena_bytes();
-    const bool keeps = bytes <= kKeptArenaBytes && native->cycles() < cpu::kCyclesBetweenPolls;
+    const bool keeps = bytes <= kKeptArenaBytes;
+    const cpu::Scratch kept(cpu::Scratch::Intermediates, keeps ? bytes : 0);
     const at::Tensor owned = keeps ? at::Tensor() : allocate({bytes}, {1}, Element::U8, c10::kCPU);
-    char* arena = bytes == 0 ? nullptr
-                  : keeps    ? kept.reserve(bytes)
-                             : static_cast<char*>(owned.mutable_data_ptr());
+    char* arena = keeps ? kept.data() : static_cast<char*>(owned.mutable_data_ptr());
     native->run({inputs.data(), result.mutable_data_ptr(), arena}, poll_interrupt);
   } else if (const auto* lowered = std::get_if<aten::Program>(&program_)) {
     lowered->run(operands, result, poll_interrupt);

@@ -18,7 +18,7 @@ struct Request {
     Preferred,  // the same, unless another layout is much cheaper
   };
   c10::DeviceType device;
-  std::optional<Element> type = std::nullopt;  // at least as wide as the operands' common type
+  std::optional<Element> type = std::nullopt;  // if not the operands' common type
   Layout layout = Layout::Usual;
   at::IntArrayRef strides = {};
   bool stepwise = false;  // autograd and autocast need every intermediate as a tensor
@@ -26,6 +26,7 @@ struct Request {
   void add_to(Key& key) const;
 };
 
+Element common_type(std::span<const Operand> operands);
 bool runs_natively(c10::DeviceType device);
 
 class Plan {

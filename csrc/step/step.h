@@ -1,4 +1,4 @@
-// One step of a contraction: result = scale * sum(left * right). Both back ends consume this record.
+// One step of a contraction: result = repeats * sum(left * right). Every device consumes this record.
 #pragma once
 
 #include <string>
@@ -8,11 +8,21 @@
 
 namespace fasteinsum {
 
+// How many times a sum counts each term. A summed label along which nothing varies only repeats the terms,
+// and a lazily negated operand counts them -1 times.
+struct Repeats {
+  double count = 1;
+  int64_t wrapped = 1;  // the same modulo 2^64, which keeps integer sums exact
+
+  void multiply(int64_t factor) { count *= factor, wrapped *= factor; }
+  bool once() const { return count == 1; }
+};
+
 struct StepTypes {
   std::array<Element, 3> element;
   std::array<bool, 2> conjugated = {false, false};
   bool unary = false;  // no right operand: a sum, a copy or a conversion
-  double scale = 1;
+  Repeats repeats = {};
 
   void swap_operands() {
     std::swap(element[kLeft], element[kRight]);

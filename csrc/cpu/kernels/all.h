@@ -4,6 +4,8 @@
 
 #include "cpu/kernels/vector.h"
 // Each header builds on those above it.
+#include "cpu/kernels/rings.h"
+
 #include "cpu/kernels/formats.h"
 #include "cpu/kernels/sink.h"
 

@@ -125,6 +125,7 @@ template <Element Type>
 struct Elements : Format<Type> {
   using Base = Format<Type>;
   using Base::kParts;
+  using Ring = std::conditional_t<Type == Element::Bool, Logic, Arithmetic>;
   using Real = typename Base::Real;
   using Stored = typename Base::Stored;
   using V = Vector<Real>;

@@ -5,6 +5,7 @@ template <Element Type>
 class Gemm {
   using E = Elements<Type>;
   using Real = typename E::Real;
+  using Ring = typename E::Ring;
   static constexpr Element kWide = accumulator_of(Type);
   static constexpr int kParts = E::kParts, kLanes = E::kLanes;
   static constexpr int64_t kTileRows = kGeometry.tile_rows, kTileColumns = kGeometry.tile_vectors * kLanes;
@@ -26,7 +27,7 @@ class Gemm {
       : job_(job),
         plan_(*job.gemm),
         sink_(job),
-        result_is_wide_(job.types.element[kResult] == kWide && job.types.scale == 1),
+        result_is_wide_(job.types.element[kResult] == kWide && job.types.repeats.once()),
         rows_(plan_.rows, kLeft, kResult, plan_.block_rows, memory),
         columns_(plan_.columns, kRight, kResult, plan_.block_columns, memory),
         sums_(plan_.sums, kLeft, kRight, plan_.block_sum, memory),
@@ -239,9 +240,9 @@ class Gemm {
                           rows.offsets + std::min(row + kRowsAhead, rows.count));
         tile.adds = !first_block_ && (direct || plan_.staged);
         if (paired() || right_in_place()) {
-          Tiles<Real, kParts, kOtherPanel>::multiply(tile, height, vectors);
+          Tiles<Ring, Real, kParts, kOtherPanel>::multiply(tile, height, vectors);
         } else {
-          Tiles<Real, kParts, Panel::Packed>::multiply(tile, height, vectors);
+          Tiles<Ring, Real, kParts, Panel::Packed>::multiply(tile, height, vectors);
         }
         if (direct || (plan_.staged && !last_block_)) continue;
         store_tile({tile.to, result_origin, rows.offsets + row, height, rows.runs[row]},
@@ -296,7 +297,7 @@ class Gemm {
         for (int i = 0; i < kLanes; ++i) {
           if (column + i >= columns.count) break;
           Real* to = result + columns.offsets[column + i] * kParts;
-          write(to, adds ? read<V>(to) + square[i] : square[i]);
+          write(to, adds ? Ring::add(read<V>(to), square[i]) : square[i]);
         }
       }
     }
@@ -318,7 +319,7 @@ class Gemm {
     } else {
       for (int64_t row = 0; row < tile.height; ++row) {
         Real* to = result + tile.rows[row] * kParts;
-        write(to, read<Piece>(to) + read<Piece>(from + row * pitch));
+        write(to, Ring::add(read<Piece>(to), read<Piece>(from + row * pitch)));
       }
     }
     return Count;
@@ -327,7 +328,7 @@ class Gemm {
   void convert_tile(const Finished tile, const Line columns) const {
     const int64_t pitch = spare_rows_[1] * kParts;
     const bool narrows = job_.types.element[kResult] == Type;
-    for (int64_t row = 0; job_.types.scale != 1 && row < tile.height; ++row)
+    for (int64_t row = 0; !job_.types.repeats.once() && row < tile.height; ++row)
       sink_.rescale(tile.values + row * pitch, columns.count);
     for (int64_t column = 0; column < columns.count; column += kLanes) {
       const Real* values = tile.values + column * kParts;

@@ -9,12 +9,12 @@ class Sink {
  public:
   explicit Sink(const Job& job)
       : result_(job.result),
-        scale_(job.types.scale),
+        repeats_(job.types.repeats),
         scatter_(with_element<Scatter>(job.types.element[kResult])) {}
 
   void rescale(Real* values, int64_t count) const {
-    if (scale_ == 1) return;
-    const Real factor = std::is_integral_v<Real> ? Real(int64_t(scale_)) : Real(scale_);
+    if (repeats_.once()) return;
+    const Real factor = std::is_integral_v<Real> ? Real(repeats_.wrapped) : Real(repeats_.count);
     for (int64_t i = 0; i < count * kParts; ++i) values[i] *= factor;
   }
 
@@ -42,6 +42,6 @@ class Sink {
   };
 
   void* result_;
-  double scale_;
+  Repeats repeats_;
   void (*scatter_)(const Real*, int64_t, void*, int64_t, const int64_t*, int64_t);
 };

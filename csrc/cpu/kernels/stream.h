@@ -36,7 +36,7 @@ class Cursor {
 };
 
 // Adds many partial sums in a tree of width 16, so that rounding grows with the logarithm of their number.
-template <class Real>
+template <class Ring, class Real>
 class Cascade {
  public:
   explicit Cascade(int64_t count) : count_(count) {}
@@ -63,7 +63,7 @@ class Cascade {
   void pour(int from, int to) {
     for (int64_t i = 0; i < count_; i += kWidth<Real>) {
       const auto part = read<Vector<Real>>(levels_[from] + i);
-      write(levels_[to] + i, filled_[to] > 0 ? read<Vector<Real>>(levels_[to] + i) + part : part);
+      write(levels_[to] + i, filled_[to] > 0 ? Ring::add(read<Vector<Real>>(levels_[to] + i), part) : part);
     }
     filled_[from] = 0;
   }
@@ -94,13 +94,13 @@ class Stream {
     const auto loop_at_edge =
         windowed ? Loops::lanes_for(gathered(left_access), gathered(right_access)) : loop;
     const bool direct = lanes && plan.piece_count == 1 && plan.access[kResult] == Access::Contiguous &&
-                        job.types.element[kResult] == Type && job.types.scale == 1;
+                        job.types.element[kResult] == Type && job.types.repeats.once();
     const Item* left = static_cast<const Item*>(job.left);
     const Item* right = job.types.unary ? left : static_cast<const Item*>(job.right);
 
     const Sink<kWide> sink(job);
     const int64_t reals = plan.entries.size() * (lanes ? kWidth<Real> : E::kParts);
-    Cascade<Real> cascade(reals);
+    Cascade<typename E::Ring, Real> cascade(reals);
     // The cascade adds whole vectors, and stale bits past the last sum could be slow subnormals.
     if (!lanes) write(cascade.inlet() + reals, typename E::V{});
     const Real zero = plan.terms.size() == 1 && plan.piece_count == 1 ? -Real(0) : Real(0);

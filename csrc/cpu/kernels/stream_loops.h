@@ -3,19 +3,19 @@
 
 // A sum of products. A complex one keeps a * re(b) and a * im(b) apart, so that conjugation
 // costs nothing until the end.
-template <class V, int Parts, bool Unary>
+template <class Ring, class V, int Parts, bool Unary>
 struct Sum {
   V total, imaginary;
 
   FE_INLINE void start(V zero) { total = imaginary = zero; }
   FE_INLINE void add(V a, V b) {
     if constexpr (Unary) {
-      total += a;
+      total = Ring::add(total, a);
     } else if constexpr (Parts == 2) {
       total += a * shuffle<Blocks<1, 0>>(b, b);
       imaginary += a * shuffle<Blocks<1, 1>>(b, b);
     } else {
-      total = multiply_add(a, b, total);
+      total = Ring::multiply_add(a, b, total);
     }
   }
   FE_INLINE V finish([[maybe_unused]] const std::array<bool, 2>& conjugated) const {
@@ -35,6 +35,7 @@ struct StreamLoops {
   using Item = typename E::Item;
   using Real = typename E::Real;
   using V = typename E::V;
+  using Ring = typename E::Ring;
   static constexpr int kParts = E::kParts, kLanes = E::kLanes;
   static constexpr int kVectorsPerLine = kLanes * sizeof(Item) >= kLineBytes ? 1 : 2;  // or more
 
@@ -54,7 +55,7 @@ struct StreamLoops {
 
   template <class T>
   static FE_INLINE void deposit(Real* to, T value, bool adds) {
-    write(to, adds ? read<T>(to) + value : value);
+    write(to, adds ? Ring::add(read<T>(to), value) : value);
   }
 
   template <Access How>
@@ -81,7 +82,7 @@ struct StreamLoops {
 
   template <Access Right>
   static FE_INLINE void store_product(const Piece& piece, Item* to, V a, V b) {
-    Sum<V, kParts, Right == Access::Absent> product;
+    Sum<Ring, V, kParts, Right == Access::Absent> product;
     product.start(repeat<V>(piece.zero));
     product.add(a, b);
     E::store(to, product.finish(piece.conjugated));
@@ -130,7 +131,7 @@ struct StreamLoops {
     Real* sums = piece.sums;
     for (auto *entry = plan.entries.data(), *end = entry + plan.entries.size(); entry < end;
          entry += kEntriesAtOnce) {
-      Sum<V, kParts, Right == Access::Absent> sum[kEntriesAtOnce];
+      Sum<Ring, V, kParts, Right == Access::Absent> sum[kEntriesAtOnce];
       FE_UNROLL
       for (int i = 0; i < kEntriesAtOnce; ++i) sum[i].start(repeat<V>(piece.zero));
       int64_t t = 0;
@@ -167,7 +168,7 @@ struct StreamLoops {
     Real* sums = piece.sums;
     for (auto *entry = piece.plan.entries.data(), *end = entry + piece.plan.entries.size(); entry < end;
          entry += kEntriesAtOnce) {
-      Sum<V, kParts, Right == Access::Absent> sum[kEntriesAtOnce];
+      Sum<Ring, V, kParts, Right == Access::Absent> sum[kEntriesAtOnce];
       FE_UNROLL
       for (int i = 0; i < kEntriesAtOnce; ++i) sum[i].start(repeat<V>(piece.zero));
       const Item *lefts = piece.left + entry->offset[kLeft], *rights = piece.right + entry->offset[kRight];
@@ -217,7 +218,7 @@ struct StreamLoops {
     Real* sums = piece.sums;
     for (auto *entry = plan.entries.data(), *end = entry + plan.entries.size(); entry < end;
          entry += Entries) {
-      Sum<V, kParts, Unary> sum[Entries][kWays] = {};
+      Sum<Ring, V, kParts, Unary> sum[Entries][kWays] = {};
       for (int64_t t = 0; t < piece.terms; ++t) {
         const Item *left[Entries], *right[Entries];
         FE_UNROLL
@@ -256,7 +257,7 @@ struct StreamLoops {
       FE_UNROLL
       for (int i = 0; i < Entries; ++i) vectors[i] = join<kWays>(sum[i], piece.conjugated);
       Real totals[Entries * kParts];
-      add_across<kParts, Entries>(vectors, totals);
+      add_across<Ring, kParts, Entries>(vectors, totals);
       FE_UNROLL
       for (int i = 0; i < Entries * kParts; ++i) deposit(sums++, totals[i], piece.adds);
     }
@@ -271,7 +272,7 @@ struct StreamLoops {
     Real* sums = piece.sums;
     for (auto *entry = piece.plan.entries.data(), *end = entry + piece.plan.entries.size(); entry < end;
          entry += Entries) {
-      Sum<One, kParts, Unary> sum[Entries][kWays];
+      Sum<Ring, One, kParts, Unary> sum[Entries][kWays];
       const Item *left[Entries], *right[Entries];
       FE_UNROLL
       for (int i = 0; i < Entries; ++i) {
@@ -299,7 +300,7 @@ struct StreamLoops {
     if constexpr (Ways == 1)
       return ways->finish(conjugated);
     else
-      return join<Ways / 2>(ways, conjugated) + join<Ways / 2>(ways + Ways / 2, conjugated);
+      return Ring::add(join<Ways / 2>(ways, conjugated), join<Ways / 2>(ways + Ways / 2, conjugated));
   }
 
   // The planner puts the lesser access on the left, so only those pairs are compiled.

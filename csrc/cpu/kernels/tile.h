@@ -31,7 +31,7 @@ struct Tile {
   Prefetch<Real> ahead;
 };
 
-template <class Real, int Parts, Panel Kind, int Rows, int Vectors>
+template <class Ring, class Real, int Parts, Panel Kind, int Rows, int Vectors>
 void multiply_tile(const Tile<Real>& tile) {
   using V = Vector<Real>;
   V sum[Rows][Vectors];
@@ -60,7 +60,7 @@ void multiply_tile(const Tile<Real>& tile) {
         if constexpr (Kind == Panel::Paired)
           sum[row][v] = add_pair_products(sum[row][v], factor, right[v]);
         else
-          sum[row][v] += factor * right[v];
+          sum[row][v] = Ring::multiply_add(factor, right[v], sum[row][v]);
       }
     }
   };
@@ -89,8 +89,10 @@ void multiply_tile(const Tile<Real>& tile) {
   const int64_t* to_rows = tile.to_rows;
   if (tile.adds) {
     FE_UNROLL
-    for (int n = 0; n < Rows * Vectors; ++n)
-      sum[n / Vectors][n % Vectors] += read<V>(columns[n % Vectors] + to_rows[n / Vectors] * Parts);
+    for (int n = 0; n < Rows * Vectors; ++n) {
+      V& total = sum[n / Vectors][n % Vectors];
+      total = Ring::add(total, read<V>(columns[n % Vectors] + to_rows[n / Vectors] * Parts));
+    }
   }
   FE_UNROLL
   for (int row = 0; row < Rows; ++row) {
@@ -101,14 +103,14 @@ void multiply_tile(const Tile<Real>& tile) {
 }
 
 // A tile of every shape up to the full one, for the edges.
-template <class Real, int Parts, Panel Kind,
+template <class Ring, class Real, int Parts, Panel Kind,
           class Shapes = std::make_integer_sequence<int, kGeometry.tile_rows * kGeometry.tile_vectors>>
 struct Tiles;
-template <class Real, int Parts, Panel Kind, int... Shape>
-struct Tiles<Real, Parts, Kind, std::integer_sequence<int, Shape...>> {
+template <class Ring, class Real, int Parts, Panel Kind, int... Shape>
+struct Tiles<Ring, Real, Parts, Kind, std::integer_sequence<int, Shape...>> {
   static constexpr int kVectors = kGeometry.tile_vectors;
   static constexpr void (*kByShape[])(const Tile<Real>&) = {
-      &multiply_tile<Real, Parts, Kind, Shape / kVectors + 1, Shape % kVectors + 1>...};
+      &multiply_tile<Ring, Real, Parts, Kind, Shape / kVectors + 1, Shape % kVectors + 1>...};
 
   static FE_INLINE void multiply(const Tile<Real>& tile, int64_t rows, int64_t vectors) {
     kByShape[(rows - 1) * kVectors + vectors - 1](tile);

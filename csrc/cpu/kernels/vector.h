@@ -40,17 +40,6 @@ FE_INLINE To bits(From from) {
   return __builtin_bit_cast(To, from);
 }
 
-// Left to itself, the compiler fuses some scalar products of an unrolled loop and not others. An output that
-// two blocks share would then depend on which thread stored it last.
-template <class V>
-FE_INLINE V multiply_add(V a, V b, V addend) {
-#if FE_X86_BITS > 0 || defined(__aarch64__)
-  if constexpr (std::is_same_v<V, float>) return __builtin_fmaf(a, b, addend);
-  if constexpr (std::is_same_v<V, double>) return __builtin_fma(a, b, addend);
-#endif
-  return addend + a * b;
-}
-
 template <class V, class T, int... Lane>
 FE_INLINE V repeat(T value, std::integer_sequence<int, Lane...>) {
   return V{((void)Lane, value)...};
@@ -103,22 +92,23 @@ FE_INLINE void transpose(V* rows) {
   }
 }
 
-template <int Parts, int Count, class V, int Block = kCount<V> / 2>
+template <class Ring, int Parts, int Count, class V, int Block = kCount<V> / 2>
 FE_INLINE void fold(V* v) {
   if constexpr (Block >= Parts) {
     constexpr int kHalf = Count / 2, kLeft = kHalf > 0 ? kHalf : 1;
     FE_UNROLL
     for (int i = 0; i < kLeft; ++i) {
-      v[i] = shuffle<Blocks<Block, 0>>(v[i], v[i + kHalf]) + shuffle<Blocks<Block, 1>>(v[i], v[i + kHalf]);
+      v[i] = Ring::add(shuffle<Blocks<Block, 0>>(v[i], v[i + kHalf]),
+                       shuffle<Blocks<Block, 1>>(v[i], v[i + kHalf]));
     }
-    fold<Parts, kLeft, V, Block / 2>(v);
+    fold<Ring, Parts, kLeft, V, Block / 2>(v);
   }
 }
 
 // Adds up the elements of each of Count vectors, sharing the shuffles between them.
-template <int Parts, int Count, class V>
+template <class Ring, int Parts, int Count, class V>
 FE_INLINE void add_across(V* v, LaneOf<V>* totals) {
-  fold<Parts, Count>(v);
+  fold<Ring, Parts, Count>(v);
   constexpr int kElements = kCount<V> / Parts, kLeft = Count > kElements ? Count / kElements : 1;
   FE_UNROLL
   for (int i = 0; i < Count * Parts; ++i) {

@@ -1,0 +1,102 @@
+#include "cpu/scratch.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
+#include <atomic>
+#include <list>
+#include <mutex>
+
+#include "cpu/machine.h"
+#include "step/dims.h"
+
+namespace fasteinsum::cpu {
+namespace {
+
+constexpr int64_t kGranule = 64 << 10;
+
+// The head of a mapping, and not of a heap block, since free() need not return memory to the system.
+struct alignas(kLineBytes) Block {
+  int64_t capacity;
+
+  static Block* map(int64_t bytes) {
+    const int64_t size = round_up(bytes + sizeof(Block), kGranule);
+    void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    if (start == MAP_FAILED) throw std::bad_alloc();
+    return new (start) Block{size - int64_t(sizeof(Block))};
+  }
+  static void unmap(Block* block) {
+    if (block)
+      munmap(block, block->expose(block->capacity) - reinterpret_cast<char*>(block) + block->capacity);
+  }
+  char* expose([[maybe_unused]] int64_t bytes) {
+    char* data = reinterpret_cast<char*>(this + 1);
+#ifdef __SANITIZE_ADDRESS__
+    ASAN_POISON_MEMORY_REGION(data, capacity);
+    ASAN_UNPOISON_MEMORY_REGION(data, bytes);
+#endif
+    return data;
+  }
+};
+
+// One thread's idle blocks.
+struct Shelf {
+  std::atomic<Block*> blocks[Scratch::kUses] = {};
+
+  void clear() {
+    for (auto& block : blocks) Block::unmap(block.exchange(nullptr));
+  }
+};
+
+struct Shelves {
+  std::mutex mutex;
+  std::list<Shelf> all;  // not in the threads' own storage, which a fork takes away
+};
+
+Shelves& shelves() {
+  // Never destroyed: other threads may still be running when the process exits.
+  static Shelves* const instance = [] {
+    const auto unlock = [] { shelves().mutex.unlock(); };
+    pthread_atfork([] { shelves().mutex.lock(); }, unlock, unlock);
+    return new Shelves;
+  }();
+  return *instance;
+}
+
+Shelf& own_shelf() {
+  thread_local const struct Owner {
+    std::list<Shelf>::iterator shelf;
+    Owner() {
+      const std::lock_guard lock(shelves().mutex);
+      shelf = shelves().all.emplace(shelves().all.end());
+    }
+    ~Owner() {
+      const std::lock_guard lock(shelves().mutex);
+      shelf->clear(), shelves().all.erase(shelf);
+    }
+  } owner;
+  return *owner.shelf;
+}
+
+}  // namespace
+
+char* Scratch::borrow(int64_t bytes) const {
+  Block* block = own_shelf().blocks[use_].exchange(nullptr);
+  if (block && block->capacity >= bytes) return block->expose(bytes);
+  Block::unmap(block);
+  return Block::map(bytes)->expose(bytes);
+}
+
+void Scratch::give_back() const {
+  Block::unmap(own_shelf().blocks[use_].exchange(reinterpret_cast<Block*>(data_) - 1));
+}
+
+void Scratch::release_all() {
+  const std::lock_guard lock(shelves().mutex);
+  for (Shelf& shelf : shelves().all) shelf.clear();
+}
+
+}  // namespace fasteinsum::cpu
