@@ -42,13 +42,9 @@ def count_work(call: Callable[[], Any]) -> Work:
     ) as trace:
         call()
     copied, kernels, busy_until = 0, [], 0
-    onto_itself = False
     for event in sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
         name = event.name().removeprefix("aten::")
-        # baddbmm_ begins by copying its result onto itself, which returns at once.
-        if name == "baddbmm_" or (name == "copy_" and onto_itself):
-            onto_itself = name == "baddbmm_"
-        elif name == "copy_":
+        if name == "copy_":
             copied += math.prod(event.shapes()[0]) * BYTES.get(event.dtypes()[0], 4)
         if name in KERNELS and event.start_ns() >= busy_until:  # not a part of another kernel
             kernels.append(name)

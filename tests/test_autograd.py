@@ -240,3 +240,13 @@ def test_backward_computes_only_what_is_asked_for(route):
     with torch.profiler.profile() as trace:
         torch.autograd.grad(out, a, seed)
     assert [event.name for event in trace.events()].count("aten::mm") == (route == "aten")
+
+
+@each("options", [{}, {"memory_limit": 40_000}], ids=str)
+def test_an_operand_from_inference_mode_beside_one_that_needs_a_gradient(options):
+    with torch.inference_mode():
+        constant = rand(60, 60)
+    x = rand(60, 60, grad=True)
+    got = einsum("ij,jk,kl->il", constant, x, constant, **options)
+    plain = constant.clone()
+    close(grads(got, [x]), grads(plain @ x @ plain, [x]))

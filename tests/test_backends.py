@@ -32,3 +32,12 @@ def test_tensordot_is_numpys(axes):
 def test_bad_axes(axes):
     with pytest.raises(EinsumError):
         fasteinsum.tensordot(rand(3, 3), rand(3, 3), axes)
+
+
+@each("sliced", ["a", "b"])
+def test_cotengra_slices_and_strips_exponents(sliced):
+    x = rand(4, 4)
+    tree = cotengra.einsum_tree("ab,bc,cd->ad", *[x.shape] * 3).remove_ind(sliced)
+    close(tree.contract([x] * 3, backend="fasteinsum"), x @ x @ x)
+    mantissa, exponent = tree.contract([x] * 3, backend="fasteinsum", strip_exponent=True)
+    close(mantissa * 10**exponent, x @ x @ x)

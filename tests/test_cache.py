@@ -7,12 +7,27 @@ import string
 import sys
 
 import numpy as np
+import opt_einsum
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import fasteinsum
 from fasteinsum import einsum
-from helpers import MM, both_routes, close, each, f32, operands, rand, same, shapes_of, warm, whole
+from helpers import (
+    MM,
+    both_routes,
+    close,
+    each,
+    f32,
+    linux,
+    operands,
+    python,
+    rand,
+    same,
+    shapes_of,
+    warm,
+    whole,
+)
 
 pytestmark = both_routes
 
@@ -119,3 +134,32 @@ def test_neither_a_repeat_nor_a_new_size_of_two_operands_runs_python():
     finally:
         sys.setprofile(None)
     assert set(called) == {"einsum", "is_dynamo_compiling"}
+
+
+@linux
+def test_cache_clear_returns_every_threads_scratch():
+    script = """
+import torch, fasteinsum
+def mebibytes():
+    return int(next(line for line in open("/proc/self/status") if line.startswith("VmRSS")).split()[1]) >> 10
+torch.set_num_threads(64)
+w = torch.ones(512, 512, 64, dtype=torch.bfloat16)
+before = mebibytes()
+fasteinsum.einsum("ikd,jkd->ijd", w, w)
+held = mebibytes()
+fasteinsum.cache_clear()
+print(held - before, mebibytes() - before)
+"""
+    held, left = map(int, python("-c", script, env={"FASTEINSUM_ENGINE": "native"}).stdout.split())
+    assert held > 100 and left < 24
+
+
+def test_cache_clear_empties_pythons_caches():
+    x = torch.ones(9, 9)
+    einsum("ij,jk,kl", x, x, x, memory_limit="1MB", optimize=opt_einsum.DynamicProgramming())
+    fasteinsum.tensordot(x, x)
+    modules = [module for name, module in sys.modules.items() if name.startswith("fasteinsum._")]
+    caches = [f for module in modules for f in vars(module).values() if hasattr(f, "cache_parameters")]
+    assert sum(f.cache_info().currsize > 0 for f in caches) >= 4
+    fasteinsum.cache_clear()
+    assert not any(f.cache_info().currsize for f in caches)

@@ -1,13 +1,17 @@
 """Every dtype, and mixtures of them."""
 
+import functools
+import random
+
 import pytest
 import torch
 
-from fasteinsum import einsum
+from fasteinsum import einsum, plan
 from helpers import (
     INTS,
     KINDS,
     MM,
+    SEED,
     VIEWS,
     agree,
     bf16,
@@ -30,6 +34,7 @@ from helpers import (
     warm,
     whole,
 )
+from random_problems import random_problem
 
 pytestmark = both_routes
 
@@ -37,27 +42,20 @@ pytestmark = both_routes
 ONE_STEP = [eq for eq in KINDS + VIEWS if eq.count(",") < 2] + ["ij,i->i", "ijl,j->i", "ij,->ij"]
 
 
-def same_unless_torch_raises(eq, ops, dtype):
+def same_as_torch_or_promoted(eq, ops, dtype):
     try:
         want = oracle(eq, *ops)
-    except RuntimeError:  # a gap in torch: raise too, or be right
-        try:
-            got = einsum(eq, *ops)
-        except RuntimeError:
-            return
-        common = c128 if dtype.is_complex else f64
-        want = by_numpy(eq, *[t.to(common) for t in ops])
-        assert got.dtype in (dtype, torch.int64), eq
-        same(got, want.long().to(got.dtype) if got.dtype in INTS else want.to(got.dtype))
-    else:
-        same(einsum(eq, *ops), want)
+    except RuntimeError:
+        want = by_numpy(eq, *[t.to(c128 if dtype.is_complex else f64) for t in ops])
+        want = (want.long() if dtype in INTS else want).to(dtype)
+    same(einsum(eq, *ops), want)
 
 
 @each("dtype", [torch.bool, *INTS, f16, bf16, f32, f64, c64, c128], ids=str)
 def test_every_dtype(dtype):
     """Includes that a label summed inside one operand turns bool and ints into int64."""
     for eq in ONE_STEP:
-        same_unless_torch_raises(eq, [whole(*s, dtype=dtype, top=2) for s in shapes_of(eq)], dtype)
+        same_as_torch_or_promoted(eq, [whole(*s, dtype=dtype, top=2) for s in shapes_of(eq)], dtype)
 
 
 @each("dtype", [*INTS, f16, bf16, f32, c64], ids=str)
@@ -88,7 +86,7 @@ def test_mixed_dtypes(pair):
     for eq in [e for e in ONE_STEP if "," in e]:
         ops = [whole(*s, dtype=d, top=2) for s, d in zip(shapes_of(eq), pair)]
         warm(eq, *[whole(*t.shape) for t in ops])
-        same_unless_torch_raises(eq, ops, torch.promote_types(*pair))
+        same_as_torch_or_promoted(eq, ops, torch.promote_types(*pair))
 
 
 def test_zero_dim_operand_takes_full_part_in_promotion():
@@ -168,3 +166,52 @@ def test_every_16_bit_value_converts_both_ways(dtype):
     same(einsum("i->i", x, out_dtype=f32), x.float())
     for factor in torch.tensor([1.0, 0.37, 3.1], dtype=dtype):
         same(einsum("i,->i", x, factor), (x.float() * factor.float()).to(dtype))
+
+
+def test_random_dtypes_are_torchs_or_promoted():
+    rng = random.Random(SEED)
+    pools = [[torch.bool], [torch.uint8], [torch.int32], [torch.bool, *INTS], [torch.int8, f32, f64, c64]]
+    for _ in range(1500):
+        eq, shapes, explicit, _ = random_problem(rng, 200)
+        if rng.random() < 0.4:
+            emptied = rng.choice([1, *(size for shape in shapes for size in shape)])
+            shapes = [tuple(0 if size == emptied > 1 else size for size in shape) for shape in shapes]
+        pool = rng.choice(pools)
+        ops = [whole(*shape, dtype=rng.choice(pool), top=1) for shape in shapes]
+        try:
+            want = oracle(eq, *ops).dtype
+        except RuntimeError:
+            want = functools.reduce(torch.promote_types, [t.dtype for t in ops])
+        got, planned = einsum(eq, *ops), plan(eq, *ops)
+        assert got.dtype == planned.dtype == planned(*ops).dtype == want, (eq, shapes, [t.dtype for t in ops])
+        if want == torch.bool:
+            same(got, by_numpy(explicit, *ops).bool())
+
+
+def test_a_bool_contraction_stays_bool():
+    links = torch.eye(4, dtype=torch.bool).roll(1, 0).tril()
+    same(einsum("ab,bc->a", links, links), torch.tensor([False, False, True, True]))
+
+
+def test_a_bool_sum_never_wraps(route):
+    x = torch.ones(1, dtype=torch.bool).expand(2**32)
+    assert einsum("i,i", x, x).item() is True
+    if route == "native":  # these overlap, and the other route would copy them
+        y = torch.ones(2**17, dtype=torch.bool).as_strided((2**16, 2**16), (1, 1))
+        assert einsum("ij,ij", y, y).item() is True
+
+
+def test_repeated_terms_are_counted_exactly():
+    n = 2**29 + 1
+    assert einsum("ij->", torch.tensor(3).expand(n, n)).item() == 3 * n * n
+    assert einsum("ij,kl->", *[torch.tensor(1).expand(n, n)] * 2).item() == (n**4 + 2**63) % 2**64 - 2**63
+    assert einsum("ij,kl->", *[torch.tensor(1.0, dtype=f64).expand(n, n)] * 2).item() == pytest.approx(n**4)
+
+
+@each("narrow, wider", [(f16, f32), (bf16, f32), (f16, f64), (f32, c64), (c64, c128)], ids=str)
+@each("eq", [MM, "ij,ij->ij", "ij,kl->i"])
+def test_a_lazy_negation_survives_widening(eq, narrow, wider):
+    a, b = torch._neg_view(whole(16, 16, dtype=narrow)), whole(16, 16, dtype=wider)
+    want = by_numpy(eq, a, b).to(wider)
+    same(einsum(eq, a, b), want)
+    same(einsum(eq, a, b.to(narrow) if not b.is_complex() or a.is_complex() else b, out_dtype=wider), want)

@@ -8,7 +8,7 @@ import torch
 
 import fasteinsum
 from fasteinsum import EinsumError, einsum
-from helpers import MM, both_routes, close, each, falls_back, in_child, linux, operands, rand, warm
+from helpers import MM, both_routes, close, each, falls_back, in_child, linux, operands, oracle, rand, warm
 
 pytestmark = both_routes
 
@@ -22,7 +22,6 @@ BAD = [
     ("ij- >i", [(2, 3)]),
     ("ij->i->", [(2, 3)]),
     ("ij->i,j", [(2, 3)]),
-    ("ij->ii", [(2, 3)]),
     ("ij->k", [(2, 3)]),
     ("ij->I", [(2, 3)]),
     ("i..", [(2, 3)]),
@@ -69,15 +68,14 @@ BAD_CALLS = {
     "no operand": (ValueError, ("i",)),
     "no sublist": (ValueError, (V,)),
     "empty list": (ValueError, ("i", [])),
-    "label -1": (ValueError, (V, [-1])),
     "equation None": (TypeError, (None, V)),
     "equation int": (TypeError, (3, V)),
     "operand None": (TypeError, ("i", None)),
     "operand float": (TypeError, ("i,", V, 2.0)),
     "operand ndarray": (TypeError, ("i,i", V, np.ones(3, "f"))),
     "list and tensor": (TypeError, ("i,i", [V], V)),
-    "sublist of str": (TypeError, (V, ["i"])),
-    "sublist of float": (TypeError, (V, [0.0])),
+    "unhashable label": (TypeError, (V, [[0]])),
+    "labels without an order": (TypeError, (V, ["i"], V, [0])),
     "sublist is int": (TypeError, (V, 0)),
     "two ellipses": (RuntimeError, (V, [..., ...])),
     "unknown output": (RuntimeError, (V, [0], [1])),
@@ -135,6 +133,11 @@ def test_stated_limits():
         ("100,000", lambda: einsum("," * 100_000, *[V[0]] * 100_001)),
         ("limit of 256", lambda: einsum("...", torch.ones([1] * 257))),
         ("at most 10 operands", lambda: einsum(",".join("i" * 11), *[V] * 11, optimize="optimal")),
+        ("100,000", lambda: einsum(*[x for n in range(10**6) for x in (V, [n])])),
+        ("2\\^58", lambda: fasteinsum.plan("ij,jk", (2**20, 2**20), (2**20, 2**20))),
+        ("no amount", lambda: einsum("i", V, memory_limit="1e308TB")),
+        ("U\\+D800", lambda: einsum("i->i\ud800", V)),
+        ("U\\+D800", lambda: fasteinsum.plan("\ud800", V)),
     ]:
         with pytest.raises(EinsumError, match=words):
             call()
@@ -158,3 +161,58 @@ def test_ctrl_c_ends_a_long_contraction():
             planned(*[x] * 3000)
 
     in_child(body, seconds=20)
+
+
+@linux
+@each("backward", [False, True])
+def test_ctrl_c_ends_a_chain_of_small_results_under_autograd(backward):
+    def body():
+        vector, matrix, count = torch.ones(1, 3000, requires_grad=True), torch.eye(3000), 800
+        chain = [vector, [0, 1], *[x for n in range(1, count) for x in (matrix, [n, n + 1])], [0, count]]
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        result = einsum(*chain, optimize=False)
+        first_node = torch.autograd._get_sequence_nr()
+        with torch.profiler.profile() as trace, pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            result.backward(torch.ones_like(result)) if backward else einsum(*chain, optimize=False)
+        steps = torch.autograd._get_sequence_nr() - first_node
+        steps += sum(event.name.startswith("torch::autograd::CppNode") for event in trace.events())
+        assert 0 < steps < count // 2
+
+    in_child(body, seconds=120)
+
+
+def test_result_too_large_to_allocate_in_slices():
+    ops = torch.ones(2**23, 2, requires_grad=True), torch.ones(2, 2), torch.ones(2, 1).expand(2, 2**23)
+    with pytest.raises(torch.OutOfMemoryError):
+        einsum("ia,ja,jk->ik", *ops, memory_limit="10GB", optimize=False)
+
+
+@each("stray", "\u2009\u202f\u200b\u3000\u2060\ufeff\u3164\ufe0f\x85\xad→⇒⟶–，…")
+@each("eq", ["...i{}->...", "{}...i", "...i{}i", "…i{}i", "…i{}"])
+def test_a_pasted_character_is_never_a_label_beside_an_ellipsis(eq, stray):
+    for rank in (2, 3, 4):
+        with pytest.raises(EinsumError, match="Remove the invisible|in place of"):
+            einsum(eq.format(stray), torch.ones([2] * rank))
+
+
+def test_every_generated_label_works():
+    from opt_einsum import get_symbol
+
+    for start in range(0, 70_000, 200):
+        labels = "".join(map(get_symbol, range(start, start + 200))).encode(errors="ignore").decode()
+        assert einsum(f"...{labels}->...", torch.ones([3] + [1] * len(labels))).tolist() == [1] * 3
+    for label in "\u2009→…\u200b":
+        close(einsum(f"a{label},{label}->a", torch.eye(3), V), V)
+
+
+@falls_back
+@each(
+    "args", [("i->ii", V), (V, [0], [0, 0]), (V, ["i"], ["i"]), (V, [-1]), ("i,i", V, V[1:]), ("i1", V), (V,)]
+)
+def test_under_the_patch_errors_are_torchs(args):
+    with pytest.raises(Exception) as theirs:
+        oracle(*args)
+    with fasteinsum.patch(), pytest.raises(theirs.type) as ours:
+        torch.einsum(*args)
+    assert str(ours.value) == str(theirs.value)

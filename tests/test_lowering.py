@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from copies import count_work
-from fasteinsum import einsum
+from fasteinsum import EinsumError, einsum
 from helpers import (
     KINDS,
     MM,
@@ -92,30 +92,83 @@ def test_mps_resolves_lazy_conjugates():
     assert copied == [0, a.nbytes]
 
 
-@each("length, calls", [(32766, 1), (32767, 2), (100_000, 4)])
-def test_mps_splits_long_sums(length, calls, switch):
-    ops = whole(2, 3, length, top=1), whole(2, length, 4, top=1)
-    assert steps_of("bij,bjk->bik", *ops, device="cuda")[0].launches == 1
+def products(eq, *ops, **options):
+    """The result, and the shapes and strides of the operands of each matrix product."""
+    with torch.profiler.profile(record_shapes=True) as trace:
+        result = einsum(eq, *ops, **options)
+    events = [
+        event
+        for event in trace.events()
+        if event.cpu_parent and event.cpu_parent.name == "fasteinsum::einsum"
+    ]
+    names = [event.name for event in events]
+    assert not {"aten::baddbmm_", "aten::addmm_"} & set(names)
+    return result, [e.structured_input_strides[:2] for e in events if e.name in ("aten::mm", "aten::bmm")]
+
+
+@each("dtype", [f32, f16], ids=str)
+@each("side, length, calls", [(16, 32766, 1), (16, 32767, 2), (16, 100_000, 4), (15, 100_000, 1)])
+def test_mps_splits_long_sums_of_wide_matrices(side, length, calls, dtype, switch):
+    a, b = whole(2, side, length, top=3).to(dtype), whole(2, length, 16, top=3).to(dtype)
+    assert steps_of("bij,bjk->bik", a, b, device="cuda")[0].launches == 1
     switch(aten_on_cpu=True, lower_as="mps")
-    assert len(launched("bij,bjk->bik", *ops).kernels) == calls
-    same(einsum("bij,bjk->bik", *ops), ops[0] @ ops[1])
+    got, strides = products("bij,bjk->bik", a, b)
+    same(got, (a.double() @ b.double()).to(dtype))  # so the parts were not rounded
+    assert len(strides) == calls and all(
+        left[0] == side * left[1] <= side * -(-length // calls) for left, _ in strides
+    )
 
 
-@each("shape", [(288, 4096, 64), (1, 100_000, 64)])
-def test_mps_splits_huge_results(shape):
-    q = meta(*shape)
-    assert steps_of("bid,bjd->bij", q, q, device="cuda")[0].launches == 1
-    assert steps_of("bid,bjd->bij", q, q, device="mps")[0].launches >= shape[0] * shape[1] ** 2 / 2**31
+def test_mps_gets_complex_operands_short_and_contiguous(switch):
+    switch(aten_on_cpu=True, lower_as="mps")
+    for length, pieces in [(9, [9]), (5000, [1667, 1667, 1666])]:
+        a, b = whole(length, 3, dtype=c64), whole(4, length, dtype=c64)
+        got, strides = products("ji,kj->ik", a, b)
+        same(got, a.T @ b.T)
+        assert strides == [[[terms, 1], [4, 1]] for terms in pieces]
 
 
-def test_mps_never_gets_a_strided_out(switch):
-    a, b, out = whole(64, 3, 64), whole(3, 64, 64), torch.empty(64, 3, 64)
-    results = {}
-    for lowering in ("cuda", "mps"):
-        switch(aten_on_cpu=True, lower_as=lowering)
-        results[lowering] = count_work(lambda: einsum("ibj,bjk->ibk", a, b, out=out.zero_())).copied_bytes
-        same(out, oracle("ibj,bjk->ibk", a, b))
-    assert results == {"cuda": 0, "mps": out.nbytes}
+def test_mps_gets_huge_tensors_whole_and_contiguous():
+    q = meta(288, 4096, 64)
+    steps = [steps_of("bid,bjd->bij", q, q, device=device)[0] for device in ("cuda", "mps")]
+    assert [(step.kernel, step.copied_bytes) for step in steps] == [("bmm", 0), ("bmm", q.nbytes)]
+    with pytest.raises(EinsumError, match="2\\^32"):
+        steps_of("bij,bjd->bid", meta(288, 4096, 4096), q, device="mps")
+
+
+def test_mps_gets_one_call_and_no_batch_of_stride_0(switch):
+    switch(aten_on_cpu=True, lower_as="mps")
+    for eq in ["abc,eb->aec", "bihd,bjhd->bhij", "ikj,kjl->il"]:
+        ops = [whole(*[20] * len(term)) for term in eq.split("->")[0].split(",")]
+        ((left, right),) = products(eq, *ops)[1]
+        assert 0 not in left + right
+
+
+def test_mps_never_gets_an_out_that_is_strided_or_has_an_offset(switch):
+    switch(aten_on_cpu=True, lower_as="mps")
+    a, b = whole(64, 3, 64), whole(3, 64, 64)
+    for eq, out in [("ibj,bjk->ibk", torch.empty(64, 3, 64)), ("ibj,bjk->bik", torch.empty(4, 64, 64)[1:])]:
+        assert count_work(lambda: einsum(eq, a, b, out=out)).copied_bytes == out.nbytes
+        same(out, oracle(eq, a, b))
+
+
+def test_cuda_converts_where_its_widening_bmm_is_refused(switch):
+    switch(aten_on_cpu=True, lower_as="cuda")  # the CPU has none either
+    q = torch.full((2, 4, 64), 200.0, dtype=f16)
+    assert einsum("bid,bjd->bij", q, q, out_dtype=f32).eq(2_560_000).all()
+
+
+@each(
+    "eq, shapes",
+    [
+        ("nctw,nkctv->kvw", [(32, 64, 300, 25), (32, 3, 64, 300, 25)]),
+        ("bclhn,bclhp->bchpn", [(8, 4, 256, 24, 128), (8, 4, 256, 24, 64)]),
+        ("bhij,bjhd->bihd", [(4, 8, 1024, 1024), (4, 1024, 8, 80)]),
+    ],
+)
+def test_a_gpu_gets_no_calls_too_small_to_fill_it(eq, shapes):
+    (step,) = steps_of(eq, *[meta(*shape) for shape in shapes], device="cuda")
+    assert step.kernel == ("mm" if eq.endswith("kvw") else "bmm")
 
 
 def test_float16_overflow_uses_a_widening_bmm_where_there_is_one():

@@ -4,6 +4,8 @@ import re
 import shutil
 from pathlib import Path
 
+import torch
+
 import fasteinsum
 from helpers import ROOT, each, falls_back, python
 
@@ -50,3 +52,10 @@ def test_examples_in_the_docs_run(page):
             exec(compile(block, page.name, "exec"), names)
     finally:
         fasteinsum.unpatch()
+
+
+def test_a_patch_release_of_torch_keeps_the_engine(tmp_path):
+    shutil.copytree(Path(fasteinsum.__file__).parent, tmp_path / "fasteinsum")
+    (tmp_path / "fasteinsum/built_with.txt").write_text(torch.__version__.rsplit(".", 1)[0] + ".99")
+    script = "import fasteinsum; print(fasteinsum.__file__, fasteinsum.plan('i', (2,)))"
+    assert str(tmp_path) in python("-W", "error::UserWarning", "-c", script, cwd=tmp_path).stdout

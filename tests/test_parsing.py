@@ -5,6 +5,7 @@ import string
 import numpy as np
 import torch
 
+import fasteinsum
 from fasteinsum import einsum
 from helpers import MM, agree, both_routes, by_numpy, close, each, f64, grads, in_child, linux, operands, rand
 
@@ -165,3 +166,23 @@ def test_intermediate_with_more_axes_than_aten_takes(grad):
     c = rand(5, *[1] * 40)
     got = einsum(a, [0, *left, 1], b, [1, *right, 2], c, [2, *left], [0], optimize=False)
     close(got, a.view(3, 4) @ b.view(4, 5) @ c.view(5))
+
+
+def test_a_repeated_output_label_makes_a_diagonal():
+    x = torch.randn(2, 3, dtype=torch.float64, requires_grad=True)
+    want = torch.diag_embed(x)
+    for got in (einsum("bk->bkk", x), einsum("...k -> ... k k", x), einsum(x, [0, 1], [0, 1, 1])):
+        assert torch.equal(got, want)
+    assert torch.equal(fasteinsum.plan("bk->bkk", x)(x), want)
+    assert torch.equal(einsum("bk->bkk", x.detach(), out=torch.ones_like(want)), want)
+    deltas = torch.einsum("ij,kj,ia,ib,kc->ikabc", x, x, *[torch.eye(2, dtype=x.dtype)] * 3)
+    torch.testing.assert_close(einsum("ij,kj->ikiik", x, x), deltas)
+    assert torch.autograd.gradcheck(lambda x: einsum("ij,kj->kik", x, x), x)
+
+
+def test_any_hashable_is_a_label_in_a_sublist():
+    a, b = torch.randn(2, 3), torch.randn(3, 4)
+    for i, j, k in [("row", "term", "column"), (-1, 1, -2), ((0, 1), None, 2.5), (60, "j", 0)]:
+        torch.testing.assert_close(einsum(a, [i, j], b, [j, k], [k, i]), (a @ b).T)
+    torch.testing.assert_close(einsum(a, ["y", "term"], b, ["term", "x"]), (a @ b).T)
+    torch.testing.assert_close(einsum(a, [-1, 1], b, [1, -2]), (a @ b).T)

@@ -24,6 +24,7 @@ from helpers import (
     f64,
     falls_back,
     operands,
+    python,
 )
 
 
@@ -123,3 +124,26 @@ def test_torch_opinfo_samples(dtype):
             assert not differentiable or torch.autograd.gradgradcheck(call, sample.input, fast_mode=True)
         slack = 4 * torch.finfo(dtype).eps * want.abs().max().item() if dtype not in INTS else 0
         close(got, want, check_stride=len(sample.input) < 3, rtol=0, atol=slack)
+
+
+@each("owner", ["torch.einsum", "torch.einsum = torch.functional.einsum"])
+@each(
+    "wrapper",
+    [
+        "lambda *args: plain(*args)",
+        "functools.partial(plain)",
+        "functools.wraps(plain)(lambda *args: plain(*args))",
+    ],
+)
+def test_another_library_wrapped_torch_einsum_first(wrapper, owner):
+    script = f"""
+import functools, torch
+plain, code, x = torch.einsum, torch.einsum.__code__, torch.ones(3)
+{owner} = theirs = {wrapper}
+import fasteinsum
+with fasteinsum.patch():
+    assert torch.einsum("a,a", x, x) == 3 and fasteinsum.cache_info().misses == 1
+assert torch.einsum("a,a", x, x) == 3 and fasteinsum.cache_info().hits == 0
+assert torch.einsum is theirs and plain.__code__ is code
+"""
+    python("-c", script)

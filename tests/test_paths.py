@@ -1,20 +1,28 @@
 """The order of contraction."""
 
 import contextlib
+import itertools
 import math
+import random
+import string
 
+import opt_einsum
 import pytest
 import torch
 
 import fasteinsum
 from fasteinsum import EinsumError, einsum
+from fasteinsum._strategies import STRATEGIES
 from helpers import (
+    SEED,
     SIZE,
     both_routes,
     by_numpy,
     close,
     each,
     f64,
+    in_child,
+    linux,
     meta,
     operands,
     rand,
@@ -51,14 +59,64 @@ def test_disabling_opt_einsum_means_left_to_right(how):
         same(einsum(eq, *ops), torch.full((8,), 2.0**106))
 
 
-@each("strategy", ["auto", "greedy", "optimal"])
-def test_opt_einsum_strategy(strategy):
-    pytest.importorskip("opt_einsum")
-    eq = "ij,jk,kl,lm->mi"
-    ops = operands(eq)
-    with torch.backends.opt_einsum.flags(enabled=True, strategy=strategy):
-        close(einsum(eq, *ops), by_numpy(eq, *ops))
-        assert torch.backends.opt_einsum.enabled and torch.backends.opt_einsum.strategy == strategy
+def flops(eq, shapes, path):
+    return int(opt_einsum.contract_path(eq, *shapes, shapes=True, optimize=list(path))[1].opt_cost)
+
+
+def test_opt_einsum_strategy():
+    eq, shapes = "xyf,xtf,ytpf,fr->tpr", [(35, 37, 59), (35, 51, 59), (37, 51, 51, 59), (59, 27)]
+    ops = [rand(*shape) for shape in shapes]
+    names = "greedy", "optimal"
+    paths = {name: opt_einsum.contract_path(eq, *ops, optimize=name)[0] for name in names}
+    assert flops(eq, shapes, paths["optimal"]) < flops(eq, shapes, paths["greedy"])
+    for name in names:
+        with torch.backends.opt_einsum.flags(enabled=True, strategy=name):
+            assert flops(eq, shapes, fasteinsum.plan(eq, *ops).path) == flops(eq, shapes, paths[name])
+            assert torch.equal(einsum(eq, *ops), einsum(eq, *ops, optimize=name))
+
+
+def every_path(count):
+    return itertools.product(*[itertools.combinations(range(left), 2) for left in range(count, 1, -1)])
+
+
+def test_optimal_is_optimal():
+    rng = random.Random(SEED)
+    problems = [("hqt,htv,ht->hqv", [(32, 4, 2048), (32, 2048, 96), (32, 2048)])]
+    for _ in range(25):
+        terms = ["".join(rng.sample("abcdef", rng.randint(1, 3))) for _ in range(rng.randint(3, 5))]
+        eq = ",".join(terms) + "->" + "".join(c for c in sorted(set("".join(terms))) if rng.random() < 0.3)
+        problems.append((eq, shapes_of(eq, {c: rng.choice([1, 2, 7, 30]) for c in "abcdef"})))
+    for eq, shapes in problems:
+        least = min(flops(eq, shapes, path) for path in every_path(len(shapes)))
+        assert flops(eq, shapes, fasteinsum.plan(eq, *shapes, optimize="optimal").path) == least, (eq, shapes)
+
+
+@linux
+@each("name", STRATEGIES)
+def test_every_strategy_finishes_a_dense_network_and_refuses_past_its_limit(name):
+    limit = STRATEGIES[name].most_operands
+    edges = list(itertools.combinations(range(9), 2))
+    network = lambda count: [x for edge in edges[:count] for x in (torch.ones(2, 2), edge)]
+    in_child(lambda: close(einsum(*network(limit), [], optimize=name).item(), 2.0**9), seconds=20)
+    if limit < len(edges):
+        with pytest.raises(EinsumError, match=f"at most {limit} operands"):
+            einsum(*network(limit + 1), [], optimize=name)
+
+
+def test_dp_finds_the_best_order_of_a_long_chain():
+    rng = random.Random(0)
+    sizes = [rng.choice([2, 5, 30, 200]) for _ in range(31)]
+    eq = ",".join(map("".join, itertools.pairwise(string.ascii_letters[:31])))
+    shapes = list(itertools.pairwise(sizes))
+    best = opt_einsum.contract_path(eq, *shapes, shapes=True, optimize="dp")[0]
+    assert flops(eq, shapes, fasteinsum.plan(eq, *shapes, optimize="dp").path) == flops(eq, shapes, best)
+
+
+def test_autograd_takes_the_path_that_a_plain_call_takes(threads):
+    threads(1)
+    eq, shapes = "abcd,ai,bj->ijcd", [(8, 3, 32, 64), (8, 128), (3, 8)]
+    ops = [rand(*shape, dtype=torch.float32, grad=True) for shape in shapes]
+    same(einsum(eq, *ops), einsum(eq, *ops, optimize=fasteinsum.plan(eq, *ops).path))
 
 
 def test_false_is_strictly_left_to_right():
@@ -68,13 +126,16 @@ def test_false_is_strictly_left_to_right():
 
 def test_every_kind_of_optimize():
     import cotengra
-    import opt_einsum
 
     eq = "ij,jk,kl,lm->mi"
     ops = operands(eq)
-    searches = [opt_einsum.DynamicProgramming(), cotengra.GreedyOptimizer()]
+    searches = [
+        opt_einsum.DynamicProgramming(),
+        cotengra.GreedyOptimizer(),
+        cotengra.einsum_tree(eq, *shapes_of(eq)),
+    ]
     paths = [[(2, 3), (0, 1), (0, 1)], [[0, 1, 2, 3]], ["einsum_path", (1,), (0, 1), (0, 1), (0, 1)]]
-    for optimize in [True, False, "dp", "branch-2", "auto-hq", *searches, *paths]:
+    for optimize in [True, False, None, "dp", "branch-2", "auto-hq", *searches, *paths]:
         close(einsum(eq, *ops, optimize=optimize), by_numpy(eq, *ops))
     assert fasteinsum.plan(eq, *ops, optimize=paths[0]).path == tuple(paths[0])
 
@@ -108,3 +169,12 @@ def test_ring_of_many_matrices(count):
     angle = 2 * math.pi / count
     turn = torch.tensor([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]], dtype=f64)
     close(einsum(*[x for n in range(count) for x in (turn, [n, (n + 1) % count])]).item(), 2.0)
+
+
+def test_a_thorough_search_beats_greedy_on_a_lattice():
+    import cotengra
+
+    inputs, _, shapes, _ = cotengra.utils.lattice_equation([6, 6], d_min=2, d_max=6, seed=0)
+    eq = ",".join(map("".join, inputs)) + "->"
+    costs = [flops(eq, shapes, fasteinsum.plan(eq, *shapes, optimize=name).path) for name in ("dp", "greedy")]
+    assert costs[0] < 0.8 * costs[1]

@@ -33,3 +33,11 @@ def test_calls_have_a_name_in_torch_profiler():
     with torch.profiler.profile(record_shapes=True) as trace:
         einsum(MM, *operands(MM))
     assert [event.name for event in trace.events()].count("fasteinsum::einsum") == 1
+
+
+def test_profile_survives_odd_folders_and_file_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with fasteinsum.profile() as recorded:
+        exec(compile("einsum(MM, *operands(MM))", "a\x1b[31m.py", "exec"))
+    assert "a?[31m.py:1" in str(recorded)

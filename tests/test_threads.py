@@ -15,10 +15,12 @@ from helpers import (
     both_routes,
     by_numpy,
     close,
+    each,
     f32,
     linux,
     operands,
     oracle,
+    python,
     whole,
 )
 
@@ -90,3 +92,26 @@ def test_function_and_results_pickle():
     assert copy.deepcopy(einsum) is einsum
     assert einsum.__name__ == "einsum"
     close(pickle.loads(pickle.dumps(einsum(MM, a, b))), a @ b)
+
+
+@linux
+@each("imported", ["before", "after"])
+def test_a_forked_child_runs_what_torch_would(imported):
+    script = f"""
+import os, signal, torch
+torch.set_num_threads(2)
+x = torch.ones(3000, 3)
+def call():
+    import fasteinsum
+    assert fasteinsum.einsum("bi,bj->bij", x, x).all()
+call() if {imported == "before"} else torch.ones(1 << 20).sin()
+if os.fork() == 0:
+    signal.alarm(60)
+    call()
+    if {imported == "before"}:  # nor have we spoilt torch's threads
+        torch.ones(1 << 20).sin()
+    os._exit(0)
+assert os.wait()[1] == 0
+call()
+"""
+    python("-c", script)

@@ -44,11 +44,7 @@ def divert(on: bool, /) -> None:
 
 def runs_natively(device: str, /) -> bool: ...
 def set_planner(
-    parse: Callable[..., object],
-    propose_paths: Callable[..., object],
-    reject: Callable[..., object],
-    flag_scopes: tuple[dict[str, Any], ...],
-    /,
+    consult: Callable[..., object], error: type[Exception], flag_scopes: tuple[dict[str, Any], ...], /
 ) -> None: ...
 def set_switches(aten_on_cpu: bool, forced_candidate: int = -1, lower_as: str | None = None) -> None:
     """Chooses the route. Tests can also force a CPU kernel, or another device's lowering."""
@@ -56,6 +52,7 @@ def set_switches(aten_on_cpu: bool, forced_candidate: int = -1, lower_as: str | 
 def pause_page_reuse(paused: bool, /) -> bool:
     """Whether this thread's large tensors go straight back to the system. Returns the old setting."""
 
+def end_idle_threads() -> None: ...
 def cache_clear() -> None: ...
 def cache_info() -> tuple[int, int, int, int]: ...
 def machine() -> tuple[str, int, int, int]:

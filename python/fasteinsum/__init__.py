@@ -1,5 +1,6 @@
 """A faster, drop-in torch.einsum."""
 
+from . import _array_functions
 from ._einsum import einsum
 from ._equation import EinsumError
 from ._extension import cache_clear, cache_info
@@ -22,6 +23,7 @@ __all__ = [
     "transpose",
     "unpatch",
 ]
+__getattr__ = _array_functions.find
 
 # Pickles and generated code then hold these names, and the private modules stay free to move.
 for _public in (einsum, EinsumError, Plan):

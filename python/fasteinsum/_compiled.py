@@ -9,6 +9,7 @@ import torch
 
 from . import _pairwise, _torch_internals
 from ._dispatch import check_out_dtype, dispatch, split_arguments, write_out
+from ._dtypes import DTYPES
 from ._equation import LETTERS
 from ._extension import LOADED, engine
 from ._paths import normalize
@@ -119,8 +120,7 @@ def einsum_on_kernels(
 ) -> torch.Tensor:
     equation, operands = split_arguments(args)
     if not all(
-        x.device.type == "cpu" and x.dtype in _pairwise.DTYPES and not _torch_internals.is_wrapped(x)
-        for x in operands
+        x.device.type == "cpu" and x.dtype in DTYPES and not _torch_internals.is_wrapped(x) for x in operands
     ):
         return dispatch(args, optimize, None, out_dtype)
     check_out_dtype(out_dtype, equation, operands)

@@ -68,8 +68,8 @@ def label_letters(names: Sequence[str]) -> list[str]:
 def describe(
     equation: str, layouts: Sequence[Layout], optimize: Any, out_dtype: torch.dtype | None, device: str
 ) -> Description:
-    found = engine.describe(equation, [layout.stand_in() for layout in layouts], optimize, out_dtype, device)
     letters = label_letters(parse(equation, [layout.shape for layout in layouts]).names)
+    found = engine.describe(equation, [layout.stand_in() for layout in layouts], optimize, out_dtype, device)
     steps = []
     for terms, kernel, sides, slices, launches, *memory in found["steps"]:
         *inputs, output = ("".join(letters[label] for label in term) for term in terms)

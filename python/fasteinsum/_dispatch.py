@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import re
 import sys
 import weakref
@@ -11,7 +12,8 @@ from typing import Any
 import torch
 
 from . import _memory, _pairwise, _profile
-from ._equation import EinsumError, Shapes, error, from_sublists
+from ._dtypes import DTYPES, promoted
+from ._equation import EinsumError, Shapes, error, from_sublists, parse, repeated_axes, without_repeats
 from ._extension import engine
 from ._paths import Optimize, normalize
 from ._torch_internals import checkpoint_place, hide_from_dynamo, is_wrapped, original_einsum, size_hint
@@ -47,6 +49,11 @@ def dispatch(
         return original_einsum(*args)  # an fx proxy, another __torch_function__ object, or a mistake
     if out is not None and not isinstance(out, torch.Tensor):
         raise TypeError(f"out must be a tensor, not {type(out).__name__}")
+    if (unique := without_repeats(equation)) != equation:
+        spread = _spread(dispatch((unique, operands), optimize, None, out_dtype, memory_limit), equation)
+        return spread if out is None else write_out(out, spread, equation, operands)
+    if not equation.isascii():
+        parse(equation, _shapes(operands))  # the engine cannot even read some characters
     if has_options:
         check_out_dtype(out_dtype, equation, operands)
         optimize = normalize(optimize, equation, _shapes(operands))
@@ -72,6 +79,44 @@ def dispatch(
 hide_from_dynamo(dispatch.__code__)
 
 
+def dispatch_as_torch(args: tuple[Any, ...]) -> torch.Tensor:
+    """Under the patch, what torch.einsum refuses as a mistake gets torch's own message."""
+    try:
+        if _has_torchs_form(args):
+            return dispatch(args)
+    except EinsumError as ours:
+        try:
+            return original_einsum(*args)
+        except (RuntimeError, ValueError) as theirs:
+            raise EinsumError(*theirs.args) from ours
+    return original_einsum(*args)
+
+
+hide_from_dynamo(dispatch_as_torch.__code__)
+
+
+def _has_torchs_form(args: tuple[Any, ...]) -> bool:
+    """No output label is repeated, and sublists hold no label but whole numbers."""
+    if args and isinstance(args[0], str):
+        return without_repeats(args[0]) == args[0]
+    sublists = [*args[1::2], *args[len(args) - len(args) % 2 :]]
+    try:
+        numbers = [[operator.index(label) for label in labels if label is not ...] for labels in sublists]
+    except TypeError:
+        return False
+    repeats = len(args) % 2 and len(set(numbers[-1])) < len(numbers[-1])
+    return not repeats and all(number >= 0 for labels in numbers for number in labels)
+
+
+def _spread(result: torch.Tensor, equation: str) -> torch.Tensor:
+    """Puts the result on the diagonal that the output's repeated labels describe."""
+    axes = repeated_axes(equation, result.dim())
+    for axis, source in enumerate(axes):
+        if (first := axes.index(source)) < axis:
+            result = torch.diag_embed(result.movedim(first, -1), dim1=first, dim2=axis)
+    return result
+
+
 def _shapes(operands: tuple[torch.Tensor, ...]) -> Shapes:
     return tuple(tuple(map(size_hint, operand.shape)) for operand in operands)
 
@@ -81,8 +126,8 @@ def check_out_dtype(out_dtype: object, equation: str, operands: tuple[torch.Tens
         return
     if not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"out_dtype must be a torch.dtype, not {out_dtype!r}")
-    common = _pairwise.common_dtype(operands)
-    if out_dtype not in _pairwise.DTYPES or torch.promote_types(common, out_dtype) != out_dtype:
+    common = promoted(x.dtype for x in operands)
+    if out_dtype not in DTYPES or torch.promote_types(common, out_dtype) != out_dtype:
         fault = f"out_dtype={out_dtype} must be a standard dtype, at least as wide as the operands' {common}."
         raise error(fault, equation, _shapes(operands))
 
@@ -141,4 +186,6 @@ def _is_beyond_torch(equation: str, operands: tuple[torch.Tensor, ...]) -> bool:
     if torch.overrides.has_torch_function(operands):
         return False
     dtypes = {operand.dtype for operand in operands}
-    return (len(dtypes) > 1 and dtypes <= _pairwise.DTYPES) or not _SPELLED_FOR_TORCH.fullmatch(equation)
+    return (
+        dtypes <= DTYPES and (len(dtypes) > 1 or torch.bool in dtypes)
+    ) or not _SPELLED_FOR_TORCH.fullmatch(equation)

@@ -8,6 +8,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from ._dispatch import dispatch
+from ._equation import EinsumError
 from ._extension import engine
 from ._paths import Optimize
 from ._torch_internals import script_as_einsum
@@ -37,7 +38,10 @@ def einsum(
 
         return trace(args, optimize, out, out_dtype, memory_limit)
     if out is None and out_dtype is None and memory_limit is None:
-        result = _try_einsum(args, optimize)
+        try:
+            result = _try_einsum(args, optimize)
+        except EinsumError:  # which includes a repeated output label
+            result = None
         if result is not None:
             return result
     return dispatch(args, optimize, out, out_dtype, memory_limit)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import operator
 import string
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
+
+from ._caches import cached
 
 Shape = tuple[int, ...]
 Shapes = tuple[Shape, ...]
@@ -20,7 +22,10 @@ MAX_DIMENSIONS = 256
 LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _SPACES = frozenset(string.whitespace + "\N{NO-BREAK SPACE}")
 _ELLIPSIS = "."
-_PASTED = {"→": "->", "⟶": "->", "…": "...", "，": ",", "–": "-", "—": "-", "−": "-"}  # noqa: RUF001
+# What editors and other documents put in place of our punctuation, by words of the character's name.
+_PASTED = {"ARROW": "->", "ELLIPSIS": "...", "COMMA": ",", "DASH": "-", "MINUS": "-", "HYPHEN": "-"}
+_PASTED |= {"GREATER-THAN": ">", "FULL STOP": "."}
+_INVISIBLE = ("FILLER", "VARIATION SELECTOR", "GRAPHEME JOINER", "BLANK")
 
 
 class EinsumError(RuntimeError, ValueError):
@@ -48,14 +53,34 @@ def error(fault: str, equation: str, shapes: Sequence[Sequence[Any]]) -> EinsumE
     return EinsumError(f"{fault}\n  equation: {shown!r}\n  shapes:   {listed}")
 
 
+def _pasting_hint(character: str) -> str:
+    """What to do about a character that is unlikely to be meant as a label, and otherwise nothing."""
+    if character.isascii() or character in _SPACES:
+        return ""
+    name, category = unicodedata.name(character, ""), unicodedata.category(character)
+    if category[0] == "Z" or category in ("Cc", "Cf", "Cs") or any(word in name for word in _INVISIBLE):
+        return f" Remove the invisible character U+{ord(character):04X}."
+    meant = next((text for word, text in _PASTED.items() if word in name and category[0] in "PS"), None)
+    return f" Type {meant!r} in place of {character!r}." if meant else ""
+
+
 def _pasting_hints(equation: str) -> str:
-    hints = []
-    for character in sorted(set(equation) - _SPACES):
-        if character in _PASTED:
-            hints.append(f" Type {_PASTED[character]!r} in place of {character!r}.")
-        elif unicodedata.category(character) in ("Zs", "Zl", "Zp", "Cf"):
-            hints.append(f" Remove the invisible character U+{ord(character):04X}.")
-    return "".join(hints[:3])
+    return "".join([*filter(None, map(_pasting_hint, sorted(set(equation))))][:3])
+
+
+def _refuse_doubtful_labels(equation: str) -> None:
+    """Counting dimensions exposes a stray character, unless an ellipsis absorbs the difference.
+
+    opt_einsum and cotengra take every code point in turn, so one of a long series is a label after all.
+    """
+    present = set(equation)
+    codes = set(map(ord, present)) if len(present) > len(LETTERS) else set()
+    doubtful = {c for c in present if not codes & {ord(c) - 1, ord(c) + 1} and _pasting_hint(c)}
+    dots = {c for c in doubtful if "'...'" in _pasting_hint(c)}
+    # As a label, a pasted ellipsis means the same only if it is alone, and the output is spelled out.
+    harmless = not dots or (len(doubtful) == 1 and "->" in equation)
+    if (doubtful and "..." in equation) or not harmless or any("\ud800" <= c <= "\udfff" for c in present):
+        raise _Fault("the equation has a character that is unlikely to be a label")
 
 
 def _read_term(text: str, owner: str, digits_are_labels: bool) -> list[str]:
@@ -78,11 +103,14 @@ def _spell_out(term: list[str], hidden: int) -> list[str]:
     return [*term[:at], *(f".{n}" for n in range(hidden, 0, -1)), *term[at + 1 :]]
 
 
+@cached
 def _parse(equation: str, ranks: tuple[int, ...]) -> Equation:
     if len(equation) > MAX_EQUATION_LENGTH:
         raise _Fault(f"the equation is longer than the limit of {MAX_EQUATION_LENGTH:,} characters")
     if len(ranks) > MAX_OPERANDS:
         raise _Fault(f"there are more operands than the limit of {MAX_OPERANDS:,}")
+    if not equation.isascii():
+        _refuse_doubtful_labels(equation)
     inputs, arrow, output = equation.partition("->")
     texts = inputs.split(",")
     if len(texts) != len(ranks):
@@ -120,21 +148,12 @@ def _parse(equation: str, ranks: tuple[int, ...]) -> Equation:
     return Equation(tuple(tuple(numbers[label] for label in term) for term in terms), len(kept), names)
 
 
-_parse_cached = functools.lru_cache(maxsize=256)(_parse)
-
-
 def parse(equation: str, shapes: Sequence[Sequence[Any]]) -> Equation:
     """Only the shapes' lengths matter, so their sizes may be symbolic."""
     try:
-        return _parse_cached(equation, tuple(map(len, shapes)))
+        return _parse(equation, tuple(map(len, shapes)))
     except _Fault as fault:
         raise error(f"{fault}.{_pasting_hints(equation)}", equation, shapes) from None
-
-
-def numbered(equation: str, shapes: Shapes) -> tuple[Sequence[Sequence[int]], int, int]:
-    """What the engine keeps of an equation."""
-    terms, rank, names = parse(equation, shapes)
-    return terms, rank, len(names)
 
 
 def _describe_label(name: str) -> str:
@@ -177,19 +196,54 @@ def spell(terms: Iterable[Iterable[int]], output: Iterable[int]) -> str:
     return ",".join(map(word, terms)) + "->" + word(output)
 
 
+def _number_labels(labels: Iterable[Any], has_output: bool) -> dict[Any, int]:
+    """torch's 52 labels keep their numbers. Others follow in sorting order, which an implicit output has."""
+    numbers = {label: label for label in labels if isinstance(label, int) and 0 <= label < len(LETTERS)}
+    others = [label for label in labels if label not in numbers]
+    if not has_output and others:
+        try:
+            return {label: rank for rank, label in enumerate(sorted(labels))}
+        except TypeError:
+            raise TypeError("labels that cannot be sorted need a list of the output's labels") from None
+    return numbers | {label: number for number, label in enumerate(others, len(LETTERS))}
+
+
+def _as_label(label: Any) -> Any:
+    with contextlib.suppress(TypeError):
+        return operator.index(label)  # a tensor's hash is its identity
+    return label
+
+
 def from_sublists(args: Sequence[Any]) -> tuple[str, tuple[Any, ...]]:
     """Turns (operand, labels, ..., [output labels]) into an equation and its operands."""
     has_output = len(args) % 2
+    if len(args) // 2 > MAX_OPERANDS:
+        raise EinsumError(f"there are more operands than the limit of {MAX_OPERANDS:,}")
     sublists = [
-        [label if label is Ellipsis else operator.index(label) for label in sublist]
+        [label if type(label) is int else _as_label(label) for label in sublist]
         for sublist in (*args[1::2], *args[len(args) - has_output :])
     ]
-    numbers = {label for sublist in sublists for label in sublist if isinstance(label, int)}
-    if min(numbers, default=0) < 0:
-        raise EinsumError(f"labels in a sublist must not be negative, but one is {min(numbers)}")
-    letters: dict[Any, str] = {Ellipsis: "...", **dict(enumerate(LETTERS))}
-    for rank, number in enumerate(sorted(numbers - letters.keys()), len(LETTERS)):
-        letters[number] = symbol(rank)
-    words = ["".join(letters[label] for label in sublist) for sublist in sublists]
+    if sum(map(len, sublists)) > MAX_EQUATION_LENGTH // 2:
+        raise EinsumError(f"the sublists hold more labels than the limit of {MAX_EQUATION_LENGTH // 2:,}")
+    labels = dict.fromkeys(label for sublist in sublists for label in sublist if label is not Ellipsis)
+    letters = {label: symbol(number) for label, number in _number_labels(labels, bool(has_output)).items()}
+    words = ["".join([letters.get(label, "...") for label in sublist]) for sublist in sublists]
     output = "->" + words.pop() if has_output else ""
     return ",".join(words) + output, tuple(args[: len(args) - has_output : 2])
+
+
+@cached
+def without_repeats(equation: str) -> str:
+    """Leaves each label of the output where it first stands."""
+    inputs, arrow, output = equation.partition("->")
+    first = {c: at for at, c in reversed(list(enumerate(output))) if c not in _SPACES and c != _ELLIPSIS}
+    return inputs + arrow + "".join([c for at, c in enumerate(output) if first.get(c, at) == at])
+
+
+def repeated_axes(equation: str, rank: int) -> list[int]:
+    """For each axis of the output, the axis that it is in the output without repeats, which has this rank."""
+    output = _read_term(equation.partition("->")[2], "the output", digits_are_labels=True)
+    labels = _spell_out(output, rank - len(set(output) - {_ELLIPSIS}))
+    if len(labels) > MAX_DIMENSIONS:
+        raise EinsumError(f"the result has more dimensions than the limit of {MAX_DIMENSIONS}")
+    return list(map(list(dict.fromkeys(labels)).index, labels))

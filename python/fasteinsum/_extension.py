@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from . import _equation, _paths, _torch_internals
+from . import _caches, _equation, _planner, _torch_internals
 
 REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <the fasteinsum checkout or git URL>"
 ROUTE = os.environ.get("FASTEINSUM_ENGINE", "").strip().lower() or "native"
@@ -18,8 +18,9 @@ if ROUTE not in ("native", "aten"):
 
 _stamp = Path(__file__).with_name("built_with.txt")
 BUILT_WITH = _stamp.read_text().strip() if _stamp.exists() else None
-# Checked before the import, because loading against another torch can abort the process.
-LOADED = str(torch.__version__) == BUILT_WITH
+# Checked before the import, because loading against another torch can abort the process. Patch releases
+# keep the C++ interface, and the wheel's requirement admits them.
+LOADED = BUILT_WITH is not None and str(torch.__version__).split(".")[:2] == BUILT_WITH.split(".")[:2]
 WHY_NOT_LOADED = (
     f"fasteinsum was built for torch {BUILT_WITH}, but this is torch {torch.__version__}"
     if BUILT_WITH
@@ -50,9 +51,8 @@ class _Missing:
 if TYPE_CHECKING or LOADED:
     from . import _C as engine
 
-    engine.set_planner(
-        _equation.numbered, _paths.propose, _equation.bind, _torch_internals.opt_einsum_flag_scopes()
-    )
+    engine.set_planner(_planner.consult, _equation.EinsumError, _torch_internals.opt_einsum_flag_scopes())
+    os.register_at_fork(before=engine.end_idle_threads)
     engine.set_switches(aten_on_cpu=ROUTE == "aten")
 else:
     warnings.warn(f"{WHY_NOT_LOADED}, so it falls back to torch.einsum. Rebuild it: {REBUILD}", stacklevel=2)
@@ -76,4 +76,4 @@ def cache_info() -> CacheInfo:
 def cache_clear() -> None:
     """Forget every plan, reset the statistics, and return spare memory to the system."""
     engine.cache_clear()
-    _paths.search_with.cache_clear()
+    _caches.clear()

@@ -71,7 +71,12 @@ class _SlicedCall:
         slicing, dtype = self.slicing, self.result_dtype(operands)
         shape = tuple(slicing.sizes[: slicing.rank])
         if out is None or (out.shape, out.dtype, out.device) != (shape, dtype, operands[0].device):
-            out = operands[0].new_empty_strided(shape, slicing.whole.strides, dtype=dtype)
+            try:
+                out = operands[0].new_empty_strided(shape, slicing.whole.strides, dtype=dtype)
+            except RuntimeError as refusal:
+                raise torch.OutOfMemoryError(
+                    f"einsum: cannot allocate a result of shape {shape}"
+                ) from refusal
         for kept in _windows(slicing, kept=True):
             target = _cut(out, range(slicing.rank), kept)
             sums = (self.cut(operands, kept | summed) for summed in _windows(slicing, kept=False))
@@ -115,7 +120,7 @@ class SlicedEinsum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _SlicedCall, *operands: torch.Tensor) -> torch.Tensor:
         ctx.call = call
-        ctx.save_for_backward(*operands)
+        ctx.save_for_backward(*[x.clone() if x.is_inference() else x for x in operands])
         return call.forward(operands)
 
     @staticmethod

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,17 +9,9 @@ from typing import Any
 import torch
 
 from . import _paths
+from ._dtypes import is_exact, result_dtype
 from ._equation import error, parse, spell
 from ._torch_internals import original_einsum, size_hint
-
-DTYPES = frozenset(
-    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-    | {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
-)
-
-
-def common_dtype(operands: Sequence[torch.Tensor]) -> torch.dtype:
-    return functools.reduce(torch.promote_types, {operand.dtype for operand in operands})
 
 
 def run(
@@ -33,19 +24,16 @@ def run(
     """The path comes from the sizes' likely values, so symbolic sizes stay symbolic."""
     shapes = tuple(tuple(map(size_hint, operand.shape)) for operand in operands)
     parsed = parse(equation, shapes)
-    (pairs,), contiguous = _paths.propose(equation, shapes, _paths.follow_torch_flags(optimize), native=False)
+    optimize = _paths.follow_torch_flags(optimize)
+    (pairs,), contiguous = _paths.propose(equation, shapes, optimize, native=False)
     terms = list(parsed.terms)
     holders = Counter(label for term in terms for label in set(term))
 
-    dtype = out_dtype or common_dtype(operands)
-    if out_dtype is None and not (dtype.is_floating_point or dtype.is_complex):
-        sizes = [dict(zip(term, shape, strict=True)) for term, shape in zip(terms, shapes, strict=True)]
-        varying = Counter(label for own in sizes for label, size in own.items() if size != 1)
-        if any(label >= parsed.rank and count == 1 for label, count in varying.items()):
-            dtype = torch.int64  # as torch.sum gives
-    tensors = {
-        n: operand if operand.dtype == dtype else operand.to(dtype) for n, operand in enumerate(operands)
-    }
+    dtype = out_dtype or result_dtype(equation, shapes, [x.dtype for x in operands], optimize)
+    # torch has no product of bool matrices, and a count of true terms is safe in a float.
+    counted = torch.float32 if dtype == torch.bool and len(parsed.names) > parsed.rank else dtype
+    # Some of torch's conversions drop a lazy negation.
+    tensors = {n: x if x.dtype == counted else x.resolve_neg().to(counted) for n, x in enumerate(operands)}
 
     steps: list[tuple[int, ...]] = [*pairs] or [(0,)]
     for step in steps:
@@ -61,6 +49,9 @@ def run(
         tensors[len(terms)] = contract(
             spell([terms[n] for n in step], output), *[tensors.pop(n) for n in step]
         )
+        if counted != dtype:
+            tensors[len(terms)] = tensors[len(terms)].sign()
         terms.append(output)
     result = tensors[len(terms) - 1].contiguous() if contiguous else tensors[len(terms) - 1]
-    return result if out_dtype in (None, result.dtype) else result.to(out_dtype)
+    # Autocast may have lowered a float, which stays so unless a dtype was asked for.
+    return result.to(dtype) if result.dtype != dtype and (out_dtype or is_exact(dtype)) else result

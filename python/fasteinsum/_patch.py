@@ -11,17 +11,22 @@ from typing import Any
 
 import torch
 
-from ._dispatch import dispatch
+from ._dispatch import dispatch_as_torch
+from ._equation import EinsumError
 from ._extension import engine
-from ._torch_internals import hide_from_dynamo, original_einsum
+from ._torch_internals import TORCH_EINSUM, hide_from_dynamo, original_einsum
 
 _fasteinsum_try = engine.try_einsum
-_fasteinsum_dispatch = dispatch
+_fasteinsum_dispatch = dispatch_as_torch
+_fasteinsum_error = EinsumError
 
 
 def einsum(*args: Any) -> torch.Tensor:
-    # This code runs with torch.functional's globals, where patch() puts the two names.
-    result = _fasteinsum_try(args, "auto")
+    # This code runs with torch.functional's globals, where patch() puts these names.
+    try:
+        result = _fasteinsum_try(args, "auto")
+    except _fasteinsum_error:
+        result = None
     return _fasteinsum_dispatch(args) if result is None else result
 
 
@@ -35,7 +40,7 @@ def _end(patches: set[_Patch]) -> None:
     with _lock:
         _patches.difference_update(patches)
         if not _patches:
-            torch.functional.einsum.__code__ = original_einsum.__code__
+            TORCH_EINSUM.__code__ = original_einsum.__code__
 
 
 class _Patch:
@@ -57,9 +62,11 @@ def patch() -> _Patch:
     with _lock:
         _patches.add(held := _Patch())
         vars(torch.functional).update(
-            _fasteinsum_try=_fasteinsum_try, _fasteinsum_dispatch=_fasteinsum_dispatch
+            _fasteinsum_try=_fasteinsum_try,
+            _fasteinsum_dispatch=_fasteinsum_dispatch,
+            _fasteinsum_error=EinsumError,
         )
-        torch.functional.einsum.__code__ = einsum.__code__
+        TORCH_EINSUM.__code__ = einsum.__code__
     return held
 
 

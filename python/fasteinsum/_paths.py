@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import bisect
-import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import opt_einsum.paths
 import torch
 
 from . import _search
-from ._equation import Shapes, bind, error
+from ._caches import cached
+from ._equation import Shapes, error
+from ._formats import Path, search_with, to_pairs
 from ._network import Network, Pairs
+from ._strategies import STRATEGIES
 
-# opt_einsum's format: positions in a list that loses each step's operands and gains its result at the end.
-Path = Sequence[Sequence[int]]
-Optimize: TypeAlias = bool | str | Path | opt_einsum.paths.PathOptimizer
+Optimize: TypeAlias = bool | str | Path | opt_einsum.paths.PathOptimizer | None
 
-# Past these counts, a search takes hours.
-MAX_OPERANDS_OF = {"optimal": 10, "branch-all": 12, "branch-2": 20}
 _MOST_OPERANDS_UNPRICED = 14
 # Away from our kernels the path is torch's, unless it is priced this high and ours this many times lower.
 _LEAST_PRICE_TO_IMPROVE = 1e6
@@ -34,49 +30,17 @@ class Proposal(NamedTuple):
     contiguous: bool
 
 
-def to_pairs(path: Path, equation: str, shapes: Shapes) -> Pairs:
-    alive, count = list(range(len(shapes))), len(shapes)
-    pairs: Pairs = []
-    for step in path:
-        if not step or len(set(step)) < len(step) or not 0 <= min(step) <= max(step) < len(alive):
-            fault = f"path step {tuple(step)} must name different positions below {len(alive)}."
-            raise error(fault, equation, shapes)
-        result, *others = reversed([alive.pop(position) for position in sorted(step, reverse=True)])
-        for other in others:
-            pairs.append((result, other))
-            result = count + len(pairs) - 1
-        alive.append(result)
-    if len(alive) > 1:
-        raise error(f"the path leaves {len(alive)} operands uncontracted.", equation, shapes)
-    return pairs
-
-
-def to_path(pairs: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], ...]:
-    count = len(pairs) + 1
-    alive, path = list(range(count)), []
-    for step, pair in enumerate(pairs):
-        first, second = sorted(bisect.bisect_left(alive, number) for number in pair)
-        del alive[second], alive[first]
-        alive.append(count + step)
-        path.append((first, second))
-    return tuple(path) or ((0,),)
-
-
-@functools.lru_cache(maxsize=256)
-def search_with(search: Callable[..., Path], equation: str, shapes: Shapes) -> tuple[tuple[int, ...], ...]:
-    """Poses the problem as opt_einsum.contract_path does, so a strategy finds the same path as for torch."""
-    parsed, sizes = bind(equation, shapes)
-    inputs = [frozenset(parsed.names[label] for label in term) for term in parsed.terms]
-    size_of = {name: size or 1 for name, size in zip(parsed.names, sizes, strict=True)}
-    return tuple(map(tuple, search(inputs, frozenset(parsed.names[: parsed.rank]), size_of)))
+_search_once = cached(search_with)
 
 
 def normalize(optimize: Any, equation: str, shapes: Shapes) -> bool | str | Path:
     """Leaves False, a strategy's name or a path of plain tuples: what the engine's cache can compare."""
-    if isinstance(optimize, bool | str):
-        return "auto" if optimize is True else optimize and str(optimize)
+    if optimize is None or isinstance(optimize, bool | str):
+        return "auto" if optimize is True or optimize is None else optimize and str(optimize)
+    if hasattr(optimize, "get_path"):  # a cotengra tree
+        optimize = optimize.get_path()
     if callable(optimize):
-        search = search_with if optimize.__hash__ else search_with.__wrapped__
+        search = _search_once if optimize.__hash__ else search_with
         return search(optimize, equation, shapes) if len(shapes) > 2 else False
     try:
         steps = [step for step in optimize if not (isinstance(step, str) and step == "einsum_path")]
@@ -105,21 +69,30 @@ def _automatic(equation: str, shapes: Shapes, native: bool) -> Proposal:
     return Proposal([torchs], contiguous=False)
 
 
-def _by_strategy(name: str, equation: str, shapes: Shapes) -> Pairs:
+def _by_strategy(name: str, equation: str, shapes: Shapes, least_size: int = 1) -> Pairs:
     try:
-        search = opt_einsum.paths.get_path_fn(name)
+        theirs = opt_einsum.paths.get_path_fn(name)
     except KeyError:
         fault = f"optimize={name!r} is no opt_einsum strategy; try 'auto', 'greedy', 'dp' or 'optimal'."
         raise error(fault, equation, shapes) from None
-    name = name.lower()
-    if len(shapes) > MAX_OPERANDS_OF.get(name, math.inf):
-        fault = f"optimize={name!r} takes at most {MAX_OPERANDS_OF[name]} operands; use 'auto' or 'greedy'."
+    ours = STRATEGIES.get(name.lower())  # none if another library registered the name
+    if ours and len(shapes) > ours.most_operands:
+        fault = f"optimize={name!r} takes at most {ours.most_operands} operands; use 'auto' or 'dp'."
         raise error(fault, equation, shapes)
     if len(shapes) <= 2:
         return _search.left_to_right(len(shapes))
-    if name in ("auto", "greedy") and len(shapes) > _MOST_OPERANDS_UNPRICED:
-        return _search.greedy(Network.of(equation, shapes))
-    return to_pairs(search_with.__wrapped__(search, equation, shapes), equation, shapes)
+    if ours and len(shapes) > ours.opt_einsums_up_to:
+        return ours.search(equation, shapes)
+    return to_pairs(search_with(theirs, equation, shapes, least_size), equation, shapes)
+
+
+def torchs_pairs(equation: str, shapes: Shapes, optimize: bool | str | Path) -> Pairs:
+    """The path that torch.einsum takes, with opt_einsum or without."""
+    if optimize is False:
+        return _search.left_to_right(len(shapes))
+    return _by_strategy(
+        optimize if optimize in ("greedy", "optimal") else "auto", equation, shapes, least_size=0
+    )
 
 
 def _as_told(equation: str, shapes: Shapes, optimize: bool | str | Path) -> Pairs:

@@ -10,9 +10,11 @@ import torch
 
 from ._description import Description, Layout, describe, label_letters
 from ._dispatch import check_out_dtype
+from ._dtypes import is_exact, promoted, result_dtype
 from ._einsum import einsum
-from ._equation import EinsumError, Shapes, error, parse
-from ._paths import Optimize, normalize, to_path
+from ._equation import EinsumError, Shapes, error, parse, without_repeats
+from ._formats import to_path
+from ._paths import Optimize, normalize
 from ._slicing import Slicing, find_slicing
 from ._units import format_bytes, format_count, format_equation, format_shapes, parse_bytes
 
@@ -51,6 +53,7 @@ class Plan:
     _device: str
     _out_dtype: torch.dtype | None
     _memory_limit: int | None
+    _kept_dtype: torch.dtype | None
 
     def __call__(self, *operands: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         shapes = tuple([getattr(operand, "shape", ()) for operand in operands])
@@ -61,9 +64,20 @@ class Plan:
             *operands,
             optimize=self.path,
             out=out,
-            out_dtype=self._out_dtype,
+            out_dtype=self._out_dtype or (self._kept_dtype and self._keep_dtype(operands)),
             memory_limit=self._memory_limit,
         )
+
+    def _note_dtype(self) -> None:
+        """An integer dtype can depend on the path that torch takes, and on the release that made the plan."""
+        dtypes = [layout.dtype for layout in self._layouts]
+        usual = result_dtype(without_repeats(self.equation), self.shapes, dtypes, self.path)
+        can_be_asked = is_exact(self.dtype) and promoted([self.dtype, *dtypes]) == self.dtype
+        self._kept_dtype = self.dtype if can_be_asked and usual != self.dtype else None
+
+    def _keep_dtype(self, operands: tuple[torch.Tensor, ...]) -> torch.dtype | None:
+        planned = all(x.dtype == layout.dtype for x, layout in zip(operands, self._layouts, strict=True))
+        return self._kept_dtype if planned else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -87,6 +101,7 @@ class Plan:
         self._layouts = tuple(map(_contiguous, self.shapes, dtypes))
         self._device, self._memory_limit = state["device"], state["memory_limit"]
         self._out_dtype = state["out_dtype"] and getattr(torch, state["out_dtype"])
+        self._note_dtype()
 
     def __repr__(self) -> str:
         return f"<Plan {format_equation(self.equation)} on {format_shapes(self.shapes)}>"
@@ -100,7 +115,7 @@ class Plan:
         problem = f"{format_equation(self.equation)} on {format_shapes(self.shapes)}"
         lines = [f"{problem}, {_name(self.dtype)}, {self._device}"]
         if slicing and repeats > 1:
-            letters = label_letters(parse(self.equation, self.shapes).names)
+            letters = label_letters(parse(without_repeats(self.equation), self.shapes).names)
             cuts = ", ".join(f"{letters[label]} by {extent}" for label, extent in slicing.extents.items())
             lines.append(f"To keep the memory limit, these steps run {repeats} times, on slices of {cuts}.")
         if not described.steps:
@@ -136,13 +151,17 @@ class Plan:
         )
 
     def _describe(self, optimize: Any) -> Description:
-        return describe(self.equation, self._layouts, optimize, self._out_dtype, self._device)
+        return describe(
+            without_repeats(self.equation), self._layouts, optimize, self._out_dtype, self._device
+        )
 
     def _slicing(self) -> Slicing | None:
         if self._memory_limit is None:
             return None
         options = self._out_dtype, self._device, self._memory_limit
-        return find_slicing(self.equation, self._layouts, self.path, *options, False, torch.get_num_threads())
+        return find_slicing(
+            without_repeats(self.equation), self._layouts, self.path, *options, False, torch.get_num_threads()
+        )
 
 
 def plan(
@@ -175,7 +194,8 @@ def plan(
     )
     if out_dtype is not None:
         check_out_dtype(out_dtype, equation, tuple(layout.stand_in() for layout in made._layouts))
-    described = made._describe(normalize(optimize, equation, made.shapes))
+    described = made._describe(normalize(optimize, without_repeats(equation), made.shapes))
     made.dtype, made.path = described.dtype, to_path(described.pairs)
+    made._note_dtype()
     made._slicing()  # a limit that cannot be met is refused now
     return made

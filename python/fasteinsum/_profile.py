@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -15,7 +16,7 @@ from ._description import Layout, describe
 from ._equation import Shapes
 from ._extension import cache_info, engine
 from ._torch_internals import size_hint
-from ._units import format_equation, format_seconds, format_shapes
+from ._units import format_equation, format_seconds, format_shapes, printable
 
 # A call is charged to the first line outside these, since they only pass on someone else's equation.
 _CARRIERS = frozenset({"fasteinsum", "torch", "einops", "opt_einsum", "cotengra", "autoray"})
@@ -67,7 +68,7 @@ class Profile:
                 format_seconds(record.seconds),
                 record.count,
                 record.cache_misses,
-                record.source,
+                printable(record.source),
                 format_equation(record.equation, 40),
                 format_shapes(record.shapes),
                 f"torch.einsum: {record.fallback}" if record.fallback else record.kernel,
@@ -92,7 +93,9 @@ def _source() -> str:
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _CARRIERS:
         frame = frame.f_back
     path = frame.f_code.co_filename.rpartition("site-packages" + os.sep)[2]
-    return f"{path.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}"
+    with contextlib.suppress(OSError):  # the working folder may be gone
+        path = path.removeprefix(os.getcwd() + os.sep)
+    return f"{path}:{frame.f_lineno}"
 
 
 def _kernels(

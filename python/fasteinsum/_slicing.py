@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from ._caches import cached
 from ._description import Description, Layout, describe
 from ._equation import bind, error
 from ._extension import engine
+from ._formats import to_path
 from ._network import Network
-from ._paths import to_path
 from ._units import format_bytes
 
 MAX_SLICES = 1 << 20
@@ -82,7 +82,7 @@ def _stepwise_peak(network: Network, part: Description) -> int:
     return elements * part.dtype.itemsize + 2 * part.scratch_bytes
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def find_slicing(
     equation: str,
     layouts: tuple[Layout, ...],

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import torch
 
+from ._caches import cached
 from ._einsum import einsum
 from ._equation import EinsumError, spell
 
 Axes = int | Sequence[int]
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def _equation(
     left_rank: int, right_rank: int, left_axes: tuple[int, ...], right_axes: tuple[int, ...]
 ) -> str:

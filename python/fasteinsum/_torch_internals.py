@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import types
 from collections.abc import Callable
@@ -9,9 +10,22 @@ from typing import Any, NamedTuple
 
 import torch
 
-# The code of torch.einsum in a function of its own, which patching does not touch.
+
+def _torchs_own(name: str) -> types.FunctionType:
+    """The function that torch.functional defines, even if another library has since wrapped it."""
+    scope = vars(torch.functional)
+
+    def is_it(found: object) -> bool:
+        return type(found) is types.FunctionType and found.__globals__ is scope and found.__name__ == name
+
+    found: types.FunctionType = scope[name]
+    return found if is_it(found) else next(filter(is_it, gc.get_referrers(scope)))
+
+
+TORCH_EINSUM = _torchs_own("einsum")
+# Its code in a function of its own, which patching does not touch.
 original_einsum: Callable[..., torch.Tensor] = types.FunctionType(
-    torch.einsum.__code__, torch.einsum.__globals__, "einsum"
+    TORCH_EINSUM.__code__, TORCH_EINSUM.__globals__, "einsum"
 )
 
 

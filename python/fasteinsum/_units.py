@@ -16,12 +16,13 @@ def parse_bytes(amount: object) -> int:
     if isinstance(amount, bool) or not isinstance(amount, str | numbers.Real):
         raise TypeError(f"memory_limit must be a number of bytes or text such as '256MiB', not {amount!r}")
     match = _BYTES.fullmatch("".join(str(amount).replace("_", "").split()).lower())
-    if match is None or math.isinf(float(match[1])):
+    power = " kmgt".index(match[2] or " ") if match else 0
+    count = float(match[1]) * (1024 if match[3] else 1000) ** power if match else math.inf
+    if math.isinf(count):
         raise EinsumError(
             f"memory_limit={amount!r} is no amount of memory: write it like 1000000, '256MiB' or '1.5GB'"
         )
-    power = " kmgt".index(match[2] or " ")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    return int(count)
 
 
 def _scaled(value: float, base: int, units: list[str]) -> str:
@@ -47,7 +48,11 @@ def format_shapes(shapes: tuple[tuple[int, ...], ...]) -> str:
     return " ".join(shown) + (f" and {len(shapes) - 6} more" if len(shapes) > 6 else "")
 
 
-def format_equation(equation: str, width: int = 60) -> str:
+def printable(text: str) -> str:
     """On one line, and with nothing that a terminal would act on."""
-    text = "".join(c if c.isprintable() else "?" for c in "".join(equation.split()))
+    return "".join(c if c.isprintable() else "?" for c in text)
+
+
+def format_equation(equation: str, width: int = 60) -> str:
+    text = printable("".join(equation.split()))
     return text if len(text) <= width else text[: width - 6] + " [cut]"

@@ -195,8 +195,8 @@ bool check(const Problem& problem, const Tensor& blank, const std::vector<Number
   Tensor result = blank;
   std::vector<const void*> inputs;
   for (const Tensor& input : problem.inputs) inputs.push_back(input.memory.data());
-  cpu::Scratch arena;
-  program.run({inputs.data(), result.memory.data(), arena.reserve(program.arena_bytes())}, [] {});
+  const cpu::Scratch arena(cpu::Scratch::Intermediates, program.arena_bytes());
+  program.run({inputs.data(), result.memory.data(), arena.data()}, [] {});
   for (size_t i = 0; i < want.size(); ++i) {
     if (std::isnan(want[i].real()) ? result.at(i) != blank.at(i)
                                    : !agrees(problem.type, result.at(i), want[i]))

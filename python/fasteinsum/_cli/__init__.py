@@ -30,7 +30,7 @@ def main() -> None:
         _COMMANDS[name].run(parsers[name].parse_intermixed_args(words[1:]))
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (UsageError, RuntimeError, OSError) as fault:
+    except (UsageError, RuntimeError, OSError, MemoryError) as fault:
         parsers[name].error(str(fault).partition("\n")[0])
     except KeyboardInterrupt:
         sys.exit(130)

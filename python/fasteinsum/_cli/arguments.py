@@ -9,8 +9,9 @@ from typing import NoReturn
 
 import torch
 
+from .._dtypes import DTYPES
 from .._equation import Shapes
-from .._pairwise import DTYPES
+from .._units import printable
 
 _BRACKETED_OR_WORD = re.compile(r"(?:torch\.Size\()?[(\[][^()\[\]]*[)\]]\)?|[^\s(\[]+|\S")
 _SIZES = re.compile(r"([0-9]{1,18}(,[0-9]{1,18})*,?)?")
@@ -22,7 +23,7 @@ class UsageError(Exception):
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}\n")
+        self.exit(2, f"{self.prog}: {printable(message)}\n")
 
 
 def parse_shapes(words: list[str]) -> Shapes:
@@ -47,7 +48,7 @@ def parse_shapes(words: list[str]) -> Shapes:
 def read_contraction(arguments: argparse.Namespace) -> tuple[str, Shapes]:
     if arguments.equation.rstrip().endswith("-"):
         raise UsageError("put the equation in quotes: the shell took its '>' as a redirection")
-    if not arguments.shapes:
+    if not "".join(arguments.shapes).strip(", \t\r\n"):
         raise UsageError("give a shape for each operand after the equation, such as 16x4096x40")
     return arguments.equation, parse_shapes(arguments.shapes)
 

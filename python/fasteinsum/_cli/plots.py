@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from .._description import label_letters
-from .._equation import bind
+from .._equation import bind, without_repeats
+from .._formats import to_pairs
 from .._network import Network
-from .._paths import to_pairs
 from .._plan import Plan
 from .._units import format_bytes, format_count, format_equation, format_shapes
 
@@ -63,8 +63,9 @@ def _positions(pairs: list[tuple[int, int]]) -> dict[int, tuple[float, int]]:
 
 @matplotlib.rc_context(_STYLE)  # type: ignore[arg-type]
 def draw_tree(plan: Plan, file: Path) -> None:
-    parsed, sizes = bind(plan.equation, plan.shapes)
-    letters, network = label_letters(parsed.names), Network.of(plan.equation, plan.shapes).summed_alone()
+    equation = without_repeats(plan.equation)
+    parsed, sizes = bind(equation, plan.shapes)
+    letters, network = label_letters(parsed.names), Network.of(equation, plan.shapes).summed_alone()
     network = network._replace(sizes=sizes)
     pairs = to_pairs(plan.path, plan.equation, plan.shapes)
     texts = [
