@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP_FILES := $(SOURCES) $(wildcard tests/kernels/*.cpp bench/*.cpp)
 
-.PHONY: demo test test-isa test-sanitize test-aarch64 test-integration lint format bench chart clean
+.PHONY: demo test test-isa test-sanitize test-races test-aarch64 test-integration lint format bench chart clean
 
 demo: $(VENV)/built
 	$(BIN)/python examples/attention.py
@@ -42,23 +42,32 @@ test-integration: $(VENV)/with-integration
 	$(BIN)/python -m pytest -m integration
 
 # The kernels and their planning need no torch, so they also build alone.
-KERNEL_SOURCES := $(wildcard csrc/step/*.cpp csrc/cpu/*.cpp tests/kernels/*.cpp) \
-                  csrc/plan/expression.cpp csrc/plan/tree.cpp csrc/plan/layouts.cpp
-KERNEL_FLAGS := -std=c++20 -Icsrc -pthread -fwrapv -fno-strict-aliasing -Wall -Wextra -Werror -Wno-psabi
-SANITIZE := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
+KERNEL_SOURCES := $(shell find csrc/cpu csrc/core tests/kernels -name '*.cpp')
+KERNEL_HEADERS := $(shell find csrc/cpu csrc/core -name '*.h')
+KERNEL_FLAGS := -std=c++20 -iquote csrc -pthread -fwrapv -fno-strict-aliasing -Wall -Wextra -Werror -Wno-psabi
+SANITIZE := -O1 -DFE_TEST_WIDE -fsanitize=address,undefined -fno-sanitize-recover=all
+RACES := -O1 -g -DFE_PORTABLE_ONLY -fsanitize=thread
 CROSS_CXX ?= aarch64-linux-gnu-g++
 
-build/sanitize/%.o: %.cpp $(SOURCES)
+build/sanitize/%.o: %.cpp $(KERNEL_HEADERS)
 	@mkdir -p $(@D)
 	$(CXX) $(KERNEL_FLAGS) $(SANITIZE) -c $< -o $@
 
-build/aarch64/%.o: %.cpp $(SOURCES)
+build/races/%.o: %.cpp $(KERNEL_HEADERS)
+	@mkdir -p $(@D)
+	$(CXX) $(KERNEL_FLAGS) $(RACES) -c $< -o $@
+
+build/aarch64/%.o: %.cpp $(KERNEL_HEADERS)
 	@mkdir -p $(@D)
 	$(CROSS_CXX) $(KERNEL_FLAGS) -O2 -c $< -o $@
 
 test-sanitize: $(KERNEL_SOURCES:%.cpp=build/sanitize/%.o)
 	$(CXX) $(KERNEL_FLAGS) $(SANITIZE) $^ -o build/sanitize/check
 	build/sanitize/check
+
+test-races: $(KERNEL_SOURCES:%.cpp=build/races/%.o)
+	$(CXX) $(KERNEL_FLAGS) $(RACES) $^ -o build/races/check
+	setarch -R build/races/check 400
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-aarch64: $(KERNEL_SOURCES:%.cpp=build/aarch64/%.o)

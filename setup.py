@@ -11,6 +11,7 @@ from setuptools import setup
 
 SUPPORTED_TORCH = "torch>=2.11,<2.15"
 REQUIREMENTS = ["numpy", "opt_einsum>=3.4", "tabulate>=0.9", "tqdm"]
+TORCH_FREE, WITH_TORCH = ["cpu", "core"], ["python", "torch", "device"]
 FLAGS = [
     "-std=c++20",
     "-O2",
@@ -33,6 +34,19 @@ def reveal_installed_torch() -> None:
     sys.path.extend(path for path in json.loads(output.splitlines()[-1]) if path and path not in sys.path)
 
 
+def sources() -> list[str]:
+    """The files that need torch are compiled as one, since its headers take longer than they all do."""
+    files = {folder: sorted(Path("csrc", folder).rglob("*.cpp")) for folder in TORCH_FREE + WITH_TORCH}
+    text = "".join(
+        f'#include "{file.relative_to("csrc")}"\n' for folder in WITH_TORCH for file in files[folder]
+    )
+    joined = Path("build/binding.cpp")
+    if not joined.exists() or joined.read_text() != text:
+        joined.parent.mkdir(exist_ok=True)
+        joined.write_text(text)
+    return [str(joined), *(str(file) for folder in TORCH_FREE for file in files[folder])]
+
+
 def build_options() -> dict[str, object]:
     import torch
     from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
@@ -51,11 +65,10 @@ def build_options() -> dict[str, object]:
             stamp.write_text(torch.__version__)
 
     # As system headers, torch's own raise no warnings.
-    flags = FLAGS + [f"-isystem{path}" for path in include_paths()]
+    flags = [*FLAGS, f"-iquote{Path('csrc').resolve()}", *(f"-isystem{path}" for path in include_paths())]
     extension = CppExtension(
         "fasteinsum._C",
-        sorted(map(str, Path("csrc").rglob("*.cpp"))),
-        include_dirs=[str(Path("csrc").resolve())],
+        sources(),
         extra_compile_args=flags + (STRICT_FLAGS if os.environ.get("FASTEINSUM_WERROR") else []),
     )
     return {

@@ -6,6 +6,7 @@ For example: python bench/kernel_choice.py models --match attention
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import statistics
 
@@ -16,7 +17,6 @@ from fasteinsum._cli.peers import best_seconds
 from fasteinsum._extension import engine
 from suites import Case, load
 
-NAMES = ["scalar", "dot", "lanes", "lanes-l", "lanes-r", "gemm", "gemm-swap", "gemm-r", "gemm-swap-r"]
 BUDGET_SECONDS = 0.002
 MOST_STREAMED_PRODUCTS = 3e8  # beyond this, a kernel that reuses nothing takes too long to be worth timing
 
@@ -32,11 +32,14 @@ def time_candidates(case: Case) -> dict[str, float]:
     )
     streams = torch.tensor(list(sizes.values()), dtype=torch.float64).prod() < MOST_STREAMED_PRODUCTS
     seconds = {}
-    for candidate, name in enumerate(["chosen", *NAMES], -1):
-        if streams or not 0 <= candidate < NAMES.index("gemm"):
-            engine.set_switches(aten_on_cpu=False, forced_candidate=candidate)
-            call()
-            seconds[name] = min(best_seconds(call, torch.device("cpu"), BUDGET_SECONDS) for _ in range(2))
+    for kernel in [None, *engine.KERNELS]:
+        if streams or not kernel or kernel.startswith("gemm"):
+            engine.set_switches(aten_on_cpu=False, kernel=kernel)
+            with contextlib.suppress(RuntimeError):  # it does not apply
+                call()
+                seconds[kernel or "chosen"] = min(
+                    best_seconds(call, torch.device("cpu"), BUDGET_SECONDS) for _ in range(2)
+                )
     return seconds
 
 
@@ -51,10 +54,9 @@ def main() -> None:
             seconds = time_candidates(case)
             chosen = seconds.pop("chosen")
             regrets.append(chosen / min(seconds.values()))
-            others = " ".join(f"{name} {time / chosen:.2f}" for name, time in seconds.items())
+            others = ", ".join(f"{name} {time / chosen:.2f}" for name, time in seconds.items())
             print(f"{case.name[:36]:36} {chosen * 1e6:9.1f} us  {others}", flush=True)
     print(f"Chosen over fastest, geometric mean: {statistics.geometric_mean(regrets):.2f}")
-    print("A candidate that does not apply to a step leaves it to the chosen one.")
 
 
 if __name__ == "__main__":

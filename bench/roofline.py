@@ -24,8 +24,8 @@ import torch
 
 import fasteinsum
 from fasteinsum._cli.peers import best_seconds
-from fasteinsum._description import Layout, describe
 from fasteinsum._extension import engine
+from fasteinsum._report.description import Layout, describe
 from suites import Case, load
 
 THREADS = torch.get_num_threads()

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from fasteinsum import _C, _dispatch, _pairwise
+from fasteinsum import _C, _dispatch
 from fasteinsum._extension import ROUTE
+from fasteinsum._torch import pairwise, patch
 from helpers import SEED
 
 
@@ -20,7 +21,8 @@ def _forbid_fallback(request, monkeypatch):
 
     if not request.node.get_closest_marker("falls_back"):
         monkeypatch.setattr(_dispatch, "original_einsum", refuse)
-        monkeypatch.setattr(_pairwise, "run", refuse)
+        monkeypatch.setattr(patch, "original_einsum", refuse)
+        monkeypatch.setattr(pairwise, "run", refuse)
 
 
 @pytest.fixture

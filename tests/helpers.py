@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 import fasteinsum
 from fasteinsum import einsum
-from fasteinsum._description import Layout, describe
+from fasteinsum._report.description import Layout, describe
 
 TORCH_EINSUM = torch.einsum  # the object that __torch_function__ tables are keyed on
 oracle = types.FunctionType(

@@ -1,6 +1,7 @@
 """The CPU kernels, each forced in turn. tests/kernels has more, without torch."""
 
 import itertools
+import mmap
 import random
 
 import pytest
@@ -20,6 +21,7 @@ from helpers import (
     f16,
     f32,
     f64,
+    linux,
     meta,
     oracle,
     python,
@@ -30,15 +32,27 @@ from helpers import (
 )
 from random_problems import random_tensor
 
-GEMM = 5  # among the candidates of csrc/cpu/kernel.cpp
 PATTERNS = [
     ("bij,bjk->bik", dict(b=3, i=29, j=70, k=37)),
     ("ji,kj->ki", dict(i=45, j=1100, k=19)),
     ("ijb,kjb->ikb", dict(b=19, i=23, j=40, k=21)),
     ("iaj,jbk->abki", dict(a=3, b=5, i=11, j=6, k=3)),
+    ("ij,kj->ik", dict(i=9, j=77, k=5)),
+    ("aij,bkj->iakb", dict(a=3, b=4, i=11, j=21, k=6)),
     ("ij,ji->", dict(i=96, j=500)),
     ("ij->j", dict(i=700, j=35)),
 ]
+
+
+def forced(kernel, eq, *ops, **options):
+    """The result, or None if the forced kernel does not apply."""
+    try:
+        got = einsum(eq, *ops, **options)
+    except RuntimeError as refusal:
+        assert "does not apply" in str(refusal)
+        return None
+    assert all(step.kernel.startswith(kernel.split()[0]) for step in steps_of(eq, *ops))
+    return got
 
 
 @pytest.fixture(autouse=True)
@@ -47,34 +61,89 @@ def _native(switch):
 
 
 @each("dtype", [torch.int8, torch.int32, torch.int64, f16, bf16, f32, f64, c64, c128], ids=str)
-@each("candidate", range(_C.CANDIDATES))
-def test_every_native_kernel_is_exact(candidate, dtype, switch):
-    switch(aten_on_cpu=False, forced_candidate=candidate)
-    rng = random.Random(SEED)
+@each("kernel", _C.KERNELS)
+def test_every_native_kernel_is_exact(kernel, dtype, switch):
+    switch(aten_on_cpu=False, kernel=kernel)
+    rng, runs = random.Random(SEED), 0
     for (eq, sizes), plain in itertools.product(PATTERNS, (True, False)):
         ops = [random_tensor(rng, shape, dtype, True, plain)[0] for shape in shapes_of(eq, sizes)]
-        got, want = einsum(eq, *ops), by_numpy(eq, *ops)
-        close(
-            got,
-            (want.long() if dtype in INTS else want).to(got.dtype),
-            rtol=0.02 * (dtype in (f16, bf16)),
-            atol=0,
-        )
+        if (got := forced(kernel, eq, *ops)) is not None:
+            want, runs = by_numpy(eq, *ops), runs + 1
+            close(
+                got,
+                (want.long() if dtype in INTS else want).to(got.dtype),
+                rtol=0.02 * (dtype in (f16, bf16)),
+                atol=0,
+            )
+    assert runs > 0
+
+
+def test_a_forced_kernel_runs_or_raises(switch):
+    switch(aten_on_cpu=False, kernel="gemm")
+    with pytest.raises(RuntimeError, match="'gemm' does not apply"):
+        einsum("i,i", whole(99), whole(99))
+
+
+@each("dtype", [torch.int64, bf16, f32, c64], ids=str)
+def test_native_and_aten_steps_share_one_program(dtype, switch):
+    switch(aten_on_cpu=False, matrix_unit=True)
+    eq, ops = (
+        "ij,jk,ik,kl->li",
+        [whole(*shape, dtype=dtype, top=1).conj() for shape in shapes_of("ij,jk,ik,kl")],
+    )
+    assert [step.kernel in ("mm", "bmm") for step in steps_of(eq, *ops, optimize=False)] == [
+        True,
+        False,
+        True,
+    ]
+    same(einsum(eq, *ops, optimize=False), by_numpy(eq, *ops).to(dtype))
+
+
+@linux
+@each("kernel", _C.KERNELS)
+def test_native_offsets_past_32_bits(kernel, switch):
+    """Only the pages that are touched take memory."""
+    switch(aten_on_cpu=False, kernel=kernel)
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000  # MAP_NORESERVE
+    memory = torch.frombuffer(mmap.mmap(-1, 1 << 35, flags), dtype=f32)
+    far, runs = (1 << 32) + 4099, 0
+    eq, shapes = "acik,bcjk->abji", [(2, 2, 5, 40), (2, 2, 19, 40), (2, 2, 19, 5)]
+    for which, axis in itertools.product(range(3), (0, 1)):
+        tensors = [whole(*shape) for shape in shapes]
+        strides = list(tensors[which].stride())
+        strides[axis] = far
+        tensors[which] = memory.as_strided(shapes[which], strides).copy_(tensors[which])
+        if forced(kernel, eq, *tensors[:2], out=tensors[2]) is not None:
+            same(tensors[2].double(), by_numpy(eq, *tensors[:2]))
+            runs += 1
+    assert runs == 6
 
 
 @each("dtype", [f16, bf16, f32, f64, c64, c128], ids=str)
-@each("candidate", range(_C.CANDIDATES))
-def test_native_rounding_is_the_same_for_every_output(candidate, dtype, switch):
+@each("kernel", _C.KERNELS)
+def test_native_rounding_is_the_same_for_every_output(kernel, dtype, switch):
     """A last block overlaps the one before it, and two threads may store the same output in either order."""
-    switch(aten_on_cpu=False, forced_candidate=candidate)
-    equations = ["ij,ij->i", "ji,ji->i", "ij,ji->i", "ij,kj->ik", "jik,ji->ik", "ij->i", "ji->i"]
+    switch(aten_on_cpu=False, kernel=kernel)
+    equations = [
+        "ij,ij->i",
+        "ji,ji->i",
+        "ij,ji->i",
+        "ij,kj->ik",
+        "jik,ji->ik",
+        "ij->i",
+        "ji->i",
+        "ilj,mkj->likm",
+    ]
+    runs = 0
     for eq, i, j in itertools.product(equations, (2, 6, 37), (1, 5, 70, 301)):
         ops = []
-        for term, shape in zip(eq.split("->")[0].split(","), shapes_of(eq, dict(i=i, j=j, k=3))):
+        for term, shape in zip(eq.split("->")[0].split(","), shapes_of(eq, dict(i=i, j=j, k=3, l=2, m=5))):
             terms = torch.randn([j if label == "j" else 1 for label in term], dtype=dtype)
             ops.append(terms.expand(shape).contiguous())
-        got = einsum(eq, *ops)
-        assert (got == got.flatten()[0]).all(), (eq, i, j)
+        if (got := forced(kernel, eq, *ops)) is not None:
+            assert (got == got.flatten()[0]).all(), (eq, i, j)
+            runs += 1
+    assert runs > 0
 
 
 @each("dtype", [bf16, f32, f64, c64], ids=str)
@@ -90,7 +159,7 @@ def test_native_products_of_every_width_count_each_column_once(terms, dtype):
 @each("dtype", [f32, f64], ids=str)
 @each("batch, terms, width", [(3, 5, 16), (2, 1101, 80), (1, 333, 2064), (70, 301, 256)])
 def test_native_thin_products_copy_nothing(batch, terms, width, dtype, switch):
-    switch(aten_on_cpu=False, forced_candidate=GEMM)
+    switch(aten_on_cpu=False, kernel="gemm")
     eq = "bij,bjk->bik"
     right = whole(batch, terms, width + 3, top=1).to(dtype)[..., 1:-2]
     for rows in (7, 13, 16):
@@ -132,10 +201,10 @@ def test_native_results_do_not_depend_on_the_split(count, threads):
 
 
 def test_native_scratch_does_not_grow_with_the_operands():
-    """Axes are cut into even blocks, so a block has between half of its room and all of it."""
+    """Axes are cut into even blocks, and at these sizes the blocks fill their room."""
     for eq in ["bji,bkj->bik", "ijb,kjb->bik"]:
-        small, large = (steps_of(eq, *[meta(n, n, n, dtype=f16)] * 2)[0].scratch_bytes for n in (2048, 16384))
-        assert large <= min(2 * small, 32 * 2**20 * torch.get_num_threads())
+        small, large = (steps_of(eq, *[meta(n, n, n, dtype=f16)] * 2)[0].scratch_bytes for n in (8192, 16384))
+        assert large <= min(1.2 * small, 12 * 2**20 * torch.get_num_threads())
 
 
 def test_native_expanded_axes_cost_no_work():

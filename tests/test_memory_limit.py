@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fasteinsum import EinsumError, einsum
-from fasteinsum._units import parse_bytes
+from fasteinsum._report.units import parse_bytes
 from helpers import (
     NAN,
     both_routes,

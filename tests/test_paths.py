@@ -12,7 +12,7 @@ import torch
 
 import fasteinsum
 from fasteinsum import EinsumError, einsum
-from fasteinsum._strategies import STRATEGIES
+from fasteinsum._order.strategies import STRATEGIES
 from helpers import (
     SEED,
     SIZE,

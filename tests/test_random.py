@@ -6,7 +6,7 @@ import random
 
 import torch
 
-from fasteinsum import einsum
+from fasteinsum import _C, einsum
 from helpers import (
     FUZZ,
     INTS,
@@ -49,12 +49,12 @@ def check_within_rounding(got, want, scale, dtype, exact, terms, steps):
 
 @contextlib.contextmanager
 def empty_is_nan(on):
-    """In deterministic mode torch.empty fills with NaN, which exposes uninitialized output."""
-    torch.use_deterministic_algorithms(on)
+    """Memory that the engine allocates is full of NaN, which exposes output that is never written."""
+    _C.poison_new_tensors(on)
     try:
         yield
     finally:
-        torch.use_deterministic_algorithms(False)
+        _C.poison_new_tensors(False)
 
 
 def check_random_case(seed, notes, device="cpu"):
@@ -78,7 +78,7 @@ def check_random_case(seed, notes, device="cpu"):
     exact_ops = [wide(t).clone().requires_grad_() for t in ops]
     abs_ops = [t.detach().abs().requires_grad_() for t in exact_ops]
     scale = oracle(explicit, *abs_ops)
-    with empty_is_nan(rng.random() < 0.5 and device == "cpu"):
+    with empty_is_nan(rng.random() < 0.5):
         got = einsum(eq, *ops)
         check(got, want, scale)
         assert torch.equal(einsum(eq, *ops), got), "the second call differs from the first"

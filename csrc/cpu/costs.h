@@ -26,7 +26,7 @@ constexpr double kPiece = 25;
 
 // GEMM.
 constexpr double kGemmCall = 300;
-constexpr double kGemmTask = 120;
+constexpr double kGemmShare = 120;
 constexpr double kTile = 30;
 constexpr double kPack = 2;
 constexpr double kTileStore = 2;  // one piece of one row of a tile that cannot be stored directly

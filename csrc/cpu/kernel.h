@@ -1,48 +1,72 @@
-// A step bound to the CPU kernel that the cost model prefers.
+// What a CPU kernel provides. cpu/table.cpp lists them all.
 #pragma once
 
 #include <memory>
-#include <optional>
-#include <variant>
 
-#include "cpu/job.h"
+#include "core/step.h"
+#include "cpu/machine.h"
 
 namespace fasteinsum::cpu {
 
-using Choice = std::variant<StreamChoice, GemmChoice>;
+struct Range {
+  int64_t begin, end;
+};
 
-// Every way to run a step. Tests and benchmarks ask for one by its index.
-constexpr int kCandidates = 9;
-std::optional<Choice> price_candidate(const Step& step, const Machine& machine, int index);
+// One thread's share of a step.
+struct Job {
+  StepTypes types;  // both operands have one element type
+  const void* left;
+  const void* right;
+  void* result;
+  Range blocks;  // of the result
+  Range pieces;  // of the sum
+  char* scratch;
+};
 
-// The cheapest candidate. Nothing is timed, so a step always gets the same one.
-Choice choose(const Step& step, const Machine& machine);
-// Cycles of one core, with the traffic of the three tensors.
-double cycles_of(const Step& step, const Choice& choice);
+// A step as one kernel has planned it.
+struct Kernel {
+  virtual ~Kernel() = default;
+  virtual void run(const Job& job) const = 0;
 
-// Immutable, and holds no pointer to data. Both operands must have one element type.
-class Kernel {
- public:
-  Kernel(Step step, const Machine& machine, const Choice& choice);
+  const char* name = "";
+  int64_t blocks = 1, pieces = 1;  // what threads can share
+  bool swapped = false;            // planning has swapped the step's operands
+  int64_t scratch_bytes = 0;       // for each thread
+  int64_t copied_bytes = 0;
+};
 
-  void run(const void* left, const void* right, void* result) const;
-  double cycles() const { return cycles_; }
-  StepReport report() const;
+// The usual kernel: a plan, and loops that follow it.
+template <class Plan>
+struct PlannedKernel final : Kernel {
+  void run(const Job& job) const override { loops(plan, job); }
 
- private:
-  void run_split_sum(Job job) const;
-  void run_share(Job job) const;
+  Plan plan = {};
+  void (*loops)(const Plan&, const Job&) = nullptr;
+};
 
-  StepTypes types_;
-  const InstructionSet* isa_;
-  std::variant<StreamPlan, GemmPlan> plan_;
-  bool swapped_ = false;
-  double cycles_;
-  int workers_;
-  int64_t tasks_, sums_, grains_, outputs_;
-  // With too few outputs to share, each worker sums a range into a result of its own, and
-  // this kernel adds those in a fixed order.
-  std::unique_ptr<const Kernel> combine_;
+// A choice that a family leaves to the cost model.
+struct Variant {
+  Side lead = kResult;   // the tensor whose memory order the vectors follow
+  bool swapped = false;  // they run along the left operand's dimensions
+};
+
+// What most tests of whether a kernel applies need to know, counted once.
+struct Census {
+  explicit Census(const Step& step) {
+    for (const Dim& dim : step.dims) {
+      rows += dim.is_row(), columns += dim.is_column(), kept += dim.is_kept(), summed += dim.is_summed();
+      products *= dim.size, outputs *= dim.is_kept() ? dim.size : 1;
+    }
+  }
+  int rows = 0, columns = 0, kept = 0, summed = 0;  // dimensions
+  int64_t products = 1, outputs = 1;
+};
+
+struct Family {
+  bool (*applies)(const Step&, const Census&, const Machine&, Variant);
+  double (*price)(const Step&, const Machine&, Variant);  // in cycles of one core, without memory traffic
+  std::unique_ptr<Kernel> (*plan)(Step&, const Machine&, Variant);
+  double least_cycles = 0;  // no price is lower
 };
 
 }  // namespace fasteinsum::cpu

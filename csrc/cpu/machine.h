@@ -3,7 +3,8 @@
 
 #include <cstdint>
 
-#include "step/element.h"
+#include "core/element.h"
+#include "cpu/workers.h"
 
 namespace fasteinsum::cpu {
 
@@ -20,23 +21,25 @@ struct Geometry {
   constexpr bool has_window(Element type) const { return permutes && accumulator_of(type) == type; }
 };
 
-// Named because the kernel tests also build it without its instructions.
-constexpr Geometry kAvx512Geometry = {
-    .vector_bytes = 64, .tile_rows = 8, .tile_vectors = 3, .permutes = true};
-
-struct Job;
+// `Wide` is the AVX-512 geometry without its instructions, so that any processor can test 64-byte vectors.
+enum class Isa { Portable, Avx2, Avx512, Wide };
 
 struct InstructionSet {
   const char* name;
   Geometry geometry;
-  void (*run)(const Job&);
 };
 
-extern const InstructionSet kPortable;
-#ifdef __x86_64__
-extern const InstructionSet kAvx2;
-extern const InstructionSet kAvx512;
+constexpr InstructionSet kInstructionSets[] = {
+#ifdef __aarch64__  // NEON has 32 registers
+    {"portable", {.vector_bytes = 16, .tile_rows = 5, .tile_vectors = 4, .permutes = false}},
+#else
+    {"portable", {.vector_bytes = 16, .tile_rows = 4, .tile_vectors = 2, .permutes = false}},
 #endif
+    {"avx2", {.vector_bytes = 32, .tile_rows = 6, .tile_vectors = 2, .permutes = true}},
+    {"avx512", {.vector_bytes = 64, .tile_rows = 8, .tile_vectors = 3, .permutes = true}},
+    {"wide", {.vector_bytes = 64, .tile_rows = 8, .tile_vectors = 3, .permutes = true}},
+};
+constexpr Geometry kAvx512Geometry = kInstructionSets[int(Isa::Avx512)].geometry;
 
 struct Caches {
   int64_t l1, l2, l3;  // data cache bytes: the first two per core
@@ -45,13 +48,19 @@ struct Caches {
 Caches detect_caches();
 
 struct Machine {
-  const InstructionSet* isa;
+  Isa isa;
   Caches caches;
   int threads;
+  Pool pool;
   bool pairs_bfloat16 = false;      // AVX-512 BF16 is there, and twice as fast as float32
   double cycles_per_thread = 9000;  // work that pays for waking one more thread (Zen 3)
 
-  const Geometry& geometry() const { return isa->geometry; }
+  const Geometry& geometry() const { return kInstructionSets[int(isa)].geometry; }
+  Machine with_threads(int count) const {
+    Machine machine = *this;
+    machine.threads = count;
+    return machine;
+  }
 };
 
 }  // namespace fasteinsum::cpu

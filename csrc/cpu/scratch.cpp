@@ -10,8 +10,8 @@
 #include <list>
 #include <mutex>
 
+#include "core/dims.h"
 #include "cpu/machine.h"
-#include "step/dims.h"
 
 namespace fasteinsum::cpu {
 namespace {

@@ -1,23 +1,18 @@
 #include "cpu/slicing.h"
 
 #include "cpu/costs.h"
-#include "cpu/kernel.h"
 
 namespace fasteinsum::cpu {
 namespace {
 
-constexpr int64_t kLeastProductsForLayouts = 1 << 13;
 constexpr size_t kMostMembers = 48;  // bounds the search on long chains
 constexpr size_t kLabelsTried = 3;
 constexpr double kSliceCycles = 150;
 
-double price_members(const Tree& tree, const std::vector<int>& members, int root, const Machine& machine) {
+double price_members(const Tree& tree, const std::vector<int>& members, int root, const Device& device) {
   double cycles = 0;
-  for (int node : members) {
-    const Step step = tree.step(node);
-    cycles +=
-        cycles_of(step, choose(step, machine)) + (node == root ? 0 : round_trip(tree.bytes(node), machine));
-  }
+  for (int node : members)
+    cycles += device.price(tree.step(node)) + (node == root ? 0 : device.price_keeping(tree.bytes(node)));
   return cycles;
 }
 
@@ -60,23 +55,13 @@ bool choose_cuts(Slicing& slicing, const Tree& tree, int label, int64_t room, co
 
 }  // namespace
 
-double round_trip(int64_t bytes, const Machine& machine) {
-  if (bytes <= machine.caches.l2 / 2) return 0;
-  return 2 * bytes * (bytes <= machine.caches.l3 / 4 ? cost::kCachedByte : 2 * cost::kMemoryByte);
-}
-
-Pricing pricing_for(const Machine& machine) {
-  return {[&machine](const Step& step) { return cycles_of(step, choose(step, machine)); },
-          kLeastProductsForLayouts, cost::kMemoryByte};
-}
-
 int64_t Slicing::count(const Tree& tree) const {
   int64_t slices = 1;
   for (const Cut& cut : cuts) slices *= ceil_div(tree.sizes[cut.label], cut.extent);
   return slices;
 }
 
-Tree Slicing::slice(const Tree& tree, int64_t last_extent, const Machine& machine) const {
+Tree Slicing::slice(const Tree& tree, int64_t last_extent, const Processor& processor) const {
   Tree part;
   part.sizes = tree.sizes;
   for (const Cut& cut : cuts) part.sizes[cut.label] = &cut == &cuts.back() ? last_extent : 1;
@@ -93,11 +78,12 @@ Tree Slicing::slice(const Tree& tree, int64_t last_extent, const Machine& machin
       *child = position < part.root || *child < 0 ? -1 : std::ranges::find(old, *child) - old.begin();
     }
   }
-  choose_layouts(part, pricing_for(machine));
+  choose_layouts(part, processor.pricing());
   return part;
 }
 
-std::optional<Slicing> find_slicing(const Tree& tree, int root, const Machine& machine, int64_t& priced) {
+std::optional<Slicing> find_slicing(const Tree& tree, int root, const Processor& processor, int64_t& priced) {
+  const Machine& machine = processor.machine();
   const Node& node = tree.nodes[root];
   const auto is_large = [&](int child) {
     return child >= tree.inputs && tree.bytes(child) > machine.caches.l2;
@@ -123,14 +109,14 @@ std::optional<Slicing> find_slicing(const Tree& tree, int root, const Machine& m
   for (const Axis& axis : axes) {
     Slicing slicing = gather_members(tree, root, axis.label);
     priced += slicing.members.size();
-    const double whole = price_members(tree, slicing.members, root, machine);
+    const double whole = price_members(tree, slicing.members, root, processor);
     for (int64_t room : {machine.caches.l2 / 4, machine.caches.l2 * 2, machine.caches.l2 * 8}) {
       if (!choose_cuts(slicing, tree, axis.label, room, machine)) continue;
       const Slicing::Cut& last = slicing.cuts.back();
-      const Tree part = slicing.slice(tree, last.extent, machine);
+      const Tree part = slicing.slice(tree, last.extent, processor);
       const int64_t count = slicing.count(tree), size = tree.sizes[last.label];
       double cycles =
-          price_members(part, part.order(), part.root, machine) + kSliceCycles * slicing.members.size();
+          price_members(part, part.order(), part.root, processor) + kSliceCycles * slicing.members.size();
       // A cut through the cache lines of a tensor fetches them once for every slice.
       for (int outer = 0; outer <= part.root; ++outer) {
         int64_t least = kLineBytes;

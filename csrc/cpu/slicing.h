@@ -3,15 +3,9 @@
 
 #include <optional>
 
-#include "cpu/machine.h"
-#include "plan/layouts.h"
+#include "cpu/processor.h"
 
 namespace fasteinsum::cpu {
-
-Pricing pricing_for(const Machine& machine);
-
-// Cycles to write an intermediate and read it back, beyond what they cost within L2.
-double round_trip(int64_t bytes, const Machine& machine);
 
 struct Slicing {
   struct Cut {
@@ -24,10 +18,10 @@ struct Slicing {
 
   int64_t count(const Tree& tree) const;
   // The members as a tree of their own, for a slice with this extent along the last cut.
-  Tree slice(const Tree& tree, int64_t last_extent, const Machine& machine) const;
+  Tree slice(const Tree& tree, int64_t last_extent, const Processor& processor) const;
 };
 
 // Adds to `priced` the number of steps that it looked at.
-std::optional<Slicing> find_slicing(const Tree& tree, int root, const Machine& machine, int64_t& priced);
+std::optional<Slicing> find_slicing(const Tree& tree, int root, const Processor& processor, int64_t& priced);
 
 }  // namespace fasteinsum::cpu

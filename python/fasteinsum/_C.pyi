@@ -3,7 +3,7 @@ from typing import Any, TypedDict
 
 import torch
 
-CANDIDATES: int
+KERNELS: list[str]
 
 class Description(TypedDict):
     # terms, kernel, (batch, m, n, k), slices, launches, copied bytes, live bytes, scratch bytes
@@ -39,19 +39,27 @@ def describe(
 def obstacle(operands: tuple[Any, ...], /) -> str | None:
     """Why torch has to run a call on these operands itself."""
 
+def may_write_into(out: object, operands: Sequence[torch.Tensor], /) -> bool:
+    """Whether it is a plain tensor that shares no memory with the operands, nor among its own elements."""
+
 def divert(on: bool, /) -> None:
     """Makes try_einsum leave every call to Python."""
 
 def runs_natively(device: str, /) -> bool: ...
 def set_planner(
     consult: Callable[..., object], error: type[Exception], flag_scopes: tuple[dict[str, Any], ...], /
-) -> None: ...
-def set_switches(aten_on_cpu: bool, forced_candidate: int = -1, lower_as: str | None = None) -> None:
-    """Chooses the route. Tests can also force a CPU kernel, or another device's lowering."""
+) -> None:
+    """Takes _planner.consult, EinsumError, and the dicts that hold torch.backends.opt_einsum's flags."""
+
+def set_switches(
+    aten_on_cpu: bool, kernel: str | None = None, lower_as: str | None = None, matrix_unit: bool = False
+) -> None:
+    """Chooses the route. Tests can force a CPU kernel, which runs or raises, or another device's lowering."""
 
 def pause_page_reuse(paused: bool, /) -> bool:
     """Whether this thread's large tensors go straight back to the system. Returns the old setting."""
 
+def poison_new_tensors(on: bool, /) -> None: ...
 def end_idle_threads() -> None: ...
 def cache_clear() -> None: ...
 def cache_info() -> tuple[int, int, int, int]: ...

@@ -10,8 +10,8 @@ from torch.compiler import is_dynamo_compiling
 from ._dispatch import dispatch
 from ._equation import EinsumError
 from ._extension import engine
-from ._paths import Optimize
-from ._torch_internals import script_as_einsum
+from ._order.paths import Optimize
+from ._torch.internals import script_as_einsum
 
 _try_einsum = engine.try_einsum
 
@@ -34,7 +34,7 @@ def einsum(
     """
     if is_dynamo_compiling():
         # Imported here because registering with Dynamo imports it, which takes about a second.
-        from ._compiled import trace
+        from ._torch.compiled import trace
 
         return trace(args, optimize, out, out_dtype, memory_limit)
     if out is None and out_dtype is None and memory_limit is None:

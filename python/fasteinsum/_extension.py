@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from . import _caches, _equation, _planner, _torch_internals
+from . import _caches, _equation, _planner
+from ._torch import internals
 
 REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <the fasteinsum checkout or git URL>"
 ROUTE = os.environ.get("FASTEINSUM_ENGINE", "").strip().lower() or "native"
@@ -51,7 +52,7 @@ class _Missing:
 if TYPE_CHECKING or LOADED:
     from . import _C as engine
 
-    engine.set_planner(_planner.consult, _equation.EinsumError, _torch_internals.opt_einsum_flag_scopes())
+    engine.set_planner(_planner.consult, _equation.EinsumError, internals.opt_einsum_flag_scopes())
     os.register_at_fork(before=engine.end_idle_threads)
     engine.set_switches(aten_on_cpu=ROUTE == "aten")
 else:

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from ._description import Description, Layout, describe, label_letters
-from ._dispatch import check_out_dtype
-from ._dtypes import is_exact, promoted, result_dtype
+from ._call import Call
 from ._einsum import einsum
 from ._equation import EinsumError, Shapes, error, parse, without_repeats
-from ._formats import to_path
-from ._paths import Optimize, normalize
-from ._slicing import Slicing, find_slicing
-from ._units import format_bytes, format_count, format_equation, format_shapes, parse_bytes
+from ._memory_limit.slicing import Slicing, find_slicing
+from ._order.formats import to_path
+from ._order.paths import Optimize, normalize
+from ._report.description import Description, Layout, describe, label_letters
+from ._report.units import format_bytes, format_count, format_equation, format_shapes, parse_bytes
+from ._torch.dtypes import is_exact, promoted, result_dtype
 
 # Of the pickled state. Every later release must read every earlier number.
 _FORMAT = 1
@@ -193,7 +193,9 @@ def plan(
         None if memory_limit is None else parse_bytes(memory_limit),
     )
     if out_dtype is not None:
-        check_out_dtype(out_dtype, equation, tuple(layout.stand_in() for layout in made._layouts))
+        Call(
+            equation, tuple(layout.stand_in() for layout in made._layouts), out_dtype=out_dtype
+        ).check_out_dtype()
     described = made._describe(normalize(optimize, without_repeats(equation), made.shapes))
     made.dtype, made.path = described.dtype, to_path(described.pairs)
     made._note_dtype()

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ._dtypes import result_dtype
 from ._equation import Shapes, bind
-from ._paths import propose
+from ._order.paths import follow_torch_flags, propose
+from ._torch.dtypes import result_dtype
 
 _MANY_OPERANDS = 1000
 
@@ -20,6 +20,7 @@ def consult(
 ) -> tuple[Any, ...]:
     """The numbered terms, rank and label count; the paths; if the result is contiguous; its dtype."""
     (terms, rank, names), _ = bind(equation, shapes)
+    optimize = follow_torch_flags(optimize)
     # A search makes many containers and no cycles. Collecting would visit every object of the process.
     pauses = len(shapes) > _MANY_OPERANDS and gc.isenabled()
     try:

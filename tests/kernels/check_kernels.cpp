@@ -8,24 +8,28 @@
 #include <numeric>
 #include <random>
 #include <set>
+#include <thread>
 
-#include "cpu/program.h"
+#include "core/program.h"
+#include "cpu/processor.h"
 #include "cpu/scratch.h"
-#include "cpu/workers.h"
-
-namespace fasteinsum::cpu {
-extern const InstructionSet kWide;
-
-// One after another, and last first: a result must not depend on which worker runs when.
-void run_workers(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
-  for (int worker = workers - 1; worker >= 0; --worker) work(worker, worker + 1, context);
-}
-}  // namespace fasteinsum::cpu
 
 namespace {
 
 using namespace fasteinsum;
 using Number = std::complex<double>;
+
+#ifdef __SANITIZE_THREAD__
+void run_workers(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
+  std::vector<std::jthread> threads;
+  for (int worker = 0; worker < workers; ++worker) threads.emplace_back(work, worker, worker + 1, context);
+}
+#else
+// One after another, and last first: a result must not depend on which worker runs when.
+void run_workers(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
+  for (int worker = workers - 1; worker >= 0; --worker) work(worker, worker + 1, context);
+}
+#endif
 
 std::mt19937 generator(0);
 int between(int low, int high) { return low + generator() % (high - low + 1); }
@@ -182,21 +186,27 @@ struct Problem {
 std::set<std::string> kernels_seen;
 
 bool check(const Problem& problem, const Tensor& blank, const std::vector<Number>& want,
-           const cpu::Machine& machine, int candidate) {
+           const cpu::Machine& machine, const cpu::KernelRow* forced) {
   Tree tree = grow_tree(problem.expression, problem.operands, problem.sizes, problem.path, problem.type,
                         blank.strides);
-  choose_layouts(tree, cpu::pricing_for(machine));
-  if (candidate < 0) rearrange_small_inputs(tree, cpu::pricing_for(machine), machine.caches.l2);
-  if (candidate >= 0 && !cpu::price_candidate(tree.step(tree.root), machine, candidate)) return true;
+  const cpu::Processor processor(machine, forced);
+  processor.arrange(tree);
   std::vector<PlanRow> rows;
-  const cpu::Program program(tree, machine, {true, candidate, &rows});
+  Program program;
+  try {
+    program = Program(tree, processor, &rows);
+  } catch (const std::invalid_argument&) {
+    return forced != nullptr;
+  }
   for (const PlanRow& row : rows) kernels_seen.insert(row.slices > 1 ? "sliced" : row.kernel);
+  if (forced) kernels_seen.insert(std::string("forced ") + forced->name);
 
   Tensor result = blank;
-  std::vector<const void*> inputs;
-  for (const Tensor& input : problem.inputs) inputs.push_back(input.memory.data());
+  std::vector<Buffer> inputs;
+  for (const Tensor& input : problem.inputs) inputs.push_back({const_cast<char*>(input.memory.data())});
   const cpu::Scratch arena(cpu::Scratch::Intermediates, program.arena_bytes());
-  program.run({inputs.data(), result.memory.data(), arena.data()}, [] {});
+  ArenaWorkspace workspace(arena.data());
+  program.run(inputs.data(), {result.memory.data()}, workspace, {});
   for (size_t i = 0; i < want.size(); ++i) {
     if (std::isnan(want[i].real()) ? result.at(i) != blank.at(i)
                                    : !agrees(problem.type, result.at(i), want[i]))
@@ -205,21 +215,28 @@ bool check(const Problem& problem, const Tensor& blank, const std::vector<Number
   return true;
 }
 
-bool can_pair(const cpu::InstructionSet* isa) {
+bool can_pair(cpu::Isa isa) {
 #ifdef __x86_64__
-  if (isa == &cpu::kAvx512) return __builtin_cpu_supports("avx512bf16");
+  if (isa == cpu::Isa::Avx512) return __builtin_cpu_supports("avx512bf16");
 #endif
-  return isa == &cpu::kWide;
+  return isa == cpu::Isa::Wide;
 }
 
 }  // namespace
 
 int main(int count, char** words) {
-  std::vector<const cpu::InstructionSet*> sets = {&cpu::kPortable, &cpu::kWide};
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) sets.push_back(&cpu::kAvx2);
-  if (__builtin_cpu_supports("avx512vl")) sets.push_back(&cpu::kAvx512);
+  std::vector<cpu::Isa> sets = {cpu::Isa::Portable};
+#ifdef FE_TEST_WIDE
+  sets.push_back(cpu::Isa::Wide);
 #endif
+#if defined(__x86_64__) && !defined(FE_PORTABLE_ONLY)
+  if (__builtin_cpu_supports("avx2")) sets.push_back(cpu::Isa::Avx2);
+  if (__builtin_cpu_supports("avx512vl")) sets.push_back(cpu::Isa::Avx512);
+#endif
+  std::vector<const cpu::KernelRow*> choices = {nullptr};
+  std::vector<std::string> expected = {"gemm, grouped", "scalar, split sum", "gemm, split sum", "sliced"};
+  for (const cpu::KernelRow& row : cpu::kKernels)
+    choices.push_back(&row), expected.push_back(std::string("forced ") + row.name);
   int passed = 0, failed = 0;
   for (int seed = 0, seeds = count > 1 ? std::atoi(words[1]) : 1200; seed < seeds; ++seed) {
     generator.seed(seed);
@@ -231,21 +248,21 @@ int main(int count, char** words) {
     // Tiny caches make small problems cross every block boundary.
     const cpu::Caches caches =
         seed % 2 ? cpu::Caches{1 << 10, 4 << 10, 16 << 10} : cpu::Caches{32 << 10, 512 << 10, 8 << 20};
-    for (const cpu::InstructionSet* isa : sets) {
-      const cpu::Machine machine = {isa, caches, std::array{1, 2, 3, 64}[between(0, 3)], can_pair(isa)};
+    for (cpu::Isa isa : sets) {
+      const cpu::Machine machine = {isa, caches, std::array{1, 2, 3, 64}[between(0, 3)], run_workers,
+                                    can_pair(isa)};
       bool right = true;
-      for (int candidate = -1; candidate < cpu::kCandidates; ++candidate) {
-        if (check(problem, blank, want, machine, candidate)) continue;
-        std::printf("wrong: seed %d, %s, candidate %d, type %d\n", seed, isa->name, candidate,
-                    int(problem.type));
+      for (const cpu::KernelRow* forced : choices) {
+        if (check(problem, blank, want, machine, forced)) continue;
+        std::printf("wrong: seed %d, %s, kernel %s, type %d\n", seed, cpu::kInstructionSets[int(isa)].name,
+                    forced ? forced->name : "chosen", int(problem.type));
         right = false;
       }
       ++(right ? passed : failed);
     }
   }
-  for (const char* kernel : {"scalar", "dot", "lanes", "gemm", "gemm, grouped", "scalar, split sum",
-                             "gemm, split sum", "sliced"}) {
-    if (!kernels_seen.contains(kernel)) std::printf("never reached: %s\n", kernel), ++failed;
+  for (const std::string& kernel : expected) {
+    if (!kernels_seen.contains(kernel)) std::printf("never reached: %s\n", kernel.c_str()), ++failed;
   }
   std::printf("%d passed, %d failed\n", passed, failed);
   return failed > 0;

@@ -9,9 +9,9 @@ from typing import NoReturn
 
 import torch
 
-from .._dtypes import DTYPES
 from .._equation import Shapes
-from .._units import printable
+from .._report.units import printable
+from .._torch.dtypes import DTYPES
 
 _BRACKETED_OR_WORD = re.compile(r"(?:torch\.Size\()?[(\[][^()\[\]]*[)\]]\)?|[^\s(\[]+|\S")
 _SIZES = re.compile(r"([0-9]{1,18}(,[0-9]{1,18})*,?)?")

@@ -13,10 +13,11 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
-from .. import _pairwise
+from .._call import Call
 from .._equation import Shapes
 from .._plan import plan
-from .._units import format_equation, format_seconds, format_shapes
+from .._report.units import format_equation, format_seconds, format_shapes
+from .._torch import pairwise
 from . import info, peers
 from .arguments import UsageError, add_common, output_file, read_contraction
 
@@ -54,7 +55,9 @@ def _relative_error(equation: str, operands: list[torch.Tensor]) -> tuple[float,
     exact = not (result.is_floating_point() or result.is_complex())
     # Double precision is affordable for a small result, which is also where sums are longest.
     wide = torch.promote_types(result.dtype, torch.float64 if result.numel() < 4096 else torch.float32)
-    expected = _pairwise.run(equation, [x.cpu() for x in operands], "auto", torch.int64 if exact else wide)
+    expected = pairwise.run(
+        Call(equation, tuple(x.cpu() for x in operands), out_dtype=torch.int64 if exact else wide)
+    )
     if exact:
         return float(wrong := not torch.equal(result, expected.to(result.dtype))), not wrong
     error = float((result - expected).norm() / expected.norm().clamp_min(1e-30))

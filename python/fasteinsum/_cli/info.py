@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 from .. import __version__
 from .._extension import BUILT_WITH, LOADED, ROUTE, WHY_NOT_LOADED, engine
-from .._units import format_bytes
+from .._report.units import format_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,12 +8,12 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from .._description import label_letters
 from .._equation import bind, without_repeats
-from .._formats import to_pairs
-from .._network import Network
+from .._order.formats import to_pairs
+from .._order.network import Network
 from .._plan import Plan
-from .._units import format_bytes, format_count, format_equation, format_shapes
+from .._report.description import label_letters
+from .._report.units import format_bytes, format_count, format_equation, format_shapes
 
 # An equation is text: nothing in it is TeX. The salt makes a redrawn SVG differ only where its figures do.
 _STYLE = {"text.parse_math": False, "svg.hashsalt": "fasteinsum", "font.size": 9}

@@ -12,8 +12,8 @@ import sys
 import types
 import zipfile
 
-from .._patch import patch
-from .._profile import profile
+from .._report.profile import profile
+from .._torch.patch import patch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,55 @@
+// What runs steps. A device prices a step, compiles it to a task, and the task runs it.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "core/tree.h"
+
+namespace fasteinsum {
+
+// Where a tensor lies: at an address, or in an object of the library that a device calls.
+struct Buffer {
+  char* data = nullptr;
+  const void* object = nullptr;
+};
+
+// What may differ between two runs of one plan, apart from the tensors.
+struct Context {
+  void (*poll)() = [] {};  // called between steps; it may throw
+};
+
+// Immutable, and holds no pointer to data.
+class Task {
+ public:
+  virtual ~Task() = default;
+  virtual void run(const Buffer* operands, const Buffer& result, const Context& context) const = 0;
+  virtual StepReport report() const { return {}; }
+
+  double cycles = 0;  // of one core, or what stands for them on the device
+};
+
+// Several steps as one task.
+struct Fusion {
+  std::vector<int> members, inputs;  // nodes
+  std::unique_ptr<const Task> task;
+  std::vector<PlanRow> rows;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+  virtual double price(const Step& step) const = 0;
+  virtual std::unique_ptr<const Task> compile(const Step& step) const = 0;
+
+  // Whether its tasks take buffers by address.
+  virtual bool is_addressed() const = 0;
+  // Gives every intermediate a layout.
+  virtual void arrange(Tree& tree) const = 0;
+  // By the node that each computes. They have rows only if `described`.
+  virtual std::map<int, Fusion> fuse(const Tree&, bool /*described*/) const { return {}; }
+  // What it costs that an intermediate waits in memory.
+  virtual double price_keeping(int64_t /*bytes*/) const { return 0; }
+};
+
+}  // namespace fasteinsum

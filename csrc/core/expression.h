@@ -1,0 +1,78 @@
+// A parsed equation, and the facts about operands that a plan may depend on.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "core/element.h"
+
+namespace fasteinsum {
+
+using Labels = std::vector<int>;
+using Sizes = std::vector<int64_t>;
+
+// Labels are numbered as torch numbers them: the result's axes are 0 to rank - 1, the summed
+// labels follow. A label that no term has is of size 1.
+struct Expression {
+  std::vector<Labels> terms;
+  int rank = 0;
+  int label_count = 0;
+};
+
+// Pairs to contract. Operands count from 0, and each pair's result takes the next number.
+using Path = std::vector<std::array<int, 2>>;
+
+struct Operand {
+  std::span<const int64_t> sizes, strides;
+  Element type;
+  bool conjugated, negated;
+};
+
+// False may also mean that its strides interleave too oddly to tell.
+bool has_distinct_elements(const Operand& tensor);
+
+// Counts the tensors that have each label and are still to be contracted, and so knows where a sum ends.
+class Holders {
+ public:
+  explicit Holders(const Expression& expression) : rank_(expression.rank), counts_(expression.label_count) {}
+
+  void add(int label) { ++counts_[label]; }
+  int count(int label) const { return counts_[label]; }
+  bool is_finished(int label) const { return label >= rank_ && counts_[label] == 1; }
+
+  // The axes of two tensors together, which from now on count as one. The finished ones are still there.
+  template <class Axis, class LabelOf = std::identity>
+  std::vector<Axis> merge(const std::vector<Axis>& left, const std::vector<Axis>& right,
+                          LabelOf label_of = {}) {
+    std::vector<Axis> merged;
+    merged.reserve(left.size() + right.size());
+    merged = left;
+    for (const Axis& axis : right) {
+      if (const int label = std::invoke(label_of, axis); std::ranges::count(left, label, label_of))
+        --counts_[label];
+      else
+        merged.push_back(axis);
+    }
+    return merged;
+  }
+
+ private:
+  int rank_;
+  std::vector<int> counts_;
+};
+
+// Each label's size. Returns false if the operands disagree.
+bool bind_sizes(const Expression& expression, std::span<const Operand> operands, Sizes& sizes);
+
+// For every operand and then every pair of the path, the labels of a size other than 1 that it has.
+std::vector<Labels> labels_along(const Expression& expression, std::span<const Operand> operands,
+                                 const Path& path);
+
+// Numbers the labels of some terms afresh, so that `output` is the result.
+Expression renumbered(std::vector<Labels> terms, const Labels& output);
+
+}  // namespace fasteinsum

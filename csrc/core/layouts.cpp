@@ -1,0 +1,131 @@
+#include "core/layouts.h"
+
+#include <tuple>
+
+namespace fasteinsum {
+namespace {
+
+enum class Order {
+  Product,      // batch, left, right: what a matrix product writes
+  Transposed,   // batch, right, left
+  BatchInside,  // for vectors across the batch
+  LikeOperand,  // the larger operand's order, inside the other's labels
+  ByLabel,      // as torch.einsum would
+  SumsInside,   // for the reader: its batch, its kept labels, its summed labels
+  KeptInside,   // for the reader: its batch, its summed labels, its kept labels
+};
+
+void lay_out(Tree& tree, int index, int reader, Order order) {
+  static const Node kAbsent = {};
+  const auto at = [&](int node) -> const Node& { return node < 0 ? kAbsent : tree.nodes[node]; };
+  Node& node = tree.nodes[index];
+  const Node &left = at(node.left), &right = at(node.right), &next = at(reader);
+  const Node& sibling = at(next.left == index ? next.right : next.left);
+  const bool left_is_larger = node.right < 0 || tree.elements(node.left) >= tree.elements(node.right);
+
+  const auto key = [&](const Axis& axis) -> std::tuple<int, int64_t, int64_t> {
+    const int64_t in_left = left.stride_of(axis.label), in_right = right.stride_of(axis.label);
+    const int64_t larger = left_is_larger ? in_left : in_right, smaller = left_is_larger ? in_right : in_left;
+    const int role = in_left && in_right ? 0 : in_left ? 1 : 2;
+    const int64_t outward = -(larger ? larger : smaller);
+    switch (order) {
+      case Order::Product: return {role, outward, 0};
+      case Order::Transposed: return {(3 - role) % 3, outward, 0};
+      case Order::BatchInside: return {(role + 2) % 3, outward, 0};
+      case Order::LikeOperand: return {larger != 0, outward, 0};
+      case Order::ByLabel: return {role, axis.label, 0};
+      default: break;
+    }
+    const int64_t in_next = next.stride_of(axis.label), in_sibling = sibling.stride_of(axis.label);
+    if (in_next == 0) return {order == Order::SumsInside ? 2 : 1, -in_sibling, outward};
+    return {in_sibling ? 0 : order == Order::SumsInside ? 1 : 2, -in_next, 0};
+  };
+  std::ranges::sort(node.axes, {}, [&](const Axis& axis) { return std::pair(key(axis), axis.label); });
+  tree.lay_out_densely(index);
+}
+
+// The reader's own layout is still open, unless it is fixed, so it gets the better of two.
+double price_reader(Tree& tree, int reader, const Pricing& pricing) {
+  if (tree.nodes[reader].fixed || reader == tree.root) return pricing.price(tree.step(reader));
+  lay_out(tree, reader, -1, Order::LikeOperand);
+  const double price = pricing.price(tree.step(reader));
+  const std::vector<Axis> first = tree.nodes[reader].axes;
+  lay_out(tree, reader, -1, Order::Product);
+  return tree.nodes[reader].axes == first ? price : std::min(price, pricing.price(tree.step(reader)));
+}
+
+void compare_layouts(Tree& tree, int node, int reader, const Pricing& pricing) {
+  const auto price = [&] {
+    return pricing.price(tree.step(node)) + (reader < 0 ? 0 : price_reader(tree, reader, pricing));
+  };
+  std::vector<std::vector<Axis>> tried = {tree.nodes[node].axes};
+  size_t best = 0;
+  double least = price() - (reader < 0 ? tree.bytes(node) * pricing.copy_byte : 0);
+  for (int order = 0; order <= int(reader < 0 ? Order::ByLabel : Order::KeptInside); ++order) {
+    lay_out(tree, node, reader, Order(order));
+    if (std::ranges::count(tried, tree.nodes[node].axes)) continue;
+    tried.push_back(tree.nodes[node].axes);
+    if (const double candidate = price(); candidate < least) least = candidate, best = tried.size() - 1;
+  }
+  tree.nodes[node].axes = tried[best];
+}
+
+}  // namespace
+
+void choose_layouts(Tree& tree, const Pricing& pricing) {
+  if (int(tree.nodes.size()) == tree.inputs + 1 && tree.nodes[tree.root].fixed) return;
+  const std::vector<int> order = tree.order();
+  std::vector<int> reader(tree.nodes.size(), -1);
+  for (int node : order) {
+    for (int child : {tree.nodes[node].left, tree.nodes[node].right}) {
+      if (child >= 0) reader[child] = node;
+    }
+    if (node != tree.root) lay_out(tree, node, -1, Order::Product);
+  }
+  const auto is_large = [&](int node) {
+    return node >= 0 && volume(tree.step(node).dims) >= pricing.least_products;
+  };
+  for (int node : order) {
+    if (tree.nodes[node].fixed) continue;
+    if (node != tree.root) lay_out(tree, node, -1, Order::Product);
+    if (tree.nodes[node].axes.size() > 1 && (is_large(node) || is_large(reader[node])))
+      compare_layouts(tree, node, reader[node], pricing);
+  }
+}
+
+void rearrange_small_inputs(Tree& tree, const Pricing& pricing, int64_t most_bytes) {
+  constexpr int64_t kLeastReuse = 3, kLeastProducts = 4096;
+  constexpr double kLeastGain = 1.15;
+  for (int node = tree.inputs, end = tree.nodes.size(); node < end; ++node) {
+    if (tree.nodes[node].right < 0) continue;
+    for (int Node::* side : {&Node::left, &Node::right}) {
+      const int input = tree.nodes[node].*side,
+                partner = tree.nodes[node].left + tree.nodes[node].right - input;
+      if (input >= tree.inputs || tree.bytes(input) > most_bytes || tree.nodes[input].axes.empty()) continue;
+      const Step step = tree.step(node);
+      if (volume(step.dims) < std::max(kLeastProducts, kLeastReuse * tree.elements(input))) continue;
+
+      double least = pricing.price(step) / kLeastGain;
+      std::vector<Axis> best;
+      const int copy =
+          tree.add({.axes = tree.nodes[input].axes, .type = tree.nodes[input].type, .left = input});
+      tree.nodes[node].*side = copy;
+      for (int model : {partner, node}) {
+        std::ranges::sort(tree.nodes[copy].axes, {}, [&](const Axis& axis) {
+          const int64_t stride = tree.nodes[model].stride_of(axis.label);
+          return std::tuple(stride != 0, -stride, -tree.nodes[input].stride_of(axis.label), axis.label);
+        });
+        tree.lay_out_densely(copy);
+        if (std::ranges::is_permutation(tree.nodes[copy].axes, tree.nodes[input].axes)) continue;
+        const double price = pricing.price(tree.step(copy)) + pricing.price(tree.step(node));
+        if (price < least) least = price, best = tree.nodes[copy].axes;
+      }
+      tree.nodes[copy].axes = best;
+      if (!best.empty()) continue;
+      tree.nodes.pop_back();
+      tree.nodes[node].*side = input;
+    }
+  }
+}
+
+}  // namespace fasteinsum

@@ -1,0 +1,23 @@
+// Chooses how each intermediate lies in memory, by what it costs the step that writes it and the one that
+// reads it.
+#pragma once
+
+#include "core/device.h"
+
+namespace fasteinsum {
+
+struct Pricing {
+  const Device& device;
+  int64_t least_products;  // in a step, for comparing layouts to pay
+  double copy_byte;        // the price of moving one byte to another layout later
+
+  double price(const Step& step) const { return device.price(step); }
+};
+
+// A root that is not fixed leaves its strides only for a gain that would pay for copying it back.
+void choose_layouts(Tree& tree, const Pricing& pricing);
+
+// Adds a step that rearranges a small input to suit its partner, wherever that is cheaper.
+void rearrange_small_inputs(Tree& tree, const Pricing& pricing, int64_t most_bytes);
+
+}  // namespace fasteinsum

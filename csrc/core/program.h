@@ -1,0 +1,57 @@
+// A tree compiled for a device: its tasks in order, and how long each intermediate lives.
+#pragma once
+
+#include "core/device.h"
+
+namespace fasteinsum {
+
+// A tensor that a task reads or writes.
+struct Place {
+  enum { Input, Result, Intermediate } kind;
+  int index;  // of the input, or among the intermediates
+  Element type;
+  int64_t elements, offset;  // the latter in an arena of Program::arena_bytes()
+};
+
+// Holds one run's intermediates.
+class Workspace {
+ public:
+  virtual Buffer find(const Place& place) = 0;
+  virtual void release(const Place&) {}
+
+ protected:
+  ~Workspace() = default;
+};
+
+struct ArenaWorkspace final : Workspace {
+  explicit ArenaWorkspace(char* memory) : arena(memory) {}
+  Buffer find(const Place& place) override { return {arena + place.offset}; }
+  char* arena;
+};
+
+class Program {
+ public:
+  Program() = default;  // for an empty result
+  // Adds a description to `rows`, if given.
+  Program(const Tree& tree, const Device& device, std::vector<PlanRow>* rows = nullptr);
+
+  void run(const Buffer* inputs, const Buffer& result, Workspace& workspace, const Context& context) const;
+
+  bool is_addressed() const { return is_addressed_; }
+  int intermediates() const { return std::max<int>(instructions_.size(), 1) - 1; }
+  int64_t arena_bytes() const { return arena_bytes_; }
+  double cycles() const { return cycles_; }
+
+ private:
+  struct Instruction {
+    std::unique_ptr<const Task> task;
+    std::vector<Place> places;  // the operands', and last the result's
+  };
+
+  std::vector<Instruction> instructions_;
+  bool is_addressed_ = false;
+  int64_t arena_bytes_ = 0;
+  double cycles_ = 0;
+};
+
+}  // namespace fasteinsum

@@ -1,0 +1,58 @@
+// One step of a contraction: result = repeats * sum(left * right). Every device consumes this record.
+#pragma once
+
+#include <string>
+
+#include "core/dims.h"
+#include "core/element.h"
+
+namespace fasteinsum {
+
+// How many times a sum counts each term. A summed label along which nothing varies only repeats the terms,
+// and a lazily negated operand counts them -1 times.
+struct Repeats {
+  double count = 1;
+  int64_t wrapped = 1;  // the same modulo 2^64, which keeps integer sums exact
+
+  void multiply(int64_t factor) { count *= factor, wrapped *= factor; }
+  bool once() const { return count == 1; }
+  bool never() const { return count == 0; }  // an empty sum, whose operand must not be read
+};
+
+struct StepTypes {
+  std::array<Element, 3> element;
+  std::array<bool, 2> conjugated = {false, false};
+  bool unary = false;  // no right operand: a sum, a copy or a conversion
+  Repeats repeats = {};
+
+  void swap_operands() {
+    std::swap(element[kLeft], element[kRight]);
+    std::swap(conjugated[kLeft], conjugated[kRight]);
+  }
+};
+
+// A summed dimension of a binary step is in both operands, and a kept one in at least one.
+struct Step : StepTypes {
+  Dims dims;
+  Offsets whole_bytes = {};  // if a tensor is one slice of a larger one, that one's
+
+  void swap_operands() {
+    StepTypes::swap_operands();
+    std::swap(whole_bytes[kLeft], whole_bytes[kRight]);
+    for (Dim& dim : dims) std::swap(dim.stride[kLeft], dim.stride[kRight]);
+  }
+  int64_t bytes(Side side) const { return footprint(dims, side) * bytes_of(element[side]); }
+  bool exceeds(Side side, int64_t cache_bytes) const {
+    return std::max(bytes(side), whole_bytes[side]) > cache_bytes;
+  }
+};
+
+// What a back end tells users about a step.
+struct StepReport {
+  std::string kernel;
+  int64_t copied_bytes = 0;
+  int64_t scratch_bytes = 0;
+  int64_t launches = 1;
+};
+
+}  // namespace fasteinsum

@@ -1,0 +1,191 @@
+#include "core/tree.h"
+
+namespace fasteinsum {
+namespace {
+
+// More products than any machine finishes, and few enough that byte counts fit in int64_t.
+constexpr double kMostProducts = 0x1p58;
+
+class Grower {
+ public:
+  Grower(const Expression& expression, const Sizes& sizes, Element type)
+      : rank_(expression.rank), type_(type), holders_(expression) {
+    tree_.sizes = sizes;
+    tree_.nodes.reserve(2 * expression.terms.size());
+  }
+
+  void add_input(const Labels& term, const Operand& operand) {
+    Node node = {.axes = {}, .type = operand.type, .conjugated = operand.conjugated, .fixed = true};
+    node.axes.reserve(term.size());
+    for (size_t axis = 0; axis < term.size(); ++axis) {
+      if (operand.sizes[axis] == 1 || operand.strides[axis] == 0) continue;
+      const auto same = std::ranges::find(node.axes, term[axis], &Axis::label);
+      if (same == node.axes.end())
+        node.axes.push_back({term[axis], operand.strides[axis]});
+      else
+        same->stride += operand.strides[axis];
+    }
+    for (const Axis& axis : node.axes) holders_.add(axis.label);
+    if (operand.negated) repeats_.multiply(-1);
+    tree_.inputs = tree_.add(std::move(node)) + 1;
+  }
+
+  // With an empty sum, no operand has a say in the result.
+  Tree finish_empty(size_t inputs, std::span<const int64_t> result_strides) {
+    tree_.nodes.assign(tree_.inputs = inputs, {.axes = {}, .type = type_, .fixed = true});
+    tree_.root = tree_.add(
+        {.axes = result_axes(result_strides), .type = type_, .fixed = true, .left = 0, .repeats = {0, 0}});
+    return std::move(tree_);
+  }
+
+  Tree finish(const Path& path, std::span<const int64_t> result_strides) {
+    // A summed label along which nothing varies only multiplies.
+    for (size_t label = rank_; label < tree_.sizes.size(); ++label)
+      repeats_.multiply(holders_.count(label) == 0 ? tree_.sizes[label] : 1);
+    int last = 0;
+    if (path.empty()) {
+      last = add_step(readable(0, 0), -1);
+    } else {
+      std::vector<int> node_of(tree_.inputs + path.size());
+      for (int i = 0; i < tree_.inputs; ++i)
+        node_of[i] = has_lone_label(i) ? add_step(readable(i, i), -1) : i;
+      for (size_t i = 0; i < path.size(); ++i) {
+        const int left = node_of[path[i][0]], right = node_of[path[i][1]];
+        const int first = readable(left, right);
+        last = node_of[tree_.inputs + i] = add_step(first, readable(right, left));
+      }
+    }
+    if (type_ != Element::Bool) tree_.nodes[last].repeats = repeats_;
+
+    std::vector<Axis> axes = result_axes(result_strides);
+    if (axes.size() > tree_.nodes[last].axes.size())
+      last = tree_.add({.axes = {}, .type = type_, .left = last});
+    tree_.nodes[last].axes = std::move(axes);
+    tree_.nodes[last].fixed = true;
+    tree_.root = last;
+    return std::move(tree_);
+  }
+
+ private:
+  std::vector<Axis> result_axes(std::span<const int64_t> strides) const {
+    std::vector<Axis> axes;
+    axes.reserve(rank_);
+    for (int label = 0; label < rank_; ++label) {
+      if (tree_.sizes[label] > 1) axes.push_back({label, strides[label]});
+    }
+    return axes;
+  }
+
+  bool has_lone_label(int node) const {
+    return std::ranges::any_of(tree_.nodes[node].axes,
+                               [&](const Axis& axis) { return holders_.is_finished(axis.label); });
+  }
+
+  // Kernels read two operands of one type, and widen 16-bit floats themselves.
+  int readable(int node, int partner) {
+    const Element type = tree_.nodes[node].type;
+    const bool widened = is_half(type) && type_ == Element::F32 && tree_.nodes[partner].type == type;
+    if (type == type_ || widened) return node;
+    return tree_.add({.axes = tree_.nodes[node].axes, .type = type_, .left = node});
+  }
+
+  int add_step(int left, int right) {
+    Node node = {.axes = {}, .type = type_, .left = left, .right = right};
+    node.axes = right < 0 ? tree_.nodes[left].axes
+                          : holders_.merge(tree_.nodes[left].axes, tree_.nodes[right].axes, &Axis::label);
+    double products = 1;
+    for (const Axis& axis : node.axes) products *= tree_.sizes[axis.label];
+    if (products > kMostProducts)
+      throw std::length_error("one step would take more than 2^58 multiplications");
+    std::erase_if(node.axes, [&](const Axis& axis) { return holders_.is_finished(axis.label); });
+    return tree_.add(std::move(node));
+  }
+
+  Tree tree_;
+  int rank_;
+  Element type_;
+  Holders holders_;
+  Repeats repeats_;
+};
+
+}  // namespace
+
+int Tree::add(Node node) {
+  nodes.push_back(std::move(node));
+  return nodes.size() - 1;
+}
+
+Step Tree::step(int index) const {
+  static const Node kAbsent = {};
+  const Node &node = nodes[index], &left = nodes[node.left],
+             &right = node.right < 0 ? kAbsent : nodes[node.right];
+  Step step;
+  step.unary = node.right < 0;
+  step.element = {left.type, step.unary ? left.type : right.type, node.type};
+  step.conjugated = {left.conjugated, right.conjugated};
+  step.repeats = node.repeats;
+  step.whole_bytes = {left.whole_bytes, right.whole_bytes, node.whole_bytes};
+  for (const auto& [label, stride] : node.axes)
+    step.dims.push_back({sizes[label], {left.stride_of(label), right.stride_of(label), stride}});
+  for (const auto& [label, stride] : left.axes) {
+    if (node.stride_of(label) == 0) step.dims.push_back({sizes[label], {stride, right.stride_of(label), 0}});
+  }
+  fuse(step.dims);
+  return step;
+}
+
+int64_t Tree::elements(int node) const {
+  int64_t count = 1;
+  for (const Axis& axis : nodes[node].axes) count *= sizes[axis.label];
+  return count;
+}
+
+std::vector<int> Tree::order() const {
+  if (int(nodes.size()) == inputs + 1) return {root};
+  std::vector<int> reversed, pending = {root};
+  while (!pending.empty()) {
+    const int node = pending.back();
+    pending.pop_back();
+    reversed.push_back(node);
+    for (int child : {nodes[node].left, nodes[node].right}) {
+      if (child >= inputs) pending.push_back(child);
+    }
+  }
+  std::ranges::reverse(reversed);
+  return reversed;
+}
+
+void Tree::lay_out_densely(int node) {
+  int64_t stride = 1;
+  for (auto axis = nodes[node].axes.rbegin(); axis != nodes[node].axes.rend(); ++axis) {
+    axis->stride = stride;
+    stride *= sizes[axis->label];
+  }
+}
+
+Tree grow_tree(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
+               const Path& path, Element type, std::span<const int64_t> result_strides) {
+  Grower grower(expression, sizes, type);
+  if (std::ranges::count(sizes, 0)) return grower.finish_empty(operands.size(), result_strides);
+  for (size_t i = 0; i < operands.size(); ++i) grower.add_input(expression.terms[i], operands[i]);
+  return grower.finish(path, result_strides);
+}
+
+PlanRow row_for(const Tree& tree, int node, const StepReport& report) {
+  PlanRow row;
+  static_cast<StepReport&>(row) = report;
+  for (int tensor : {tree.nodes[node].left, tree.nodes[node].right, node}) {
+    if (tensor < 0) continue;
+    std::vector<Axis> axes = tree.nodes[tensor].axes;
+    std::ranges::stable_sort(axes, std::greater{}, &Axis::stride);
+    Labels& labels = row.terms.emplace_back();
+    for (const Axis& axis : axes) labels.push_back(axis.label);
+  }
+  const Step step = tree.step(node);
+  int i = 0;
+  for (auto role : {&Dim::is_batch, &Dim::is_row, &Dim::is_column, &Dim::is_summed})
+    row.batch_m_n_k[i++] = volume(select(step.dims, role));
+  return row;
+}
+
+}  // namespace fasteinsum

@@ -1,0 +1,64 @@
+// A whole contraction as a tree of steps, with a memory layout for every tensor in it.
+#pragma once
+
+#include "core/expression.h"
+#include "core/step.h"
+
+namespace fasteinsum {
+
+struct Axis {
+  int label;
+  int64_t stride;
+  bool operator==(const Axis&) const = default;
+};
+
+struct Node {
+  std::vector<Axis> axes;  // without those of size 1 or stride 0; a diagonal is one axis
+  Element type;
+  bool conjugated = false;
+  bool fixed = false;  // the strides are not ours to choose
+  int left = -1, right = -1;
+  Repeats repeats = {};
+  int64_t whole_bytes = 0;  // as in Step
+
+  bool is_input() const { return left < 0; }
+  int64_t stride_of(int label) const {
+    for (const Axis& axis : axes) {
+      if (axis.label == label) return axis.stride;
+    }
+    return 0;
+  }
+};
+
+struct Tree {
+  Sizes sizes;              // by label
+  std::vector<Node> nodes;  // the inputs come first
+  int inputs = 0;
+  int root = 0;
+
+  int add(Node node);
+  Step step(int node) const;
+  int64_t elements(int node) const;
+  int64_t bytes(int node) const { return elements(node) * bytes_of(nodes[node].type); }
+  // The computed nodes, each after those that it reads, and depth first so that few are alive at once.
+  std::vector<int> order() const;
+  // Gives a node dense strides, with its first axis outermost.
+  void lay_out_densely(int node);
+};
+
+// The result must not be empty. Sums that involve one operand alone, conversions to `type` and the
+// repetition along expanded axes become steps of their own.
+Tree grow_tree(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
+               const Path& path, Element type, std::span<const int64_t> result_strides);
+
+// One line of a printed plan.
+struct PlanRow : StepReport {
+  std::vector<Labels> terms;  // outermost first, as they lie in memory; the last is the result
+  std::array<int64_t, 4> batch_m_n_k;
+  int64_t live_bytes = 0;  // of intermediates
+  int64_t slices = 1;
+};
+
+PlanRow row_for(const Tree& tree, int node, const StepReport& report);
+
+}  // namespace fasteinsum

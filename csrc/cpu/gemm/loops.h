@@ -1,0 +1,293 @@
+// The loops around the GEMM tile; cpu/gemm/plan.h has the scheme.
+#include "cpu/gemm/pack.h"
+#include "cpu/gemm/pairs.h"
+#include "cpu/gemm/tile.h"
+// These build on the headers above.
+#include "cpu/gemm/lookahead.h"
+#include "cpu/gemm/tile_store.h"
+
+template <Element Type>
+class Gemm {
+  using E = Elements<Type>;
+  using Real = typename E::Real;
+  using Ring = typename E::Ring;
+  static constexpr int kParts = E::kParts, kLanes = E::kLanes;
+  static constexpr int64_t kTileRows = kGeometry.tile_rows, kTileColumns = kGeometry.tile_vectors * kLanes;
+
+  static constexpr int64_t kRowsAhead = 3 * kTileRows;
+  static constexpr bool kMayPair = kHasPairs && Type == Element::BF16;
+
+ public:
+  static void run(const GemmPlan& plan, const Job& job) {
+    Gemm gemm(plan, job, job.scratch);
+    for (int64_t share = job.blocks.begin; share < job.blocks.end; ++share) gemm.run_share(share);
+  }
+
+ private:
+  Gemm(const GemmPlan& plan, const Job& job, char* memory)
+      : job_(job),
+        plan_(plan),
+        store_(job),
+        rows_(plan_.rows, kLeft, kResult, plan_.block_rows, memory),
+        columns_(plan_.columns, kRight, kResult, plan_.block_columns, memory),
+        sums_(plan_.sums, kLeft, kRight, plan_.block_sum, memory),
+        group_(plan_.batch, kLeft, kRight, plan_.group, memory),
+        lookahead_(plan_.lookahead_lines, memory),
+        left_terms_(reinterpret_cast<int64_t*>(memory)),
+        packed_left_(reinterpret_cast<Real*>(memory + table_bytes(plan_.block_sum))),
+        packed_right_(packed_left_ + plan_.group * plan_.left_block),
+        stage_(packed_right_ + plan_.group * plan_.right_block) {
+    for (int row = 0; row < kTileRows; ++row) {
+      packed_rows_[row] = row * plan_.left_pitch / kParts;
+      spare_rows_[row] = row * (plan_.staged ? plan_.stage_pitch / kParts : kTileColumns);
+    }
+  }
+
+  struct Share {
+    int64_t column, first_row, group;
+  };
+
+  FE_INLINE Share find_share(int64_t flat) const {
+    const int64_t column = take(flat, plan_.column_shares) * plan_.block_columns;
+    const int64_t first_row = take(flat, plan_.row_shares) * plan_.share_rows;
+    return {column, first_row, flat};
+  }
+
+  void run_share(int64_t share) {
+    const auto [column, first_row, group] = find_share(share);
+    const int64_t last_row = std::min(plan_.m, first_row + plan_.share_rows);
+    locate_group(group);
+    cover_columns(column);
+
+    for (int64_t block = job_.pieces.begin; block < job_.pieces.end; ++block) {
+      cover_sum(block * plan_.block_sum);
+      first_block_ = block == job_.pieces.begin, last_block_ = block + 1 == job_.pieces.end;
+      if (!right_in_place()) pack_right();
+      for (int64_t row = first_row; row < last_row; row += plan_.block_rows) {
+        rows_.cover(row, std::min(plan_.block_rows, last_row - row));
+        if (plan_.pack_left) {
+          pack(kLeft, rows_[kLeft], sums_[kLeft], plan_.left_block,
+               {packed_left_, plan_.left_pitch, kParts * kTileColumns, false, {}});
+          pair_terms(kLeft);
+        }
+        if (plan_.lookahead_lines > 0 && (plan_.lookahead == kLeft || row == first_row)) {
+          const bool rows_remain = plan_.lookahead == kLeft && row + plan_.block_rows < last_row;
+          if (rows_remain) {
+            look_ahead(share, block, row + plan_.block_rows - first_row);
+          } else if (!last_block_) {
+            look_ahead(share, block + 1, 0);
+          } else if (share + 1 < job_.blocks.end) {
+            look_ahead(share + 1, job_.pieces.begin, 0);
+          }
+        }
+        for (int64_t member = 0; member < members_; ++member) {
+          multiply_block(member, stage_ + member * plan_.stage_block +
+                                     (plan_.staged ? (row - first_row) * plan_.stage_pitch : 0));
+        }
+      }
+    }
+  }
+
+  void look_ahead(int64_t share, int64_t block, int64_t row) {
+    const Side side = plan_.lookahead;
+    const auto offset = [side](const std::vector<Dim>& dims, int64_t flat) {
+      int64_t total = 0;
+      for (const Dim& dim : dims) total += take(flat, dim.size) * dim.stride[side];
+      return total;
+    };
+    const Share next = find_share(share);
+    lookahead_.learn(sums_[side], side == kLeft ? rows_[kLeft] : columns_[kRight]);
+    lookahead_.aim(side == kLeft ? job_.left : job_.right,
+                   offset(plan_.batch, next.group) + offset(plan_.sums, block * plan_.block_sum) +
+                       offset(plan_.rows, next.first_row + row) + offset(plan_.columns, next.column));
+  }
+
+  // Splits the innermost index off a flat one.
+  static FE_INLINE int64_t take(int64_t& flat, int64_t count) {
+    if (count == 1) return 0;
+    const int64_t index = flat % count;
+    flat /= count;
+    return index;
+  }
+
+  void locate_group(int64_t flat) {
+    origin_ = {}, members_ = 1;
+    for (size_t d = 0; d < plan_.batch.size(); ++d) {
+      const Dim& dim = plan_.batch[d];
+      const int64_t extent = d == 0 ? plan_.group : 1,
+                    start = take(flat, ceil_div(dim.size, extent)) * extent;
+      if (d == 0) members_ = std::min(extent, dim.size - start);
+      for (Side side : kSides) origin_[side] += start * dim.stride[side];
+    }
+    if (plan_.group > 1) group_.cover(0, members_);
+  }
+
+  FE_INLINE int64_t origin(Side side, int64_t member) const {
+    return origin_[side] + rows_.origin(side) + columns_.origin(side) + sums_.origin(side) +
+           (member == 0 ? 0 : member * plan_.batch[0].stride[side]);
+  }
+
+  // A whole last vector is stored straight from its register. Columns that it repeats get the same bits
+  // twice, and are added only once if the same tile holds both, since a tile reads all before it writes.
+  void cover_columns(int64_t start) {
+    const int64_t count = std::min(plan_.block_columns, plan_.n - start);
+    if (!columns_.cover(start, count) || count % kLanes == 0 || count < kLanes) return;
+    const bool overwrites = plan_.sum_blocks == 1 || plan_.staged;
+    const int64_t first = overwrites ? count - kLanes : count / kTileColumns * kTileColumns;
+    if (columns_[kResult].runs[first] >= std::max<int64_t>(kLanes, count - first))
+      columns_.move_back_last(kLanes);
+  }
+
+  void cover_sum(int64_t start) {
+    if (!sums_.cover(start, std::min(plan_.block_sum, plan_.k - start))) return;
+    const Line& line = sums_[kLeft];
+    for (int64_t i = 0; i < line.count * kParts; ++i) {
+      left_terms_[i] = plan_.pack_left ? i : line.offsets[i / kParts] * kParts + i % kParts;
+    }
+  }
+
+  void pack(Side side, const Line& rows, const Line& columns, int64_t member_pitch,
+            Packing<Real> packing) const {
+    const void* operand = side == kLeft ? job_.left : job_.right;
+    if (plan_.grouped[side]) {
+      const int64_t row_pitch = std::exchange(packing.row_pitch, member_pitch);
+      for (int64_t row = 0; row < rows.count; ++row, packing.to += row_pitch) {
+        Packer<Type>::pack(operand, origin(side, 0) + rows.offsets[row], group_[side], columns, packing);
+      }
+      return;
+    }
+    for (int64_t member = 0; member < members_; ++member, packing.to += member_pitch) {
+      Packer<Type>::pack(operand, origin(side, member), rows, columns, packing);
+    }
+  }
+
+  FE_INLINE void pack_right() const {
+    Packing<Real> packing = {packed_right_, kParts * kParts * kTileColumns, plan_.panel, true,
+                             job_.types.conjugated};
+    if constexpr (kMayPair) {
+      if (plan_.paired && !plan_.grouped[kRight] && Packer<Type>::has_vectors(columns_[kRight])) {
+        const auto* operand = static_cast<const typename E::Item*>(job_.right);
+        for (int64_t member = 0; member < members_; ++member, packing.to += plan_.right_block)
+          Packer<Type>::pack_pairs(operand + origin(kRight, member), sums_[kRight], columns_[kRight],
+                                   packing);
+        return;
+      }
+    }
+    pack(kRight, sums_[kRight], columns_[kRight], plan_.right_block, packing);
+    pair_terms(kRight);
+  }
+
+  FE_INLINE bool right_in_place() const { return may_read_in_place(Type) && plan_.right_in_place; }
+  FE_INLINE bool paired() const { return kMayPair && plan_.paired; }
+
+  FE_INLINE void pair_terms([[maybe_unused]] Side side) const {
+    if constexpr (kMayPair) {
+      const int64_t terms = sums_[kLeft].count;
+      for (int64_t member = 0; plan_.paired && member < members_; ++member) {
+        for (int64_t row = 0; side == kLeft && row < rows_[kLeft].count; ++row)
+          pair_along(packed_left_ + member * plan_.left_block + row * plan_.left_pitch, terms);
+        for (int64_t panel = 0; side == kRight && panel * kTileColumns < columns_[kRight].count; ++panel)
+          pair_across(packed_right_ + member * plan_.right_block + panel * plan_.panel, terms);
+      }
+    }
+  }
+
+  // Two middling strips are faster than a full one and a sliver.
+  static FE_INLINE int64_t strip_height(int64_t remaining) {
+    return remaining >= 2 * kTileRows ? kTileRows : remaining > kTileRows ? (remaining + 1) / 2 : remaining;
+  }
+
+  void multiply_block(int64_t member, Real* stage) {
+    const Line rows = rows_[kResult], columns = columns_[kResult];
+    const int64_t result_origin = origin(kResult, member), left_origin = origin(kLeft, member);
+    const Real* right = right_in_place() ? static_cast<const Real*>(job_.right) + origin(kRight, member)
+                                         : packed_right_ + member * plan_.right_block;
+    Tile<Real> tile;
+    tile.left_terms = left_terms_, tile.terms = ceil_div(sums_[kLeft].count * kParts, paired() ? 2 : 1);
+    tile.panel_pitch = plan_.sums[0].stride[kRight], tile.lines_per_turn = plan_.lines_per_turn;
+
+    for (int64_t row = 0, height; row < rows.count; row += height) {
+      height = strip_height(rows.count - row);
+      aim_at_strip(tile, member, left_origin, row);
+      for (int64_t column = 0, panel = 0; column < columns.count;
+           column += kTileColumns, panel += plan_.panel) {
+        const Line part = {columns.offsets + column, columns.runs + column,
+                           std::min(kTileColumns, columns.count - column)};
+        tile.panel = right + (right_in_place() ? columns_[kRight].offsets[column] : panel);
+        const bool direct = aim_at_result(tile, result_origin, rows.offsets + row, part);
+        if (!direct)
+          aim_at_spare(tile, plan_.staged ? stage + row * plan_.stage_pitch + column * kParts : spare_);
+        tile.adds = !first_block_ && (direct || plan_.staged);
+
+        const bool ends_strip = plan_.prefetch_left && column + kTileColumns >= columns.count;
+        tile.ahead = ends_strip ? Prefetch<Real>{tile.left, tile.left_rows + height, tile.terms / 2, true}
+                                : lookahead_.take(tile.terms / 2 * tile.lines_per_turn);
+        if (plan_.prefetch_result)
+          prefetch_result(result_origin + part.offsets[0],
+                          rows.offsets + std::min(row + kRowsAhead, rows.count));
+
+        multiply(tile, height, ceil_div(part.count, kLanes));
+        if (direct || (plan_.staged && !last_block_)) continue;
+        store_.put({tile.to, spare_rows_[1] * kParts, result_origin, rows.offsets + row, height,
+                    rows.runs[row], !first_block_ && !plan_.staged},
+                   part);
+      }
+    }
+  }
+
+  FE_INLINE void aim_at_strip(Tile<Real>& tile, int64_t member, int64_t left_origin, int64_t row) const {
+    tile.left = plan_.pack_left ? packed_left_ + member * plan_.left_block + row * plan_.left_pitch
+                                : static_cast<const Real*>(job_.left) + left_origin * kParts;
+    tile.left_rows = plan_.pack_left ? packed_rows_ : rows_[kLeft].offsets + row;
+  }
+
+  // Returns false unless the tile's columns are whole vectors of a result that takes them as they are.
+  FE_INLINE bool aim_at_result(Tile<Real>& tile, int64_t origin, const int64_t* rows,
+                               const Line& columns) const {
+    bool direct = store_.wide() && !plan_.staged;
+    for (int v = 0; v * kLanes < columns.count; ++v) {
+      direct &= columns.runs[v * kLanes] >= kLanes;
+      tile.to_columns[v] = columns.offsets[v * kLanes];
+    }
+    if (direct) tile.to = store_.wide() + origin * kParts, tile.to_rows = rows;
+    return direct;
+  }
+
+  FE_INLINE void aim_at_spare(Tile<Real>& tile, Real* spare) const {
+    tile.to = spare, tile.to_rows = spare_rows_;
+    for (int v = 0; v < kGeometry.tile_vectors; ++v) tile.to_columns[v] = v * kLanes;
+  }
+
+  FE_INLINE void multiply(const Tile<Real>& tile, int64_t height, int64_t vectors) const {
+    if constexpr (kMayPair) {
+      if (paired()) return Tiles<Ring, Real, kParts, Panel::Paired>::multiply(tile, height, vectors);
+    } else if constexpr (may_read_in_place(Type)) {
+      if (right_in_place()) return Tiles<Ring, Real, kParts, Panel::InPlace>::multiply(tile, height, vectors);
+    }
+    Tiles<Ring, Real, kParts, Panel::Packed>::multiply(tile, height, vectors);
+  }
+
+  FE_INLINE void prefetch_result(int64_t origin, const int64_t* rows) const {
+    const int64_t bytes = bytes_of(job_.types.element[kResult]);
+    FE_UNROLL
+    for (int row = 0; row < kTileRows; ++row)
+      __builtin_prefetch(static_cast<char*>(job_.result) + (origin + rows[row]) * bytes, 1);
+  }
+
+  const Job& job_;
+  const GemmPlan& plan_;
+  const TileStore<Type> store_;
+  Table rows_, columns_, sums_, group_;
+  Lookahead<Type> lookahead_;
+  int64_t* const left_terms_;
+  Real *const packed_left_, *const packed_right_, *const stage_;
+  Offsets origin_ = {};
+  int64_t members_ = 1;
+  bool first_block_ = true, last_block_ = true;
+  int64_t packed_rows_[kTileRows], spare_rows_[kTileRows];
+  alignas(kLineBytes) Real spare_[kTileRows * kTileColumns * kParts];
+};
+
+void run_gemm(const GemmPlan& plan, const Job& job) {
+  with_element<Gemm>(job.types.element[kLeft], plan, job);
+}

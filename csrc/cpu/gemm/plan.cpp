@@ -1,0 +1,341 @@
+#include "cpu/gemm/plan.h"
+
+#include <bit>
+#include <numeric>
+
+#include "cpu/costs.h"
+
+namespace fasteinsum::cpu {
+namespace {
+
+// Blocking, measured on Zen and Skylake, and scaled by the cache sizes.
+constexpr int64_t kLongestSum = 512;   // real terms in one register; more would round worse than BLAS
+constexpr int64_t kLinesInPlace = 32;  // of a strip that can share one cache set's neighbourhood
+constexpr int64_t kRowsInPlace = 768;  // offsets listed at a time
+constexpr int64_t kWayBytes = 4096, kWaysInPlace = 4;  // of L1
+constexpr int64_t kMostColumns = 8192;
+constexpr int64_t kStageBytes = 2 << 20;
+constexpr int64_t kShortestSum = 32, kSumMultiple = 16, kStripsInL2 = 64;
+constexpr int64_t kThinTiles = 4, kThinSum = 64;  // a product this many tiles wide takes this many terms
+constexpr int64_t kLargestGroup = 16;
+constexpr int64_t kSharesPerThread = 8, kMostHalvings = 16;
+constexpr int64_t kLongSumRatio = 8;  // of the sum to the longer side
+// Fetching a block ahead pays if its elements are used too few times to hide their packing.
+constexpr int64_t kMostReuseAhead = 256, kLeastBytesAhead = 8 << 10;
+constexpr int64_t kUncachedL2s = 8;  // an operand of more than this many L2 caches is worth fetching ahead
+// For how many rows the right operand is read in place. Terms far apart crowd a few sets of the cache, which
+// costs on every pass, so a wider pitch in bytes allows fewer.
+constexpr int64_t kReuseTimesPitch = 64 << 10, kLeastReuseInPlace = 16, kMostReuseInPlace = 128;
+constexpr int64_t kLeastPairedSide = 16;  // a thinner product does not repay the pairing
+constexpr int64_t kDwarfing = 16;     // a tensor this many times smaller than another has no say in an order
+constexpr double kUncachedJump = 50;  // against a jump within the cache
+
+struct Roles {
+  Dims batch, rows, columns, sums;
+};
+
+Roles order_roles(const Step& step, const Machine& machine, Side lead) {
+  Roles roles = {select(step.dims, &Dim::is_batch), select(step.dims, &Dim::is_row),
+                 select(step.dims, &Dim::is_column), select(step.dims, &Dim::is_summed)};
+  const int64_t line = kLineBytes / bytes_of(step.element[kLeft]);
+  const Side larger = step.bytes(kLeft) >= step.bytes(kRight) ? kLeft : kRight, smaller = Side(1 - larger);
+  sort_by(roles.batch, least_stride(roles.batch, smaller) < line && least_stride(roles.batch, larger) >= line
+                           ? smaller
+                           : larger);
+
+  const auto dwarfs = [&](Side large, Side small) {
+    return step.bytes(large) > kDwarfing * step.bytes(small);
+  };
+  const Side follower = lead == kResult ? kRight : kResult;
+  if (dwarfs(lead, follower)) {
+    sort_by(roles.columns, lead);
+  } else {
+    interleave(roles.columns, lead, follower, 2 * line);
+  }
+  // Rows follow the tensor in which any other order would cost more jumps. Both count only while a row is
+  // under a line.
+  const auto jumps = [&](Side side) {
+    return step.bytes(side) / double(least_stride(roles.rows, side)) *
+           (step.exceeds(side, machine.caches.l2) ? kUncachedJump : 1);
+  };
+  const Side first = jumps(kLeft) >= jumps(kResult) ? kLeft : kResult,
+             second = first == kLeft ? kResult : kLeft;
+  sort_by(roles.rows, first);
+  if (least_stride(roles.rows, second) < line && step.exceeds(second, machine.caches.l2 / 2))
+    interleave(roles.rows, first, second, 2 * line);
+  const bool by_smaller =
+      least_stride(roles.sums, larger) >= line && least_stride(roles.sums, smaller) < line;
+  if (dwarfs(larger, smaller)) {
+    sort_by(roles.sums, larger);
+  } else {
+    interleave(roles.sums, by_smaller ? smaller : larger, by_smaller ? larger : smaller, line);
+  }
+  return roles;
+}
+
+// How many cache lines of one tensor the first `count` indices touch.
+double lines_touched(const Dims& dims, Side side, int64_t count, int64_t line) {
+  double lines = 1;
+  for (const Dim& dim : dims) {
+    if (count <= 1) break;
+    const int64_t taken = std::min(count, dim.size);
+    lines *= dim.stride[side] >= line ? taken : std::max(1.0, double(taken) * dim.stride[side] / line);
+    count = ceil_div(count, dim.size);
+  }
+  return lines;
+}
+
+// How many lines of the left operand, among those of the first `count` indices, compete for one set of L1.
+int64_t lines_in_one_set(const Dims& dims, int64_t count, int64_t element_bytes) {
+  int64_t lines = 1;
+  for (const Dim& dim : dims) {
+    if (count <= 1) break;
+    const int64_t sets = kWayBytes / std::gcd(kWayBytes, dim.stride[kLeft] * element_bytes);
+    lines *= ceil_div(std::min(count, dim.size), sets);
+    count = ceil_div(count, dim.size);
+  }
+  return lines;
+}
+
+bool reads_right_in_place(const Step& step, const Geometry& geometry, const Roles& roles) {
+  const Element type = step.element[kLeft];
+  if (!may_read_in_place(type) || roles.sums.size() != 1) return false;
+  const int64_t lanes = geometry.lanes(type), run = leading_run(roles.columns, kRight);
+  const bool whole_tiles = run % (run == volume(roles.columns) ? lanes : geometry.tile_vectors * lanes) == 0;
+  const int64_t pitch = roles.sums[0].stride[kRight] * bytes_of(type);
+  return whole_tiles &&
+         volume(roles.rows) <= std::clamp(kReuseTimesPitch / pitch, kLeastReuseInPlace, kMostReuseInPlace);
+}
+
+// Cuts a product into blocks that suit the caches, and into shares for the threads.
+class Blocking {
+ public:
+  Blocking(const Step& step, const Machine& machine, const Roles& roles)
+      : step_(step), machine_(machine), roles_(roles) {
+    b.m = volume(roles.rows), b.n = volume(roles.columns), b.k = volume(roles.sums);
+    b.paired =
+        machine.pairs_bfloat16 && type_ == Element::BF16 && std::min({b.m, b.n, b.k}) >= kLeastPairedSide;
+    group_matrices();
+    b.right_in_place = b.group == 1 && reads_right_in_place(step, machine.geometry(), roles);
+    cut_sum();
+    cut_sides();
+    share_among_threads();
+    b.block_rows = std::min(b.block_rows, b.share_rows);
+    b.row_shares = ceil_div(b.m, b.share_rows), b.column_shares = ceil_div(b.n, b.block_columns);
+  }
+
+  GemmBlocks b = {};
+
+ private:
+  // The right operand's packed block takes half of L2. A block in place shares that with the next one.
+  int64_t right_room() const { return machine_.caches.l2 / (b.right_in_place ? 4 : 2) / (bytes_ * parts_); }
+
+  void group_matrices() {
+    const Dims& batch = roles_.batch;
+    b.group = 1;
+    for (Side side : {kLeft, kRight}) {
+      b.grouped[side] = !batch.empty() && batch[0].stride[side] == 1 && batch[0].size >= lanes_ &&
+                        step_.bytes(side) > machine_.caches.l1;
+      if (b.grouped[side])
+        b.group = std::min(batch[0].size, std::max(lanes_, std::min(line_, kLargestGroup)));
+    }
+    b.group_count = batch.empty() ? 1 : volume(batch) / batch[0].size * ceil_div(batch[0].size, b.group);
+  }
+
+  // A longer strip means fewer passes over the result. A block in place is wide, for long stretches of
+  // memory.
+  void cut_sum() {
+    const Caches& caches = machine_.caches;
+    const int64_t strip_bytes = b.right_in_place ? 0 : std::min(caches.l1 / 2, caches.l2 / kStripsInL2);
+    const int64_t strip_sum = std::max(kShortestSum, strip_bytes / (tile_rows_ * bytes_));
+    const int64_t fitting = std::max(strip_sum, right_room() / round_up(b.n, tile_columns_));
+    b.block_sum = even_piece(b.k, std::min(kLongestSum / parts_, fitting), kSumMultiple);
+
+    const bool scattered = lines_touched(roles_.sums, kLeft, b.block_sum, line_) >
+                           std::max(kLinesInPlace, 4 * b.block_sum / line_);
+    const bool crowded =
+        b.n > tile_columns_ && lines_in_one_set(roles_.sums, b.block_sum, bytes_) > kWaysInPlace;
+    b.pack_left = accumulator_of(type_) != type_ || b.grouped[kLeft] ||
+                  ((scattered || crowded) && step_.bytes(kLeft) > caches.l1);
+    // Reading across the rows of a thin product is bound by memory, which wants long stretches.
+    if (b.pack_left && scattered && !b.grouped[kLeft] && b.n <= kThinTiles * tile_columns_)
+      b.block_sum = even_piece(b.k, kThinSum, kSumMultiple);
+    b.prefetch_left = !b.pack_left && !b.right_in_place && step_.bytes(kLeft) > caches.l2 / 2;
+    b.sum_blocks = ceil_div(b.k, b.block_sum);
+  }
+
+  void cut_sides() {
+    const int64_t most_columns = std::clamp(right_room() / b.block_sum, tile_columns_, kMostColumns);
+    b.block_columns = even_piece(b.n, most_columns, tile_columns_);
+    const int64_t left_room = machine_.caches.l2 / 4 / (b.block_sum * bytes_),
+                  multiple = std::lcm(tile_rows_, lanes_);
+    b.block_rows =
+        even_piece(b.m, b.pack_left ? std::clamp(left_room, multiple, kRowsInPlace) : kRowsInPlace, multiple);
+
+    b.staged = b.sum_blocks > 1 && (step_.element[kResult] != accumulator_of(type_) || !step_.repeats.once());
+    const int64_t stage_rows = kStageBytes / (b.group * round_up(b.block_columns, tile_columns_) * bytes_);
+    b.share_rows = b.staged ? even_piece(b.m, std::max(stage_rows, multiple), tile_rows_) : b.m;
+  }
+
+  // Threads get whole matrices if there are enough. Otherwise the longer side is halved, which repeats the
+  // least packing. A long sum with a small result is split instead.
+  void share_among_threads() {
+    const int threads = machine_.threads;
+    if (b.k >= kLongSumRatio * std::max(b.m, b.n) && b.sum_blocks >= threads && b.m * b.n <= right_room())
+      return;
+    for (int round = 0; round < kMostHalvings; ++round) {
+      const int64_t rows = ceil_div(b.m, b.share_rows), columns = ceil_div(b.n, b.block_columns);
+      const int64_t shares = b.group_count * rows * columns;
+      if (shares % threads == 0 || shares >= kSharesPerThread * threads) break;
+      const auto more = [&](int64_t count) { return std::max(count + 1, count * threads / shares / 2); };
+      if (b.share_rows > (b.pack_left ? 1 : 2) * b.block_columns || b.block_columns <= 2 * tile_columns_) {
+        b.share_rows = std::min(b.share_rows, round_up(ceil_div(b.m, more(rows)), tile_rows_));
+      } else {
+        b.block_columns = std::min(b.block_columns, round_up(ceil_div(b.n, more(columns)), tile_columns_));
+      }
+    }
+  }
+
+  const Step& step_;
+  const Machine& machine_;
+  const Roles& roles_;
+  const Element type_ = step_.element[kLeft];
+  const int64_t parts_ = is_complex(type_) ? 2 : 1, bytes_ = bytes_of(accumulator_of(type_));
+  const int64_t line_ = kLineBytes / bytes_of(type_), lanes_ = machine_.geometry().lanes(type_);
+  const int64_t tile_rows_ = machine_.geometry().tile_rows,
+                tile_columns_ = machine_.geometry().tile_vectors * lanes_;
+};
+
+// Cycles to pack one vector that runs `along` some dimensions, in a block that runs `across` others.
+double pack_cycles(const Dims& along, const Dims& across, Side side, int64_t lanes, bool grouped) {
+  const double gather = cost::kPack + lanes * cost::kGather;
+  const int64_t run = leading_run(along, side), turned_run = leading_run(across, side);
+  if (grouped) return 2 * cost::kTranspose;
+  if (run >= lanes) {
+    const double broken = run % lanes == 0 ? 0 : std::min(1.0, double(lanes) / run);
+    return cost::kPack + broken * (gather - cost::kPack);
+  }
+  return turned_run >= lanes ? cost::kTranspose * round_up(turned_run, lanes) / turned_run : gather;
+}
+
+void plan_lookahead(GemmPlan& plan, const Step& step, const Machine& machine) {
+  const bool by_left = plan.pack_left && step.bytes(kLeft) > step.bytes(kRight);
+  const Side side = plan.lookahead = by_left ? kLeft : kRight;
+  const int64_t item = bytes_of(step.element[side]), reuse = by_left ? plan.block_columns : plan.share_rows;
+  const int64_t bytes = plan.block_sum * (by_left ? plan.block_rows : plan.block_columns) * item;
+  const int64_t run =
+      std::max(leading_run(plan.sums, side), leading_run(by_left ? plan.rows : plan.columns, side));
+  if (plan.group == 1 && step.exceeds(side, machine.caches.l2 * kUncachedL2s) && reuse <= kMostReuseAhead &&
+      bytes >= kLeastBytesAhead && 2 * run * item >= kLineBytes) {
+    plan.lookahead_lines = 2 * bytes / kLineBytes;
+  }
+  const Geometry& geometry = machine.geometry();
+  const int64_t strips = ceil_div(plan.share_rows, geometry.tile_rows);
+  plan.lines_per_turn = plan.right_in_place
+                            ? ceil_div(2 * geometry.tile_vectors * geometry.vector_bytes, strips * kLineBytes)
+                            : 1;
+}
+
+// With a single dimension of columns, following the operand is following the result.
+bool gemm_applies(const Step& step, const Census& census, const Machine&, Variant variant) {
+  return !step.unary && std::min({census.rows, census.columns, census.summed}) > 0 &&
+         (variant.lead == kResult || (variant.swapped ? census.rows : census.columns) > 1);
+}
+
+double price_gemm(const Step& given, const Machine& machine, Variant variant) {
+  Step step = given;
+  if (variant.swapped) step.swap_operands();
+  const Roles roles = order_roles(step, machine, variant.lead);
+  const GemmBlocks b = Blocking(step, machine.with_threads(1), roles).b;
+  const Geometry& geometry = machine.geometry();
+  const Element type = step.element[kLeft];
+  const int64_t lanes = geometry.lanes(type), parts = is_complex(type) ? 2 : 1,
+                vectors = ceil_div(b.n, lanes);
+
+  const auto tile = [&](int64_t rows, int64_t width) {
+    if (rows == 0 || width == 0) return 0.0;
+    const double term =
+        std::max({rows * width * cost::multiply_add(geometry, type), (rows + width) * cost::kLoad, 4.0});
+    return b.k * (b.paired ? 0.5 : parts) * term + b.sum_blocks * (cost::kTile + rows * width);
+  };
+  const auto strip = [&](int64_t rows) {
+    return vectors / geometry.tile_vectors * tile(rows, geometry.tile_vectors) +
+           tile(rows, vectors % geometry.tile_vectors);
+  };
+  double cycles = b.m / geometry.tile_rows * strip(geometry.tile_rows) + strip(b.m % geometry.tile_rows);
+
+  if (!b.right_in_place) {
+    cycles += double(b.row_shares) * b.k * vectors *
+              (pack_cycles(roles.columns, roles.sums, kRight, lanes, b.grouped[kRight]) + parts - 1);
+  }
+  if (b.pack_left) {
+    cycles += double(b.column_shares) * b.m * ceil_div(b.k, lanes) *
+              pack_cycles(roles.sums, roles.rows, kLeft, lanes, b.grouped[kLeft]);
+  }
+  const int64_t run = leading_run(roles.columns, kResult), tile_columns = geometry.tile_vectors * lanes;
+  const bool moves_back = run == b.n && run > lanes;
+  if (run % lanes != 0 && !moves_back) {
+    const double pieces = std::popcount(uint64_t(run % lanes)) + std::min(run, tile_columns) / lanes +
+                          (run < b.n && run > lanes ? 2 : 0);
+    cycles += double(b.sum_blocks) * b.m * (b.n / run) * pieces * cost::kTileStore;
+  }
+  cycles += cost::kGemmShare * b.row_shares * b.column_shares * b.sum_blocks;
+  cycles *= volume(roles.batch);
+
+  // A large tensor whose innermost dimension is an ungrouped batch dimension is fetched once for each index
+  // of it.
+  for (Side side : kSides) {
+    const int64_t line = kLineBytes / bytes_of(step.element[side]), stride = least_stride(roles.batch, side);
+    const bool wasteful = stride < line && (side == kResult || !b.grouped[side]);
+    if (wasteful && step.bytes(side) / volume(roles.batch) * (line / stride) > machine.caches.l1) {
+      cycles += step.bytes(side) * cost::kCachedByte * std::min(line / stride, volume(roles.batch));
+    }
+  }
+  return cycles + cost::kGemmCall + 2 * (b.m + b.n + b.k);
+}
+
+std::unique_ptr<Kernel> plan_gemm(Step& step, const Machine& machine, Variant variant) {
+  auto kernel = std::make_unique<PlannedKernel<GemmPlan>>();
+  if ((kernel->swapped = variant.swapped)) step.swap_operands();
+  const Roles roles = order_roles(step, machine, variant.lead);
+  GemmPlan& plan = kernel->plan;
+  static_cast<GemmBlocks&>(plan) = Blocking(step, machine, roles).b;
+  plan.batch.assign(roles.batch.begin(), roles.batch.end());
+  plan.rows.assign(roles.rows.begin(), roles.rows.end());
+  plan.columns.assign(roles.columns.begin(), roles.columns.end());
+  plan.sums.assign(roles.sums.begin(), roles.sums.end());
+
+  const Element type = step.element[kLeft];
+  const int64_t parts = is_complex(type) ? 2 : 1, real_bytes = bytes_of(accumulator_of(type)) / parts;
+  const int64_t tile_reals = machine.geometry().tile_vectors * machine.geometry().vector_bytes / real_bytes;
+  const int64_t panels = ceil_div(plan.block_columns * parts, tile_reals), line = kLineBytes / real_bytes;
+  // An odd number of lines between rows, panels and matrices spreads them over the cache's sets.
+  const auto odd_lines = [line](int64_t reals) { return (ceil_div(reals, line) | 1) * line; };
+  plan.left_pitch = odd_lines(plan.block_sum * parts);
+  plan.left_block = plan.pack_left ? odd_lines(plan.block_rows * plan.left_pitch) : 0;
+  plan.panel = plan.right_in_place ? 0 : odd_lines(plan.block_sum * parts * tile_reals);
+  plan.right_block = odd_lines(panels * plan.panel);
+  plan.stage_pitch = odd_lines(panels * tile_reals);
+  plan.stage_block = plan.staged ? plan.share_rows * plan.stage_pitch : 0;
+  plan_lookahead(plan, step, machine);
+  kernel->scratch_bytes = round_up(plan.lookahead_lines * sizeof(int64_t), kLineBytes) +
+                          plan.group * (plan.left_block + plan.right_block + plan.stage_block) * real_bytes +
+                          table_bytes(plan.block_rows) + table_bytes(plan.block_columns) +
+                          2 * table_bytes(plan.block_sum) + table_bytes(plan.group);
+  const int64_t run = leading_run(roles.columns, kResult);
+  // Along a wide row the hardware prefetches by itself.
+  plan.prefetch_result =
+      step.exceeds(kResult, machine.caches.l2) && std::min(run, plan.block_columns) * parts <= 4 * tile_reals;
+  kernel->copied_bytes = (plan.right_in_place ? 0 : step.bytes(kRight) * plan.row_shares) +
+                         (plan.pack_left ? step.bytes(kLeft) * plan.column_shares : 0);
+  kernel->name = plan.group > 1 ? "gemm, grouped" : "gemm";
+  kernel->loops = gemm_loops(machine.isa), kernel->blocks = plan.share_count(),
+  kernel->pieces = plan.sum_blocks;
+  return kernel;
+}
+
+}  // namespace
+
+extern const Family kGemm = {gemm_applies, price_gemm, plan_gemm, cost::kGemmCall + cost::kGemmShare};
+
+}  // namespace fasteinsum::cpu

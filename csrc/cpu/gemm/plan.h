@@ -1,0 +1,57 @@
+// Plans for the GEMM kernel, which reaches any strides through tables of offsets.
+//
+//                        columns                A share is share_rows x block_columns of the result.
+//                    +---+---+---+              For each block of the sum it packs the right operand
+//        block_sum   | right, in |              into panels that stay in L2, and sweeps strips of the
+//                    | panels    |              left operand across them. A strip is only broadcast,
+//      +---------+   +---+---+---+              so it is read where it lies, unless it needs
+//      |  strip  |   |tile|  ->  |              converting or would not stay in L1.
+//      +---------+   +-----------+
+//      |  left   |   |  result   |  rows
+//
+// A product with few rows would spend longer packing the right operand than multiplying it, so it reads
+// contiguous columns where they lie too.
+//
+// Complex products use the real tile: a left element is two terms, against b and i*b on the right.
+#pragma once
+
+#include <vector>
+
+#include "cpu/kernel.h"
+
+namespace fasteinsum::cpu {
+
+constexpr bool may_read_in_place(Element type) { return type == Element::F32 || type == Element::F64; }
+
+struct GemmBlocks {
+  int64_t m, n, k;
+  int64_t block_rows, block_columns, block_sum, share_rows;
+  // Where a batch dimension is an operand's innermost, a cache line holds several matrices, and
+  // this many are packed together.
+  int64_t group;
+  std::array<bool, 2> grouped;
+  bool pack_left, prefetch_left, right_in_place;
+  bool paired;  // bfloat16 terms are multiplied two at a time
+  bool staged;  // partial sums wait in scratch, because the result's type cannot hold them
+  int64_t group_count, row_shares, column_shares, sum_blocks;
+
+  int64_t share_count() const { return group_count * row_shares * column_shares; }
+};
+
+struct GemmPlan : GemmBlocks {
+  std::vector<Dim> batch, rows, columns, sums;
+  // Sizes in scratch, counted in real numbers.
+  int64_t left_pitch, left_block, panel, right_block, stage_pitch, stage_block;
+  bool prefetch_result;
+  Side lookahead;           // the operand whose next block the tiles fetch,
+  int64_t lookahead_lines;  // at most how much of it,
+  int64_t lines_per_turn;   // and how much for every two terms
+};
+
+// The loops, for one instruction set.
+void (*gemm_loops(Isa isa))(const GemmPlan&, const Job&);
+
+// An upper bound on the offset tables for `count` indices.
+constexpr int64_t table_bytes(int64_t count) { return round_up((count + 64) * 32, kLineBytes); }
+
+}  // namespace fasteinsum::cpu

@@ -1,0 +1,117 @@
+// The GEMM register tile.
+
+constexpr int kAheadRows = 8;
+
+// How a tile finds the right operand.
+enum class Panel { Packed, Paired, InPlace };
+
+// Cache lines that a tile fetches for later.
+template <class Real>
+struct Prefetch {
+  const Real* base;
+  const int64_t* offsets;  // in elements
+  int64_t count;
+  bool is_strip;  // the offsets are of kAheadRows rows, which take turns and move along with the terms
+};
+
+template <class Real>
+struct Tile {
+  const Real* left;
+  const int64_t* left_rows;   // offsets in elements
+  const int64_t* left_terms;  // offsets in reals
+  int64_t terms;
+  const Real* panel;
+  int64_t panel_pitch;     // of a panel in place
+  int64_t lines_per_turn;  // that such a tile fetches for every two terms; any other fetches one
+  Real* to;
+  const int64_t* to_rows;  // offsets in elements
+  int64_t to_columns[kGeometry.tile_vectors];
+  bool adds;
+  Prefetch<Real> ahead;
+};
+
+template <class Ring, class Real, int Parts, Panel Kind, int Rows, int Vectors>
+void multiply_tile(const Tile<Real>& tile) {
+  using V = Vector<Real>;
+  V sum[Rows][Vectors];
+  const Real* left[Rows];
+  FE_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    left[row] = tile.left + tile.left_rows[row] * Parts;
+    FE_UNROLL
+    for (int v = 0; v < Vectors; ++v) sum[row][v] = V{};
+    __builtin_prefetch(
+        tile.to + (tile.to_rows[row] + tile.to_columns[Vectors - 1]) * Parts + kWidth<Real> - 1, 1);
+  }
+  const Real* panel = tile.panel;
+  const int64_t pitch = Kind == Panel::InPlace ? tile.panel_pitch : kGeometry.tile_vectors * kWidth<Real>;
+  const int64_t *term = tile.left_terms, *end = term + tile.terms;
+  const auto add_term = [&](int64_t at) __attribute__((always_inline)) {
+    V right[Vectors];
+    FE_UNROLL
+    for (int v = 0; v < Vectors; ++v) right[v] = read<V>(panel + v * kWidth<Real>);
+    panel += pitch;
+    FE_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const V factor = repeat<V>(left[row][at]);
+      FE_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        if constexpr (Kind == Panel::Paired)
+          sum[row][v] = add_pair_products(sum[row][v], factor, right[v]);
+        else
+          sum[row][v] = Ring::multiply_add(factor, right[v], sum[row][v]);
+      }
+    }
+  };
+  if constexpr (Kind == Panel::InPlace) {
+    for (int64_t line = 0; line < tile.ahead.count; term += 2) {
+      for (const int64_t last = std::min(line + tile.lines_per_turn, tile.ahead.count); line < last; ++line)
+        prefetch_to_l2(tile.ahead.base + tile.ahead.offsets[line]);
+      add_term(term[0]), add_term(term[1]);
+    }
+  } else {
+    const int64_t turn_mask = tile.ahead.is_strip ? kAheadRows - 1 : -1,
+                  term_mask = -int64_t(tile.ahead.is_strip);
+    for (int64_t turn = 0; turn < tile.ahead.count; term += 2, ++turn) {
+      __builtin_prefetch(tile.ahead.base + tile.ahead.offsets[turn & turn_mask] * Parts +
+                         (term[0] & term_mask));
+      add_term(term[0]), add_term(term[1]);
+    }
+  }
+  for (; term + 3 < end; term += 4)
+    add_term(term[0]), add_term(term[1]), add_term(term[2]), add_term(term[3]);
+  for (; term != end; ++term) add_term(*term);
+
+  Real* columns[Vectors];
+  FE_UNROLL
+  for (int v = 0; v < Vectors; ++v) columns[v] = tile.to + tile.to_columns[v] * Parts;
+  const int64_t* to_rows = tile.to_rows;
+  if (tile.adds) {
+    FE_UNROLL
+    for (int n = 0; n < Rows * Vectors; ++n) {
+      V& total = sum[n / Vectors][n % Vectors];
+      total = Ring::add(total, read<V>(columns[n % Vectors] + to_rows[n / Vectors] * Parts));
+    }
+  }
+  FE_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    const int64_t offset = to_rows[row] * Parts;
+    FE_UNROLL
+    for (int v = 0; v < Vectors; ++v) write(columns[v] + offset, sum[row][v]);
+  }
+}
+
+// A tile of every shape up to the full one, for the edges.
+template <class Ring, class Real, int Parts, Panel Kind,
+          class Shapes = std::make_integer_sequence<int, kGeometry.tile_rows * kGeometry.tile_vectors>>
+struct Tiles;
+template <class Ring, class Real, int Parts, Panel Kind, int... Shape>
+struct Tiles<Ring, Real, Parts, Kind, std::integer_sequence<int, Shape...>> {
+  static constexpr int kVectors = kGeometry.tile_vectors;
+  static constexpr void (*kByShape[])(const Tile<Real>&) = {
+      &multiply_tile<Ring, Real, Parts, Kind, Shape / kVectors + 1, Shape % kVectors + 1>...};
+
+  static FE_INLINE void multiply(const Tile<Real>& tile, int64_t rows, int64_t vectors) {
+    kByShape[(rows - 1) * kVectors + vectors - 1](tile);
+  }
+};

@@ -1,0 +1,97 @@
+// Stores a tile that could not go straight from its registers to the result.
+
+template <Element Type>
+class TileStore {
+  using E = Elements<Type>;
+  using Real = typename E::Real;
+  using Ring = typename E::Ring;
+  using V = typename E::V;
+  static constexpr int kParts = E::kParts, kLanes = E::kLanes;
+
+ public:
+  struct Finished {
+    const Real* values;
+    int64_t pitch;  // of its rows, in reals
+    int64_t origin;
+    const int64_t* rows;
+    int64_t height;
+    int64_t run;  // of rows that are contiguous in the result, from the first to the end of the block at most
+    bool adds;    // to what earlier blocks of the sum left in the result
+  };
+
+  explicit TileStore(const Job& job)
+      : store_(job), wide_(reinterpret_cast<Real*>(store_.template direct<accumulator_of(Type)>())) {}
+
+  // The result, if it holds sums as the tiles do.
+  Real* wide() const { return wide_; }
+
+  FE_INLINE void put(const Finished& tile, const Line& columns) const {
+    if (!wide_) return convert(tile, columns);
+    if (tile.run >= round_up(tile.height, kLanes)) return put_transposed(tile, columns);
+    for (int64_t column = 0; column < columns.count;) {
+      const int64_t run = std::min<int64_t>(columns.runs[column], columns.count - column);
+      column += put_piece<kLanes>(tile, column, columns.offsets[column], run);
+    }
+  }
+
+ private:
+  // Lanes past the tile's last row add nothing to rows that are still to come.
+  void put_transposed(const Finished tile, const Line columns) const {
+    for (int64_t row = 0; row < tile.height; row += kLanes) {
+      Real* result = wide_ + (tile.origin + tile.rows[row]) * kParts;
+      for (int64_t column = 0; column < columns.count; column += kLanes) {
+        V square[kLanes];
+        FE_UNROLL
+        for (int i = 0; i < kLanes; ++i) {
+          const bool exists = i < kGeometry.tile_rows && row + i < tile.height;
+          square[i] = exists ? read<V>(tile.values + (row + i) * tile.pitch + column * kParts) : V{};
+        }
+        transpose<kParts>(square);
+        FE_UNROLL
+        for (int i = 0; i < kLanes; ++i) {
+          if (column + i >= columns.count) break;
+          Real* to = result + columns.offsets[column + i] * kParts;
+          write(to, tile.adds ? Ring::add(read<V>(to), square[i]) : square[i]);
+        }
+      }
+    }
+  }
+
+  // Stores the widest power of two of columns that the run allows, and returns it.
+  template <int Count>
+  FE_INLINE int put_piece(const Finished& tile, int64_t column, int64_t offset, int64_t run) const {
+    if constexpr (Count > 1) {
+      if (run < Count) return put_piece<Count / 2>(tile, column, offset, run);
+    }
+    using Piece = Vector<Real, Count * kParts>;
+    Real* result = wide_ + (tile.origin + offset) * kParts;
+    const Real* from = tile.values + column * kParts;
+    if (tile.adds) {
+      for (int64_t row = 0; row < tile.height; ++row) {
+        Real* to = result + tile.rows[row] * kParts;
+        write(to, Ring::add(read<Piece>(to), read<Piece>(from + row * tile.pitch)));
+      }
+    } else {
+      for (int64_t row = 0; row < tile.height; ++row)
+        write(result + tile.rows[row] * kParts, read<Piece>(from + row * tile.pitch));
+    }
+    return Count;
+  }
+
+  void convert(const Finished tile, const Line columns) const {
+    for (int64_t column = 0; column < columns.count; column += kLanes) {
+      const Real* values = tile.values + column * kParts;
+      if (columns.runs[column] >= kLanes) {
+        store_.vectors(values, tile.pitch, tile.height, {tile.origin + columns.offsets[column], tile.rows});
+        continue;
+      }
+      for (int64_t row = 0; row < tile.height; ++row) {
+        store_.elements(values + row * tile.pitch, std::min<int64_t>(kLanes, columns.count - column),
+                        {tile.origin + tile.rows[row], columns.offsets + column});
+      }
+    }
+  }
+
+  const Store<Type> store_;
+  Real* const wide_;
+};

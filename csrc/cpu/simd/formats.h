@@ -1,0 +1,193 @@
+// How each element type is stored, and how it widens to the numbers that the kernels compute with.
+
+template <class StoredAs, class ComputedAs, int PartCount = 1>
+struct PlainFormat {
+  using Stored = StoredAs;
+  using Real = ComputedAs;
+  static constexpr int kParts = PartCount;
+
+  static FE_INLINE Real widen(Stored x) { return x; }
+  static FE_INLINE Stored narrow(Real x) { return static_cast<Stored>(x); }
+  static FE_INLINE Vector<Real> load(const Stored* from) {
+    return __builtin_convertvector(read<Vector<Stored, kWidth<Real>>>(from), Vector<Real>);
+  }
+  static FE_INLINE void store(Stored* to, Vector<Real> v) {
+    write(to, __builtin_convertvector(v, Vector<Stored, kWidth<Real>>));
+  }
+};
+
+using Words = Vector<uint32_t>;
+using HalfWords = Vector<uint16_t, kWidth<float>>;
+
+FE_INLINE Words load_half_words(const uint16_t* from) {
+#if FE_X86_BITS == 512
+  return bits<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, read<__m256i>(from)));
+#elif FE_X86_BITS == 256
+  return bits<Words>(_mm256_cvtepu16_epi32(read<__m128i>(from)));
+#else
+  return __builtin_convertvector(read<HalfWords>(from), Words);
+#endif
+}
+
+template <Element Type>
+struct Format;
+template <>
+struct Format<Element::U8> : PlainFormat<uint8_t, int32_t> {};
+template <>
+struct Format<Element::I8> : PlainFormat<int8_t, int32_t> {};
+template <>
+struct Format<Element::I16> : PlainFormat<int16_t, int32_t> {};
+template <>
+struct Format<Element::I32> : PlainFormat<int32_t, int32_t> {};
+template <>
+struct Format<Element::I64> : PlainFormat<int64_t, int64_t> {};
+template <>
+struct Format<Element::F32> : PlainFormat<float, float> {};
+template <>
+struct Format<Element::F64> : PlainFormat<double, double> {};
+template <>
+struct Format<Element::C64> : PlainFormat<float, float, 2> {};
+template <>
+struct Format<Element::C128> : PlainFormat<double, double, 2> {};
+
+template <>
+struct Format<Element::Bool> : PlainFormat<uint8_t, int32_t> {
+  static FE_INLINE Stored narrow(Real x) { return x != 0; }
+  static FE_INLINE void store(Stored* to, Vector<Real> v) { PlainFormat::store(to, (v != 0) & 1); }
+};
+
+template <>
+struct Format<Element::BF16> : PlainFormat<uint16_t, float> {
+  template <class Integer, class Float>
+  static FE_INLINE Integer round_to_even(Float x) {
+    const Integer word = bits<Integer>(x);
+    return x == x ? (word + 0x7fff + ((word >> 16) & 1)) >> 16 : repeat<Integer>(0x7fc0u);
+  }
+  static FE_INLINE Real widen(Stored x) { return bits<float>(uint32_t{x} << 16); }
+  static FE_INLINE Stored narrow(Real x) { return round_to_even<uint32_t>(x); }
+  static FE_INLINE Vector<Real> load(const Stored* from) {
+    return bits<Vector<Real>>(load_half_words(from) << 16);
+  }
+  static FE_INLINE void store(Stored* to, Vector<Real> v) {
+    write(to, __builtin_convertvector(round_to_even<Words>(v), HalfWords));
+  }
+};
+
+template <>
+struct Format<Element::F16> : PlainFormat<uint16_t, float> {
+#if FE_X86_BITS
+  static FE_INLINE Real widen(Stored x) { return _cvtsh_ss(x); }
+  static FE_INLINE Stored narrow(Real x) { return _mm_extract_epi16(_mm_cvtps_ph(_mm_set_ss(x), 0), 0); }
+#endif
+#if FE_X86_BITS == 512
+  static FE_INLINE Vector<Real> load(const Stored* from) {
+    return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
+  }
+  static FE_INLINE void store(Stored* to, Vector<Real> v) { write(to, _mm512_maskz_cvtps_ph(0xffff, v, 0)); }
+#elif FE_X86_BITS == 256
+  static FE_INLINE Vector<Real> load(const Stored* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+  static FE_INLINE void store(Stored* to, Vector<Real> v) { write(to, _mm256_cvtps_ph(v, 0)); }
+#else
+  template <class Float, class Integer>
+  static FE_INLINE Float decode(Integer half) {
+    const Integer magnitude = (half & 0x7fff) << 13, rebiased = magnitude + (112u << 23);
+    // A subnormal is read as a normal number with the least exponent, less its implicit one.
+    const Integer subnormal = bits<Integer>(bits<Float>(rebiased + (1u << 23)) - 0x1p-14f);
+    const Integer word = magnitude >= 31u << 23 ? rebiased + (112u << 23)
+                         : magnitude < 1u << 23 ? subnormal
+                                                : rebiased;
+    return bits<Float>(word | (half & 0x8000) << 16);
+  }
+  template <class Integer, class Float>
+  static FE_INLINE Integer encode(Float x) {
+    const Integer word = bits<Integer>(x), magnitude = word & 0x7fffffff;
+    // Adding a half leaves a subnormal's ten bits, rounded, at the bottom of the word.
+    const Integer subnormal = bits<Integer>(bits<Float>(magnitude) + 0.5f) - (126u << 23);
+    const Integer normal = (magnitude - (112u << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+    const Integer special = magnitude > 255u << 23 ? repeat<Integer>(0x7e00u) : repeat<Integer>(0x7c00u);
+    const Integer half = magnitude >= 143u << 23 ? special : magnitude < 113u << 23 ? subnormal : normal;
+    return half | ((word >> 16) & 0x8000);
+  }
+  static FE_INLINE Real widen(Stored x) { return decode<float>(uint32_t{x}); }
+  static FE_INLINE Stored narrow(Real x) { return encode<uint32_t>(x); }
+  static FE_INLINE Vector<Real> load(const Stored* from) {
+    return decode<Vector<Real>>(load_half_words(from));
+  }
+  static FE_INLINE void store(Stored* to, Vector<Real> v) {
+    write(to, __builtin_convertvector(encode<Words>(v), HalfWords));
+  }
+#endif
+};
+
+// Reads and writes that count in elements, whatever the type.
+template <Element Type>
+struct Elements : Format<Type> {
+  using Base = Format<Type>;
+  using Base::kParts;
+  using Ring = std::conditional_t<Type == Element::Bool, Logic, Arithmetic>;
+  using Real = typename Base::Real;
+  using Stored = typename Base::Stored;
+  using V = Vector<Real>;
+  using One = Vector<Real, kParts>;
+  static constexpr int kLanes = kWidth<Real> / kParts;
+
+  struct Item {
+    Stored part[kParts];
+  };
+
+  static FE_INLINE V load(const Item* from) { return Base::load(reinterpret_cast<const Stored*>(from)); }
+  static FE_INLINE void store(Item* to, V v) { Base::store(reinterpret_cast<Stored*>(to), v); }
+
+  static FE_INLINE One load_one(const Item* from) {
+    if constexpr (kParts == 2)
+      return read<One>(from);
+    else
+      return Base::widen(from->part[0]);
+  }
+
+  static FE_INLINE V broadcast(const Item* from) {
+    if constexpr (kParts == 1)
+      return repeat<V>(load_one(from));
+    else if constexpr (Type == Element::C64)
+      return bits<V>(repeat<Vector<double>>(read<double>(from)));
+    else
+      return shuffle<Blocks<1, 0>>(repeat<V>(from->part[0]), repeat<V>(from->part[1]));
+  }
+
+  static FE_INLINE V gather(const Item* from, const int64_t* offsets) {
+    if constexpr (Type == Element::C64) {
+      return bits<V>(gather_as<double>(from, offsets, std::make_integer_sequence<int, kLanes>{}));
+    } else {
+      const auto stored = gather_as<Stored>(from, offsets, std::make_integer_sequence<int, kWidth<Real>>{});
+      return Base::load(reinterpret_cast<const Stored*>(&stored));
+    }
+  }
+
+ private:
+  template <class Piece, int... Lane>
+  static FE_INLINE Vector<Piece, sizeof...(Lane)> gather_as(const Item* from, const int64_t* offsets,
+                                                            std::integer_sequence<int, Lane...>) {
+    constexpr int kPieces = sizeof(Item) / sizeof(Piece);
+    return Vector<Piece, sizeof...(Lane)>{
+        read<Piece>(from[offsets[Lane / kPieces]].part + Lane % kPieces)...};
+  }
+};
+
+// Calls Visitor<type>::run(arguments...).
+template <template <Element> class Visitor, class... Arguments>
+FE_INLINE auto with_element(Element type, const Arguments&... arguments) {
+  switch (type) {
+    case Element::Bool: return Visitor<Element::Bool>::run(arguments...);
+    case Element::U8: return Visitor<Element::U8>::run(arguments...);
+    case Element::I8: return Visitor<Element::I8>::run(arguments...);
+    case Element::I16: return Visitor<Element::I16>::run(arguments...);
+    case Element::I32: return Visitor<Element::I32>::run(arguments...);
+    case Element::I64: return Visitor<Element::I64>::run(arguments...);
+    case Element::F16: return Visitor<Element::F16>::run(arguments...);
+    case Element::BF16: return Visitor<Element::BF16>::run(arguments...);
+    case Element::F32: return Visitor<Element::F32>::run(arguments...);
+    case Element::F64: return Visitor<Element::F64>::run(arguments...);
+    case Element::C64: return Visitor<Element::C64>::run(arguments...);
+    default: return Visitor<Element::C128>::run(arguments...);
+  }
+}

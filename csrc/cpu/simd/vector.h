@@ -1,0 +1,142 @@
+// Vectors of the instruction set's width, and the shuffles on them.
+
+template <class T, int Count>
+struct VectorType {
+  typedef T Type __attribute__((vector_size(Count * sizeof(T))));
+};
+template <class T>
+struct VectorType<T, 1> {
+  using Type = T;
+};
+
+template <class T>
+constexpr int kWidth = kGeometry.vector_bytes / sizeof(T);
+template <class T, int Count = kWidth<T>>
+using Vector = typename VectorType<T, Count>::Type;
+
+template <class V>
+using LaneOf = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
+template <class V>
+constexpr int kCount = sizeof(V) / sizeof(LaneOf<V>);
+
+template <class V>
+FE_INLINE V read(const void* from) {
+  V value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+FE_INLINE void write(void* to, V value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+// For lines that are needed a whole block later. On Zen 4, fetching those into L1 halves the bandwidth.
+FE_INLINE void prefetch_to_l2(const void* line) { __builtin_prefetch(line, 0, 2); }
+
+template <class To, class From>
+FE_INLINE To bits(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <class V, class T, int... Lane>
+FE_INLINE V repeat(T value, std::integer_sequence<int, Lane...>) {
+  return V{((void)Lane, value)...};
+}
+
+template <class V, class T>
+FE_INLINE V repeat(T value) {
+  return repeat<V>(value, std::make_integer_sequence<int, sizeof(V) / sizeof(T)>{});
+}
+
+template <class Pick, class V, int... Lane>
+FE_INLINE V shuffle(V a, V b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pick::from(Lane, kCount<V>)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Pick::from(Lane, kCount<V>)...});
+#endif
+}
+
+// Lane i of the result is lane Pick::from(i, count) of a followed by b.
+template <class Pick, class V>
+FE_INLINE V shuffle(V a, V b) {
+  return shuffle<Pick>(a, b, std::make_integer_sequence<int, kCount<V>>{});
+}
+
+// With blocks of Block lanes: a0 b0 a2 b2 ... or a1 b1 a3 b3 ...
+template <int Block, int Odd>
+struct Blocks {
+  static constexpr int from(int lane, int count) {
+    return (lane & Block ? count + lane - Block : lane) + Odd * Block;
+  }
+};
+
+struct SwappedPairs {
+  static constexpr int from(int lane, int) { return lane ^ 1; }
+};
+
+// Transposes a square of elements, each Parts lanes wide.
+template <int Parts, class V, int Block = kCount<V> / 2>
+FE_INLINE void transpose(V* rows) {
+  if constexpr (Block >= Parts) {
+    FE_UNROLL
+    for (int i = 0; i < kCount<V> / Parts; ++i) {
+      if (i & (Block / Parts)) continue;
+      const V a = rows[i], b = rows[i + Block / Parts];
+      rows[i] = shuffle<Blocks<Block, 0>>(a, b);
+      rows[i + Block / Parts] = shuffle<Blocks<Block, 1>>(a, b);
+    }
+    transpose<Parts, V, Block / 2>(rows);
+  }
+}
+
+template <class Ring, int Parts, int Count, class V, int Block = kCount<V> / 2>
+FE_INLINE void fold(V* v) {
+  if constexpr (Block >= Parts) {
+    constexpr int kHalf = Count / 2, kLeft = kHalf > 0 ? kHalf : 1;
+    FE_UNROLL
+    for (int i = 0; i < kLeft; ++i) {
+      v[i] = Ring::add(shuffle<Blocks<Block, 0>>(v[i], v[i + kHalf]),
+                       shuffle<Blocks<Block, 1>>(v[i], v[i + kHalf]));
+    }
+    fold<Ring, Parts, kLeft, V, Block / 2>(v);
+  }
+}
+
+// Adds up the elements of each of Count vectors, sharing the shuffles between them.
+template <class Ring, int Parts, int Count, class V>
+FE_INLINE void add_across(V* v, LaneOf<V>* totals) {
+  fold<Ring, Parts, Count>(v);
+  constexpr int kElements = kCount<V> / Parts, kLeft = Count > kElements ? Count / kElements : 1;
+  FE_UNROLL
+  for (int i = 0; i < Count * Parts; ++i) {
+    totals[i] = v[i / Parts % kLeft][i / Parts / kLeft * (kElements * kLeft / Count) * Parts + i % Parts];
+  }
+}
+
+// Complex numbers lie in a vector as (real, imaginary) pairs.
+template <class V>
+FE_INLINE V conjugate(V z) {
+  return shuffle<Blocks<1, 0>>(z, shuffle<Blocks<1, 1>>(-z, -z));
+}
+
+template <class V>
+FE_INLINE V times_i(V z) {
+  const V flipped = conjugate(z);
+  return shuffle<SwappedPairs>(flipped, flipped);
+}
+
+template <class V>
+FE_INLINE V permute_words(V v, [[maybe_unused]] const int32_t* words) {
+#if FE_X86_BITS == 512
+  return bits<V>(_mm512_maskz_permutexvar_epi32(0xffff, read<__m512i>(words), bits<__m512i>(v)));
+#elif FE_X86_BITS == 256
+  return bits<V>(_mm256_permutevar8x32_ps(bits<__m256>(v), read<__m256i>(words)));
+#else
+  const auto from = bits<Vector<int32_t>>(v);
+  Vector<int32_t> to = {};
+  for (int i = 0; i < kWidth<int32_t>; ++i) to[i] = from[words[i] % kWidth<int32_t>];
+  return bits<V>(to);
+#endif
+}

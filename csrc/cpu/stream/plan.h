@@ -1,0 +1,74 @@
+// Plans for the streaming kernels, which read both operands where they lie and pack nothing.
+//
+//   for each block of the result                  `blocks`
+//     for each piece of the sum                   `pieces`
+//       for each entry of the block               `entries`: an element, or for Lanes a vector
+//         for each term of the piece              `terms`: an element, or for Dot a contiguous run
+//
+// A last block or vector that would stick out moves back and recomputes part of its neighbour,
+// with the same bits. So nothing needs a mask, and nothing is read past an operand's end.
+#pragma once
+
+#include <vector>
+
+#include "cpu/kernel.h"
+
+namespace fasteinsum::cpu {
+
+enum class Form : uint8_t {
+  Scalar,  // any strides, one element at a time
+  Dot,     // vectors along the sum
+  Lanes,   // vectors along kept dimensions
+};
+
+// How the lanes of one vector lie in a tensor.
+enum class Access : uint8_t {
+  Contiguous,
+  Window,  // within one vector's width: a load and a permutation
+  Scattered,
+  Broadcast,
+  Absent,
+};
+
+// Lanes: how much of the result one entry locates.
+enum class Reach : uint8_t {
+  Vector,
+  Abreast,  // the first of each kEntriesAtOnce locates them all, since they are adjacent
+  Row,      // `run` elements, in a step without a sum
+};
+
+constexpr int kEntriesAtOnce = 4;  // independent sums, which hide the latency of an FMA
+constexpr int kMaxEntries = 256;
+
+struct Loop {
+  int64_t size, extent, count;
+  Offsets stride;
+};
+
+struct StreamPlan {
+  Form form;
+  std::array<Access, 3> access;
+  std::vector<Loop> blocks, pieces;
+  int64_t block_count, piece_count;
+
+  struct Entry {
+    Offsets offset;
+    int64_t pattern;  // where its lanes' offsets start in `lane_offsets`
+  };
+  std::vector<Entry> entries;
+  Reach reach;
+  std::array<std::vector<int64_t>, 3> lane_offsets;
+  std::array<std::vector<int32_t>, 2> window_words;  // the same offsets in 32-bit words
+  std::array<int64_t, 2> last_window;                // from past here, a window would leave the operand
+
+  std::array<bool, 2> prefetched;  // a piece fetches the same addresses of the next one
+
+  std::vector<std::array<int64_t, 2>> terms;
+  int64_t terms_per_index;  // of pieces[0], whose last piece may be short
+  int64_t run;              // the length of a row, or of a Dot's term; 0 if pieces[0] cuts that itself
+};
+
+// The loops, for one instruction set.
+void (*stream_loops(Isa isa))(const StreamPlan&, const Job&);
+
+}  // namespace fasteinsum::cpu

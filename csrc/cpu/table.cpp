@@ -1,0 +1,53 @@
+#include "cpu/table.h"
+
+#include <cmath>
+
+#include "cpu/costs.h"
+
+namespace fasteinsum::cpu {
+
+extern const Family kScalar, kDot, kLanes, kGemm;
+
+namespace {
+
+constexpr int64_t kTiny = 96, kSmall = 4096;
+
+constexpr KernelRow kRows[] = {
+    {"scalar", &kScalar, {}, 0},  // applies to every step
+    {"dot", &kDot, {}, kTiny},
+    {"lanes", &kLanes, {kResult}, kTiny},
+    {"lanes by left", &kLanes, {kLeft}, kSmall},
+    {"lanes by right", &kLanes, {kRight}, kSmall},
+    {"gemm", &kGemm, {kResult}, kTiny},
+    {"gemm swapped", &kGemm, {kResult, true}, kTiny},
+    {"gemm by operand", &kGemm, {kRight}, kSmall},
+    {"gemm swapped by operand", &kGemm, {kRight, true}, kSmall},
+};
+
+double traffic(const Step& step) {
+  return cost::kCachedByte * (step.bytes(kLeft) + step.bytes(kRight) + step.bytes(kResult));
+}
+
+}  // namespace
+
+const std::span<const KernelRow> kKernels = kRows;
+
+Choice choose(const Step& step, const Machine& machine) {
+  const Census census(step);
+  Choice best = {nullptr, INFINITY};
+  for (const KernelRow& row : kRows) {
+    if (census.products <= row.least_products || best.cycles < row.family->least_cycles) continue;
+    if (!row.family->applies(step, census, machine, row.variant)) continue;
+    if (const double cycles = row.family->price(step, machine, row.variant); cycles < best.cycles)
+      best = {&row, cycles};
+  }
+  return {best.row, best.cycles + traffic(step)};
+}
+
+Choice force(const KernelRow& row, const Step& step, const Machine& machine) {
+  if (!row.family->applies(step, Census(step), machine, row.variant))
+    throw std::invalid_argument(std::string("the kernel '") + row.name + "' does not apply to a step");
+  return {&row, row.family->price(step, machine, row.variant) + traffic(step)};
+}
+
+}  // namespace fasteinsum::cpu

@@ -1,0 +1,86 @@
+#include "cpu/task.h"
+
+#include "cpu/scratch.h"
+
+namespace fasteinsum::cpu {
+namespace {
+
+// Long steps are cut finer than the threads, so that a disturbed core does not hold up the rest.
+constexpr double kGrainCycles = 2e6;
+constexpr int64_t kGrainsPerWorker = 16;
+constexpr int64_t kSplitSumBytes = 1 << 20;
+constexpr double kMostImbalance = 1.2;
+
+alignas(16) constexpr char kZero[16] = {};  // in every element type
+
+}  // namespace
+
+KernelTask::KernelTask(Step step, const Machine& machine, const Choice& choice)
+    : pool_(machine.pool), is_empty_sum_(step.repeats.never()), outputs_(footprint(step.dims, kResult)) {
+  cycles = choice.cycles;
+  if (is_empty_sum_) step.repeats = {};
+  is_copy_ = step.unary && outputs_ == volume(step.dims);
+  workers_ = std::clamp<double>(cycles / machine.cycles_per_thread, 1, machine.threads);
+  kernel_ = choice.row->family->plan(step, machine.with_threads(workers_), choice.row->variant);
+  types_ = step;
+  const bool splits = should_split_sum(step);
+  workers_ = std::min<int64_t>(workers_, splits ? kernel_->pieces : kernel_->blocks);
+  if (splits) split_sum(machine.with_threads(1));
+  grains_ = workers_ * std::clamp<int64_t>(cycles / workers_ / kGrainCycles, 1, kGrainsPerWorker);
+}
+
+bool KernelTask::should_split_sum(const Step& step) const {
+  const int64_t blocks = kernel_->blocks, wide_bytes = bytes_of(accumulator_of(step.element[kLeft]));
+  return round_up(blocks, workers_) > kMostImbalance * blocks && span_of(step.dims, kResult) == outputs_ &&
+         outputs_ * wide_bytes <= kSplitSumBytes &&
+         kernel_->pieces >= 2 * std::min<int64_t>(workers_, 2 * blocks);
+}
+
+void KernelTask::split_sum(const Machine& machine) {
+  const Element wide = accumulator_of(types_.element[kLeft]);
+  Step total;
+  static_cast<StepTypes&>(total) = {
+      {wide, wide, types_.element[kResult]}, {false, false}, true, types_.repeats};
+  if (outputs_ > 1) total.dims.push_back({outputs_, {1, 0, 1}});
+  total.dims.push_back({workers_, {outputs_, 0, 0}});
+  combine_ = std::make_unique<KernelTask>(total, machine, choose(total, machine));
+  types_.element[kResult] = wide, types_.repeats = {};
+}
+
+void KernelTask::run(const Buffer* operands, const Buffer& result, const Context& context) const {
+  const void* left = is_empty_sum_ ? kZero : operands[kernel_->swapped].data;
+  const void* right = types_.unary ? left : operands[!kernel_->swapped].data;
+  const Job job = {types_, left, right, result.data, {0, kernel_->blocks}, {0, kernel_->pieces}, nullptr};
+  if (!combine_) {
+    return share(pool_, kernel_->blocks, workers_, grains_, [&](int64_t, int64_t begin, int64_t end) {
+      Job part = job;
+      part.blocks = {begin, end};
+      run_share(part);
+    });
+  }
+  const int64_t bytes = outputs_ * bytes_of(types_.element[kResult]);
+  const Scratch memory(Scratch::PartialSums, workers_ * bytes);
+  const Buffer partials = {memory.data()};
+  share(pool_, kernel_->pieces, workers_, workers_, [&](int64_t worker, int64_t begin, int64_t end) {
+    Job part = job;
+    part.pieces = {begin, end}, part.result = partials.data + worker * bytes;
+    run_share(part);
+  });
+  combine_->run(&partials, result, context);
+}
+
+void KernelTask::run_share(Job job) const {
+  const Scratch packing(Scratch::Packing, kernel_->scratch_bytes);
+  job.scratch = packing.data();
+  kernel_->run(job);
+}
+
+StepReport KernelTask::report() const {
+  const int64_t result_bytes = outputs_ * bytes_of(types_.element[kResult]);
+  StepReport report = {kernel_->name, is_copy_ ? result_bytes : kernel_->copied_bytes,
+                       workers_ * kernel_->scratch_bytes};
+  if (combine_) report.kernel += ", split sum", report.scratch_bytes += workers_ * result_bytes;
+  return report;
+}
+
+}  // namespace fasteinsum::cpu

@@ -1,0 +1,28 @@
+// Which device runs the steps of tensors on some hardware.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <optional>
+
+#include "core/device.h"
+#include "cpu/table.h"
+#include "device/aten/traits.h"
+
+namespace fasteinsum {
+
+// What FASTEINSUM_ENGINE, tests and benchmarks can change.
+struct Switches {
+  bool aten_on_cpu = false;
+  const cpu::KernelRow* forced = nullptr;
+  std::optional<c10::DeviceType> lower_as;  // run another device's lowering, guards and all, on the CPU
+  bool matrix_unit = false;                 // as if ATen were the faster for every matrix product
+};
+
+Switches& switches();
+
+bool runs_natively(c10::DeviceType hardware);
+aten::DeviceTraits lowering_for(c10::DeviceType hardware);
+std::unique_ptr<const Device> device_for(c10::Device hardware);
+
+}  // namespace fasteinsum

@@ -1,0 +1,106 @@
+#include "python/interpreter.h"
+
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+
+#include <chrono>
+
+#include "device/tensors.h"
+
+namespace fasteinsum {
+namespace {
+
+py::object optimize_from(const Order& order) {
+  if (order.kind == Order::LeftToRight) return py::bool_(false);
+  if (order.kind == Order::Strategy) return py::str(order.strategy);
+  py::list steps;
+  for (const int64_t* word = order.steps.begin(); word != order.steps.end(); word += 1 + *word)
+    steps.append(py::tuple(py::cast(Sizes(word + 1, word + 1 + *word))));
+  return py::tuple(steps);
+}
+
+struct Python final : Interpreter {
+  Advice consult(std::string_view equation, std::span<const Operand> operands, const Order& order,
+                 bool native) override {
+    const py::gil_scoped_acquire held;
+    py::tuple shapes(operands.size()), dtypes(operands.size());
+    for (size_t i = 0; i < operands.size(); ++i) {
+      shapes[i] = py::tuple(py::cast(Sizes(operands[i].sizes.begin(), operands[i].sizes.end())));
+      dtypes[i] = scalar_type_of(operands[i].type);
+    }
+    auto [terms, rank, labels, paths, contiguous, dtype] =
+        advise(equation, shapes, dtypes, optimize_from(order), native)
+            .cast<std::tuple<std::vector<Labels>, int, int, std::vector<Path>, bool, at::ScalarType>>();
+    return {{std::move(terms), rank, labels}, std::move(paths), contiguous, *element_of(dtype)};
+  }
+
+  void add_settings(Key& key) override {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    static PyObject* const kNames[] = {PyUnicode_InternFromString("enabled"),
+                                       PyUnicode_InternFromString("strategy")};
+    for (PyObject* scope : items_of(flag_scopes.ptr())) {
+      for (PyObject* name : kNames) {
+        PyObject* const value = PyDict_GetItem(scope, name);
+        key.add(value ? PyObject_IsTrue(value) : 2);
+        key.add_text(value ? text_of(value).value_or("") : "");
+      }
+    }
+    PyGILState_Release(state);
+  }
+
+  void poll() override {
+    // Taking the GIL can mean a wait of 5 ms.
+    constexpr std::chrono::milliseconds kInterval(100);
+    thread_local std::chrono::steady_clock::time_point next;
+    const auto now = std::chrono::steady_clock::now();
+    if (now < next) return;
+    next = now + kInterval;
+    const py::gil_scoped_acquire held;
+    if (PyErr_CheckSignals() == 0) return;
+    python_error interrupt;
+    interrupt.persist();
+    throw interrupt;
+  }
+
+  py::handle advise, error, flag_scopes;
+} python;
+
+}  // namespace
+
+void set_planner(py::object consult, py::object error, py::tuple flag_scopes) {
+  python.advise = consult.release(), python.error = error.release(),
+  python.flag_scopes = flag_scopes.release();
+  interpreter = &python;
+}
+
+void raise_refusal(const std::length_error& refusal) {
+  PyErr_SetString(python.error.ptr(), refusal.what());
+  throw python_error();
+}
+
+std::optional<std::string_view> text_of(PyObject* string) {
+  if (!PyUnicode_Check(string)) return std::nullopt;
+  Py_ssize_t size = 0;
+  if (const char* text = PyUnicode_AsUTF8AndSize(string, &size)) return std::string_view(text, size);
+  PyErr_Clear();
+  return std::nullopt;
+}
+
+std::optional<Order> order_from(PyObject* optimize) {
+  if (optimize == Py_False) return Order{Order::LeftToRight};
+  if (const auto name = text_of(optimize)) return Order{Order::Strategy, *name};
+  if (!is_sequence(optimize)) return std::nullopt;
+  Order order = {Order::Steps};
+  for (PyObject* step : items_of(optimize)) {
+    if (!is_sequence(step)) return std::nullopt;
+    order.steps.push_back(items_of(step).size());
+    for (PyObject* position : items_of(step)) {
+      int overflow = 0;  // gives -1, which is no position either
+      if (!PyLong_CheckExact(position)) return std::nullopt;
+      order.steps.push_back(PyLong_AsLongLongAndOverflow(position, &overflow));
+    }
+  }
+  return order;
+}
+
+}  // namespace fasteinsum

@@ -1,0 +1,26 @@
+// Python's side of planning, and the conversions that both it and the bindings need.
+#pragma once
+
+#include <torch/csrc/utils/pybind.h>
+
+#include "torch/planning.h"
+
+namespace fasteinsum {
+
+// python/fasteinsum/_C.pyi describes the arguments. The references are never dropped.
+void set_planner(py::object consult, py::object error, py::tuple flag_scopes);
+
+// Sets Python's exception for a limit that planning refused to go past.
+[[noreturn]] void raise_refusal(const std::length_error& refusal);
+
+// Nothing if only Python can read it, as for a PathOptimizer.
+std::optional<Order> order_from(PyObject* optimize);
+// Nothing if it is no str, or has a lone surrogate.
+std::optional<std::string_view> text_of(PyObject* string);
+
+inline bool is_sequence(PyObject* object) { return PyTuple_CheckExact(object) || PyList_CheckExact(object); }
+inline std::span<PyObject* const> items_of(PyObject* sequence) {
+  return {PySequence_Fast_ITEMS(sequence), size_t(PySequence_Fast_GET_SIZE(sequence))};
+}
+
+}  // namespace fasteinsum

@@ -1,0 +1,149 @@
+// The bindings. python/fasteinsum/_C.pyi documents each function.
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/SavedTensorHooks.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "cpu/scratch.h"
+#include "device/devices.h"
+#include "device/host.h"
+#include "device/pages.h"
+#include "python/interpreter.h"
+#include "torch/entry.h"
+
+namespace fasteinsum::bindings {
+namespace {
+
+using Objects = std::span<PyObject* const>;
+
+bool diverted = false;
+
+const char* obstacle(Objects objects) {
+  if (at::impl::torch_function_mode_enabled()) return "a torch function mode";
+  if (const char* found = thread_obstacle()) return found;
+  for (PyObject* object : objects) {
+    if (!THPVariable_CheckExact(object)) return "a tensor subclass, or an operand that is no tensor";
+    if (const char* found =
+            tensor_obstacle(THPVariable_Unpack(object), THPVariable_Unpack(objects[0]).device()))
+      return found;
+  }
+  return nullptr;
+}
+
+Tensors tensors_of(Objects objects) {
+  Tensors tensors;
+  for (PyObject* object : objects) tensors.push_back(THPVariable_Unpack(object));
+  return tensors;
+}
+
+Options options_from(py::handle optimize, std::optional<at::ScalarType> type) {
+  const std::optional<Order> order = order_from(optimize.ptr());
+  TORCH_CHECK_TYPE(order, "optimize must be False, a strategy's name or a path");
+  return {*order, type ? element_of(*type) : std::nullopt};
+}
+
+at::Tensor contract(std::string_view equation, Tensors& tensors, const Options& options) try {
+  std::optional<py::gil_scoped_release> released;
+  return fasteinsum::einsum(equation, tensors, options, [&] { released.emplace(); });
+} catch (const std::length_error& refusal) {
+  raise_refusal(refusal);
+}
+
+// Written against the C API: pybind11's dispatch would double the time of a tiny call.
+PyObject* try_einsum(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 2 && PyTuple_Check(arguments[0]), "try_einsum takes a tuple and an optimize");
+  const Objects args = items_of(arguments[0]);
+  if (diverted || args.size() < 2) Py_RETURN_NONE;
+  const auto equation = text_of(args[0]);
+  std::optional<Order> order = order_from(arguments[1]);
+  const Objects operands = args.size() == 2 && is_sequence(args[1]) ? items_of(args[1]) : args.subspan(1);
+  if (!equation || !order || operands.empty() || obstacle(operands)) Py_RETURN_NONE;
+  Tensors tensors = tensors_of(operands);
+  // Python has to see to checkpointing.
+  if (needs_gradient(tensors) && at::SavedTensorDefaultHooks::get_hooks()) Py_RETURN_NONE;
+  return THPVariable_Wrap(contract(*equation, tensors, {std::move(*order)}));
+  END_HANDLE_TH_ERRORS
+}
+
+at::Tensor einsum(std::string_view equation, const std::vector<at::Tensor>& operands, py::handle optimize,
+                  std::optional<at::ScalarType> out_dtype, const std::optional<at::Tensor>& out) {
+  Tensors tensors(operands.begin(), operands.end());
+  Options options = options_from(optimize, out_dtype);
+  options.out = out ? &*out : nullptr;
+  return contract(equation, tensors, options);
+}
+
+py::dict describe(std::string_view equation, const std::vector<at::Tensor>& tensors, py::handle optimize,
+                  std::optional<at::ScalarType> out_dtype, const std::string& device) try {
+  for (const at::Tensor& tensor : tensors)
+    TORCH_CHECK_TYPE(element_of(tensor.scalar_type()), "fasteinsum has no kernels for ",
+                     tensor.scalar_type());
+  const Options options = options_from(optimize, out_dtype);
+  std::vector<PlanRow> rows;
+  const SharedPlan plan =
+      describe_call(equation, operands_of(tensors), options.order, {c10::Device(device), options.type}, rows);
+  py::list steps;
+  for (const PlanRow& row : rows) {
+    steps.append(py::make_tuple(row.terms, row.kernel, row.batch_m_n_k, row.slices, row.launches,
+                                row.copied_bytes, row.live_bytes, row.scratch_bytes));
+  }
+  using py::literals::operator""_a;
+  return py::dict("steps"_a = steps, "path"_a = plan->path, "strides"_a = plan->strides,
+                  "dtype"_a = scalar_type_of(plan->type), "is_view"_a = plan->is_view());
+} catch (const std::length_error& refusal) {
+  raise_refusal(refusal);
+}
+
+void cache_clear() { clear_caches(), release_spare_pages(), cpu::Scratch::release_all(); }
+
+void set_switches(bool aten_on_cpu, const std::optional<std::string>& kernel,
+                  const std::optional<std::string>& lower_as, bool matrix_unit) {
+  const auto row = std::ranges::find(cpu::kKernels, kernel.value_or(""), &cpu::KernelRow::name);
+  TORCH_CHECK_VALUE(!kernel || row != cpu::kKernels.end(), "there is no such kernel");
+  switches() = {aten_on_cpu, kernel ? &*row : nullptr,
+                lower_as ? std::optional(c10::Device(*lower_as).type()) : std::nullopt, matrix_unit};
+  cache_clear();
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  static PyMethodDef fast[] = {
+      {"try_einsum", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(try_einsum)), METH_FASTCALL,
+       nullptr},
+      {}};
+  if (PyModule_AddFunctions(module.ptr(), fast) != 0) throw py::error_already_set();
+
+  module.def("einsum", torch::wrap_pybind_function(einsum));
+  module.def("describe", torch::wrap_pybind_function(describe));
+  module.def("obstacle", [](const py::tuple& operands) { return obstacle(items_of(operands.ptr())); });
+  module.def("may_write_into", [](py::handle out, const std::vector<at::Tensor>& operands) {
+    return THPVariable_CheckExact(out.ptr()) && may_write_into(THPVariable_Unpack(out.ptr()), operands);
+  });
+  module.def("divert", [](bool on) { diverted = on; });
+  module.def("runs_natively",
+             [](const std::string& device) { return runs_natively(c10::Device(device).type()); });
+  module.def("set_planner", set_planner);
+  module.def("set_switches", set_switches, py::arg("aten_on_cpu"), py::arg("kernel") = py::none(),
+             py::arg("lower_as") = py::none(), py::arg("matrix_unit") = false);
+  module.def("poison_new_tensors", [](bool on) { poisons_new_tensors = on; });
+  module.def("end_idle_threads", end_idle_threads);
+  module.def("pause_page_reuse", pause_page_reuse);
+  module.def("cache_clear", cache_clear);
+  module.def("cache_info", [] {
+    const CacheInfo info = cache_info();
+    return std::tuple(info.hits, info.misses, info.maxsize, info.currsize);
+  });
+  module.def("machine", [] {
+    const cpu::Machine machine = host_machine();
+    return std::tuple(cpu::kInstructionSets[int(machine.isa)].name, machine.caches.l1, machine.caches.l2,
+                      machine.caches.l3);
+  });
+  py::list kernels;
+  for (const cpu::KernelRow& row : cpu::kKernels) kernels.append(row.name);
+  module.attr("KERNELS") = kernels;
+}
+
+}  // namespace fasteinsum::bindings

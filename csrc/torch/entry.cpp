@@ -1,0 +1,45 @@
+#include "torch/entry.h"
+
+#include <ATen/record_function.h>
+
+#include "device/devices.h"
+#include "torch/stages.h"
+
+namespace fasteinsum {
+namespace {
+
+bool suits_as_result(const at::Tensor& out, const Plan& plan, at::TensorList operands) {
+  if (!may_write_into(out, operands) || out.sizes() != plan.sizes || out.numel() == 0 ||
+      out.scalar_type() != scalar_type_of(plan.type))
+    return false;
+  const bool offset_is_safe =
+      out.storage_offset() == 0 || !lowering_for(out.device().type()).needs_whole_result;
+  return plan.program->is_addressed() || (out.is_non_overlapping_and_dense() && offset_is_safe);
+}
+
+}  // namespace
+
+at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& options,
+                  c10::function_ref<void()> before_long_work) {
+  RECORD_FUNCTION("fasteinsum::einsum",
+                  std::vector<c10::IValue>({std::string(equation), at::TensorList(tensors)}));
+  const std::optional<at::ScalarType> lowered = apply_autocast(tensors);
+  const Request request = {
+      .device = tensors[0].device(), .type = options.type, .in_stages = lowered || needs_gradient(tensors)};
+  const Operands operands = operands_of(tensors);
+  const SharedPlan plan = plan_call(equation, operands, options.order, request);
+
+  if (plan->is_view()) return view_of(*plan, tensors[0]);
+  if (!plan->program || plan->program->cycles() >= kCyclesOfLongWork) before_long_work();
+  if (!plan->program) return run_stages(*plan, tensors, request, lowered);
+  if (!options.out || !suits_as_result(*options.out, *plan, tensors)) return run(*plan, tensors);
+
+  const at::Tensor& out = *options.out;
+  check_storage(out);
+  const Request into = {request.device, plan->type, Request::Layout::Exact, out.strides()};
+  run_into(*plan_part(*plan->expression, operands, plan->path, into), tensors, out);
+  out.unsafeGetTensorImpl()->bump_version();
+  return out;
+}
+
+}  // namespace fasteinsum

@@ -1,0 +1,25 @@
+// The entry: operands in, a cached plan, and the result out.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include "torch/run.h"
+
+namespace fasteinsum {
+
+// Below this, releasing the GIL costs more than it frees.
+constexpr double kCyclesOfLongWork = 5e4;
+
+struct Options {
+  Order order = {};
+  std::optional<Element> type = std::nullopt;
+  const at::Tensor* out = nullptr;  // is returned if the result could be written there directly
+};
+
+// The operands must have no obstacle, and autocast may replace them. Planning is done by the time that
+// `before_long_work` is called.
+at::Tensor einsum(
+    std::string_view equation, Tensors& operands, const Options& options = {},
+    c10::function_ref<void()> before_long_work = [] {});
+
+}  // namespace fasteinsum

@@ -1,0 +1,160 @@
+#include "torch/planning.h"
+
+#include <pthread.h>
+
+#include "device/devices.h"
+#include "device/host.h"
+#include "device/tensors.h"
+#include "torch/strides.h"
+
+namespace fasteinsum {
+namespace {
+
+struct Caches {
+  Cache<Expression> expressions{1024};
+  Cache<Plan> calls{2048}, parts{2048};
+};
+
+Caches& caches() {
+  // Never destroyed: other threads may still be running when the process exits.
+  static Caches* const all = [] {
+    // A child must not inherit a lock that a thread of its parent held.
+    const auto lock = [] {
+      std::lock(caches().expressions.mutex, caches().calls.mutex, caches().parts.mutex);
+    };
+    const auto unlock = [] {
+      caches().expressions.mutex.unlock(), caches().calls.mutex.unlock(), caches().parts.mutex.unlock();
+    };
+    pthread_atfork(lock, unlock, unlock);
+    return new Caches;
+  }();
+  return *all;
+}
+
+void add_to(Key& key, const Request& request) {
+  const int64_t threads = request.device.is_cpu() ? host_machine().threads : 0;
+  key.add(threads << 32 | uint8_t(request.device.index()) << 22 | int(request.device.type()) << 16 |
+          (request.type ? int(*request.type) + 1 : 0) << 8 | int(request.layout) << 1 | request.in_stages);
+  if (request.layout != Request::Layout::Usual) key.add_all(request.strides);
+}
+
+Element common_type(std::span<const Operand> operands) {
+  Element common = operands[0].type;
+  for (const Operand& operand : operands) {
+    if (operand.type != common)
+      common = *element_of(c10::promoteTypes(scalar_type_of(common), scalar_type_of(operand.type)));
+  }
+  return common;
+}
+
+// Whether there is no path to pick, and torch's dtype is the common one whatever the equation.
+bool needs_no_advice(std::span<const Operand> operands, const Sizes& sizes, const Order& order,
+                     const Request& request) {
+  if (operands.size() > 2 || !(order.kind == Order::LeftToRight || order.is_automatic())) return false;
+  const Element common = common_type(operands);
+  const auto differs = [&](const Operand& operand) { return operand.type != common; };
+  return request.type || (common >= Element::I64 &&
+                          !(std::ranges::any_of(operands, differs) && std::ranges::count(sizes, 0)));
+}
+
+void check_result_size(at::IntArrayRef sizes) {
+  double elements = 1;
+  for (int64_t size : sizes) elements *= std::max<int64_t>(size, 1);
+  TORCH_CHECK_WITH(OutOfMemoryError, elements <= 0x1p58, "einsum: cannot allocate a result of shape ", sizes);
+}
+
+SharedPlan make_plan(std::shared_ptr<const Expression> expression, std::span<const Operand> operands,
+                     const Sizes& sizes, Path path, const Request& request,
+                     std::vector<PlanRow>* rows = nullptr) {
+  const int rank = expression->rank;
+  const bool sums = expression->label_count > rank, is_usual = request.layout == Request::Layout::Usual;
+  auto plan = std::make_shared<Plan>(Plan{std::move(expression), std::move(path),
+                                          Sizes(sizes.begin(), sizes.begin() + rank), request.strides.vec(),
+                                          request.type.value_or(common_type(operands))});
+  if (operands.size() == 1 && !sums && is_usual && plan->type == operands[0].type) return plan;  // a view
+  check_result_size(plan->sizes);
+  if (plan->strides.empty())
+    plan->strides = is_usual ? torch_strides(*plan->expression, operands, sizes, plan->path)
+                             : contiguous_strides(plan->sizes);
+  if (request.in_stages) {
+    plan->split_into_stages(operands);
+  } else {
+    plan->compile(operands, sizes, *device_for(request.device), request.layout != Request::Layout::Preferred,
+                  rows);
+  }
+  return plan;
+}
+
+SharedPlan make_plan(std::string_view equation, std::span<const Operand> operands, const Order& order,
+                     Request request, std::vector<PlanRow>* rows) {
+  std::optional<Interpreter::Advice> advice;
+  const auto consult = [&]() -> Interpreter::Advice& {
+    if (!advice)
+      advice = interpreter->consult(equation, operands, order, runs_natively(request.device.type()));
+    return *advice;
+  };
+  Key key;
+  key.add_text(equation);
+  for (const Operand& operand : operands) key.add(operand.sizes.size());
+  const auto expression = caches().expressions.get(
+      key, [&] { return std::make_shared<Expression>(std::move(consult().expression)); });
+  Sizes sizes;
+  if (bind_sizes(*expression, operands, sizes) && needs_no_advice(operands, sizes, order, request))
+    return make_plan(expression, operands, sizes, Path(operands.size() - 1, {0, 1}), request, rows);
+
+  const std::vector<Path>& paths = consult().paths;
+  if (advice->contiguous && request.layout == Request::Layout::Usual) request.layout = Request::Layout::Exact;
+  if (!request.type) request.type = advice->type;
+  if (paths.size() == 1) return make_plan(expression, operands, sizes, paths[0], request, rows);
+  Request whole = request;
+  whole.in_stages = false;  // only a program has a price
+  SharedPlan best;
+  for (const Path& path : paths) {
+    SharedPlan plan = make_plan(expression, operands, sizes, path, whole);
+    if (!best || plan->program->cycles() < best->program->cycles()) best = std::move(plan);
+  }
+  return request.in_stages || rows ? make_plan(expression, operands, sizes, best->path, request, rows) : best;
+}
+
+}  // namespace
+
+Interpreter* interpreter = nullptr;
+
+SharedPlan plan_call(std::string_view equation, std::span<const Operand> operands, const Order& order,
+                     const Request& request) {
+  Key key;
+  key.add_text(equation);
+  key.add(operands.size() << 2 | order.kind);
+  if (order.kind == Order::Strategy) key.add_text(order.strategy);
+  if (order.kind == Order::Steps) key.add_all(order.steps);
+  if (operands.size() > 2 && order.is_automatic()) interpreter->add_settings(key);
+  add_to(key, request);
+  for (const Operand& operand : operands) key.add_operand(operand);
+  return caches().calls.get(key, [&] { return make_plan(equation, operands, order, request, nullptr); });
+}
+
+SharedPlan describe_call(std::string_view equation, std::span<const Operand> operands, const Order& order,
+                         const Request& request, std::vector<PlanRow>& rows) {
+  return make_plan(equation, operands, order, request, &rows);
+}
+
+SharedPlan plan_part(const Expression& expression, std::span<const Operand> operands, const Path& path,
+                     const Request& request) {
+  Key key;
+  key.add(expression.rank), key.add(operands.size());
+  for (size_t i = 0; i < operands.size(); ++i) key.add_all(expression.terms[i]), key.add_operand(operands[i]);
+  for (const auto& pair : path) key.add_all(pair);
+  add_to(key, request);
+  return caches().parts.get(key, [&] {
+    Sizes sizes;
+    TORCH_CHECK(bind_sizes(expression, operands, sizes),
+                "einsum: an operand changed its shape between steps");
+    return make_plan(std::make_shared<Expression>(expression), operands, sizes, path, request);
+  });
+}
+
+CacheInfo cache_info() { return caches().calls.info(); }
+
+void clear_caches() { caches().expressions.clear(), caches().calls.clear(), caches().parts.clear(); }
+
+}  // namespace fasteinsum

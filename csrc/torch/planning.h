@@ -1,0 +1,73 @@
+// Finds a call's plan in the cache, or makes it.
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/util/ArrayRef.h>
+
+#include "core/plan.h"
+#include "torch/cache.h"
+
+namespace fasteinsum {
+
+// The `optimize` option.
+struct Order {
+  enum { LeftToRight, Strategy, Steps } kind = Strategy;
+  std::string_view strategy = "auto";
+  c10::SmallVector<int64_t, 8> steps = {};  // in opt_einsum's format: each one's length, and its positions
+
+  bool is_automatic() const { return kind == Strategy && strategy == "auto"; }
+};
+
+// What the caller wants of the result.
+struct Request {
+  enum class Layout : uint8_t {
+    Usual,      // what torch gives on the same path
+    Exact,      // `strides`, or contiguous if there are none
+    Preferred,  // the same, unless another layout is much cheaper
+  };
+  c10::Device device;
+  std::optional<Element> type = std::nullopt;  // if not the one that torch gives
+  Layout layout = Layout::Usual;
+  at::IntArrayRef strides = {};
+  bool in_stages = false;
+};
+
+// The one door to Python, which parses equations and picks paths. The bindings implement it.
+class Interpreter {
+ public:
+  struct Advice {
+    Expression expression;
+    std::vector<Path> paths;  // of which the cheapest is kept
+    bool contiguous;          // the result is to be so
+    Element type;
+  };
+  // Throws what the user should see if the call is wrong.
+  virtual Advice consult(std::string_view equation, std::span<const Operand> operands, const Order& order,
+                         bool native) = 0;
+  // Adds the settings that the advice on an automatic order depends on.
+  virtual void add_settings(Key& key) = 0;
+  // Throws if Ctrl-C was pressed.
+  virtual void poll() = 0;
+
+ protected:
+  ~Interpreter() = default;
+};
+
+extern Interpreter* interpreter;
+
+using SharedPlan = std::shared_ptr<const Plan>;
+
+// Counts as one hit or miss.
+SharedPlan plan_call(std::string_view equation, std::span<const Operand> operands, const Order& order,
+                     const Request& request);
+// The same past the cache, with a description.
+SharedPlan describe_call(std::string_view equation, std::span<const Operand> operands, const Order& order,
+                         const Request& request, std::vector<PlanRow>& rows);
+// For what a call needs besides its own plan: stages, gradients and out=. The operands must fit.
+SharedPlan plan_part(const Expression& expression, std::span<const Operand> operands, const Path& path,
+                     const Request& request);
+
+CacheInfo cache_info();
+void clear_caches();
+
+}  // namespace fasteinsum

@@ -1,0 +1,16 @@
+// Runs a plan through calls that autograd and autocast can see.
+#pragma once
+
+#include "torch/run.h"
+
+namespace fasteinsum {
+
+// On some devices autocast lowers every operand of an einsum, and this does so. On the others it lowers
+// the operands of each matrix product, and this returns the type to lower them to.
+std::optional<at::ScalarType> apply_autocast(Tensors& operands);
+
+at::Tensor view_of(const Plan& plan, const at::Tensor& operand);
+at::Tensor run_stages(const Plan& plan, Tensors operands, const Request& request,
+                      std::optional<at::ScalarType> lowered);
+
+}  // namespace fasteinsum

@@ -1,0 +1,15 @@
+// The strides that torch.einsum gives its result. Callers .view() it, so they are part of the contract.
+#pragma once
+
+#include "core/expression.h"
+
+namespace fasteinsum {
+
+Sizes contiguous_strides(std::span<const int64_t> sizes);
+
+// Exact for one or two operands. With more it follows the last pair of the path if that is a
+// matrix product, and is otherwise contiguous. So it is with an empty axis, where our path is not torch's.
+Sizes torch_strides(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
+                    const Path& path);
+
+}  // namespace fasteinsum

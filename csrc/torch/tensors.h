@@ -1,0 +1,25 @@
+// Where torch's tensors meet the engine: which ones it can read and write.
+#pragma once
+
+#include "core/expression.h"
+#include "device/tensors.h"
+
+namespace fasteinsum {
+
+using Tensors = c10::SmallVector<at::Tensor, 6>;
+using Operands = c10::SmallVector<Operand, 6>;
+
+Operand operand_of(const at::Tensor& tensor);
+Operands operands_of(at::TensorList tensors);
+
+// Why torch has to run this call itself, or nullptr if nothing but values is involved.
+const char* thread_obstacle();
+const char* tensor_obstacle(const at::Tensor& tensor, c10::Device device);
+
+// Raises if the storage is too small for the tensor, as after FSDP has freed it.
+void check_storage(const at::Tensor& tensor);
+bool needs_gradient(at::TensorList tensors);
+// Whether kernels may store to it while they read the operands.
+bool may_write_into(const at::Tensor& out, at::TensorList operands);
+
+}  // namespace fasteinsum

@@ -1,0 +1,1 @@
+"""Choosing and running the slices that keep a `memory_limit=`."""

@@ -1,0 +1,1 @@
+"""The order in which three or more operands are contracted."""

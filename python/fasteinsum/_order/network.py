@@ -1,0 +1,82 @@
+"""The operands as sets of labels, and a rough price for contracting them in some order."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from .._equation import Shapes, bind
+
+Labels = frozenset[int]
+# Operands count from 0, and each pair's result takes the next number.
+Pairs = list[tuple[int, int]]
+
+# Cycles of one core, rounded from the kernels' own model (csrc/cpu/costs.h) for float32.
+_MATRIX_PRODUCT = 1 / 13
+_STREAMED_PRODUCT = 1 / 4
+_CACHED_ELEMENT = 0.25
+_UNCACHED_ELEMENT = 1.5
+_CACHE_ELEMENTS = 1 << 20
+_LEAST_REUSE = 4
+
+
+def price_step(left: float, right: float, result: float, products: float) -> float:
+    """From the elements of the three tensors, and the multiplications."""
+    reused = products >= _LEAST_REUSE * max(left, right) and products > result
+    written = result * (_CACHED_ELEMENT if result <= _CACHE_ELEMENTS else _UNCACHED_ELEMENT)
+    return (
+        products * (_MATRIX_PRODUCT if reused else _STREAMED_PRODUCT)
+        + (left + right) * _CACHED_ELEMENT
+        + written
+    )
+
+
+class Network(NamedTuple):
+    inputs: list[Labels]  # without axes of size 1
+    output: Labels
+    sizes: list[int]  # an empty axis counts as 1, or every order would cost nothing
+
+    @classmethod
+    def of(cls, equation: str, shapes: Shapes) -> Network:
+        parsed, sizes = bind(equation, shapes)
+        inputs = [
+            frozenset([label for label, size in zip(term, shape, strict=True) if size != 1])
+            for term, shape in zip(parsed.terms, shapes, strict=True)
+        ]
+        return cls(inputs, frozenset(range(parsed.rank)), [size or 1 for size in sizes])
+
+    def elements(self, labels: Iterable[int]) -> int:
+        return math.prod([self.sizes[label] for label in labels])
+
+    def holders(self) -> Counter[int]:
+        """How many operands, the output among them, have each label."""
+        return Counter([label for labels in (*self.inputs, self.output) for label in labels])
+
+    def summed_alone(self) -> Network:
+        """After the sums that involve one operand only, which always come first."""
+        holders = self.holders()
+        inputs = [frozenset([label for label in labels if holders[label] > 1]) for labels in self.inputs]
+        return self._replace(inputs=inputs)
+
+    def steps(self, pairs: Pairs) -> Iterator[tuple[Labels, Labels, Labels]]:
+        """The labels of each step's operands and result."""
+        holders, tensors = self.holders(), list(self.inputs)
+        for left, right in pairs:
+            for label in tensors[left] & tensors[right]:
+                holders[label] -= 1
+            tensors.append(
+                frozenset([label for label in tensors[left] | tensors[right] if holders[label] > 1])
+            )
+            yield tensors[left], tensors[right], tensors[-1]
+
+    def price(self, pairs: Pairs) -> float:
+        """Infinity if a step is past what the engine takes."""
+        total = 0.0
+        for left, right, result in self.steps(pairs):
+            products = self.elements(left | right)
+            if products > 1 << 58:
+                return math.inf
+            total += price_step(self.elements(left), self.elements(right), self.elements(result), products)
+        return total

@@ -1,0 +1,119 @@
+"""Turns any `optimize=` into the pairs to contract."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, NamedTuple, TypeAlias
+
+import opt_einsum.paths
+import torch
+
+from .._caches import cached
+from .._equation import Shapes, error
+from . import search
+from .formats import Path, search_with, to_pairs
+from .network import Network, Pairs
+from .strategies import STRATEGIES
+
+Optimize: TypeAlias = bool | str | Path | opt_einsum.paths.PathOptimizer | None
+
+_MOST_OPERANDS_UNPRICED = 14
+# Away from our kernels the path is torch's, unless it is priced this high and ours this many times lower.
+_LEAST_PRICE_TO_IMPROVE = 1e6
+_LEAST_IMPROVEMENT = 2
+
+
+class Proposal(NamedTuple):
+    paths: list[Pairs]  # of which the engine keeps the cheapest
+    # On a path of our own nothing tells torch's layout, and a contiguous result is safe for any caller.
+    contiguous: bool
+
+
+_search_once = cached(search_with)
+
+
+def normalize(optimize: Any, equation: str, shapes: Shapes) -> bool | str | Path:
+    """Leaves False, a strategy's name or a path of plain tuples: what the engine's cache can compare."""
+    if optimize is None or isinstance(optimize, bool | str):
+        return "auto" if optimize is True or optimize is None else optimize and str(optimize)
+    if hasattr(optimize, "get_path"):  # a cotengra tree
+        optimize = optimize.get_path()
+    if callable(optimize):
+        search = _search_once if optimize.__hash__ else search_with
+        return search(optimize, equation, shapes) if len(shapes) > 2 else False
+    try:
+        steps = [step for step in optimize if not (isinstance(step, str) and step == "einsum_path")]
+        return tuple(tuple(map(operator.index, step)) for step in steps)
+    except TypeError:
+        raise TypeError(
+            f"optimize must be a bool, a strategy's name, a path or a PathOptimizer, not {optimize!r:.80}"
+        ) from None
+
+
+def follow_torch_flags(optimize: bool | str | Path) -> bool | str | Path:
+    """What "auto" stands for under torch.backends.opt_einsum."""
+    flags: Any = torch.backends.opt_einsum
+    return (flags.enabled and flags.strategy) if optimize == "auto" else optimize
+
+
+def _automatic(equation: str, shapes: Shapes, native: bool) -> Proposal:
+    network = Network.of(equation, shapes)
+    if native:
+        return Proposal(search.shortlist(network), contiguous=True)
+    torchs = _by_strategy("auto", equation, shapes)
+    price = network.summed_alone().price
+    if price(torchs) >= _LEAST_PRICE_TO_IMPROVE:
+        ours = search.shortlist(network)[0]
+        if _LEAST_IMPROVEMENT * price(ours) < price(torchs):
+            return Proposal([ours], contiguous=True)
+    return Proposal([torchs], contiguous=False)
+
+
+def _by_strategy(name: str, equation: str, shapes: Shapes, least_size: int = 1) -> Pairs:
+    try:
+        theirs = opt_einsum.paths.get_path_fn(name)
+    except KeyError:
+        fault = f"optimize={name!r} is no opt_einsum strategy; try 'auto', 'greedy', 'dp' or 'optimal'."
+        raise error(fault, equation, shapes) from None
+    ours = STRATEGIES.get(name.lower())  # none if another library registered the name
+    if ours and len(shapes) > ours.most_operands:
+        fault = f"optimize={name!r} takes at most {ours.most_operands} operands; use 'auto' or 'dp'."
+        raise error(fault, equation, shapes)
+    if len(shapes) <= 2:
+        return search.left_to_right(len(shapes))
+    if ours and len(shapes) > ours.opt_einsums_up_to:
+        return ours.search(equation, shapes)
+    return to_pairs(search_with(theirs, equation, shapes, least_size), equation, shapes)
+
+
+def torchs_pairs(equation: str, shapes: Shapes, optimize: bool | str | Path) -> Pairs:
+    """The path that torch.einsum takes, with opt_einsum or without."""
+    if optimize is False:
+        return search.left_to_right(len(shapes))
+    return _by_strategy(
+        optimize if optimize in ("greedy", "optimal") else "auto", equation, shapes, least_size=0
+    )
+
+
+def _as_told(equation: str, shapes: Shapes, optimize: bool | str | Path) -> Pairs:
+    if isinstance(optimize, str):
+        return _by_strategy(optimize, equation, shapes)
+    if isinstance(optimize, bool):
+        return search.left_to_right(len(shapes))
+    return to_pairs(optimize, equation, shapes)
+
+
+def propose(equation: str, shapes: Shapes, optimize: bool | str | Path, native: bool) -> Proposal:
+    """One path, or for our own kernels a few."""
+    many = len(shapes) > 2
+    if many and optimize == "auto":
+        proposal = _automatic(equation, shapes, native)
+    else:
+        proposal = Proposal([_as_told(equation, shapes, optimize)], contiguous=many and native)
+    if (
+        len(shapes) > _MOST_OPERANDS_UNPRICED
+        and Network.of(equation, shapes).summed_alone().price(proposal.paths[0]) == math.inf
+    ):
+        raise error("on this path one step would take more than 2^58 multiplications.", equation, shapes)
+    return proposal

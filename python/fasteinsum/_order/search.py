@@ -1,0 +1,168 @@
+"""Searches for cheap orders of contraction, for about as long as the contraction itself will take.
+
+Budgets are estimates, never clocks, so the same call always gets the same path.
+"""
+
+from __future__ import annotations
+
+import functools
+import heapq
+import math
+import random
+from collections.abc import Callable
+from typing import Any
+
+from opt_einsum import paths
+
+from .network import Network, Pairs, price_step
+
+Price = Callable[[float, float, float, float], float]
+
+_CYCLES_PER_MICROSECOND = 3000
+_LEAST_BUDGET = 300  # microseconds: what torch.einsum spends on five operands at every call
+_MOST_BUDGET = 500_000
+_SPLIT_MICROSECONDS = 1  # of the exhaustive search, for each way to split each subset
+_GREEDY_MICROSECONDS = 60  # for each operand
+_MOST_GREEDY_RUNS = 64
+_WINDOW_OPERANDS, _WINDOWS, _WINDOW_PASSES = 8, 32, 3
+# The engine compiles this many near-best paths of a large job, and keeps the cheapest by its own model.
+_SHORTLIST = 4
+_SHORTLIST_FACTOR = 2.0
+_SHORTLIST_CYCLES_PER_STEP = 500_000
+
+
+def left_to_right(count: int) -> Pairs:
+    return [(count + step - 1 if step else 0, step + 1) for step in range(count - 1)]
+
+
+def greedy(network: Network, cost: Any = "memory-removed") -> Pairs:
+    # opt_einsum compares all operands that share a label, in pairs. One that thousands share is a batch.
+    crowded = {label for label, count in network.holders().items() if count > 100}
+    sizes = dict(enumerate(network.sizes))
+    inputs: Any = network.inputs
+    found = paths.ssa_greedy_optimize(inputs, network.output | crowded, sizes, cost_fn=cost)
+    return [(min(pair), max(pair)) for pair in found]
+
+
+def exhaustive(network: Network, price_step: Price = price_step) -> list[tuple[float, Pairs]]:
+    """The best order for each of the few best last steps, by dynamic programming over subsets."""
+    count = len(network.inputs)
+    everything = (1 << count) - 1
+    # Labels that the same tensors have share one bit of a mask.
+    places: dict[int, int] = {}
+    for index, labels in enumerate([*network.inputs, network.output]):
+        for label in labels:
+            places[label] = places.get(label, 0) | 1 << index
+    size_by_place: dict[int, float] = {}
+    for label, place in places.items():
+        size_by_place[place] = size_by_place.get(place, 1.0) * network.sizes[label]
+    *own, output = (
+        sum([1 << bit for bit, place in enumerate(size_by_place) if place >> index & 1])
+        for index in range(count + 1)
+    )
+    bit_sizes = list(size_by_place.values())
+
+    held = [0] * (everything + 1)
+    for subset in range(1, everything + 1):
+        held[subset] = held[subset & (subset - 1)] | own[(subset & -subset).bit_length() - 1]
+    kept = [
+        labels & (held[everything ^ subset] | output) if subset & (subset - 1) else labels
+        for subset, labels in enumerate(held)
+    ]
+    volumes = {0: 1.0}
+
+    def volume(labels: int) -> float:
+        if labels not in volumes:
+            volumes[labels] = volume(labels & (labels - 1)) * bit_sizes[(labels & -labels).bit_length() - 1]
+        return volumes[labels]
+
+    size = [volume(labels) for labels in kept]
+    best = [(0.0, 0)] * (everything + 1)  # price, and the part without the subset's first operand
+    options: list[tuple[float, int]] = []
+    for subset in range(3, everything + 1):
+        part = rest = subset & (subset - 1)
+        if not rest:
+            continue
+        options = []
+        while part:
+            other = subset ^ part
+            step = price_step(size[part], size[other], size[subset], volume(kept[part] | kept[other]))
+            options.append((best[part][0] + best[other][0] + step, part))
+            part = (part - 1) & rest
+        best[subset] = min(options)
+
+    def unfold(subset: int, part: int, pairs: Pairs) -> int:
+        if not part:
+            return subset.bit_length() - 1
+        pairs.append(
+            (unfold(subset ^ part, best[subset ^ part][1], pairs), unfold(part, best[part][1], pairs))
+        )
+        return count + len(pairs) - 1
+
+    found = []
+    for price, part in sorted(options)[:_SHORTLIST]:
+        pairs: Pairs = []
+        unfold(everything, part, pairs)
+        found.append((price, pairs))
+    return found
+
+
+def refined(network: Network, pairs: Pairs) -> Pairs:
+    """Searches exhaustively within the small subtrees that end in the largest steps."""
+    count = len(network.inputs)
+    labels = [*network.inputs, *(result for *_, result in network.steps(pairs))]
+    children = dict(enumerate(pairs, count))
+
+    def products(node: int) -> int:
+        return network.elements(labels[children[node][0]] | labels[children[node][1]]) if node >= count else 0
+
+    for _ in range(_WINDOW_PASSES):
+        for top in heapq.nlargest(_WINDOWS, children, key=products):
+            leaves, inner = list(children[top]), []
+            while len(leaves) < _WINDOW_OPERANDS and max(leaves) >= count:
+                inner.append(max(leaves, key=products))
+                leaves.remove(inner[-1])
+                leaves += children[inner[-1]]
+            window = Network([labels[leaf] for leaf in leaves], labels[top], network.sizes)
+            best, nodes = exhaustive(window)[0][1], [*leaves, *inner, top]
+            for node, (left, right), step in zip(nodes[len(leaves) :], best, window.steps(best), strict=True):
+                children[node], labels[node] = (nodes[left], nodes[right]), step[-1]
+
+    order = [count + len(pairs) - 1]
+    for node in order:  # grows as it goes, with each step before those that it reads
+        order += [child for child in children[node] if child >= count]
+    numbers = {node: number for number, node in enumerate(reversed(order), count)}
+    return [(numbers.get(a, a), numbers.get(b, b)) for a, b in map(children.__getitem__, reversed(order))]
+
+
+def _jittered_cost(
+    rng: random.Random, weight: float, result: int, left: int, right: int, *_: object
+) -> float:
+    return (min(result, 1 << 200) - weight * min(left + right, 1 << 200)) * rng.uniform(0.8, 1.25)
+
+
+def _budget(price: float) -> float:
+    return min(max(_LEAST_BUDGET, price / _CYCLES_PER_MICROSECOND), _MOST_BUDGET)
+
+
+def shortlist(network: Network, least_budget: float = _LEAST_BUDGET) -> list[Pairs]:
+    """Paths worth compiling, the most promising first."""
+    network, count = network.summed_alone(), len(network.inputs)
+    exhaustive_time = 3 ** min(count, 20) * _SPLIT_MICROSECONDS
+    found = []
+    if exhaustive_time > _LEAST_BUDGET or len(network.sizes) > 500:
+        found = [(network.price(pairs), pairs) for pairs in (greedy(network), left_to_right(count))]
+    if len(network.sizes) <= 500 and (not found or exhaustive_time <= _budget(min(found)[0])):
+        found = exhaustive(network)
+    else:
+        rng = random.Random(0)
+        for run in range(1, _MOST_GREEDY_RUNS):
+            if run * count * _GREEDY_MICROSECONDS > max(least_budget, _budget(min(found)[0])):
+                break
+            pairs = greedy(network, functools.partial(_jittered_cost, rng, rng.uniform(0, 2)))
+            found.append((network.price(pairs), pairs))
+    found.sort()
+    least = found[0][0]
+    if least == math.inf or least < _SHORTLIST_CYCLES_PER_STEP * count:
+        return [found[0][1]]
+    return [pairs for price, pairs in found[:_SHORTLIST] if price <= _SHORTLIST_FACTOR * least]

@@ -1,0 +1,77 @@
+"""What each name of an opt_einsum strategy runs. Several of opt_einsum's own searches can take hours."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from opt_einsum.paths import dynamic_programming
+
+from .._equation import MAX_OPERANDS, Shapes, bind
+from . import search
+from .formats import search_with, to_pairs
+from .network import Network, Pairs
+
+_MOST_OPERANDS_EXHAUSTED = 12
+_MOST_CONNECTED_PARTS = 700
+_THOROUGH_MICROSECONDS = 300_000
+
+
+def _flops(left: float, right: float, result: float, products: float) -> float:
+    return products * (2 if products > result else 1)
+
+
+def _fewest_flops(equation: str, shapes: Shapes) -> Pairs:
+    """As opt_einsum counts them. To it a sum of one term is a sum too, hence the sizes just above 1."""
+    parsed, sizes = bind(equation, shapes)
+    padded: list = [size if size > 1 else 1 + 1e-12 for size in sizes]  # type: ignore[type-arg]
+    network = Network(list(map(frozenset, parsed.terms)), frozenset(range(parsed.rank)), padded)
+    return search.exhaustive(network, _flops)[0][1]
+
+
+def _is_sparse(network: Network) -> bool:
+    """Whether it has few enough connected parts for opt_einsum's dynamic programming to be quick."""
+    if len(network.inputs) ** 2 > 2 * _MOST_CONNECTED_PARTS:
+        return False
+    links = [labels - network.output for labels in network.inputs]
+    parts = [frozenset([operand]) for operand in range(len(links))]
+    seen = set(parts)
+    for part in parts:  # grows as it goes
+        labels = frozenset().union(*(links[operand] for operand in part))
+        larger = {part | {operand} for operand, own in enumerate(links) if own & labels} - seen
+        parts += larger
+        seen |= larger
+        if len(parts) > _MOST_CONNECTED_PARTS:
+            return False
+    return True
+
+
+def _thorough(equation: str, shapes: Shapes) -> Pairs:
+    if len(shapes) <= _MOST_OPERANDS_EXHAUSTED:
+        return _fewest_flops(equation, shapes)
+    network = Network.of(equation, shapes).summed_alone()
+    if _is_sparse(network):
+        return to_pairs(search_with(dynamic_programming, equation, shapes), equation, shapes)
+    return search.refined(network, search.shortlist(network, _THOROUGH_MICROSECONDS)[0])
+
+
+def _greedy(equation: str, shapes: Shapes) -> Pairs:
+    return search.greedy(Network.of(equation, shapes))
+
+
+class Strategy(NamedTuple):
+    search: Callable[[str, Shapes], Pairs]
+    most_operands: int = MAX_OPERANDS
+    opt_einsums_up_to: int = 0  # where opt_einsum's own search is quick, it runs, and finds torch's path
+
+
+STRATEGIES = {
+    **dict.fromkeys(["auto", "greedy", "eager", "opportunistic"], Strategy(_greedy, opt_einsums_up_to=14)),
+    "optimal": Strategy(_fewest_flops, 10),
+    "branch-all": Strategy(_fewest_flops, 12),
+    "branch-2": Strategy(_thorough, 20),
+    **dict.fromkeys(
+        ["auto-hq", "branch-1", "dp", "dynamic-programming", "random-greedy", "random-greedy-128"],
+        Strategy(_thorough),
+    ),
+}

@@ -1,0 +1,83 @@
+"""What the engine would do for a call, found without running it or allocating its operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .._equation import Shape, parse, symbol
+from .._extension import engine
+
+
+class Layout(NamedTuple):
+    """All that a plan depends on in an operand."""
+
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    conjugated: bool = False
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Layout:
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.is_conj())
+
+    def stand_in(self) -> torch.Tensor:
+        tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+        return tensor.conj() if self.conjugated else tensor
+
+
+class Step(NamedTuple):
+    equation: str  # each term in memory order, without axes of size 1
+    kernel: str
+    batch_m_n_k: tuple[int, ...]  # of one slice
+    slices: int
+    flops: int
+    launches: int
+    copied_bytes: int
+    live_bytes: int  # of intermediates
+    scratch_bytes: int
+
+
+class Description(NamedTuple):
+    steps: list[Step]
+    pairs: list[tuple[int, int]]
+    dtype: torch.dtype
+    strides: Shape
+    is_view: bool
+
+    @property
+    def peak_bytes(self) -> int:
+        """Beyond operands and result. Threads keep their scratch, so the two peaks add up."""
+        return max((step.live_bytes for step in self.steps), default=0) + self.scratch_bytes
+
+    @property
+    def scratch_bytes(self) -> int:
+        return max((step.scratch_bytes for step in self.steps), default=0)
+
+
+def label_letters(names: Sequence[str]) -> list[str]:
+    """A character for each label: its own, or for an axis of an ellipsis one that is unused."""
+    taken = set(names)
+    unused = (letter for letter in map(symbol, range(len(names) + 1)) if letter not in taken)
+    return [name if len(name) == 1 else next(unused) for name in names]
+
+
+def describe(
+    equation: str, layouts: Sequence[Layout], optimize: Any, out_dtype: torch.dtype | None, device: str
+) -> Description:
+    letters = label_letters(parse(equation, [layout.shape for layout in layouts]).names)
+    found = engine.describe(equation, [layout.stand_in() for layout in layouts], optimize, out_dtype, device)
+    steps = []
+    for terms, kernel, sides, slices, launches, *memory in found["steps"]:
+        *inputs, output = ("".join(letters[label] for label in term) for term in terms)
+        multiplies, adds = len(inputs) - 1, sides[3] > 1
+        per_product = 6 * multiplies + 2 * adds if found["dtype"].is_complex else multiplies + adds
+        flops = math.prod(sides) * slices * per_product
+        steps.append(
+            Step(f"{','.join(inputs)}->{output}", kernel, tuple(sides), slices, flops, launches, *memory)
+        )
+    pairs = [(left, right) for left, right in found["path"]]
+    return Description(steps, pairs, found["dtype"], tuple(found["strides"]), found["is_view"])

@@ -1,0 +1,141 @@
+"""Records what each einsum call of a program costs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._call import Call
+from .._equation import Shapes
+from .._extension import cache_info, engine
+from .description import Layout, describe
+from .units import format_equation, format_seconds, format_shapes, printable
+
+# A call is charged to the first line outside these, since they only pass on someone else's equation.
+_CARRIERS = frozenset({"fasteinsum", "torch", "einops", "opt_einsum", "cotengra", "autoray"})
+_MOST_ROWS_PRINTED = 40
+
+_lock = threading.Lock()
+_active: list[Profile] = []
+_thread = threading.local()
+
+
+class Record:
+    """One distinct call: the same line, equation, shapes and dtype, by the same route."""
+
+    def __init__(self, source: str, equation: str, shapes: Shapes, kernel: str, fallback: str | None) -> None:
+        self.source, self.equation, self.shapes = source, equation, shapes
+        self.kernel, self.fallback = kernel, fallback
+        self.count, self.seconds, self.cache_misses = 0, 0.0, 0
+
+
+class Profile:
+    def __init__(self) -> None:
+        self._records: dict[tuple[Any, ...], Record] = {}
+
+    @property
+    def records(self) -> list[Record]:
+        """The most expensive first."""
+        with _lock:
+            return sorted(self._records.values(), key=lambda record: -record.seconds)
+
+    def __enter__(self) -> Profile:
+        with _lock:
+            _active.append(self)
+            engine.divert(True)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            _active.remove(self)
+            engine.divert(bool(_active))
+
+    def __str__(self) -> str:
+        from tabulate import tabulate
+
+        records = self.records
+        if not records:
+            return "No call reached fasteinsum. Calls to torch.einsum do so only under fasteinsum.patch()."
+        rows = [
+            (
+                format_seconds(record.seconds),
+                record.count,
+                record.cache_misses,
+                printable(record.source),
+                format_equation(record.equation, 40),
+                format_shapes(record.shapes),
+                f"torch.einsum: {record.fallback}" if record.fallback else record.kernel,
+            )
+            for record in records[:_MOST_ROWS_PRINTED]
+        ]
+        headers = ["time", "calls", "misses", "source", "equation", "shapes", "kernel"]
+        table = tabulate(rows, headers, disable_numparse=True, colalign=["right"] * 3 + ["left"] * 4)
+        seconds, calls = sum(r.seconds for r in records), sum(r.count for r in records)
+        total = f"Total: {format_seconds(seconds)} in {calls} call(s)"
+        hidden = len(records) - len(rows)
+        return f"{table}\n{total}" + (f", with {hidden} cheaper rows not shown" if hidden else "")
+
+
+def profile() -> Profile:
+    """Use as `with fasteinsum.profile() as p:`, then print(p). It sees every thread's forward calls."""
+    return Profile()
+
+
+def _source() -> str:
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _CARRIERS:
+        frame = frame.f_back
+    path = frame.f_code.co_filename.rpartition("site-packages" + os.sep)[2]
+    with contextlib.suppress(OSError):  # the working folder may be gone
+        path = path.removeprefix(os.getcwd() + os.sep)
+    return f"{path}:{frame.f_lineno}"
+
+
+def _kernels(call: Call) -> str:
+    layouts = [Layout.of(operand) for operand in call.operands]
+    described = describe(call.equation, layouts, call.optimize, call.out_dtype, call.operands[0].device.type)
+    return " + ".join(dict.fromkeys(step.kernel for step in described.steps)) or (
+        "view" if described.is_view else "zeros"
+    )
+
+
+def observe(call: Call, route: Callable[[Call], torch.Tensor], fallback: str | None) -> torch.Tensor:
+    """Runs the call, and records it in every open profile."""
+    equation, operands = call.equation, call.operands
+    # A mode or a subclass may hand the call back to us, and it still counts once.
+    if not _active or getattr(_thread, "observing", False) or any(operand.is_nested for operand in operands):
+        return route(call)
+    device = operands[0].device
+    waits = device.type != "cpu" and fallback is None
+    _thread.observing = True
+    try:
+        if waits:
+            torch.accelerator.synchronize(device)
+        misses, start = cache_info().misses, time.perf_counter()
+        result = route(call)
+        if waits:
+            torch.accelerator.synchronize(device)
+        seconds, misses = time.perf_counter() - start, cache_info().misses - misses
+    finally:
+        _thread.observing = False
+
+    source, shapes = _source(), call.shapes
+    key = source, equation, shapes, operands[0].dtype, fallback
+    for active in list(_active):
+        if key not in active._records:
+            kernel = "torch.einsum" if fallback else _kernels(call)
+            with _lock:
+                active._records.setdefault(key, Record(source, equation, shapes, kernel, fallback))
+        with _lock:
+            record = active._records[key]
+            record.count += 1
+            record.seconds += seconds
+            record.cache_misses += misses
+    return result

@@ -1,0 +1,140 @@
+"""What torch.compile and torch.export see, and the back end that keeps our kernels in compiled code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._call import Call, split_arguments
+from .._dispatch import dispatch
+from .._equation import LETTERS
+from .._extension import LOADED, engine
+from .._order.paths import normalize
+from . import internals, pairwise
+from .dtypes import DTYPES
+from .internals import original_einsum, size_hint
+
+_dispatch_eagerly = torch.compiler.disable(dispatch)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def einsum_in_graph(*args: Any, optimize: Any = "auto", out_dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Dynamo records this as one call, and later stages trace it to standard ATen operators."""
+    return dispatch(args, optimize, None, out_dtype)
+
+
+def _suits_torch(args: tuple[Any, ...]) -> bool:
+    if not (
+        len(args) in (2, 3)
+        and isinstance(args[0], str)
+        and all(isinstance(x, torch.Tensor) for x in args[1:])
+    ):
+        return False
+    return args[1].dtype == args[-1].dtype and all(c in LETTERS + ",.-> " for c in args[0])
+
+
+def trace(
+    args: tuple[Any, ...],
+    optimize: Any,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    memory_limit: Any,
+) -> torch.Tensor:
+    """Dynamo traces this in place of a call to fasteinsum.einsum."""
+    result: torch.Tensor
+    if memory_limit is not None or callable(optimize):
+        result = _dispatch_eagerly(args, optimize, out, out_dtype, memory_limit)
+        return result
+    if out_dtype is None and _suits_torch(args):
+        result = torch.einsum(*args)
+    else:
+        result = einsum_in_graph(*args, optimize=optimize, out_dtype=out_dtype)
+    if out is None:
+        return result
+    if out.shape == result.shape and out.dtype == result.dtype:
+        return out.copy_(result.clone())
+    return Call(*split_arguments(args), out=out).deliver(result)
+
+
+@torch.library.custom_op("fasteinsum::contract", mutates_args=(), device_types="cpu")
+def _contract(equation: str, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    return engine.einsum(equation, (left, right), False, None, None)
+
+
+@_contract.register_fake
+def _contract_shape(equation: str, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    like = original_einsum(equation, left, right)  # the engine gives torch's strides
+    return like.new_empty_strided(like.shape, like.stride())
+
+
+def _save_operands(ctx: Any, inputs: tuple[str, torch.Tensor, torch.Tensor], output: torch.Tensor) -> None:
+    ctx.equation = inputs[0]
+    ctx.save_for_backward(*inputs[1:])
+
+
+def _differentiate(ctx: Any, cotangent: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    left, right = ctx.saved_tensors
+    a, b, c = ctx.equation.replace("->", ",").split(",")
+    return (
+        None,
+        _contract_pair(f"{c},{b}->{a}", cotangent, right.conj()) if ctx.needs_input_grad[1] else None,
+        _contract_pair(f"{a},{c}->{b}", left.conj(), cotangent) if ctx.needs_input_grad[2] else None,
+    )
+
+
+_contract.register_autograd(_differentiate, setup_context=_save_operands)
+
+
+def _is_pure_product(terms: Sequence[str], operands: Sequence[torch.Tensor]) -> bool:
+    """A matrix product with no diagonal, lone sum or broadcast, so that its gradients are products too."""
+    if len(operands) != 2 or not set(terms[0]) & set(terms[1]) - set(terms[2]):
+        return False
+    left, right = (
+        dict(zip(term, map(size_hint, x.shape), strict=True))
+        for term, x in zip(terms, operands, strict=False)
+    )
+    return (
+        all(len(set(term)) == len(term) for term in terms)
+        and left.keys() ^ right.keys() <= set(terms[2])
+        and all(left[label] == right[label] for label in left.keys() & right.keys())
+    )
+
+
+def _contract_pair(equation: str, *operands: torch.Tensor) -> torch.Tensor:
+    """Elementwise steps stay with Inductor, which fuses them with their neighbours."""
+    if not _is_pure_product(equation.replace("->", ",").split(","), operands):
+        return original_einsum(equation, *operands)
+    if (
+        torch.is_autocast_enabled("cpu")
+        and operands[0].is_floating_point()
+        and operands[0].dtype != torch.float64
+    ):
+        operands = tuple(operand.to(torch.get_autocast_dtype("cpu")) for operand in operands)
+    result: torch.Tensor = _contract(equation, *operands)
+    return result
+
+
+def einsum_on_kernels(
+    *args: Any, optimize: Any = "auto", out_dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    equation, operands = split_arguments(args)
+    if not all(
+        x.device.type == "cpu" and x.dtype in DTYPES and not internals.is_wrapped(x) for x in operands
+    ):
+        return dispatch(args, optimize, None, out_dtype)
+    call = Call(equation, operands, normalize(optimize, equation, ()), out_dtype=out_dtype)
+    call.check_out_dtype()
+    return pairwise.run(call, _contract_pair)
+
+
+def backend(graph: torch.fx.GraphModule, example_inputs: list[Any], **options: Any) -> Any:
+    """torch.compile(model, backend="fasteinsum"): Inductor, with einsum's products on our CPU kernels."""
+    for module in graph.modules() if LOADED else ():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                if node.op == "call_function" and node.target in (internals.TORCH_EINSUM, einsum_in_graph):
+                    node.target = einsum_on_kernels
+            module.recompile()
+    return internals.inductor(graph, example_inputs, **options)
