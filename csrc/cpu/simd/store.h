@@ -19,11 +19,13 @@ struct Scatter {
   struct To {
     using E = Elements<Type>;
     static auto run() { return &store; }
-    static void store(const Real* sums, int64_t count, Real factor, void* result, Targets targets) {
+    // Targets come apart, to travel in registers.
+    static void store(const Real* sums, int64_t count, Real factor, void* first, const int64_t* offsets,
+                      int64_t pitch) {
       for (int64_t i = 0; i < count; ++i) {
         for (int part = 0; part < E::kParts; ++part) {
           const Real value = part < kParts ? sums[i * kParts + part] * factor : 0;
-          static_cast<typename E::Item*>(result)[targets[i]].part[part] =
+          static_cast<typename E::Item*>(first)[offsets[i * pitch]].part[part] =
               E::narrow(static_cast<typename E::Real>(value));
         }
       }
@@ -61,12 +63,13 @@ class Store {
   }
 
   FE_INLINE void elements(const Real* sums, int64_t count, const Targets& targets) const {
-    scatter_(sums, count, factor_, result_, targets);
+    scatter_(sums, count, factor_, static_cast<char*>(result_) + targets.base * bytes_, targets.offsets,
+             targets.pitch);
   }
 
  private:
   template <Element As>
-  void vectors_as(const Real* sums, int64_t pitch, int64_t count, const Targets targets) const {
+  FE_INLINE void vectors_as(const Real* sums, int64_t pitch, int64_t count, const Targets targets) const {
     auto* const result = static_cast<typename Elements<As>::Item*>(result_);
     const bool is_plain = is_plain_;
     const Real factor = factor_;
@@ -78,7 +81,8 @@ class Store {
 
   void* result_;
   Element type_;
+  int64_t bytes_ = bytes_of(type_);
   bool is_plain_;
   Real factor_;
-  void (*scatter_)(const Real*, int64_t, Real, void*, Targets);
+  void (*scatter_)(const Real*, int64_t, Real, void*, const int64_t*, int64_t);
 };
