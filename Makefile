@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP_FILES := $(SOURCES) $(wildcard tests/kernels/*.cpp bench/*.cpp)
 
-.PHONY: demo test test-isa test-sanitize test-races test-aarch64 test-integration lint format bench chart clean
+.PHONY: demo test test-isa test-sanitize test-races test-aarch64 test-integration lint format bench programs chart clean
 
 demo: $(VENV)/built
 	$(BIN)/python examples/attention.py
@@ -86,7 +86,10 @@ format: $(VENV)/with-lint
 	$(BIN)/clang-format -i $(CPP_FILES)
 
 bench: $(VENV)/built
-	$(BIN)/python -m pytest bench --device $(DEVICE) --benchmark-columns=min,median --benchmark-max-time=0.2
+	$(BIN)/python bench/scoreboard.py seeds tiny tccg models reported dtypes weak --device $(DEVICE)
+
+programs: $(VENV)/with-programs
+	$(BIN)/python bench/programs.py
 
 chart: $(VENV)/built
 	$(BIN)/python bench/chart.py
