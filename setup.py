@@ -48,6 +48,7 @@ def sources() -> list[str]:
 
 
 def build_options() -> dict[str, object]:
+    import numpy
     import torch
     from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
 
@@ -65,7 +66,12 @@ def build_options() -> dict[str, object]:
             stamp.write_text(torch.__version__)
 
     # As system headers, torch's own raise no warnings.
-    flags = [*FLAGS, f"-iquote{Path('csrc').resolve()}", *(f"-isystem{path}" for path in include_paths())]
+    flags = [
+        *FLAGS,
+        f"-iquote{Path('csrc').resolve()}",
+        *(f"-isystem{path}" for path in [*include_paths(), numpy.get_include()]),
+    ]
+    flags.append(f"-idirafter{Path('csrc/torch/missing').resolve()}")
     extension = CppExtension(
         "fasteinsum._C",
         sources(),

@@ -69,10 +69,8 @@ def x_transformers(small: bool) -> Step:
 
 def e3nn_forces(small: bool) -> Step:
     """Training on forces, which differentiates twice."""
-    import e3nn
     from e3nn import o3
 
-    e3nn.set_optimization_defaults(jit_mode="eager")  # TorchScript would call torch's einsum from C++
     irreps = o3.Irreps("4x0e + 4x1o" if small else "32x0e + 32x1o + 16x2e")
     harmonics = o3.Irreps.spherical_harmonics(2)
     product = o3.FullyConnectedTensorProduct(irreps, harmonics, irreps)

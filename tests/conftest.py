@@ -1,5 +1,6 @@
 import pytest
 import torch
+from fasteinsum._numpy import arrays
 
 from fasteinsum import _C, _dispatch
 from fasteinsum._extension import ROUTE
@@ -22,6 +23,8 @@ def _forbid_fallback(request, monkeypatch):
     if not request.node.get_closest_marker("falls_back"):
         monkeypatch.setattr(_dispatch, "original_einsum", refuse)
         monkeypatch.setattr(patch, "original_einsum", refuse)
+        monkeypatch.setattr(arrays, "_by_numpy", refuse)
+        monkeypatch.setattr(arrays, "original_tensordot", refuse)
         monkeypatch.setattr(pairwise, "run", refuse)
 
 

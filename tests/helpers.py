@@ -1,5 +1,6 @@
 """What the tests share. The oracles are numpy in double precision, and torch's own einsum."""
 
+import contextlib
 import math
 import multiprocessing
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from fasteinsum._swap import copy_of
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -24,6 +26,7 @@ TORCH_EINSUM = torch.einsum  # the object that __torch_function__ tables are key
 oracle = types.FunctionType(
     TORCH_EINSUM.__code__, TORCH_EINSUM.__globals__, "einsum"
 )  # a patch leaves it alone
+numpy_oracle = copy_of(np.einsum.__wrapped__)
 SEED = int(os.environ.get("EINSUM_SEED", "0"))
 FUZZ = float(os.environ.get("EINSUM_FUZZ", "1"))  # multiplies the number of random cases
 ROOT = Path(__file__).parent.parent
@@ -218,6 +221,14 @@ def python(*words, check=True, **options):
 def calls_so_far():
     info = fasteinsum.cache_info()
     return info.hits + info.misses
+
+
+@contextlib.contextmanager
+def on_engine(least=1):
+    """The block must make this many calls to the engine."""
+    before = calls_so_far()
+    yield
+    assert calls_so_far() - before >= least, "the call did not reach the engine"
 
 
 def steps_of(eq, *ops, optimize="auto", out_dtype=None, device="cpu"):

@@ -3,6 +3,7 @@
 import math
 import string
 
+import numpy as np
 import torch
 
 from helpers import INTS, NAN, rand, whole
@@ -41,6 +42,44 @@ def random_tensor(rng, shape, dtype, exact, plain=False, device="cpu"):
     if not plain and dtype not in INTS and rng.random() < 0.08:
         t = torch._neg_view(t)
     return t, buffer
+
+
+ARRAY_DTYPES = [
+    "?",
+    "i1",
+    "u1",
+    "i2",
+    "u2",
+    "i4",
+    "u4",
+    "i8",
+    "u8",
+    "f2",
+    "f4",
+    "f4",
+    "f8",
+    "f8",
+    "c8",
+    "c16",
+]
+
+
+def random_array(rng, shape, dtype, writeable=False):
+    """Zeros and ones, perhaps permuted, reversed, with gaps, broadcast or read-only."""
+    plain = rng.random() < 0.3
+    order = list(range(len(shape))) if plain else rng.sample(range(len(shape)), len(shape))
+    steps = [1 if plain else rng.choice([1, 1, -1, -1, 2, -2]) for _ in shape]
+    stored = [1 if size and not (plain or writeable) and rng.random() < 0.1 else size for size in shape]
+    numbers = np.random.default_rng(rng.getrandbits(32)).integers(
+        0, 2, (2, *(stored[n] * abs(steps[n]) for n in order))
+    )
+    buffer = np.array(numbers[0] - 1j * numbers[1] if np.dtype(dtype).kind == "c" else numbers[0], dtype)
+    array = buffer.transpose(np.argsort(order))[(*(slice(None, None, step) for step in steps), ...)]
+    return (
+        array
+        if list(shape) == stored and (writeable or rng.random() < 0.8)
+        else np.broadcast_to(array, shape)
+    )
 
 
 def random_problem(rng, budget):

@@ -139,3 +139,11 @@ def test_run_is_like_plain_python(words, tmp_path):
     ours = python("-m", "fasteinsum", "run", "--profile", *words, cwd=tmp_path, check=False)
     assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
     assert ours.stderr.startswith(plain.stderr) and "app/__main__.py:6" in ours.stderr
+
+
+@each("flags, calls", [([], "1"), (["--no-numpy"], "0")])
+def test_run_patches_numpy_unless_told_not_to(flags, calls, tmp_path):
+    (tmp_path / "a.py").write_text(
+        "import numpy, fasteinsum\nnumpy.einsum('i,i', [1], [2])\nprint(fasteinsum.cache_info().misses)"
+    )
+    assert python("-m", "fasteinsum", "run", *flags, tmp_path / "a.py").stdout.strip() == calls

@@ -192,16 +192,32 @@ def test_out_and_memory_limit_under_compile():
     close(torch.compile(lambda: einsum(MM, a, b, memory_limit="1MiB"), backend="eager")(), a @ b)
 
 
-def test_our_back_end_keeps_the_kernels_in_compiled_code():
+@each("backend", ["fasteinsum", "inductor"])
+def test_our_kernels_stay_in_compiled_code(backend):
     def attend(q, k):
-        return einsum("bhij,bjhd->bihd", torch.einsum("bihd,bjhd->bhij", q, k), k)
+        scores = torch.einsum("bihd,bjhd->bhij", q, k).softmax(-1)
+        return torch.tensordot(einsum("bhij,bjhd->bihd", scores, k), k[0], ([2, 3], [1, 2]))
 
-    torch._dynamo.reset()
-    compiled = torch.compile(attend, backend="fasteinsum", fullgraph=True, dynamic=True)
+    from torch._dynamo.utils import counters
+
+    torch._dynamo.reset(), counters.clear()
+    compiled = torch.compile(attend, backend=backend, fullgraph=True, dynamic=True)
     for length in (5, 7):
         ops = [rand(2, length, 3, 4, grad=True) for _ in range(2)]
-        before = calls_so_far()
-        got = compiled(*ops)
-        found = grads(got, ops)
-        assert calls_so_far() - before == 6
+        with fasteinsum.patch() if backend == "inductor" else contextlib.nullcontext():
+            before = calls_so_far()
+            got = compiled(*ops)
+            found = grads(got, ops)
+        assert calls_so_far() - before == 9
         close([got, found], [want := attend(*ops), grads(want, ops)])
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_code_that_was_compiled_under_the_patch_is_not_served_without_it():
+    ops = rand(6, 7), rand(7, 8)
+    for patched in (False, True, False):
+        torch._dynamo.reset()
+        before = calls_so_far()
+        with fasteinsum.patch() if patched else contextlib.nullcontext():
+            close(torch.compile(lambda a, b: torch.einsum(MM, a, b))(*ops), ops[0] @ ops[1])
+        assert calls_so_far() - before == patched

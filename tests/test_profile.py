@@ -18,13 +18,13 @@ def test_profile_records_each_distinct_call():
         for _ in range(3):
             torch.einsum(MM, a, b)
         einsum("ij,kj->ik", large, large)
-        torch.vmap(lambda row: einsum("j,jk->k", row, b))(a)
+        torch.func.functionalize(lambda row: einsum("j,jk->k", row, b))(a[0])
     einsum(MM, a, b)
     records = {record.equation: record for record in recorded.records}
     assert (records[MM].count, records[MM].cache_misses, records[MM].fallback) == (3, 1, None)
     assert records[MM].source.endswith(f"test_profile.py:{line + 2}")
     assert records["ij,kj->ik"].kernel in ("gemm", "mm")
-    assert "transform" in records["j,jk->k"].fallback
+    assert "functionalize" in records["j,jk->k"].fallback
     text = str(recorded)
     assert sorted(records, key=text.rindex) == sorted(records, key=lambda eq: -records[eq].seconds)
 

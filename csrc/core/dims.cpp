@@ -49,14 +49,18 @@ int64_t footprint(DimSpan dims, Side side) {
 
 int64_t span_of(DimSpan dims, Side side) {
   int64_t span = 1;
-  for (const Dim& dim : dims) span += (dim.size - 1) * dim.stride[side];
+  for (const Dim& dim : dims) span += (dim.size - 1) * dim.distance(side);
   return span;
+}
+
+bool has_negative_stride(DimSpan dims, Side side) {
+  return std::ranges::any_of(dims, [side](const Dim& dim) { return dim.stride[side] < 0; });
 }
 
 int64_t least_stride(DimSpan dims, Side side) {
   int64_t least = INT64_MAX;
   for (const Dim& dim : dims) {
-    if (dim.in(side)) least = std::min(least, dim.stride[side]);
+    if (dim.in(side)) least = std::min(least, dim.distance(side));
   }
   return least;
 }
@@ -72,7 +76,7 @@ int64_t leading_run(DimSpan dims, Side side) {
 
 void sort_by(Dims& dims, Side side) {
   // Insertion sort is stable and, unlike std::stable_sort, does not allocate.
-  const auto key = [side](const Dim& dim) { return static_cast<uint64_t>(dim.stride[side] - 1); };
+  const auto key = [side](const Dim& dim) { return static_cast<uint64_t>(dim.distance(side) - 1); };
   for (int i = 1; i < dims.size(); ++i) {
     for (int j = i; j > 0 && key(dims[j]) < key(dims[j - 1]); --j) std::swap(dims[j], dims[j - 1]);
   }
@@ -93,7 +97,7 @@ void fuse(Dims& dims) {
 void interleave(Dims& dims, Side first, Side second, int64_t tile) {
   sort_by(dims, first);
   const int64_t second_stride = least_stride(dims, second);
-  if (dims.size() < 2 || second_stride >= tile || dims[0].stride[second] == second_stride) return;
+  if (dims.size() < 2 || second_stride >= tile || dims[0].distance(second) == second_stride) return;
   Dims ordered;
   move_tile(dims, ordered, tile);
   sort_by(dims, second);

@@ -4,10 +4,16 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstdlib>
 #include <span>
 #include <stdexcept>
 
 namespace fasteinsum {
+
+// A call that is wrong, or past a limit. Python sees it as EinsumError.
+struct Mistake : std::runtime_error {
+  using runtime_error::runtime_error;
+};
 
 enum Side { kLeft, kRight, kResult };
 constexpr Side kSides[] = {kLeft, kRight, kResult};
@@ -25,6 +31,7 @@ struct Dim {
   Offsets stride;
 
   bool in(Side side) const { return stride[side] != 0; }
+  int64_t distance(Side side) const { return std::abs(stride[side]); }  // an array's may be negative
   bool is_summed() const { return !in(kResult); }
   bool is_kept() const { return in(kResult); }
   bool is_row() const { return is_kept() && in(kLeft) && !in(kRight); }
@@ -47,7 +54,7 @@ class Dims {
   }
 
   void push_back(const Dim& dim) {
-    if (count_ == kCapacity) throw std::length_error("a step has more than 64 dimensions");
+    if (count_ == kCapacity) throw Mistake("a step has more than 64 dimensions");
     items_[count_++] = dim;
   }
   void erase(int index) {
@@ -88,7 +95,8 @@ int64_t volume(DimSpan dims);
 int64_t footprint(DimSpan dims, Side side);
 // The distance from one tensor's first element to just past its last.
 int64_t span_of(DimSpan dims, Side side);
-// One tensor's least stride, or INT64_MAX if it has none of the dimensions.
+bool has_negative_stride(DimSpan dims, Side side);
+// One tensor's least stride by magnitude, or INT64_MAX if it has none of the dimensions.
 int64_t least_stride(DimSpan dims, Side side);
 // How many consecutive elements of one tensor the leading dimensions address in order.
 int64_t leading_run(DimSpan dims, Side side);

@@ -12,7 +12,7 @@ bool has_distinct_elements(const Operand& tensor) {
   }
   sort_by(dims, kResult);
   for (int i = 0; i < dims.size(); ++i) {
-    if (dims[i].stride[kResult] < span_of(DimSpan(dims.begin(), i), kResult)) return false;
+    if (dims[i].distance(kResult) < span_of(DimSpan(dims.begin(), i), kResult)) return false;
   }
   return true;
 }
@@ -50,6 +50,28 @@ std::vector<Labels> labels_along(const Expression& expression, std::span<const O
     all.push_back(std::move(merged));
   }
   return all;
+}
+
+bool is_plainly_spelled(std::string_view equation) {
+  return std::ranges::all_of(equation, [](char c) {
+    return ((c | 32) >= 'a' && (c | 32) <= 'z') || c == ',' || c == '.' || c == '-' || c == '>' || c == ' ';
+  });
+}
+
+std::string spell(const Expression& expression) {
+  std::string text;
+  const auto put = [&](int label) {
+    if (label < 52) return text.push_back(label < 26 ? 'A' + label : 'a' + label - 26);
+    const int code = 0x20000 + label;  // in planes without spaces or arrows
+    text += {char(0xf0 | code >> 18), char(0x80 | (code >> 12 & 63)), char(0x80 | (code >> 6 & 63)),
+             char(0x80 | (code & 63))};
+  };
+  for (const Labels& term : expression.terms) {
+    std::ranges::for_each(term, put);
+    text += &term == &expression.terms.back() ? "->" : ",";
+  }
+  for (int label = 0; label < expression.rank; ++label) put(label);
+  return text;
 }
 
 Expression renumbered(std::vector<Labels> terms, const Labels& output) {

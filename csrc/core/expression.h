@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "core/element.h"
@@ -71,6 +72,11 @@ bool bind_sizes(const Expression& expression, std::span<const Operand> operands,
 // For every operand and then every pair of the path, the labels of a size other than 1 that it has.
 std::vector<Labels> labels_along(const Expression& expression, std::span<const Operand> operands,
                                  const Path& path);
+
+// With nothing but ASCII letters, punctuation and spaces, as torch and NumPy want it.
+bool is_plainly_spelled(std::string_view equation);
+// An equation in UTF-8 that means the same. Its first 52 labels are torch's.
+std::string spell(const Expression& expression);
 
 // Numbers the labels of some terms afresh, so that `output` is the result.
 Expression renumbered(std::vector<Labels> terms, const Labels& output);

@@ -27,7 +27,7 @@ void lay_out(Tree& tree, int index, int reader, Order order) {
     const int64_t in_left = left.stride_of(axis.label), in_right = right.stride_of(axis.label);
     const int64_t larger = left_is_larger ? in_left : in_right, smaller = left_is_larger ? in_right : in_left;
     const int role = in_left && in_right ? 0 : in_left ? 1 : 2;
-    const int64_t outward = -(larger ? larger : smaller);
+    const int64_t outward = -std::abs(larger ? larger : smaller);
     switch (order) {
       case Order::Product: return {role, outward, 0};
       case Order::Transposed: return {(3 - role) % 3, outward, 0};

@@ -25,6 +25,7 @@ class Grower {
       else
         same->stride += operand.strides[axis];
     }
+    std::erase_if(node.axes, [](const Axis& axis) { return axis.stride == 0; });  // a diagonal's may cancel
     for (const Axis& axis : node.axes) holders_.add(axis.label);
     if (operand.negated) repeats_.multiply(-1);
     tree_.inputs = tree_.add(std::move(node)) + 1;
@@ -95,8 +96,7 @@ class Grower {
                           : holders_.merge(tree_.nodes[left].axes, tree_.nodes[right].axes, &Axis::label);
     double products = 1;
     for (const Axis& axis : node.axes) products *= tree_.sizes[axis.label];
-    if (products > kMostProducts)
-      throw std::length_error("one step would take more than 2^58 multiplications");
+    if (products > kMostProducts) throw Mistake("one step would take more than 2^58 multiplications");
     std::erase_if(node.axes, [&](const Axis& axis) { return holders_.is_finished(axis.label); });
     return tree_.add(std::move(node));
   }
@@ -177,7 +177,7 @@ PlanRow row_for(const Tree& tree, int node, const StepReport& report) {
   for (int tensor : {tree.nodes[node].left, tree.nodes[node].right, node}) {
     if (tensor < 0) continue;
     std::vector<Axis> axes = tree.nodes[tensor].axes;
-    std::ranges::stable_sort(axes, std::greater{}, &Axis::stride);
+    std::ranges::stable_sort(axes, std::greater{}, &Axis::distance);
     Labels& labels = row.terms.emplace_back();
     for (const Axis& axis : axes) labels.push_back(axis.label);
   }

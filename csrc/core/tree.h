@@ -9,6 +9,7 @@ namespace fasteinsum {
 struct Axis {
   int label;
   int64_t stride;
+  int64_t distance() const { return std::abs(stride); }
   bool operator==(const Axis&) const = default;
 };
 

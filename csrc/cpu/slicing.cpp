@@ -38,7 +38,7 @@ bool choose_cuts(Slicing& slicing, const Tree& tree, int label, int64_t room, co
   for (int node : inner) largest = std::max(largest, tree.bytes(node));
   std::vector<Axis> axes = tree.nodes[slicing.members[0]].axes;
   std::ranges::sort(axes, std::greater{},
-                    [&](const Axis& axis) { return std::pair(axis.label == label, axis.stride); });
+                    [&](const Axis& axis) { return std::pair(axis.label == label, axis.distance()); });
 
   int64_t wanted = round_up(std::max<int64_t>(ceil_div(largest, room), 2 * machine.threads), machine.threads);
   slicing.cuts.clear();
@@ -97,7 +97,7 @@ std::optional<Slicing> find_slicing(const Tree& tree, int root, const Processor&
     };
     return !holds(node.left) && !holds(node.right);
   });
-  std::ranges::sort(axes, std::greater{}, &Axis::stride);
+  std::ranges::sort(axes, std::greater{}, &Axis::distance);
   // The outermost label makes the most contiguous slices, and the longest labels the finest.
   if (!axes.empty())
     std::ranges::stable_sort(axes.begin() + 1, axes.end(), std::greater{},
@@ -121,7 +121,7 @@ std::optional<Slicing> find_slicing(const Tree& tree, int root, const Processor&
       for (int outer = 0; outer <= part.root; ++outer) {
         int64_t least = kLineBytes;
         for (const Axis& kept : part.nodes[outer].axes)
-          least = std::min(least, kept.stride * bytes_of(part.nodes[outer].type));
+          least = std::min(least, kept.distance() * bytes_of(part.nodes[outer].type));
         const int64_t run =
             least == bytes_of(part.nodes[outer].type) && part.nodes[outer].stride_of(last.label) == 1
                 ? last.extent * least

@@ -32,7 +32,7 @@ KernelTask::KernelTask(Step step, const Machine& machine, const Choice& choice)
 bool KernelTask::should_split_sum(const Step& step) const {
   const int64_t blocks = kernel_->blocks, wide_bytes = bytes_of(accumulator_of(step.element[kLeft]));
   return round_up(blocks, workers_) > kMostImbalance * blocks && span_of(step.dims, kResult) == outputs_ &&
-         outputs_ * wide_bytes <= kSplitSumBytes &&
+         !has_negative_stride(step.dims, kResult) && outputs_ * wide_bytes <= kSplitSumBytes &&
          kernel_->pieces >= 2 * std::min<int64_t>(workers_, 2 * blocks);
 }
 

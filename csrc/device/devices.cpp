@@ -1,5 +1,6 @@
 #include "device/devices.h"
 
+#include "cpu/pool.h"
 #include "cpu/processor.h"
 #include "device/aten/library.h"
 #include "device/host.h"
@@ -36,6 +37,12 @@ aten::DeviceTraits lowering_for(c10::DeviceType hardware) {
 std::unique_ptr<const Device> device_for(c10::Device hardware) {
   if (runs_natively(hardware.type())) return std::make_unique<Host>(host_machine(), switches().forced);
   return std::make_unique<aten::Library>(lowering_for(hardware.type()));
+}
+
+std::unique_ptr<const Device> device_for_arrays(int threads) {
+  cpu::Machine machine = host_machine().with_threads(threads);
+  machine.pool = cpu::run_on_own_threads;
+  return std::make_unique<cpu::Processor>(machine, switches().forced);
 }
 
 }  // namespace fasteinsum

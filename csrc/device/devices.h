@@ -24,5 +24,7 @@ Switches& switches();
 bool runs_natively(c10::DeviceType hardware);
 aten::DeviceTraits lowering_for(c10::DeviceType hardware);
 std::unique_ptr<const Device> device_for(c10::Device hardware);
+// Our kernels whatever the switches say, since only they take negative strides, and on threads of their own.
+std::unique_ptr<const Device> device_for_arrays(int threads);
 
 }  // namespace fasteinsum

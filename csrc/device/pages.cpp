@@ -14,7 +14,6 @@
 namespace fasteinsum {
 namespace {
 
-constexpr size_t kHugePage = 2 << 20;
 constexpr size_t kGranule = 64 << 10;  // a multiple of every small page size
 constexpr size_t kMostSpareBytes = 256 << 20;
 // glibc keeps freed blocks up to this size too. Larger ones the system may take back whenever it needs to.
@@ -55,7 +54,7 @@ class PageAllocator final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     if (bytes < kHugePage) return c10::GetCPUAllocator()->allocate(bytes);  // a tensor that was resized
-    void* start = take(round_up(bytes, kGranule));
+    void* start = take_pages(bytes);
     c10::profiledCPUMemoryReporter().New(start, bytes);
     const auto free = [](void* freed) {
       c10::profiledCPUMemoryReporter().Delete(freed);
@@ -73,7 +72,11 @@ class PageAllocator final : public c10::Allocator {
     trim_to(0);
   }
 
- private:
+  size_t size_of(void* start) {
+    const std::lock_guard lock(mutex_);
+    return in_use_.at(start).bytes;
+  }
+
   void* take(size_t bytes) {
     const std::lock_guard lock(mutex_);
     // The most recently freed block is the likeliest to be in cache.
@@ -98,6 +101,7 @@ class PageAllocator final : public c10::Allocator {
     spare_bytes_ += block.bytes;
   }
 
+ private:
   void trim_to(size_t bytes) {
     while (spare_bytes_ > bytes) {
       munmap(spare_.front().start, spare_.front().bytes);
@@ -117,6 +121,10 @@ class PageAllocator final : public c10::Allocator {
 c10::Allocator* allocator_for(size_t bytes) {
   return bytes < kHugePage ? c10::GetCPUAllocator() : &PageAllocator::instance();
 }
+
+void* take_pages(size_t bytes) { return PageAllocator::instance().take(round_up(bytes, kGranule)); }
+void give_back_pages(void* start) { PageAllocator::instance().give_back(start); }
+size_t size_of_pages(void* start) { return PageAllocator::instance().size_of(start); }
 
 void release_spare_pages() { PageAllocator::instance().release_spare(); }
 

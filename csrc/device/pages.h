@@ -6,7 +6,14 @@
 
 namespace fasteinsum {
 
+constexpr size_t kHugePage = 2 << 20;
+
 c10::Allocator* allocator_for(size_t bytes);
+
+// The same memory without a tensor, from kHugePage on. Taking it throws if the system refuses.
+void* take_pages(size_t bytes);
+void give_back_pages(void* start);
+size_t size_of_pages(void* start);
 
 void release_spare_pages();
 

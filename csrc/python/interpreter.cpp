@@ -1,7 +1,6 @@
 #include "python/interpreter.h"
 
 #include <pybind11/stl.h>
-#include <torch/csrc/Exceptions.h>
 
 #include <chrono>
 
@@ -28,10 +27,33 @@ struct Python final : Interpreter {
       shapes[i] = py::tuple(py::cast(Sizes(operands[i].sizes.begin(), operands[i].sizes.end())));
       dtypes[i] = scalar_type_of(operands[i].type);
     }
-    auto [terms, rank, labels, paths, contiguous, dtype] =
-        advise(equation, shapes, dtypes, optimize_from(order), native)
-            .cast<std::tuple<std::vector<Labels>, int, int, std::vector<Path>, bool, at::ScalarType>>();
-    return {{std::move(terms), rank, labels}, std::move(paths), contiguous, *element_of(dtype)};
+    try {
+      auto [terms, rank, labels, paths, contiguous, dtype] =
+          advise(equation, shapes, dtypes, optimize_from(order), native)
+              .cast<std::tuple<std::vector<Labels>, int, int, std::vector<Path>, bool, at::ScalarType>>();
+      return {{std::move(terms), rank, labels}, std::move(paths), contiguous, *element_of(dtype)};
+    } catch (const py::error_already_set& raised) {
+      if (raised.matches(error)) throw Mistake(py::str(raised.value()).cast<std::string>());
+      throw;
+    }
+  }
+
+  at::Tensor observe(std::string_view equation, at::TensorList operands,
+                     c10::function_ref<at::Tensor()> call) override {
+    const py::gil_scoped_acquire held;
+    // What the call throws goes round Python, which would change its type.
+    std::exception_ptr thrown;
+    at::Tensor result;
+    record(equation, operands.vec(), py::cpp_function([&] {
+             const py::gil_scoped_release released;
+             try {
+               result = call();
+             } catch (...) {
+               thrown = std::current_exception();
+             }
+           }));
+    if (thrown) std::rethrow_exception(thrown);
+    return result;
   }
 
   void add_settings(Key& key) override {
@@ -62,7 +84,7 @@ struct Python final : Interpreter {
     throw interrupt;
   }
 
-  py::handle advise, error, flag_scopes;
+  py::handle advise, record, error, flag_scopes;
 } python;
 
 }  // namespace
@@ -73,8 +95,13 @@ void set_planner(py::object consult, py::object error, py::tuple flag_scopes) {
   interpreter = &python;
 }
 
-void raise_refusal(const std::length_error& refusal) {
-  PyErr_SetString(python.error.ptr(), refusal.what());
+void divert(py::object observe) {
+  python.is_observing = !observe.is_none();
+  if (python.is_observing && !python.record) python.record = observe.release();
+}
+
+void raise_as_einsum_error(const Mistake& mistake) {
+  PyErr_SetString(python.error.ptr(), mistake.what());
   throw python_error();
 }
 

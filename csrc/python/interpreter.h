@@ -1,6 +1,7 @@
 // Python's side of planning, and the conversions that both it and the bindings need.
 #pragma once
 
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "torch/planning.h"
@@ -10,8 +11,10 @@ namespace fasteinsum {
 // python/fasteinsum/_C.pyi describes the arguments. The references are never dropped.
 void set_planner(py::object consult, py::object error, py::tuple flag_scopes);
 
-// Sets Python's exception for a limit that planning refused to go past.
-[[noreturn]] void raise_refusal(const std::length_error& refusal);
+void divert(py::object observe);
+
+// Makes a Mistake Python's EinsumError.
+[[noreturn]] void raise_as_einsum_error(const Mistake& mistake);
 
 // Nothing if only Python can read it, as for a PathOptimizer.
 std::optional<Order> order_from(PyObject* optimize);

@@ -9,32 +9,26 @@
 #include "device/devices.h"
 #include "device/host.h"
 #include "device/pages.h"
-#include "python/interpreter.h"
+#include "python/arrays.h"
 #include "torch/entry.h"
+#include "torch/overrides.h"
 
 namespace fasteinsum::bindings {
 namespace {
 
 using Objects = std::span<PyObject* const>;
 
-bool diverted = false;
-
-const char* obstacle(Objects objects) {
-  if (at::impl::torch_function_mode_enabled()) return "a torch function mode";
-  if (const char* found = thread_obstacle()) return found;
-  for (PyObject* object : objects) {
-    if (!THPVariable_CheckExact(object)) return "a tensor subclass, or an operand that is no tensor";
-    if (const char* found =
-            tensor_obstacle(THPVariable_Unpack(object), THPVariable_Unpack(objects[0]).device()))
-      return found;
-  }
-  return nullptr;
-}
-
 Tensors tensors_of(Objects objects) {
   Tensors tensors;
   for (PyObject* object : objects) tensors.push_back(THPVariable_Unpack(object));
   return tensors;
+}
+
+const char* python_obstacle(Objects objects) {
+  if (at::impl::torch_function_mode_enabled()) return "a torch function mode";
+  const auto is_plain = [](PyObject* object) { return THPVariable_CheckExact(object); };
+  return std::ranges::all_of(objects, is_plain) ? nullptr
+                                                : "a tensor subclass, or an operand that is no tensor";
 }
 
 Options options_from(py::handle optimize, std::optional<at::ScalarType> type) {
@@ -43,36 +37,77 @@ Options options_from(py::handle optimize, std::optional<at::ScalarType> type) {
   return {*order, type ? element_of(*type) : std::nullopt};
 }
 
-at::Tensor contract(std::string_view equation, Tensors& tensors, const Options& options) try {
-  std::optional<py::gil_scoped_release> released;
-  return fasteinsum::einsum(equation, tensors, options, [&] { released.emplace(); });
-} catch (const std::length_error& refusal) {
-  raise_refusal(refusal);
-}
-
-// Written against the C API: pybind11's dispatch would double the time of a tiny call.
-PyObject* try_einsum(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+// The `try_` functions are written against the C API: pybind11's dispatch would double the time of a tiny
+// call. They give None for a call that Python has to look at, which includes a mistake.
+template <PyObject* (*Try)(Objects), Py_ssize_t Count>
+PyObject* fast_call(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 2 && PyTuple_Check(arguments[0]), "try_einsum takes a tuple and an optimize");
-  const Objects args = items_of(arguments[0]);
-  if (diverted || args.size() < 2) Py_RETURN_NONE;
-  const auto equation = text_of(args[0]);
-  std::optional<Order> order = order_from(arguments[1]);
-  const Objects operands = args.size() == 2 && is_sequence(args[1]) ? items_of(args[1]) : args.subspan(1);
-  if (!equation || !order || operands.empty() || obstacle(operands)) Py_RETURN_NONE;
-  Tensors tensors = tensors_of(operands);
-  // Python has to see to checkpointing.
-  if (needs_gradient(tensors) && at::SavedTensorDefaultHooks::get_hooks()) Py_RETURN_NONE;
-  return THPVariable_Wrap(contract(*equation, tensors, {std::move(*order)}));
+  TORCH_CHECK_TYPE(count == Count && PyTuple_Check(arguments[0]), "wrong arguments");
+  try {
+    return interpreter->is_observing ? Py_NewRef(Py_None) : Try({arguments, size_t(count)});
+  } catch (const Mistake&) {
+    Py_RETURN_NONE;
+  }
   END_HANDLE_TH_ERRORS
 }
 
+PyObject* try_tensors(Objects arguments) {
+  const Objects args = items_of(arguments[0]);
+  if (args.size() < 2) Py_RETURN_NONE;
+  const Objects operands = args.size() == 2 && is_sequence(args[1]) ? items_of(args[1]) : args.subspan(1);
+  if (operands.empty() || python_obstacle(operands)) Py_RETURN_NONE;
+  const auto equation = text_of(args[0]);
+  std::optional<Order> order = order_from(arguments[1]);
+  Tensors tensors = tensors_of(operands);
+  if (!equation || !order || obstacle(tensors)) Py_RETURN_NONE;
+  // Python has to see to checkpointing.
+  if (needs_gradient(tensors) && at::SavedTensorDefaultHooks::get_hooks()) Py_RETURN_NONE;
+  std::optional<py::gil_scoped_release> released;
+  at::Tensor result =
+      fasteinsum::einsum(*equation, tensors, {std::move(*order)}, [&] { released.emplace(); });
+  released.reset();
+  return THPVariable_Wrap(std::move(result));
+}
+
+PyObject* try_einsum(Objects arguments) {
+  const Objects args = items_of(arguments[0]);
+  if (args.size() < 2 || !arrays::is_array(args[1])) return try_tensors(arguments);
+  const auto equation = text_of(args[0]);
+  std::optional<Order> order = order_from(arguments[1]);
+  return equation && order ? arrays::einsum(*equation, args.subspan(1), {std::move(*order)})
+                           : Py_NewRef(Py_None);
+}
+
+PyObject* out_from(PyObject* out) { return out == Py_None ? nullptr : out; }
+
+PyObject* try_numpy(Objects arguments) {
+  const Objects args = items_of(arguments[0]);
+  const auto equation = args.size() < 2 ? std::nullopt : text_of(args[0]);
+  if (!equation || !arrays::is_spelled_for_numpy(*equation)) Py_RETURN_NONE;
+  if (args.size() > 3 && arrays::is_half(args[1])) Py_RETURN_NONE;
+  const auto layout = arrays::Layout(std::clamp(PyLong_AsLong(arguments[2]), 0L, 2L));
+  return arrays::einsum(*equation, args.subspan(1),
+                        {{}, layout, out_from(arguments[1]), int(PyLong_AsLong(arguments[3]))});
+}
+
+py::object einsum_arrays(std::string_view equation, const py::tuple& operands, py::handle optimize,
+                         py::handle out, int layout, int most_threads) try {
+  const arrays::Options options = {options_from(optimize, std::nullopt).order, arrays::Layout(layout),
+                                   out_from(out.ptr()), most_threads};
+  return py::reinterpret_steal<py::object>(arrays::einsum(equation, items_of(operands.ptr()), options));
+} catch (const Mistake& mistake) {
+  raise_as_einsum_error(mistake);
+}
+
 at::Tensor einsum(std::string_view equation, const std::vector<at::Tensor>& operands, py::handle optimize,
-                  std::optional<at::ScalarType> out_dtype, const std::optional<at::Tensor>& out) {
+                  std::optional<at::ScalarType> out_dtype, const std::optional<at::Tensor>& out) try {
   Tensors tensors(operands.begin(), operands.end());
   Options options = options_from(optimize, out_dtype);
   options.out = out ? &*out : nullptr;
-  return contract(equation, tensors, options);
+  std::optional<py::gil_scoped_release> released;
+  return fasteinsum::einsum(equation, tensors, options, [&] { released.emplace(); });
+} catch (const Mistake& mistake) {
+  raise_as_einsum_error(mistake);
 }
 
 py::dict describe(std::string_view equation, const std::vector<at::Tensor>& tensors, py::handle optimize,
@@ -92,8 +127,8 @@ py::dict describe(std::string_view equation, const std::vector<at::Tensor>& tens
   using py::literals::operator""_a;
   return py::dict("steps"_a = steps, "path"_a = plan->path, "strides"_a = plan->strides,
                   "dtype"_a = scalar_type_of(plan->type), "is_view"_a = plan->is_view());
-} catch (const std::length_error& refusal) {
-  raise_refusal(refusal);
+} catch (const Mistake& mistake) {
+  raise_as_einsum_error(mistake);
 }
 
 void cache_clear() { clear_caches(), release_spare_pages(), cpu::Scratch::release_all(); }
@@ -110,19 +145,32 @@ void set_switches(bool aten_on_cpu, const std::optional<std::string>& kernel,
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  static PyMethodDef fast[] = {
-      {"try_einsum", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(try_einsum)), METH_FASTCALL,
-       nullptr},
-      {}};
+  const auto method = [](const char* name, auto* function) {
+    return PyMethodDef{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL,
+                       nullptr};
+  };
+  static PyMethodDef fast[] = {method("try_einsum", fast_call<try_einsum, 2>),
+                               method("try_tensors", fast_call<try_tensors, 2>),
+                               method("try_numpy", fast_call<try_numpy, 4>),
+                               {}};
+  arrays::import_numpy();
   if (PyModule_AddFunctions(module.ptr(), fast) != 0) throw py::error_already_set();
 
   module.def("einsum", torch::wrap_pybind_function(einsum));
+  module.def("einsum_arrays", torch::wrap_pybind_function(einsum_arrays));
   module.def("describe", torch::wrap_pybind_function(describe));
-  module.def("obstacle", [](const py::tuple& operands) { return obstacle(items_of(operands.ptr())); });
+  module.def("obstacle", [](const py::tuple& operands) {
+    const char* found = python_obstacle(items_of(operands.ptr()));
+    return found ? found : obstacle(tensors_of(items_of(operands.ptr())));
+  });
+  module.def("is_transformed",
+             [](const std::vector<at::Tensor>& operands) { return is_transformed(operands); });
+  module.def("override_aten", override_aten);
+  module.def("is_spelled_for_numpy", arrays::is_spelled_for_numpy);
   module.def("may_write_into", [](py::handle out, const std::vector<at::Tensor>& operands) {
     return THPVariable_CheckExact(out.ptr()) && may_write_into(THPVariable_Unpack(out.ptr()), operands);
   });
-  module.def("divert", [](bool on) { diverted = on; });
+  module.def("divert", divert);
   module.def("runs_natively",
              [](const std::string& device) { return runs_natively(c10::Device(device).type()); });
   module.def("set_planner", set_planner);

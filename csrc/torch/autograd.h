@@ -1,11 +1,15 @@
-// One differentiable step. Its gradients are steps of the same kind, so derivatives of any order work.
+// One differentiable step. Its derivatives are steps of the same kind, so any order of them works.
 #pragma once
 
 #include "torch/run.h"
 
 namespace fasteinsum {
 
-// One or two plain operands, neither with a repeated label.
+// Each of these takes one or two operands, neither with a repeated label.
+
 at::Tensor contract(const Expression& expression, at::TensorList operands, const Request& request);
+
+// Gives a result that was computed below autograd its history and its tangent.
+at::Tensor differentiate(const Expression& expression, at::TensorList operands, const at::Tensor& result);
 
 }  // namespace fasteinsum

@@ -3,6 +3,7 @@
 #include <ATen/record_function.h>
 
 #include "device/devices.h"
+#include "torch/operator.h"
 #include "torch/stages.h"
 
 namespace fasteinsum {
@@ -21,11 +22,19 @@ bool suits_as_result(const at::Tensor& out, const Plan& plan, at::TensorList ope
 
 at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& options,
                   c10::function_ref<void()> before_long_work) {
+  const bool transformed = is_transformed(tensors);
+  if (transformed && !options.in_stages && tensors.size() > 1 && options.order.is_automatic() &&
+      !options.type)
+    return call_operator(equation, tensors, options.mapped);
+
   RECORD_FUNCTION("fasteinsum::einsum",
                   std::vector<c10::IValue>({std::string(equation), at::TensorList(tensors)}));
   const std::optional<at::ScalarType> lowered = apply_autocast(tensors);
-  const Request request = {
-      .device = tensors[0].device(), .type = options.type, .in_stages = lowered || needs_gradient(tensors)};
+  const Request request = {.device = tensors[0].device(),
+                           .type = options.type,
+                           .layout = options.contiguous ? Request::Layout::Exact : Request::Layout::Usual,
+                           .in_stages = transformed || lowered || needs_gradient(tensors),
+                           .mapped = options.mapped};
   const Operands operands = operands_of(tensors);
   const SharedPlan plan = plan_call(equation, operands, options.order, request);
 
@@ -40,6 +49,12 @@ at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& op
   run_into(*plan_part(*plan->expression, operands, plan->path, into), tensors, out);
   out.unsafeGetTensorImpl()->bump_version();
   return out;
+}
+
+at::Tensor observed_einsum(std::string_view equation, at::TensorList operands, const Options& options) {
+  Tensors tensors(operands.begin(), operands.end());
+  const auto call = [&] { return einsum(equation, tensors, options); };
+  return interpreter->is_observing ? interpreter->observe(equation, operands, call) : call();
 }
 
 }  // namespace fasteinsum

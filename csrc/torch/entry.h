@@ -1,8 +1,6 @@
 // The entry: operands in, a cached plan, and the result out.
 #pragma once
 
-#include <c10/util/FunctionRef.h>
-
 #include "torch/run.h"
 
 namespace fasteinsum {
@@ -14,6 +12,9 @@ struct Options {
   Order order = {};
   std::optional<Element> type = std::nullopt;
   const at::Tensor* out = nullptr;  // is returned if the result could be written there directly
+  bool contiguous = false;
+  int mapped = 0;          // as in Request
+  bool in_stages = false;  // even where the operator could take the whole call
 };
 
 // The operands must have no obstacle, and autocast may replace them. Planning is done by the time that
@@ -21,5 +22,8 @@ struct Options {
 at::Tensor einsum(
     std::string_view equation, Tensors& operands, const Options& options = {},
     c10::function_ref<void()> before_long_work = [] {});
+
+// The same for a call that Python has not seen, and that an open profile therefore has to be shown.
+at::Tensor observed_einsum(std::string_view equation, at::TensorList operands, const Options& options);
 
 }  // namespace fasteinsum

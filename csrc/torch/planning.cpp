@@ -32,10 +32,14 @@ Caches& caches() {
 }
 
 void add_to(Key& key, const Request& request) {
-  const int64_t threads = request.device.is_cpu() ? host_machine().threads : 0;
-  key.add(threads << 32 | uint8_t(request.device.index()) << 22 | int(request.device.type()) << 16 |
-          (request.type ? int(*request.type) + 1 : 0) << 8 | int(request.layout) << 1 | request.in_stages);
-  if (request.layout != Request::Layout::Usual) key.add_all(request.strides);
+  const int64_t threads = request.array_threads     ? -request.array_threads
+                          : request.device.is_cpu() ? host_machine().threads
+                                                    : 0;
+  key.add(threads);
+  key.add(int64_t(request.mapped) << 32 | uint8_t(request.device.index()) << 22 |
+          int(request.device.type()) << 16 | (request.type ? int(*request.type) + 1 : 0) << 8 |
+          int(request.layout) << 1 | request.in_stages);
+  if (request.layout >= Request::Layout::Exact) key.add_all(request.strides);
 }
 
 Element common_type(std::span<const Operand> operands) {
@@ -63,26 +67,54 @@ void check_result_size(at::IntArrayRef sizes) {
   TORCH_CHECK_WITH(OutOfMemoryError, elements <= 0x1p58, "einsum: cannot allocate a result of shape ", sizes);
 }
 
+// Those of an `out` of the wrong shape do not, which its owner learns from the plan.
+bool fit(at::IntArrayRef strides, const Sizes& sizes) {
+  return std::ranges::equal(strides, sizes,
+                            [](int64_t stride, int64_t size) { return stride != 0 || size <= 1; });
+}
+
+Sizes strides_for(const Plan& plan, std::span<const Operand> operands, const Sizes& sizes,
+                  const Request& request) {
+  if (request.layout == Request::Layout::NumPy) return numpy_strides(*plan.expression, operands, sizes);
+  if (request.layout != Request::Layout::Usual)
+    return fit(request.strides, plan.sizes) ? request.strides.vec() : contiguous_strides(plan.sizes);
+  return request.mapped ? mapped_strides(*plan.expression, operands, sizes, plan.path, request.mapped)
+                        : torch_strides(*plan.expression, operands, sizes, plan.path);
+}
+
 SharedPlan make_plan(std::shared_ptr<const Expression> expression, std::span<const Operand> operands,
                      const Sizes& sizes, Path path, const Request& request,
                      std::vector<PlanRow>* rows = nullptr) {
   const int rank = expression->rank;
-  const bool sums = expression->label_count > rank, is_usual = request.layout == Request::Layout::Usual;
-  auto plan = std::make_shared<Plan>(Plan{std::move(expression), std::move(path),
-                                          Sizes(sizes.begin(), sizes.begin() + rank), request.strides.vec(),
+  const bool only_reorders = operands.size() == 1 && expression->label_count == rank;
+  auto plan = std::make_shared<Plan>(Plan{std::move(expression),
+                                          std::move(path),
+                                          Sizes(sizes.begin(), sizes.begin() + rank),
+                                          {},
                                           request.type.value_or(common_type(operands))});
-  if (operands.size() == 1 && !sums && is_usual && plan->type == operands[0].type) return plan;  // a view
+  if (only_reorders && request.layout < Request::Layout::Exact && plan->type == operands[0].type)
+    return plan;  // a view
   check_result_size(plan->sizes);
-  if (plan->strides.empty())
-    plan->strides = is_usual ? torch_strides(*plan->expression, operands, sizes, plan->path)
-                             : contiguous_strides(plan->sizes);
+  plan->strides = strides_for(*plan, operands, sizes, request);
   if (request.in_stages) {
     plan->split_into_stages(operands);
   } else {
-    plan->compile(operands, sizes, *device_for(request.device), request.layout != Request::Layout::Preferred,
-                  rows);
+    const auto device =
+        request.array_threads ? device_for_arrays(request.array_threads) : device_for(request.device);
+    plan->compile(operands, sizes, *device, request.layout != Request::Layout::Preferred, rows);
   }
   return plan;
+}
+
+template <class Consult>
+std::shared_ptr<const Expression> cached_expression(std::string_view equation,
+                                                    std::span<const Operand> operands,
+                                                    const Consult& consult) {
+  Key key;
+  key.add_text(equation);
+  for (const Operand& operand : operands) key.add(operand.sizes.size());
+  return caches().expressions.get(
+      key, [&] { return std::make_shared<Expression>(std::move(consult().expression)); });
 }
 
 SharedPlan make_plan(std::string_view equation, std::span<const Operand> operands, const Order& order,
@@ -90,14 +122,11 @@ SharedPlan make_plan(std::string_view equation, std::span<const Operand> operand
   std::optional<Interpreter::Advice> advice;
   const auto consult = [&]() -> Interpreter::Advice& {
     if (!advice)
-      advice = interpreter->consult(equation, operands, order, runs_natively(request.device.type()));
+      advice = interpreter->consult(equation, operands, order,
+                                    request.array_threads || runs_natively(request.device.type()));
     return *advice;
   };
-  Key key;
-  key.add_text(equation);
-  for (const Operand& operand : operands) key.add(operand.sizes.size());
-  const auto expression = caches().expressions.get(
-      key, [&] { return std::make_shared<Expression>(std::move(consult().expression)); });
+  const auto expression = cached_expression(equation, operands, consult);
   Sizes sizes;
   if (bind_sizes(*expression, operands, sizes) && needs_no_advice(operands, sizes, order, request))
     return make_plan(expression, operands, sizes, Path(operands.size() - 1, {0, 1}), request, rows);
@@ -136,6 +165,18 @@ SharedPlan plan_call(std::string_view equation, std::span<const Operand> operand
 SharedPlan describe_call(std::string_view equation, std::span<const Operand> operands, const Order& order,
                          const Request& request, std::vector<PlanRow>& rows) {
   return make_plan(equation, operands, order, request, &rows);
+}
+
+std::shared_ptr<const Expression> parse(std::string_view equation, at::TensorList tensors) {
+  int64_t rank = 0;
+  for (const at::Tensor& tensor : tensors) rank = std::max(rank, tensor.dim());
+  const at::DimVector ones(rank, 1);
+  c10::SmallVector<Operand, 4> operands;
+  for (const at::Tensor& tensor : tensors)
+    operands.push_back({{ones.data(), size_t(tensor.dim())}, {}, Element::F32, false, false});
+  return cached_expression(equation, operands, [&] {
+    return interpreter->consult(equation, operands, {Order::LeftToRight}, false);
+  });
 }
 
 SharedPlan plan_part(const Expression& expression, std::span<const Operand> operands, const Path& path,

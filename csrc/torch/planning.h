@@ -1,8 +1,8 @@
 // Finds a call's plan in the cache, or makes it.
 #pragma once
 
-#include <c10/core/Device.h>
-#include <c10/util/ArrayRef.h>
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include "core/plan.h"
 #include "torch/cache.h"
@@ -22,6 +22,7 @@ struct Order {
 struct Request {
   enum class Layout : uint8_t {
     Usual,      // what torch gives on the same path
+    NumPy,      // what NumPy gives
     Exact,      // `strides`, or contiguous if there are none
     Preferred,  // the same, unless another layout is much cheaper
   };
@@ -30,6 +31,8 @@ struct Request {
   Layout layout = Layout::Usual;
   at::IntArrayRef strides = {};
   bool in_stages = false;
+  int mapped = 0;         // how many leading axes of the result are vmap's
+  int array_threads = 0;  // if not 0, the operands are arrays, and this many threads may run
 };
 
 // The one door to Python, which parses equations and picks paths. The bindings implement it.
@@ -41,13 +44,18 @@ class Interpreter {
     bool contiguous;          // the result is to be so
     Element type;
   };
-  // Throws what the user should see if the call is wrong.
+  // Throws a Mistake if the call is one.
   virtual Advice consult(std::string_view equation, std::span<const Operand> operands, const Order& order,
                          bool native) = 0;
   // Adds the settings that the advice on an automatic order depends on.
   virtual void add_settings(Key& key) = 0;
+  // Runs a call that came through torch's dispatcher, and records it in the open profiles.
+  virtual at::Tensor observe(std::string_view equation, at::TensorList operands,
+                             c10::function_ref<at::Tensor()> call) = 0;
   // Throws if Ctrl-C was pressed.
   virtual void poll() = 0;
+
+  std::atomic<bool> is_observing = false;
 
  protected:
   ~Interpreter() = default;
@@ -63,6 +71,8 @@ SharedPlan plan_call(std::string_view equation, std::span<const Operand> operand
 // The same past the cache, with a description.
 SharedPlan describe_call(std::string_view equation, std::span<const Operand> operands, const Order& order,
                          const Request& request, std::vector<PlanRow>& rows);
+// Only the operands' ranks matter, so their sizes may be symbolic.
+std::shared_ptr<const Expression> parse(std::string_view equation, at::TensorList operands);
 // For what a call needs besides its own plan: stages, gradients and out=. The operands must fit.
 SharedPlan plan_part(const Expression& expression, std::span<const Operand> operands, const Path& path,
                      const Request& request);

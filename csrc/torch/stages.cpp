@@ -38,10 +38,15 @@ bool is_matrix_product(const Expression& expression, at::TensorList operands) {
 
 }  // namespace
 
+bool autocast_is_on(c10::DeviceType device) {
+  return !c10::impl::tls_is_dispatch_key_excluded(
+      at::autocast::get_autocast_dispatch_key_from_device_type(device));
+}
+
 std::optional<at::ScalarType> apply_autocast(Tensors& operands) {
   const c10::DeviceType device = operands[0].device().type();
+  if (!autocast_is_on(device)) return std::nullopt;
   const c10::DispatchKey key = at::autocast::get_autocast_dispatch_key_from_device_type(device);
-  if (c10::impl::tls_is_dispatch_key_excluded(key)) return std::nullopt;
   const at::ScalarType type = at::autocast::get_autocast_dtype(device);
   static const c10::OperatorHandle einsum =
       c10::Dispatcher::singleton().findSchemaOrThrow("aten::einsum", "");

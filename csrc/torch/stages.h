@@ -5,6 +5,8 @@
 
 namespace fasteinsum {
 
+bool autocast_is_on(c10::DeviceType device);
+
 // On some devices autocast lowers every operand of an einsum, and this does so. On the others it lowers
 // the operands of each matrix product, and this returns the type to lower them to.
 std::optional<at::ScalarType> apply_autocast(Tensors& operands);

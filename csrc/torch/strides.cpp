@@ -151,4 +151,63 @@ Sizes torch_strides(const Expression& expression, std::span<const Operand> opera
   return Sizes(strides.begin(), strides.begin() + rank);
 }
 
+Sizes mapped_strides(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
+                     const Path& path, int mapped) {
+  mapped = std::min(mapped, expression.rank);
+  const Sizes outer = contiguous_strides({sizes.data(), size_t(expression.rank)});
+  if (torch_strides(expression, operands, sizes, path) == outer)
+    return outer;  // as mul may, on the whole batch
+  Sizes one_sample = sizes;
+  std::fill_n(one_sample.begin(), mapped, 1);
+  std::vector<Sizes> shapes(operands.size());
+  std::vector<Operand> samples(operands.begin(), operands.end());
+  for (size_t i = 0; i < operands.size(); ++i) {
+    for (size_t axis = 0; int label : expression.terms[i])
+      shapes[i].push_back(label < mapped ? 1 : operands[i].sizes[axis]), ++axis;
+    samples[i].sizes = shapes[i];
+  }
+  Sizes strides = torch_strides(expression, samples, one_sample, path);
+  std::copy_n(outer.begin(), mapped, strides.begin());
+  return strides;
+}
+
+Sizes numpy_strides(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes) {
+  constexpr size_t kMostOperands = 64;  // NumPy's
+  if (expression.rank < 2 || operands.size() > kMostOperands)
+    return contiguous_strides({sizes.data(), size_t(expression.rank)});
+  c10::SmallVector<Aligned, 2> aligned;
+  for (size_t i = 0; i < operands.size(); ++i)
+    aligned.emplace_back(expression.terms[i], operands[i], expression.label_count);
+  // 1 if every operand that has both labels has `moving` further inside, 0 if none has both, and otherwise
+  // -1.
+  const auto compare = [&](int64_t moving, int64_t other) {
+    int verdict = 0;
+    for (const Aligned& operand : aligned) {
+      const auto distance = [&](int64_t label) {
+        return operand.sizes[label] == 1 ? 0 : std::abs(operand.strides[label]);
+      };
+      if (distance(moving) == 0 || distance(other) == 0) continue;
+      if (distance(other) <= distance(moving)) return -1;
+      verdict = 1;
+    }
+    return verdict;
+  };
+  DimVector order = in_order(expression.label_count);  // outermost first
+  for (auto moving = order.rbegin() + 1; moving != order.rend(); ++moving) {
+    auto place = moving;
+    for (auto other = moving; other != order.rbegin();) {
+      const int verdict = compare(*moving, *--other);
+      if (verdict < 0) break;
+      if (verdict > 0) place = other;
+    }
+    std::rotate(place, moving, moving + 1);
+  }
+  order.erase(
+      std::remove_if(order.begin(), order.end(), [&](int64_t label) { return label >= expression.rank; }),
+      order.end());
+  const DimVector strides =
+      dense_strides(DimVector(sizes.begin(), sizes.begin() + expression.rank), order, 1);
+  return Sizes(strides.begin(), strides.end());
+}
+
 }  // namespace fasteinsum

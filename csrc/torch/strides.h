@@ -1,4 +1,5 @@
-// The strides that torch.einsum gives its result. Callers .view() it, so they are part of the contract.
+// The strides that torch.einsum and numpy.einsum give their results. Callers .view() them, so they are part
+// of the contract.
 #pragma once
 
 #include "core/expression.h"
@@ -11,5 +12,12 @@ Sizes contiguous_strides(std::span<const int64_t> sizes);
 // matrix product, and is otherwise contiguous. So it is with an empty axis, where our path is not torch's.
 Sizes torch_strides(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
                     const Path& path);
+
+// The same under vmap, whose axes are the result's first `mapped`: they lie outside all the others.
+Sizes mapped_strides(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
+                     const Path& path, int mapped);
+
+// What numpy.einsum gives with order="K": its iterator sorts the labels by the operands' strides.
+Sizes numpy_strides(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes);
 
 }  // namespace fasteinsum

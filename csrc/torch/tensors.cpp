@@ -1,5 +1,8 @@
 #include "torch/tensors.h"
 
+#include <ATen/functorch/BatchedTensorImpl.h>
+#include <ATen/functorch/DynamicLayer.h>
+#include <ATen/functorch/TensorWrapper.h>
 #include <c10/core/GradMode.h>
 
 namespace fasteinsum {
@@ -15,6 +18,48 @@ const uint64_t kPlainKeys =
                     DispatchKey::AutocastMPS, DispatchKey::AutocastXPU, DispatchKey::ADInplaceOrView,
                     DispatchKey::Conjugate, DispatchKey::Negative})
         .raw_repr();
+
+const uint64_t kWrapperKeys =
+    DispatchKeySet({DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchGradWrapper}).raw_repr();
+const uint64_t kTransformKeys =
+    DispatchKeySet({DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::FuncTorchDynamicLayerBackMode,
+                    DispatchKey::FuncTorchVmapMode})
+        .raw_repr();
+
+uint64_t unusual_thread_keys() {
+  return c10::impl::tls_local_dispatch_key_set().included_.raw_repr() & ~c10::default_included_set.raw_repr();
+}
+
+bool autograd_is_on() { return !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutogradFunctionality); }
+
+bool is_under_transform() {
+  return (unusual_thread_keys() & kTransformKeys) && !at::functorch::getDynamicLayerStack().empty();
+}
+
+const char* thread_obstacle() {
+  const uint64_t keys = unusual_thread_keys();
+  if (keys == 0) return nullptr;
+  if (keys & ~kTransformKeys) return "tracing or a dispatch mode";
+  const auto functionalizes = [](const auto& layer) {
+    return layer.key() == at::functorch::TransformType::Functionalize;
+  };
+  return std::ranges::any_of(at::functorch::getDynamicLayerStack(), functionalizes)
+             ? "torch.func.functionalize"
+             : nullptr;
+}
+
+const char* tensor_obstacle(const at::Tensor& tensor, c10::Device device) {
+  const uint64_t keys = tensor.key_set().raw_repr();
+  if (keys & kWrapperKeys) {
+    if (const auto* batched = at::functorch::maybeGetBatchedImpl(tensor))
+      return tensor_obstacle(batched->value(), device);
+    if (const auto* wrapper = at::functorch::maybeGetTensorWrapper(tensor))
+      return tensor_obstacle(wrapper->value(), device);
+  }
+  if (keys & ~kPlainKeys) return "a tensor that is not dense on CPU, CUDA, MPS or XPU";
+  if (tensor.device() != device) return "operands on different devices";
+  return element_of(tensor.scalar_type()) ? nullptr : "a dtype without kernels";
+}
 
 }  // namespace
 
@@ -33,20 +78,23 @@ Operands operands_of(at::TensorList tensors) {
   return operands;
 }
 
-const char* thread_obstacle() {
-  const uint64_t included = c10::impl::tls_local_dispatch_key_set().included_.raw_repr();
-  return included & ~c10::default_included_set.raw_repr()
-             ? "tracing, a dispatch mode or a torch.func transform"
-             : nullptr;
+bool has_tangent(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->autograd_meta() && tensor._fw_grad(0).defined();
 }
 
-const char* tensor_obstacle(const at::Tensor& tensor, c10::Device device) {
-  if (tensor.key_set().raw_repr() & ~kPlainKeys) return "a tensor that is not dense on CPU, CUDA, MPS or XPU";
-  if (tensor.device() != device) return "operands on different devices";
-  if (!element_of(tensor.scalar_type())) return "a dtype without kernels";
-  if (tensor.unsafeGetTensorImpl()->autograd_meta() && tensor._fw_grad(0).defined())
-    return "forward-mode differentiation";
+const char* obstacle(at::TensorList tensors) {
+  if (const char* found = thread_obstacle()) return found;
+  for (const at::Tensor& tensor : tensors) {
+    if (const char* found = tensor_obstacle(tensor, tensors[0].device())) return found;
+  }
   return nullptr;
+}
+
+bool is_transformed(at::TensorList tensors) {
+  const auto is_special = [](const at::Tensor& tensor) {
+    return (tensor.key_set().raw_repr() & kWrapperKeys) || (has_tangent(tensor) && autograd_is_on());
+  };
+  return is_under_transform() || std::ranges::any_of(tensors, is_special);
 }
 
 void check_storage(const at::Tensor& tensor) {
@@ -61,12 +109,12 @@ void check_storage(const at::Tensor& tensor) {
 
 bool needs_gradient(at::TensorList tensors) {
   return std::ranges::any_of(tensors, &at::Tensor::requires_grad) && c10::GradMode::is_enabled() &&
-         !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutogradFunctionality);
+         autograd_is_on();
 }
 
 bool may_write_into(const at::Tensor& out, at::TensorList operands) {
-  if (tensor_obstacle(out, operands[0].device()) || out.is_conj() || out.is_neg() || out.is_inference() ||
-      needs_gradient({out}))
+  if (tensor_obstacle(out, operands[0].device()) || is_transformed({out}) || out.is_conj() || out.is_neg() ||
+      out.is_inference() || needs_gradient({out}))
     return false;
   // Two storages can wrap one buffer, as torch.from_numpy makes them do, so this compares addresses.
   const auto start = [](const at::Tensor& t) { return reinterpret_cast<uintptr_t>(t.storage().data()); };

@@ -12,9 +12,11 @@ using Operands = c10::SmallVector<Operand, 6>;
 Operand operand_of(const at::Tensor& tensor);
 Operands operands_of(at::TensorList tensors);
 
-// Why torch has to run this call itself, or nullptr if nothing but values is involved.
-const char* thread_obstacle();
-const char* tensor_obstacle(const at::Tensor& tensor, c10::Device device);
+// Why torch has to run a call on these itself, or nullptr.
+const char* obstacle(at::TensorList tensors);
+// Whether torch.func or forward mode has to see the call, which must then go through our operator.
+bool is_transformed(at::TensorList tensors);
+bool has_tangent(const at::Tensor& tensor);
 
 // Raises if the storage is too small for the tensor, as after FSDP has freed it.
 void check_storage(const at::Tensor& tensor);

@@ -13,8 +13,19 @@ class Description(TypedDict):
     dtype: torch.dtype
     is_view: bool
 
-def try_einsum(args: tuple[Any, ...], optimize: object, /) -> torch.Tensor | None:
+def try_einsum(args: tuple[Any, ...], optimize: object, /) -> Any:
     """The whole of an ordinary call. None means that Python has to look at it."""
+
+def try_tensors(args: tuple[Any, ...], optimize: object, /) -> torch.Tensor | None:
+    """The same, without arrays."""
+
+def try_numpy(args: tuple[Any, ...], out: object, layout: int, most_threads: int, /) -> Any:
+    """The same for arrays alone, if NumPy reads the call as we do. _numpy/arrays.py names the layouts."""
+
+def einsum_arrays(
+    equation: str, operands: tuple[Any, ...], optimize: object, out: object, layout: int, most_threads: int, /
+) -> Any:
+    """None if the kernels cannot read an operand as it is, or cannot write `out`."""
 
 def einsum(
     equation: str,
@@ -42,9 +53,16 @@ def obstacle(operands: tuple[Any, ...], /) -> str | None:
 def may_write_into(out: object, operands: Sequence[torch.Tensor], /) -> bool:
     """Whether it is a plain tensor that shares no memory with the operands, nor among its own elements."""
 
-def divert(on: bool, /) -> None:
-    """Makes try_einsum leave every call to Python."""
+def divert(observe: Callable[[str, list[torch.Tensor], Callable[[], None]], None] | None, /) -> None:
+    """Makes the try_ functions leave every call to Python, and torch's dispatcher run each through this."""
 
+def is_transformed(operands: Sequence[torch.Tensor], /) -> bool:
+    """Whether torch.func or forward mode is at work."""
+
+def override_aten(on: bool, /) -> None:
+    """Takes aten::einsum and aten::tensordot on the CPU, or gives them back."""
+
+def is_spelled_for_numpy(equation: str, /) -> bool: ...
 def runs_natively(device: str, /) -> bool: ...
 def set_planner(
     consult: Callable[..., object], error: type[Exception], flag_scopes: tuple[dict[str, Any], ...], /

@@ -1,13 +1,13 @@
-"""A faster, drop-in torch.einsum."""
+"""A faster, drop-in einsum for torch and NumPy."""
 
 from . import _array_functions
 from ._einsum import einsum
 from ._equation import EinsumError
 from ._extension import cache_clear, cache_info
+from ._patch import patch, unpatch
 from ._plan import Plan, plan
 from ._report.profile import profile
 from ._tensordot import tensordot, transpose
-from ._torch.patch import patch, unpatch
 
 __version__ = "0.1.0"
 __all__ = [

@@ -13,10 +13,10 @@ from ._torch.internals import size_hint
 
 class Call(NamedTuple):
     equation: str
-    operands: tuple[torch.Tensor, ...]
+    operands: tuple[Any, ...]  # all tensors, or all arrays
     optimize: Any = "auto"
-    out: torch.Tensor | None = None
-    out_dtype: torch.dtype | None = None
+    out: Any = None
+    out_dtype: Any = None
     memory_limit: int | str | None = None
 
     @property
@@ -45,7 +45,8 @@ class Call(NamedTuple):
 
     def deliver(self, result: torch.Tensor) -> torch.Tensor:
         """Copies the result to `out`, unless there is none or it is there already."""
-        if (out := self.out) is None or result is out:
+        out: torch.Tensor | None = self.out
+        if out is None or result is out:
             return result
         if out.device != result.device or not torch.can_cast(result.dtype, out.dtype):
             raise self.error(

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
 from ._dispatch import dispatch
-from ._equation import EinsumError
 from ._extension import engine
+from ._numpy import arrays
 from ._order.paths import Optimize
 from ._torch.internals import script_as_einsum
 
@@ -19,16 +18,18 @@ _try_einsum = engine.try_einsum
 def einsum(
     *args: Any,
     optimize: Optimize = "auto",
-    out: torch.Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    out: Any = None,
+    out_dtype: Any = None,
     memory_limit: int | str | None = None,
-) -> torch.Tensor:
+) -> Any:
     """einsum(equation, *operands): everything that torch.einsum takes, and the same result.
+
+    NumPy arrays give an array, by NumPy's rules.
 
     Args:
         optimize: The order of three or more operands. "auto" follows torch.backends.opt_einsum, and False
             is left to right. An opt_einsum strategy's name, a PathOptimizer or a path works too.
-        out: A tensor to write the result to. It may have any strides, and may overlap an operand.
+        out: Where to write the result to. It may have any strides, and may overlap an operand.
         out_dtype: A wider dtype to compute and return, such as float32 for 16-bit operands.
         memory_limit: The most memory to use beyond operands and result, in bytes or as text like "256MiB".
     """
@@ -38,12 +39,11 @@ def einsum(
 
         return trace(args, optimize, out, out_dtype, memory_limit)
     if out is None and out_dtype is None and memory_limit is None:
-        try:
-            result = _try_einsum(args, optimize)
-        except EinsumError:  # which includes a repeated output label
-            result = None
+        result = _try_einsum(args, optimize)
         if result is not None:
             return result
+    if found := arrays.split_arguments(args):
+        return arrays.dispatch(*found, optimize, out, out_dtype, memory_limit)
     return dispatch(args, optimize, out, out_dtype, memory_limit)
 
 

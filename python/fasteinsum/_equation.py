@@ -247,3 +247,37 @@ def repeated_axes(equation: str, rank: int) -> list[int]:
     if len(labels) > MAX_DIMENSIONS:
         raise EinsumError(f"the result has more dimensions than the limit of {MAX_DIMENSIONS}")
     return list(map(list(dict.fromkeys(labels)).index, labels))
+
+
+@cached
+def _tensordot_equation(
+    left_rank: int, right_rank: int, left_axes: tuple[int, ...], right_axes: tuple[int, ...]
+) -> str:
+    for axes, rank in (left_axes, left_rank), (right_axes, right_rank):
+        if not all(-rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
+            raise EinsumError(
+                f"tensordot: {axes} are not different axes of a tensor with {rank} dimension(s)"
+            )
+    if len(left_axes) != len(right_axes):
+        raise EinsumError(f"tensordot: axes {left_axes} and {right_axes} differ in number")
+    left, right = list(range(left_rank)), list(range(left_rank, left_rank + right_rank))
+    for left_axis, right_axis in zip(left_axes, right_axes, strict=True):
+        right[right_axis] = left[left_axis]
+    return spell([left, right], [label for label in left + right if (label in left) != (label in right)])
+
+
+def _axes(given: Any) -> tuple[int, ...]:
+    return tuple(map(operator.index, given)) if hasattr(given, "__len__") else (operator.index(given),)
+
+
+def tensordot_equation(
+    left_rank: int, right_rank: int, axes: Any
+) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
+    """For `axes` as NumPy takes them. Also gives the summed axes of each operand."""
+    if hasattr(axes, "__len__"):
+        left_axes, right_axes = map(_axes, axes)
+    elif 0 <= axes <= MAX_DIMENSIONS:
+        left_axes, right_axes = tuple(range(-axes, 0)), tuple(range(axes))
+    else:
+        raise EinsumError(f"tensordot: cannot sum over {axes} axes")
+    return _tensordot_equation(left_rank, right_rank, left_axes, right_axes), left_axes, right_axes

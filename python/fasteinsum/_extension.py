@@ -36,10 +36,15 @@ class _Missing:
     def try_einsum(self, args: object, optimize: object) -> None:
         return None
 
+    try_tensors = try_einsum
+
+    def try_numpy(self, *arguments: object) -> None:
+        return None
+
     def obstacle(self, operands: object) -> str:
         return "the extension is not loaded"
 
-    def divert(self, on: bool) -> None:
+    def divert(self, observe: object) -> None:
         """Every call already goes through Python."""
 
     def cache_info(self) -> tuple[int, int, int, int]:

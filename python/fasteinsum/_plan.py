@@ -6,6 +6,7 @@ import math
 import operator
 from typing import Any
 
+import numpy
 import torch
 
 from ._call import Call
@@ -14,7 +15,7 @@ from ._equation import EinsumError, Shapes, error, parse, without_repeats
 from ._memory_limit.slicing import Slicing, find_slicing
 from ._order.formats import to_path
 from ._order.paths import Optimize, normalize
-from ._report.description import Description, Layout, describe, label_letters
+from ._report.description import Description, Layout, describe, label_letters, layouts_of, torch_dtype
 from ._report.units import format_bytes, format_count, format_equation, format_shapes, parse_bytes
 from ._torch.dtypes import is_exact, promoted, result_dtype
 
@@ -26,10 +27,19 @@ def _contiguous(shape: Any, dtype: torch.dtype) -> Layout:
     try:
         sizes = tuple(map(operator.index, shape))
     except TypeError:
-        raise TypeError(f"plan takes tensors, or shapes such as (16, 40), not {shape!r:.80}") from None
+        raise TypeError(
+            f"plan takes tensors, arrays, or shapes such as (16, 40), not {shape!r:.80}"
+        ) from None
     if min(sizes, default=0) < 0 or math.prod(size or 1 for size in sizes) > 1 << 58:
         raise EinsumError(f"{sizes} is not the shape of a tensor: sizes run from 0 to 2^58 elements in all")
     return Layout.of(torch.empty(sizes, dtype=dtype, device="meta"))
+
+
+def _as_dtype(dtype: Any) -> Any:
+    is_numpys = isinstance(dtype, numpy.dtype) or (
+        isinstance(dtype, type) and issubclass(dtype, numpy.generic)
+    )
+    return torch_dtype(dtype) if is_numpys else dtype
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -55,7 +65,7 @@ class Plan:
     _memory_limit: int | None
     _kept_dtype: torch.dtype | None
 
-    def __call__(self, *operands: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    def __call__(self, *operands: Any, out: Any = None) -> Any:
         shapes = tuple([getattr(operand, "shape", ()) for operand in operands])
         if shapes != self.shapes:
             raise error(f"this plan is for shapes {format_shapes(self.shapes)}.", self.equation, shapes)
@@ -168,9 +178,9 @@ def plan(
     equation: str,
     *operands_or_shapes: Any,
     optimize: Optimize = "auto",
-    out_dtype: torch.dtype | None = None,
+    out_dtype: Any = None,
     memory_limit: int | str | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: Any = None,
     device: torch.device | str | None = None,
 ) -> Plan:
     """Choose the path once, without running anything. The options are those of einsum.
@@ -180,6 +190,13 @@ def plan(
     """
     if not isinstance(equation, str) or not operands_or_shapes:
         raise TypeError("plan takes an equation string, and then a tensor or a shape for each operand")
+    given = [x for x in operands_or_shapes if isinstance(x, numpy.ndarray | numpy.generic)]
+    dtype, out_dtype = (None if x is None else _as_dtype(x) for x in (dtype, out_dtype))
+    stand_ins = iter(layouts_of(given) if given else ())
+    operands_or_shapes = tuple(
+        next(stand_ins).stand_in() if isinstance(x, numpy.ndarray | numpy.generic) else x
+        for x in operands_or_shapes
+    )
     first = next((x for x in operands_or_shapes if isinstance(x, torch.Tensor)), torch.empty(0, device="cpu"))
     made = Plan()
     made._layouts = tuple(
@@ -197,7 +214,7 @@ def plan(
             equation, tuple(layout.stand_in() for layout in made._layouts), out_dtype=out_dtype
         ).check_out_dtype()
     described = made._describe(normalize(optimize, without_repeats(equation), made.shapes))
-    made.dtype, made.path = described.dtype, to_path(described.pairs)
+    made.dtype, made.path = (out_dtype or first.dtype) if given else described.dtype, to_path(described.pairs)
     made._note_dtype()
     made._slicing()  # a limit that cannot be met is refused now
     return made

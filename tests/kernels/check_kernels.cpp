@@ -8,9 +8,9 @@
 #include <numeric>
 #include <random>
 #include <set>
-#include <thread>
 
 #include "core/program.h"
+#include "cpu/pool.h"
 #include "cpu/processor.h"
 #include "cpu/scratch.h"
 
@@ -20,10 +20,7 @@ using namespace fasteinsum;
 using Number = std::complex<double>;
 
 #ifdef __SANITIZE_THREAD__
-void run_workers(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
-  std::vector<std::jthread> threads;
-  for (int worker = 0; worker < workers; ++worker) threads.emplace_back(work, worker, worker + 1, context);
-}
+constexpr cpu::Pool run_workers = cpu::run_on_own_threads;
 #else
 // One after another, and last first: a result must not depend on which worker runs when.
 void run_workers(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
@@ -90,6 +87,7 @@ struct Tensor {
   Sizes sizes, strides;
   Element type;
   std::vector<char> memory;
+  int64_t first = 0;  // where in it the indices are all 0
 
   Tensor(Labels term, const Sizes& all_sizes, Element element, bool may_expand)
       : labels(term), strides(term.size()), type(element) {
@@ -103,15 +101,19 @@ struct Tensor {
       strides[axis] = may_expand && between(0, 19) == 0 ? 0 : stride;
       stride *= strides[axis] ? sizes[axis] : 1, span += (sizes[axis] - 1) * strides[axis];
     }
+    for (size_t axis = 0; axis < labels.size(); ++axis) {
+      if (between(0, 9) == 0) first += (sizes[axis] - 1) * strides[axis], strides[axis] *= -1;
+    }
     memory.resize(span * bytes_of(type));
     for (int64_t i = 0; i < span; ++i) write_random(type, &memory[i * bytes_of(type)]);
   }
 
   int64_t offset(const Sizes& index) const {
-    int64_t at = 0;
+    int64_t at = first;
     for (size_t axis = 0; axis < labels.size(); ++axis) at += index[labels[axis]] * strides[axis];
     return at;
   }
+  Buffer buffer() const { return {const_cast<char*>(&memory[first * bytes_of(type)])}; }
   Number at(int64_t offset) const { return decode(type, &memory[offset * bytes_of(type)]); }
 };
 
@@ -124,8 +126,10 @@ struct Problem {
   Element type;
 
   Problem() {
-    const int count = std::array{1, 2, 2, 2, 2, 3}[between(0, 5)];
+    const bool is_product = between(0, 3) == 0;  // two labels of rows, two of columns, and one or two summed
+    const int count = is_product ? 2 : std::array{1, 2, 2, 2, 2, 3}[between(0, 5)];
     expression.label_count = between(1, 5), expression.rank = between(0, expression.label_count);
+    if (is_product) expression.rank = 4, expression.label_count = between(5, 6);
     for (int label = 0; label < expression.label_count; ++label)
       sizes.push_back(between(1, std::array{4, 20, 70, 1200}[between(0, 3)]));
     while (std::accumulate(sizes.begin(), sizes.end(), 1.0, std::multiplies{}) > 60000) {
@@ -137,8 +141,9 @@ struct Problem {
     }
     expression.terms.resize(count);
     for (int label = 0; label < expression.label_count; ++label) {
-      const int holders =
-          label >= expression.rank && between(0, 3) ? (1 << count) - 1 : between(1, (1 << count) - 1);
+      const int holders = is_product ? (label < expression.rank ? 1 + label % 2 : 3)
+                          : label >= expression.rank && between(0, 3) ? (1 << count) - 1
+                                                                      : between(1, (1 << count) - 1);
       for (int i = 0; i < count; ++i) {
         if (holders >> i & 1) expression.terms[i].push_back(label);
       }
@@ -203,10 +208,10 @@ bool check(const Problem& problem, const Tensor& blank, const std::vector<Number
 
   Tensor result = blank;
   std::vector<Buffer> inputs;
-  for (const Tensor& input : problem.inputs) inputs.push_back({const_cast<char*>(input.memory.data())});
+  for (const Tensor& input : problem.inputs) inputs.push_back(input.buffer());
   const cpu::Scratch arena(cpu::Scratch::Intermediates, program.arena_bytes());
   ArenaWorkspace workspace(arena.data());
-  program.run(inputs.data(), {result.memory.data()}, workspace, {});
+  program.run(inputs.data(), result.buffer(), workspace, {});
   for (size_t i = 0; i < want.size(); ++i) {
     if (std::isnan(want[i].real()) ? result.at(i) != blank.at(i)
                                    : !agrees(problem.type, result.at(i), want[i]))

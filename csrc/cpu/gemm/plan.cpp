@@ -79,7 +79,7 @@ double lines_touched(const Dims& dims, Side side, int64_t count, int64_t line) {
   for (const Dim& dim : dims) {
     if (count <= 1) break;
     const int64_t taken = std::min(count, dim.size);
-    lines *= dim.stride[side] >= line ? taken : std::max(1.0, double(taken) * dim.stride[side] / line);
+    lines *= dim.distance(side) >= line ? taken : std::max(1.0, double(taken) * dim.distance(side) / line);
     count = ceil_div(count, dim.size);
   }
   return lines;
@@ -102,7 +102,7 @@ bool reads_right_in_place(const Step& step, const Geometry& geometry, const Role
   if (!may_read_in_place(type) || roles.sums.size() != 1) return false;
   const int64_t lanes = geometry.lanes(type), run = leading_run(roles.columns, kRight);
   const bool whole_tiles = run % (run == volume(roles.columns) ? lanes : geometry.tile_vectors * lanes) == 0;
-  const int64_t pitch = roles.sums[0].stride[kRight] * bytes_of(type);
+  const int64_t pitch = roles.sums[0].distance(kRight) * bytes_of(type);
   return whole_tiles &&
          volume(roles.rows) <= std::clamp(kReuseTimesPitch / pitch, kLeastReuseInPlace, kMostReuseInPlace);
 }

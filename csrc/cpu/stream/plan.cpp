@@ -41,7 +41,8 @@ Access access_of(const Step& step, const Geometry& geometry, const Dims& kept, S
   if (leading_run(group, side) == volume(group)) return Access::Contiguous;
   const int64_t steps = lanes % period == 0 ? lanes / period - 1 : ceil_div(lanes - 1, period);
   const int64_t reach = span_of(group.first(whole), side) + steps * kept[whole].stride[side];
-  const bool fits = side != kResult && reach <= lanes && span_of(step.dims, side) > 4 * lanes;
+  const bool fits = side != kResult && reach <= lanes && !has_negative_stride(step.dims, side) &&
+                    span_of(step.dims, side) > 4 * lanes;
   return fits && geometry.has_window(step.element[kLeft]) ? Access::Window : Access::Scattered;
 }
 
@@ -96,7 +97,8 @@ class Locality {
   int64_t distance(const Loop& loop) const {
     int64_t least = INT64_MAX / 2;
     for (Side side : kSides) {
-      if (large_[side] && loop.stride[side] != 0) least = std::min(least, loop.stride[side] * loop.extent);
+      if (large_[side] && loop.stride[side] != 0)
+        least = std::min(least, std::abs(loop.stride[side]) * loop.extent);
       if (reused_[side] && loop.stride[side] == 0) least = std::min(least, kReuseDistance * loop.extent);
     }
     return least;
@@ -302,7 +304,7 @@ void plan_dot_terms(StreamPlan& plan, const Dims& sums, int64_t lanes, bool few_
 
 bool terms_lie_far_apart(const StreamPlan& plan, const Step& step, const Machine& machine, const Dims& sums) {
   const Side larger = larger_operand(step);
-  const int64_t pitch = sums.empty() ? 0 : sums[0].stride[larger] * bytes_of(step.element[kLeft]);
+  const int64_t pitch = sums.empty() ? 0 : sums[0].distance(larger) * bytes_of(step.element[kLeft]);
   return plan.prefetched[larger] ? pitch > 2 * kLineBytes
                                  : pitch >= 16 * kLineBytes && step.exceeds(larger, machine.caches.l2);
 }

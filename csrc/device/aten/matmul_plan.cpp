@@ -136,7 +136,7 @@ class Search {
   void heed_limits() {
     const auto elements = [&](Side side) { return footprint(step_.dims, side); };
     if (std::max(elements(kLeft), elements(kRight)) > device_.largest_operand)
-      throw std::length_error("this device's matrix products are wrong from 2^32 elements in an operand on");
+      throw Mistake("this device's matrix products are wrong from 2^32 elements in an operand on");
     const bool is_complex_risk = is_complex(step_.element[kLeft]) && device_.longest_complex_sum < INT64_MAX;
     const bool is_wide =
         std::min(length(&Dim::is_row), length(&Dim::is_column)) >= device_.least_side_of_long_sum;

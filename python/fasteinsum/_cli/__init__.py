@@ -13,7 +13,7 @@ _COMMANDS = {"explain": explain, "bench": bench, "run": run, "info": info}
 
 
 def main() -> None:
-    parser = Parser(prog="fasteinsum", description="A faster, drop-in torch.einsum.")
+    parser = Parser(prog="fasteinsum", description="A faster, drop-in einsum for torch and NumPy.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="{" + ",".join(_COMMANDS) + "}")
     parsers = {}

@@ -1,4 +1,4 @@
-"""Run an unchanged Python program with torch.einsum patched."""
+"""Run an unchanged Python program with the contractions of torch and NumPy patched."""
 
 from __future__ import annotations
 
@@ -12,15 +12,16 @@ import sys
 import types
 import zipfile
 
+from .._patch import patch
 from .._report.profile import profile
-from .._torch.patch import patch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--profile] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "%(prog)s [--profile] [--no-numpy] (SCRIPT | -m MODULE) [ARGS ...]"
     parser.add_argument(
         "--profile", action="store_true", help="at exit, print what each einsum cost to stderr"
     )
+    parser.add_argument("--no-numpy", action="store_true", help="leave NumPy and pyscf as they are")
     parser.add_argument("-m", dest="as_module", action="store_true", help="run a module, as python -m does")
 
 
@@ -58,7 +59,7 @@ def run(parser: argparse.ArgumentParser, words: list[str]) -> None:
         parser.error(f"cannot open {target!r}: no such readable file")
 
     sys.argv = ["-m" if arguments.as_module else target, *rest]
-    patch()
+    patch(numpy=not arguments.no_numpy)
     if arguments.profile:
         recorded = profile().__enter__()
         atexit.register(lambda: print(recorded, file=sys.stderr))

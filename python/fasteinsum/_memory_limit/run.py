@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy
 import torch
 
 from .._call import Call
 from .._extension import engine
 from .._order.paths import follow_torch_flags
-from .._report.description import Layout
+from .._report.description import Layout, layouts_of
 from .._report.units import parse_bytes
 from .._torch.internals import without_function_modes
 from .slicing import Slicing, find_slicing, sum_dtype
@@ -36,14 +37,13 @@ def _windows(slicing: Slicing, kept: bool) -> Iterator[Window]:
     return (dict(zip(cuts, chosen, strict=True)) for chosen in itertools.product(*pieces))
 
 
-def _cut(tensor: torch.Tensor, term: Sequence[int], window: Window) -> torch.Tensor:
+def _cut(tensor: Any, term: Sequence[int], window: Window) -> Any:
     whole = slice(None)
-    return tensor[
-        tuple(
-            whole if size == 1 else window.get(label, whole)
-            for label, size in zip(term, tensor.shape, strict=True)
-        )
+    cuts = [
+        whole if size == 1 else window.get(label, whole)
+        for label, size in zip(term, tensor.shape, strict=True)
     ]
+    return tensor[(*cuts, ...)]  # the ellipsis keeps an array without axes an array
 
 
 class _SlicedCall:
@@ -133,7 +133,8 @@ def run_in_slices(call: Call) -> torch.Tensor:
     limit = parse_bytes(memory_limit)
     # A function mode, such as a default device, has no say in how a limit is kept.
     with without_function_modes():
-        if obstacle := engine.obstacle(operands):
+        transform = "a torch.func transform or forward mode"
+        if obstacle := engine.obstacle(operands) or (engine.is_transformed(operands) and transform):
             raise call.error(f"memory_limit cannot be kept with {obstacle}.")
     with without_function_modes(), _without_spare_pages():
         device = operands[0].device.type
@@ -150,3 +151,41 @@ def run_in_slices(call: Call) -> torch.Tensor:
         if differentiable:
             return SlicedEinsum.apply(sliced, *operands)  # type: ignore[no-any-return,no-untyped-call]
         return sliced.forward(operands, out if engine.may_write_into(out, operands) else None)
+
+
+@_without_spare_pages()
+def run_arrays_in_slices(call: Call, contract: Callable[[Call], Any]) -> Any:
+    dtype = numpy.result_type(*call.operands) if call.out_dtype is None else call.out_dtype
+    layouts, limit = layouts_of(call.operands, dtype), parse_bytes(call.memory_limit)
+    options = (
+        follow_torch_flags(call.optimize),
+        layouts[0].dtype,
+        "cpu",
+        limit,
+        False,
+        torch.get_num_threads(),
+    )
+    slicing = find_slicing(call.equation, layouts, *options)
+    if not slicing.extents:
+        return contract(call._replace(optimize=slicing.path))
+    out, shape = call.out, tuple(slicing.sizes[: slicing.rank])
+    if (
+        out is None
+        or (out.shape, out.dtype) != (shape, dtype)
+        or any(numpy.may_share_memory(out, x) for x in call.operands)
+    ):
+        out = numpy.empty(shape, dtype)
+    wide = numpy.dtype("f4") if slicing.cuts_a_sum and dtype == "f2" else dtype
+    for kept in _windows(slicing, kept=True):
+        target, total = _cut(out, range(slicing.rank), kept), None
+        for summed in _windows(slicing, kept=False):
+            parts = tuple(
+                _cut(x, term, kept | summed) for x, term in zip(call.operands, slicing.terms, strict=True)
+            )
+            part = contract(
+                Call(call.equation, parts, slicing.path, None if slicing.cuts_a_sum else target, wide)
+            )
+            total = part if total is None else total + part
+        if total is not target:
+            target[...] = total
+    return out if out is call.out or shape else out[()]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 
 from .._equation import Shape, parse, symbol
@@ -27,6 +28,25 @@ class Layout(NamedTuple):
     def stand_in(self) -> torch.Tensor:
         tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
         return tensor.conj() if self.conjugated else tensor
+
+
+def torch_dtype(dtype: Any) -> torch.dtype:
+    """For a NumPy dtype, the one whose kernels run it."""
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    name = numpy.dtype(dtype).name
+    found = vars(torch).get(name if name == "uint8" else name.removeprefix("u"))
+    if not isinstance(found, torch.dtype):
+        raise TypeError(f"fasteinsum has no kernels for {name}")
+    return found
+
+
+def layouts_of(operands: Sequence[Any], dtype: Any = None) -> tuple[Layout, ...]:
+    """Of tensors, or of arrays. Those count as if they had `dtype`, or NumPy's promoted one."""
+    if isinstance(operands[0], torch.Tensor):
+        return tuple(map(Layout.of, operands))
+    common = torch_dtype(numpy.result_type(*operands) if dtype is None else dtype)
+    return tuple(Layout(x.shape, tuple(abs(n) // x.itemsize for n in x.strides), common) for x in operands)
 
 
 class Step(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .internals import checkpoint_place, is_wrapped
+from .internals import checkpoint_place
 
 # For each checkpointed region, the places at which its forward pass ran on the engine.
 _engine_places: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
@@ -23,7 +23,7 @@ def agree(obstacle: str | None, operands: tuple[torch.Tensor, ...]) -> str | Non
         return obstacle
     places = _engine_places.setdefault(place.region, set())
     if place.recomputing:
-        plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) and not is_wrapped(x) for x in operands)
+        plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in operands)
         return (
             None
             if plain and place.position in places

@@ -9,8 +9,8 @@ import torch
 
 from .._call import Call, split_arguments
 from .._dispatch import dispatch
-from .._equation import LETTERS
-from .._extension import LOADED, engine
+from .._equation import LETTERS, tensordot_equation, without_repeats
+from .._extension import LOADED
 from .._order.paths import normalize
 from . import internals, pairwise
 from .dtypes import DTYPES
@@ -58,33 +58,13 @@ def trace(
     return Call(*split_arguments(args), out=out).deliver(result)
 
 
-@torch.library.custom_op("fasteinsum::contract", mutates_args=(), device_types="cpu")
-def _contract(equation: str, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    return engine.einsum(equation, (left, right), False, None, None)
-
-
-@_contract.register_fake
-def _contract_shape(equation: str, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    like = original_einsum(equation, left, right)  # the engine gives torch's strides
+def _result_like(equation: str, operands: Sequence[torch.Tensor], mapped: int = 0) -> torch.Tensor:
+    like = original_einsum(equation, *operands)  # for two operands, the engine gives torch's strides
     return like.new_empty_strided(like.shape, like.stride())
 
 
-def _save_operands(ctx: Any, inputs: tuple[str, torch.Tensor, torch.Tensor], output: torch.Tensor) -> None:
-    ctx.equation = inputs[0]
-    ctx.save_for_backward(*inputs[1:])
-
-
-def _differentiate(ctx: Any, cotangent: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    left, right = ctx.saved_tensors
-    a, b, c = ctx.equation.replace("->", ",").split(",")
-    return (
-        None,
-        _contract_pair(f"{c},{b}->{a}", cotangent, right.conj()) if ctx.needs_input_grad[1] else None,
-        _contract_pair(f"{a},{c}->{b}", left.conj(), cotangent) if ctx.needs_input_grad[2] else None,
-    )
-
-
-_contract.register_autograd(_differentiate, setup_context=_save_operands)
+if LOADED:
+    torch.library.register_fake("fasteinsum::einsum", _result_like)
 
 
 def _is_pure_product(terms: Sequence[str], operands: Sequence[torch.Tensor]) -> bool:
@@ -112,29 +92,65 @@ def _contract_pair(equation: str, *operands: torch.Tensor) -> torch.Tensor:
         and operands[0].dtype != torch.float64
     ):
         operands = tuple(operand.to(torch.get_autocast_dtype("cpu")) for operand in operands)
-    result: torch.Tensor = _contract(equation, *operands)
+    result: torch.Tensor = torch.ops.fasteinsum.einsum(equation, operands)
     return result
+
+
+def _suit_kernels(operands: Sequence[torch.Tensor]) -> bool:
+    # A subclass such as DTensor has no rule for our operator.
+    plain = ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor")
+    return all(
+        type(x).__name__ in plain
+        and x.device.type == "cpu"
+        and x.dtype in DTYPES
+        and x.layout == torch.strided
+        and not internals.is_wrapped(x)
+        for x in operands
+    )
 
 
 def einsum_on_kernels(
     *args: Any, optimize: Any = "auto", out_dtype: torch.dtype | None = None
 ) -> torch.Tensor:
     equation, operands = split_arguments(args)
-    if not all(
-        x.device.type == "cpu" and x.dtype in DTYPES and not internals.is_wrapped(x) for x in operands
-    ):
+    if not _suit_kernels(operands) or without_repeats(equation) != equation:
         return dispatch(args, optimize, None, out_dtype)
     call = Call(equation, operands, normalize(optimize, equation, ()), out_dtype=out_dtype)
     call.check_out_dtype()
     return pairwise.run(call, _contract_pair)
 
 
-def backend(graph: torch.fx.GraphModule, example_inputs: list[Any], **options: Any) -> Any:
-    """torch.compile(model, backend="fasteinsum"): Inductor, with einsum's products on our CPU kernels."""
+def tensordot_on_kernels(a: torch.Tensor, b: torch.Tensor, dims: Any = 2, out: Any = None) -> Any:
+    if out is None and isinstance(dims, int | list | tuple) and a.dtype == b.dtype and _suit_kernels([a, b]):
+        equation = tensordot_equation(a.dim(), b.dim(), dims)[0]
+        if equation.isascii() and _is_pure_product(equation.replace("->", ",").split(","), (a, b)):
+            return _contract_pair(equation, a, b).contiguous()
+    return internals.TORCH_TENSORDOT(a, b, dims, out)
+
+
+_ON_KERNELS = {
+    internals.TORCH_EINSUM: einsum_on_kernels,
+    einsum_in_graph: einsum_on_kernels,
+    internals.TORCH_TENSORDOT: tensordot_on_kernels,
+}
+
+
+def use_kernels(graph: torch.fx.GraphModule) -> None:
     for module in graph.modules() if LOADED else ():
         if isinstance(module, torch.fx.GraphModule):
-            for node in module.graph.nodes:
-                if node.op == "call_function" and node.target in (internals.TORCH_EINSUM, einsum_in_graph):
-                    node.target = einsum_on_kernels
-            module.recompile()
+            nodes = [n for n in module.graph.nodes if n.op == "call_function" and n.target in _ON_KERNELS]
+            on_cpu = [
+                n
+                for n in nodes
+                if n.meta.get("example_value", torch.empty(0, device="cpu")).device.type == "cpu"
+            ]
+            for node in on_cpu:
+                node.target = _ON_KERNELS[node.target]
+            if on_cpu:
+                module.recompile()
+
+
+def backend(graph: torch.fx.GraphModule, example_inputs: list[Any], **options: Any) -> Any:
+    """torch.compile(model, backend="fasteinsum"): Inductor, with einsum's products on our CPU kernels."""
+    use_kernels(graph)
     return internals.inductor(graph, example_inputs, **options)

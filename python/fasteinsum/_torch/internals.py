@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._swap import copy_of
+
 
 def _torchs_own(name: str) -> types.FunctionType:
     """The function that torch.functional defines, even if another library has since wrapped it."""
@@ -22,17 +24,25 @@ def _torchs_own(name: str) -> types.FunctionType:
     return found if is_it(found) else next(filter(is_it, gc.get_referrers(scope)))
 
 
-TORCH_EINSUM = _torchs_own("einsum")
+TORCH_EINSUM, TORCH_TENSORDOT = map(_torchs_own, ["einsum", "tensordot"])
 # Its code in a function of its own, which patching does not touch.
-original_einsum: Callable[..., torch.Tensor] = types.FunctionType(
-    TORCH_EINSUM.__code__, TORCH_EINSUM.__globals__, "einsum"
-)
+original_einsum: Callable[..., torch.Tensor] = copy_of(TORCH_EINSUM)
 
 
 def opt_einsum_flag_scopes() -> tuple[dict[str, Any], ...]:
     """Assigning to a flag sets it on a wrapper, which hides the real one in the module behind it."""
     wrapper: Any = torch.backends.opt_einsum
     return vars(wrapper), vars(wrapper.m)
+
+
+def forget_dispatch() -> None:
+    """The Python dispatcher remembers which of an operator's kernels it found, even once it is gone."""
+    for operator in (
+        torch.ops.aten.einsum.default,
+        torch.ops.aten.tensordot.default,
+        torch.ops.aten.tensordot.out,
+    ):
+        operator._dispatch_cache.clear()
 
 
 def script_as_einsum(function: Callable[..., Any]) -> None:
@@ -88,3 +98,19 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> 
     return torch._TorchCompileInductorWrapper(options.get("mode"), options.get("options"), dynamic)(
         graph, inputs
     )
+
+
+_compile_with_inductor: Any = torch._TorchCompileInductorWrapper.__call__
+
+
+def precede_inductor(rewrite: Callable[[torch.fx.GraphModule], None] | None) -> None:
+    """Lets a function change each graph that plain torch.compile hands to Inductor, or ends that."""
+
+    def compile_rewritten(self: Any, graph: torch.fx.GraphModule, *args: Any, **options: Any) -> Any:
+        # A subclass compiles ahead of time, for a process that may not have our operator.
+        if rewrite and type(self) is torch._TorchCompileInductorWrapper:
+            rewrite(graph)
+        return _compile_with_inductor(self, graph, *args, **options)
+
+    wrapper: Any = torch._TorchCompileInductorWrapper
+    wrapper.__call__ = compile_rewritten if rewrite else _compile_with_inductor

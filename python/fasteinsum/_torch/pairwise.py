@@ -33,6 +33,6 @@ def run(call: Call, contract: Callable[..., torch.Tensor] = original_einsum) -> 
             raise call.error("under a transform, a mode or a compiler, one step takes at most 52 labels.")
         part = contract(spell([terms[n] for n in step], terms[number]), *[tensors.pop(n) for n in step])
         tensors[number] = part if counted == dtype else part.sign()
-    result = tensors[number].contiguous() if contiguous else tensors[number]
+    result: torch.Tensor = tensors[number].contiguous() if contiguous else tensors[number]
     # Autocast may have lowered a float, which stays so unless a dtype was asked for.
     return result.to(dtype) if result.dtype != dtype and (out_dtype or is_exact(dtype)) else result

@@ -1,21 +1,17 @@
-"""Routes torch.einsum to fasteinsum.
-
-The function keeps its identity and gets new code. That reaches callers who imported it earlier, and
-leaves TorchScript, fx, Dynamo and __torch_function__ tables, which all match it by identity, working.
-"""
+"""The patch of torch: torch.einsum's code, two operators in the dispatcher, and torch.compile's back end."""
 
 from __future__ import annotations
 
 import operator
-import threading
 from typing import Any
 
 import torch
 
 from .._dispatch import dispatch
 from .._equation import EinsumError, without_repeats
-from .._extension import engine
-from .internals import TORCH_EINSUM, hide_from_dynamo, original_einsum
+from .._extension import LOADED, engine
+from .._swap import Swap
+from .internals import TORCH_EINSUM, forget_dispatch, hide_from_dynamo, original_einsum, precede_inductor
 
 
 def _dispatch_as_torch(args: tuple[Any, ...]) -> torch.Tensor:
@@ -47,62 +43,25 @@ def _has_torchs_form(args: tuple[Any, ...]) -> bool:
     return not repeats and all(number >= 0 for labels in numbers for number in labels)
 
 
-_fasteinsum_try = engine.try_einsum
-_fasteinsum_dispatch = _dispatch_as_torch
-_fasteinsum_error = EinsumError
+def einsum(*args: Any) -> Any:
+    hooks: Any = "HOOKS"
+    result = hooks.fast(args, "auto")
+    return hooks.slow(args) if result is None else result
 
 
-def einsum(*args: Any) -> torch.Tensor:
-    # This code runs with torch.functional's globals, where patch() puts these names.
-    try:
-        result = _fasteinsum_try(args, "auto")
-    except _fasteinsum_error:
-        result = None
-    return _fasteinsum_dispatch(args) if result is None else result
+_EINSUM = Swap(TORCH_EINSUM, einsum, fast=engine.try_tensors, slow=_dispatch_as_torch)
+hide_from_dynamo(_EINSUM.code)
 
 
-hide_from_dynamo(einsum.__code__)
+def _use_kernels(graph: torch.fx.GraphModule) -> None:
+    from .compiled import use_kernels  # which imports Dynamo
 
-_TORCHS_CODE = original_einsum.__code__
-_lock = threading.RLock()
-_patches: set[_Patch] = set()
-
-
-def _end(patches: set[_Patch]) -> None:
-    with _lock:
-        _patches.difference_update(patches)
-        if not _patches:
-            TORCH_EINSUM.__code__ = _TORCHS_CODE
+    use_kernels(graph)
 
 
-class _Patch:
-    scoped = False
-
-    def __enter__(self) -> None:
-        self.scoped = True
-
-    def __exit__(self, *exception: object) -> None:
-        _end({self})
-
-
-def patch() -> _Patch:
-    """Make torch.einsum run fasteinsum, in every thread and for every caller.
-
-    It lasts until unpatch(), or until the end of `with fasteinsum.patch():`. Blocks nest and may overlap
-    across threads: torch.einsum is restored when the last one ends.
-    """
-    with _lock:
-        _patches.add(held := _Patch())
-        vars(torch.functional).update(
-            _fasteinsum_try=_fasteinsum_try,
-            _fasteinsum_dispatch=_fasteinsum_dispatch,
-            _fasteinsum_error=EinsumError,
-        )
-        TORCH_EINSUM.__code__ = einsum.__code__
-    return held
-
-
-def unpatch() -> None:
-    """Undo every plain call of patch(). If there is none, end the patch of any `with` block too."""
-    with _lock:
-        _end({held for held in _patches if not held.scoped} or set(_patches))
+def set_patched(on: bool) -> None:
+    _EINSUM.set(on)
+    if LOADED:
+        engine.override_aten(on)
+        forget_dispatch()
+        precede_inductor(_use_kernels if on else None)

@@ -1,0 +1,120 @@
+#include "cpu/pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+namespace fasteinsum::cpu {
+namespace {
+
+// Long enough to bridge the Python between two calls, and short against a BLAS call that wants the core.
+constexpr std::chrono::microseconds kSpin(150);
+
+// Returns false if the time ran out first.
+template <class Condition>
+bool spin_until(const Condition& is_met) {
+  for (const auto end = std::chrono::steady_clock::now() + kSpin; !is_met();) {
+    if (std::chrono::steady_clock::now() > end) return false;
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+  }
+  return true;
+}
+
+class Team {
+ public:
+  void run(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
+    const std::unique_lock turn(turn_, std::try_to_lock);
+    if (!turn) return work(0, workers, context);  // another call has the threads
+    hire(workers - 1);
+    keep_off_the_callers_core();
+    work_ = work, context_ = context, unfinished_ = workers, unclaimed_ = workers - 1;
+    if (sleepers_ > 0) {
+      const std::lock_guard lock(mutex_);
+      for (int i = 1; i < workers; ++i) wake_.notify_one();
+    }
+    perform(0);
+    help();
+    while (!spin_until([&] { return unfinished_ == 0; })) std::this_thread::yield();
+    if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+  }
+
+ private:
+  void hire(size_t count) {
+    if (threads_.size() >= count) return;
+    sigset_t all, before;  // signals are for the program's threads
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    const auto start = [](void* team) -> void* { return static_cast<Team*>(team)->serve(), nullptr; };
+    for (pthread_t thread; threads_.size() < count && pthread_create(&thread, nullptr, start, this) == 0;)
+      threads_.push_back(thread);
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    callers_core_ = -1;
+  }
+
+  // While another library's threads spin, no core looks idle, and Linux wakes ours where the caller runs.
+  void keep_off_the_callers_core() {
+#ifdef __linux__
+    const int core = sched_getcpu();
+    cpu_set_t cores;
+    if (core == std::exchange(callers_core_, core) || sched_getaffinity(0, sizeof cores, &cores) != 0) return;
+    if (CPU_COUNT(&cores) > 1) CPU_CLR(core, &cores);
+    for (pthread_t thread : threads_) pthread_setaffinity_np(thread, sizeof cores, &cores);
+#endif
+  }
+
+  void serve() {
+    const auto has_work = [&] { return unclaimed_ > 0; };
+    for (;; help()) {
+      if (spin_until(has_work)) continue;
+      std::unique_lock lock(mutex_);
+      ++sleepers_;
+      wake_.wait(lock, has_work);
+      --sleepers_;
+    }
+  }
+
+  void help() {
+    for (int worker = unclaimed_; worker > 0;) {
+      if (unclaimed_.compare_exchange_weak(worker, worker - 1)) perform(worker), worker = unclaimed_;
+    }
+  }
+
+  void perform(int worker) {
+    try {
+      work_(worker, worker + 1, context_);
+    } catch (...) {
+      const std::lock_guard lock(mutex_);
+      failure_ = std::current_exception();
+    }
+    --unfinished_;
+  }
+
+  std::mutex turn_, mutex_;
+  std::condition_variable wake_;
+  std::vector<pthread_t> threads_;
+  int callers_core_ = -1;
+  void (*work_)(int64_t, int64_t, void*) = nullptr;
+  void* context_ = nullptr;
+  std::exception_ptr failure_;
+  std::atomic<int> unclaimed_ = 0, unfinished_ = 0, sleepers_ = 0;
+};
+
+// Never destroyed, since its threads outlive every static object. A forked child has none of them.
+Team* team = (pthread_atfork(nullptr, nullptr, [] { team = new Team; }), new Team);
+
+}  // namespace
+
+void run_on_own_threads(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
+  team->run(workers, work, context);
+}
+
+}  // namespace fasteinsum::cpu

@@ -1,0 +1,12 @@
+// Threads of our own, for programs in which torch's are not the ones at work.
+#pragma once
+
+#include "cpu/workers.h"
+
+namespace fasteinsum::cpu {
+
+// A Pool that shares the cores with other libraries' threads. The caller takes whatever work no thread has
+// begun, so it never waits for one that is not running, and idle threads sleep almost at once.
+void run_on_own_threads(int workers, void (*work)(int64_t, int64_t, void*), void* context);
+
+}  // namespace fasteinsum::cpu

@@ -1,0 +1,1 @@
+"""Arrays as operands, and the patches of NumPy and pyscf."""

@@ -1,0 +1,146 @@
+"""Calls on arrays that the engine's fast entry leaves to Python."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+import torch
+
+from .._call import Call
+from .._equation import from_sublists, parse, repeated_axes, spell, tensordot_equation, without_repeats
+from .._extension import LOADED, engine
+from .._memory_limit.run import run_arrays_in_slices
+from .._order.formats import to_path
+from .._order.paths import follow_torch_flags, normalize, propose
+from .._report.profile import observe
+from .internals import original_einsum, original_tensordot
+
+# A new result lies as with order="K"; the same unless the operands are contiguous; or contiguous.
+KEEP, PREFER_ROWS, ROWS = range(3)
+ALL_THREADS = 1 << 30
+
+
+def are_arrays(operands: Sequence[Any]) -> bool:
+    """Numbers and lists may stand beside an array, but no tensor."""
+    has_array = any(isinstance(x, numpy.ndarray | numpy.generic) for x in operands)
+    return has_array and not any(isinstance(x, torch.Tensor) for x in operands)
+
+
+def as_arrays(operands: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(map(numpy.asanyarray, operands))
+
+
+def obstacle(arrays: Sequence[Any]) -> str | None:
+    """Why NumPy has to run a call on these itself."""
+    for array in arrays:
+        if type(array) is not numpy.ndarray:
+            return "an array subclass"
+        if array.dtype.char not in "?bBhHiIlLqQefdFD":
+            return f"a dtype without kernels, {array.dtype.name}"
+        if not array.dtype.isnative:
+            return "another byte order"
+    return None if LOADED else "the extension is not loaded"
+
+
+def _readable(array: Any, dtype: Any) -> Any:
+    """A copy, only if the kernels can neither convert the array nor address its elements."""
+    is_odd = not array.flags.aligned or any(stride % array.itemsize for stride in array.strides)
+    return array.astype(dtype, order="K") if is_odd or array.dtype != dtype else array
+
+
+def run(call: Call, layout: int = KEEP, threads: int = ALL_THREADS) -> Any:
+    """Returns `out` if the result could be written there directly, and else a new array or scalar."""
+    dtype = numpy.result_type(*call.operands) if call.out_dtype is None else call.out_dtype
+    contract = functools.partial(engine.einsum_arrays, call.equation)
+    if numpy.result_type(*call.operands) == dtype:
+        result = contract(call.operands, call.optimize, call.out, layout, threads)
+        if result is not None:
+            return result
+    operands = tuple(_readable(array, dtype) for array in call.operands)
+    return contract(operands, call.optimize, None, layout, threads)
+
+
+def deliver(call: Call, result: Any) -> Any:
+    out: Any = call.out
+    if out is None or result is out:
+        return result
+    if out.shape != result.shape or not numpy.can_cast(result.dtype, out.dtype, "same_kind"):
+        raise call.error(
+            f"out is {out.dtype} of shape {out.shape}, but the result is {result.dtype} of {result.shape}."
+        )
+    numpy.copyto(out, result)  # which sees to overlap
+    return out
+
+
+def _by_numpy(call: Call) -> Any:
+    terms, rank, _ = parse(call.equation, call.shapes)
+    pairs = propose(call.equation, call.shapes, follow_torch_flags(call.optimize), native=False).paths[0]
+    optimize = len(terms) > 2 and ["einsum_path", *to_path(pairs)]
+    return original_einsum(spell(terms, range(rank)), *call.operands, optimize=optimize, dtype=call.out_dtype)
+
+
+def _spread(result: Any, equation: str) -> Any:
+    axes = repeated_axes(equation, result.ndim)
+    whole = numpy.zeros([result.shape[axis] for axis in axes], result.dtype)
+    original_einsum(spell([axes], range(result.ndim)), whole)[...] = result
+    return whole
+
+
+def _checked_dtype(call: Call) -> Any:
+    given = call.out_dtype
+    dtype = numpy.dtype(str(given).removeprefix("torch.") if isinstance(given, torch.dtype) else given)
+    if not numpy.can_cast(common := numpy.result_type(*call.operands), dtype):
+        raise call.error(f"out_dtype={dtype} must be at least as wide as the operands' {common}.")
+    return dtype
+
+
+def split_arguments(args: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]] | None:
+    """The equation and the operands, or None if they are not arrays."""
+    if len(args) < 2:
+        return None
+    if not isinstance(args[0], str):
+        return from_sublists(args) if are_arrays(args[: len(args) - 1 : 2]) else None
+    operands = tuple(args[1]) if len(args) == 2 and isinstance(args[1], list | tuple) else args[1:]
+    return (args[0], operands) if are_arrays(operands) else None
+
+
+def dispatch(equation: str, operands: tuple[Any, ...], *options: Any) -> Any:
+    """The options are Call's, in its order."""
+    call = Call(equation, as_arrays(operands), *options)
+    if not (call.out is None or isinstance(call.out, numpy.ndarray)):
+        raise TypeError(f"with arrays, out must be an array, not {type(call.out).__name__}")
+    unique = without_repeats(equation)
+    parse(unique, call.shapes)
+    inner = call._replace(
+        equation=unique,
+        optimize=normalize(call.optimize, unique, call.shapes),
+        out=call.out if unique == equation else None,
+        out_dtype=None if call.out_dtype is None else _checked_dtype(call),
+    )
+    reason = obstacle(
+        [*call.operands, *([] if inner.out_dtype is None else [numpy.empty(0, inner.out_dtype)])]
+    )
+    if call.memory_limit is None:
+        result = observe(inner, _by_numpy if reason else run, reason)
+    elif reason:
+        raise call.error(f"memory_limit cannot be kept with {reason}.")
+    else:
+        result = observe(inner, functools.partial(run_arrays_in_slices, contract=run), None)
+    return deliver(call, result if unique == equation else _spread(result, equation))
+
+
+def tensordot(a: Any, b: Any, axes: Any) -> Any:
+    a, b = numpy.asanyarray(a), numpy.asanyarray(b)
+    equation, left_axes, right_axes = tensordot_equation(a.ndim, b.ndim, axes)
+    for left, right in zip(left_axes, right_axes, strict=True):
+        if a.shape[left] != b.shape[right]:  # where einsum would broadcast
+            raise Call(equation, (a, b)).error(f"tensordot: axes {left} and {right} differ in size.")
+    result = engine.try_numpy((equation, a, b), None, ROWS, ALL_THREADS)
+    if result is None:
+        reason = obstacle([a, b])
+        route = (lambda _: original_tensordot(a, b, axes)) if reason else functools.partial(run, layout=ROWS)
+        result = observe(Call(equation, (a, b)), route, reason)
+    return numpy.asanyarray(result)
