@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fasteinsum._swap import copy_of
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -21,6 +20,7 @@ from torch.utils._pytree import tree_map_only
 import fasteinsum
 from fasteinsum import einsum
 from fasteinsum._report.description import Layout, describe
+from fasteinsum._swap import copy_of
 
 TORCH_EINSUM = torch.einsum  # the object that __torch_function__ tables are keyed on
 oracle = types.FunctionType(
@@ -101,7 +101,7 @@ def agree(scenario, **kw):
 
 def grads(out, ops, **kw):
     """Gradients for a cotangent that is fixed and not constant."""
-    g = torch.arange(1, out.numel() + 1).reshape(out.shape).sin().to(out.dtype)
+    g = torch.arange(1, out.numel() + 1).reshape(out.shape).sin().to(out.device, out.dtype)
     if out.is_complex():
         g = g * (1 + 2j)
     return torch.autograd.grad(out, [t for t in ops if t.requires_grad], g, **kw)

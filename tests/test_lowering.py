@@ -219,3 +219,27 @@ def test_cuda_graph_captures_a_cached_plan(device):
 def test_environment_variable_selects_the_route():
     script = "import fasteinsum; print(fasteinsum.plan('ij,jk', (64, 64), (64, 64)))"
     assert " mm " in python("-c", script, env={"FASTEINSUM_ENGINE": "aten"}).stdout
+
+
+@each(
+    "eq",
+    [
+        "bihd,bjhd->bhij",
+        "bhij,bjhd->bihd",
+        "nkctv,kvw->nctw",
+        "bclhn,bclhp->bchpn",
+        "bij,bjk->bik",
+        "bij,jk->bik",
+    ],
+)
+def test_with_backward_a_gpu_copies_and_launches_no_more_than_torch(eq, switch):
+    switch(aten_on_cpu=True, lower_as="cuda")
+    ops = [
+        rand(*[9 + "bihdjnkctvwlp".index(c) for c in term], dtype=f32, grad=True)
+        for term in eq.split("->")[0].split(",")
+    ]
+    seed = torch.ones_like(oracle(eq, *ops), memory_format=torch.contiguous_format)
+    ours, theirs = (
+        count_work(lambda: torch.autograd.grad(fn(eq, *ops), ops, seed)) for fn in (einsum, oracle)
+    )
+    assert ours.copied_bytes <= theirs.copied_bytes and len(ours.kernels) <= len(theirs.kernels)

@@ -11,6 +11,7 @@ namespace fasteinsum {
 struct Stage {
   Expression expression;
   std::array<int, 2> operands;
+  bool is_left_to_torch = false;
 };
 
 struct Plan {

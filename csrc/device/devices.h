@@ -3,11 +3,12 @@
 
 #include <c10/core/Device.h>
 
+#include <atomic>
 #include <optional>
 
 #include "core/device.h"
 #include "cpu/table.h"
-#include "device/aten/traits.h"
+#include "device/triton/launcher.h"
 
 namespace fasteinsum {
 
@@ -21,9 +22,16 @@ struct Switches {
 
 Switches& switches();
 
+// How often tuning has been turned on. Until it has, a GPU gets nothing but ATen.
+inline std::atomic<int> tuning_epoch = 0;
+
 bool runs_natively(c10::DeviceType hardware);
+bool may_use_triton(c10::DeviceType hardware);
+bool allows_tf32();
 aten::DeviceTraits lowering_for(c10::DeviceType hardware);
-std::unique_ptr<const Device> device_for(c10::Device hardware);
+std::unique_ptr<const Device> device_for(c10::Device hardware, triton::Gpu::Chooser choose);
+// The settings that its choices depend on.
+int64_t settings_of(c10::Device hardware);
 // Our kernels whatever the switches say, since only they take negative strides, and on threads of their own.
 std::unique_ptr<const Device> device_for_arrays(int threads);
 

@@ -4,6 +4,7 @@
 
 #include <chrono>
 
+#include "device/devices.h"
 #include "device/tensors.h"
 
 namespace fasteinsum {
@@ -16,6 +17,35 @@ py::object optimize_from(const Order& order) {
   for (const int64_t* word = order.steps.begin(); word != order.steps.end(); word += 1 + *word)
     steps.append(py::tuple(py::cast(Sizes(word + 1, word + 1 + *word))));
   return py::tuple(steps);
+}
+
+// A step as Python has it: its dimensions, dtype, whether it is unary, and which operands are conjugated.
+using StepTuple =
+    std::tuple<std::vector<std::pair<int64_t, Offsets>>, at::ScalarType, bool, std::array<bool, 2>>;
+
+StepTuple tuple_from(const Step& step) {
+  StepTuple tuple = {{}, scalar_type_of(step.element[kResult]), step.unary, step.conjugated};
+  for (const Dim& dim : step.dims) std::get<0>(tuple).emplace_back(dim.size, dim.stride);
+  return tuple;
+}
+
+Step step_from(const StepTuple& tuple) {
+  const auto& [dims, dtype, unary, conjugated] = tuple;
+  Step step;
+  step.element.fill(element_of(dtype).value()), step.unary = unary, step.conjugated = conjugated;
+  for (const auto& [size, strides] : dims) step.dims.push_back({size, strides});
+  return step;
+}
+
+std::optional<triton::Recipe> recipe_from(py::handle given) {
+  if (given.is_none()) return std::nullopt;
+  using CallTuple = std::tuple<uintptr_t, unsigned, unsigned, unsigned, unsigned, Sizes, int>;
+  auto [name, driver, calls, bytes] =
+      given.cast<std::tuple<std::string, std::array<uintptr_t, 6>, std::vector<CallTuple>, int64_t>>();
+  triton::Recipe recipe = {name, std::bit_cast<triton::Driver>(driver), {}, bytes};
+  for (const CallTuple& call : calls)
+    recipe.calls.push_back(std::apply([](auto... fields) { return triton::KernelCall{fields...}; }, call));
+  return recipe;
 }
 
 struct Python final : Interpreter {
@@ -36,6 +66,11 @@ struct Python final : Interpreter {
       if (raised.matches(error)) throw Mistake(py::str(raised.value()).cast<std::string>());
       throw;
     }
+  }
+
+  std::optional<triton::Recipe> choose_recipe(const Step& step, c10::Device device, bool may_tune) override {
+    const py::gil_scoped_acquire held;
+    return recipe_from(choose(tuple_from(step), device, allows_tf32(), may_tune));
   }
 
   at::Tensor observe(std::string_view equation, at::TensorList operands,
@@ -84,7 +119,7 @@ struct Python final : Interpreter {
     throw interrupt;
   }
 
-  py::handle advise, record, error, flag_scopes;
+  py::handle advise, record, choose, error, flag_scopes;
 } python;
 
 }  // namespace
@@ -98,6 +133,22 @@ void set_planner(py::object consult, py::object error, py::tuple flag_scopes) {
 void divert(py::object observe) {
   python.is_observing = !observe.is_none();
   if (python.is_observing && !python.record) python.record = observe.release();
+}
+
+void start_tuning(py::object choose) {
+  python.choose = choose.release();
+  ++tuning_epoch;
+}
+
+py::cpp_function bind_step(py::handle given, py::handle recipe, c10::Device device) {
+  const Step step = step_from(given.cast<StepTuple>());
+  const std::shared_ptr<const Task> task = triton::Gpu(lowering_for(device.type()), [&](const Step&) {
+                                             return recipe_from(recipe);
+                                           }).compile(step);
+  return py::cpp_function([task](const at::Tensor& left, const at::Tensor& right, const at::Tensor& result) {
+    const Buffer operands[] = {{nullptr, &left}, {nullptr, &right}};
+    task->run(operands, {nullptr, &result}, {});
+  });
 }
 
 void raise_as_einsum_error(const Mistake& mistake) {

@@ -13,6 +13,10 @@ void set_planner(py::object consult, py::object error, py::tuple flag_scopes);
 
 void divert(py::object observe);
 
+void start_tuning(py::object choose);
+// A function of (left, right, result) that runs the step by a recipe, or without one through ATen.
+py::cpp_function bind_step(py::handle step, py::handle recipe, c10::Device device);
+
 // Makes a Mistake Python's EinsumError.
 [[noreturn]] void raise_as_einsum_error(const Mistake& mistake);
 

@@ -118,7 +118,8 @@ py::dict describe(std::string_view equation, const std::vector<at::Tensor>& tens
   const Options options = options_from(optimize, out_dtype);
   std::vector<PlanRow> rows;
   const SharedPlan plan =
-      describe_call(equation, operands_of(tensors), options.order, {c10::Device(device), options.type}, rows);
+      describe_call(equation, operands_of(tensors), options.order,
+                    {.device = c10::Device(device), .type = options.type, .is_described = true}, rows);
   py::list steps;
   for (const PlanRow& row : rows) {
     steps.append(py::make_tuple(row.terms, row.kernel, row.batch_m_n_k, row.slices, row.launches,
@@ -139,6 +140,7 @@ void set_switches(bool aten_on_cpu, const std::optional<std::string>& kernel,
   TORCH_CHECK_VALUE(!kernel || row != cpu::kKernels.end(), "there is no such kernel");
   switches() = {aten_on_cpu, kernel ? &*row : nullptr,
                 lower_as ? std::optional(c10::Device(*lower_as).type()) : std::nullopt, matrix_unit};
+  tuning_epoch = 0;
   cache_clear();
 }
 
@@ -173,6 +175,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("divert", divert);
   module.def("runs_natively",
              [](const std::string& device) { return runs_natively(c10::Device(device).type()); });
+  module.def("start_tuning", start_tuning);
+  module.def("bind_step", bind_step);
   module.def("set_planner", set_planner);
   module.def("set_switches", set_switches, py::arg("aten_on_cpu"), py::arg("kernel") = py::none(),
              py::arg("lower_as") = py::none(), py::arg("matrix_unit") = false);

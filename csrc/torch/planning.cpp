@@ -32,10 +32,7 @@ Caches& caches() {
 }
 
 void add_to(Key& key, const Request& request) {
-  const int64_t threads = request.array_threads     ? -request.array_threads
-                          : request.device.is_cpu() ? host_machine().threads
-                                                    : 0;
-  key.add(threads);
+  key.add(request.array_threads ? -request.array_threads : settings_of(request.device));
   key.add(int64_t(request.mapped) << 32 | uint8_t(request.device.index()) << 22 |
           int(request.device.type()) << 16 | (request.type ? int(*request.type) + 1 : 0) << 8 |
           int(request.layout) << 1 | request.in_stages);
@@ -82,6 +79,33 @@ Sizes strides_for(const Plan& plan, std::span<const Operand> operands, const Siz
                         : torch_strides(*plan.expression, operands, sizes, plan.path);
 }
 
+std::unique_ptr<const Device> device_of(const Request& request) {
+  if (request.array_threads) return device_for_arrays(request.array_threads);
+  return device_for(request.device, [&request](const Step& step) {
+    return interpreter->choose_recipe(step, request.device, !request.is_described);
+  });
+}
+
+// torch keeps its permuted copies for backward, and permutes a cotangent once for both gradients. Our steps
+// would each copy anew, which only pays where they are known to be faster.
+bool torch_may_copy_less(const Plan& staged, std::span<const Operand> operands, const Sizes& sizes,
+                         const Request& request) {
+  if (operands.size() != 2 || runs_natively(request.device.type())) return false;
+  Plan plan = {staged.expression, staged.path, staged.sizes, staged.strides, staged.type};
+  const aten::DeviceTraits traits = lowering_for(request.device.type());
+  const auto is_usual = [&](const Operand& operand) { return operand.type == plan.type && !operand.negated; };
+  if (traits.least_gain == 1 || may_use_triton(request.device.type()) ||
+      request.layout != Request::Layout::Usual || is_integer(plan.type) ||
+      plan.expression->label_count > 52 || !std::ranges::all_of(operands, is_usual))
+    return false;
+  std::vector<PlanRow> rows;
+  plan.compile(operands, sizes, aten::Library(traits), true, &rows);
+  const auto has_sum = [](const PlanRow& row) { return row.terms.size() == 3 && row.batch_m_n_k[3] > 1; };
+  const auto is_one_call = [](const PlanRow& row) { return row.launches == 1; };
+  return std::ranges::any_of(rows, has_sum) &&
+         !(std::ranges::all_of(rows, is_one_call) && plan.strides == contiguous_strides(plan.sizes));
+}
+
 SharedPlan make_plan(std::shared_ptr<const Expression> expression, std::span<const Operand> operands,
                      const Sizes& sizes, Path path, const Request& request,
                      std::vector<PlanRow>* rows = nullptr) {
@@ -98,10 +122,9 @@ SharedPlan make_plan(std::shared_ptr<const Expression> expression, std::span<con
   plan->strides = strides_for(*plan, operands, sizes, request);
   if (request.in_stages) {
     plan->split_into_stages(operands);
+    plan->stages[0].is_left_to_torch = torch_may_copy_less(*plan, operands, sizes, request);
   } else {
-    const auto device =
-        request.array_threads ? device_for_arrays(request.array_threads) : device_for(request.device);
-    plan->compile(operands, sizes, *device, request.layout != Request::Layout::Preferred, rows);
+    plan->compile(operands, sizes, *device_of(request), request.layout != Request::Layout::Preferred, rows);
   }
   return plan;
 }

@@ -5,6 +5,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include "core/plan.h"
+#include "device/triton/launcher.h"
 #include "torch/cache.h"
 
 namespace fasteinsum {
@@ -31,8 +32,9 @@ struct Request {
   Layout layout = Layout::Usual;
   at::IntArrayRef strides = {};
   bool in_stages = false;
-  int mapped = 0;         // how many leading axes of the result are vmap's
-  int array_threads = 0;  // if not 0, the operands are arrays, and this many threads may run
+  int mapped = 0;             // how many leading axes of the result are vmap's
+  bool is_described = false;  // and will not run
+  int array_threads = 0;      // if not 0, the operands are arrays, and this many threads may run
 };
 
 // The one door to Python, which parses equations and picks paths. The bindings implement it.
@@ -49,6 +51,9 @@ class Interpreter {
                          bool native) = 0;
   // Adds the settings that the advice on an automatic order depends on.
   virtual void add_settings(Key& key) = 0;
+  // A proven way to run a step on a GPU. Only if `may_tune` does it try new ones.
+  virtual std::optional<triton::Recipe> choose_recipe(const Step& step, c10::Device device,
+                                                      bool may_tune) = 0;
   // Runs a call that came through torch's dispatcher, and records it in the open profiles.
   virtual at::Tensor observe(std::string_view equation, at::TensorList operands,
                              c10::function_ref<at::Tensor()> call) = 0;

@@ -2,6 +2,7 @@
 
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/einsum_native.h>
 
 #include "torch/autograd.h"
 
@@ -83,7 +84,10 @@ at::Tensor run_stages(const Plan& plan, Tensors tensors, const Request& request,
       step.type = request.type;
       if (is_matrix_product(stage.expression, operands)) lower(pair[0], *lowered), lower(pair[1], *lowered);
     }
-    tensors.push_back(contract(stage.expression, operands, step));
+    const bool by_torch =
+        stage.is_left_to_torch && !lowered && !pair[0].is_inference() && !pair[1].is_inference();
+    tensors.push_back(by_torch ? at::native::einsum(spell(stage.expression), operands)
+                               : contract(stage.expression, operands, step));
     if (&stage != &plan.stages.back()) interpreter->poll();
   }
   return std::move(tensors.back());

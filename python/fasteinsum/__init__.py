@@ -8,6 +8,7 @@ from ._patch import patch, unpatch
 from ._plan import Plan, plan
 from ._report.profile import profile
 from ._tensordot import tensordot, transpose
+from ._tune import tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "profile",
     "tensordot",
     "transpose",
+    "tune",
     "unpatch",
 ]
 __getattr__ = _array_functions.find

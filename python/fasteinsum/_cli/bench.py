@@ -14,10 +14,13 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from .._call import Call
+from .._einsum import einsum
 from .._equation import Shapes
 from .._plan import plan
+from .._report.profile import profile
 from .._report.units import format_equation, format_seconds, format_shapes
 from .._torch import pairwise
+from .._tune import tune
 from . import info, peers
 from .arguments import UsageError, add_common, output_file, read_contraction
 
@@ -38,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "equation", nargs="?", metavar="EQUATION", help="in quotes; leave it out for a built-in set"
     )
     add_common(parser, "the speed-ups")
+    parser.add_argument("--tune", action="store_true", help="try our own kernels on a GPU")
     json_help = "write the figures as JSON to FILE, or in place of the table if no FILE follows"
     parser.add_argument("--json", nargs="?", const="-", type=output_file, metavar="FILE", help=json_help)
 
@@ -70,6 +74,8 @@ def _measure(
     equation: str, shapes: Shapes, names: list[str], arguments: argparse.Namespace, progress: Any
 ) -> dict[str, Any]:
     operands = _operands(shapes, arguments.dtype, arguments.device)
+    with profile() as recorded:
+        einsum(equation, *operands)
     error, right = _relative_error(equation, operands)
     seconds, skipped = {}, {}
     for name in names:
@@ -83,7 +89,11 @@ def _measure(
             time.sleep(0.1)  # until the last peer's threads have stopped spinning
             seconds[name] = min(peers.best_seconds(call, arguments.device) for _ in range(_ROUNDS))
         progress.update()
-    found = {"right": right, "relative_error": error if math.isfinite(error) else None}
+    found = {
+        "kernel": recorded.records[0].kernel,
+        "right": right,
+        "relative_error": error if math.isfinite(error) else None,
+    }
     return {"equation": equation, "shapes": shapes, **found, "seconds": seconds, "skipped": skipped}
 
 
@@ -93,9 +103,13 @@ def _table(results: list[dict[str, Any]], names: list[str]) -> str:
         ours, times = result["seconds"]["fasteinsum"], result["seconds"]
         ratios = [f"{times[name] / ours:.2f}x" if name in times else "-" for name in names[1:]]
         case = format_equation(result["equation"], 40), format_shapes(result["shapes"])
-        rows.append([*case, "ok" if result["right"] else "WRONG", format_seconds(ours), *ratios])
-    alignment = ["left"] * 3 + ["right"] * len(names)
-    table = tabulate(rows, ["equation", "shapes", "check", *names], disable_numparse=True, colalign=alignment)
+        rows.append(
+            [*case, result["kernel"], "ok" if result["right"] else "WRONG", format_seconds(ours), *ratios]
+        )
+    alignment = ["left"] * 4 + ["right"] * len(names)
+    table = tabulate(
+        rows, ["equation", "shapes", "kernel", "check", *names], disable_numparse=True, colalign=alignment
+    )
     return f"{table}\nRatios are the peer's time over ours: above 1, we are faster. '-': it cannot run this."
 
 
@@ -105,6 +119,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError(f"this torch has no {arguments.device.type} device")
     for equation, shapes in cases:
         plan(equation, *shapes, dtype=arguments.dtype)  # a mistake shows before anything is allocated
+    if arguments.tune:
+        tune()
     names = ["fasteinsum", *peers.installed(arguments.device)]
     with tqdm(total=len(cases) * len(names), leave=False, disable=None) as progress:
         results = [_measure(equation, shapes, names, arguments, progress) for equation, shapes in cases]

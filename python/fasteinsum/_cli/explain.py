@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import argparse
 
+import torch
+
 from .._plan import plan
+from .._tune import tune
 from .arguments import add_common, dtype, read_contraction
 
 
@@ -15,11 +18,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--optimize", default="auto", help="an opt_einsum strategy, or False for left to right"
     )
     parser.add_argument("--out-dtype", type=dtype, help="a wider dtype for the result")
+    parser.add_argument(
+        "--tune", action="store_true", help="show the kernels that tuning has chosen on this GPU"
+    )
     parser.add_argument("--memory-limit", metavar="AMOUNT", help="such as 256MiB")
 
 
 def run(arguments: argparse.Namespace) -> None:
     equation, shapes = read_contraction(arguments)
+    if arguments.tune and arguments.device.type == "cuda" and torch.cuda.is_available():
+        torch.cuda.init()
+        tune()
     planned = plan(
         equation,
         *shapes,

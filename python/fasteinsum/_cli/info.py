@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import platform
+import sys
 from importlib import metadata
 
 import torch
@@ -12,10 +13,11 @@ from tabulate import tabulate
 from .. import __version__
 from .._extension import BUILT_WITH, LOADED, ROUTE, WHY_NOT_LOADED, engine
 from .._report.units import format_bytes
+from . import check
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """There are none."""
+    parser.add_argument("--check", action="store_true", help="also test the devices, in under a minute")
 
 
 def facts() -> dict[str, str]:
@@ -32,6 +34,9 @@ def facts() -> dict[str, str]:
         "threads": str(torch.get_num_threads()),
         "accelerator": str(torch.accelerator.current_accelerator(check_available=True) or "none"),
     }
+    if torch.cuda.is_available():
+        found["GPU"] = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
+    found["triton"] = next((package.version for package in metadata.distributions(name="triton")), "none")
     if LOADED:
         found["instruction set"], *caches = engine.machine()
         found["caches assumed"] = ", ".join(f"L{n} {format_bytes(size)}" for n, size in enumerate(caches, 1))
@@ -39,4 +44,7 @@ def facts() -> dict[str, str]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    print(tabulate(facts().items(), tablefmt="plain", disable_numparse=True))
+    checked = check.outcomes() if arguments.check else {}
+    print(tabulate((facts() | checked).items(), tablefmt="plain", disable_numparse=True))
+    if any(outcome.startswith("FAILED") for outcome in checked.values()):
+        sys.exit(1)

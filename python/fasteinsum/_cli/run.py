@@ -14,13 +14,15 @@ import zipfile
 
 from .._patch import patch
 from .._report.profile import profile
+from .._tune import tune
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--profile] [--no-numpy] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "%(prog)s [--profile] [--tune] [--no-numpy] (SCRIPT | -m MODULE) [ARGS ...]"
     parser.add_argument(
         "--profile", action="store_true", help="at exit, print what each einsum cost to stderr"
     )
+    parser.add_argument("--tune", action="store_true", help="try our own kernels on a GPU")
     parser.add_argument("--no-numpy", action="store_true", help="leave NumPy and pyscf as they are")
     parser.add_argument("-m", dest="as_module", action="store_true", help="run a module, as python -m does")
 
@@ -60,6 +62,8 @@ def run(parser: argparse.ArgumentParser, words: list[str]) -> None:
 
     sys.argv = ["-m" if arguments.as_module else target, *rest]
     patch(numpy=not arguments.no_numpy)
+    if arguments.tune:
+        tune()
     if arguments.profile:
         recorded = profile().__enter__()
         atexit.register(lambda: print(recorded, file=sys.stderr))

@@ -107,7 +107,7 @@ def _source() -> str:
 
 
 def _device(call: Call) -> str:
-    return call.operands[0].device.type if isinstance(call.operands[0], torch.Tensor) else "cpu"
+    return str(call.operands[0].device) if isinstance(call.operands[0], torch.Tensor) else "cpu"
 
 
 def _kernels(call: Call) -> str:

@@ -1,0 +1,1 @@
+"""Our own GPU kernels, and the tuner that proves each on the user's device before it runs there."""
