@@ -17,6 +17,7 @@ struct Buffer {
 // What may differ between two runs of one plan, apart from the tensors.
 struct Context {
   void (*poll)() = [] {};  // called between steps; it may throw
+  const Scaling* scaling = nullptr;
 };
 
 // Immutable, and holds no pointer to data.

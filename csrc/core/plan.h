@@ -19,6 +19,8 @@ struct Plan {
   Path path;
   Sizes sizes, strides;  // of the result
   Element type;
+  Semiring semiring = Semiring::Plain;
+  bool scaled = false;
 
   // A plan runs whole, as a program, or in stages, whose results autograd and autocast can see.
   // With neither, all that it takes is a view of its operand.

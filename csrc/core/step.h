@@ -1,6 +1,7 @@
 // One step of a contraction: result = repeats * sum(left * right). Every device consumes this record.
 #pragma once
 
+#include <complex>
 #include <string>
 
 #include "core/dims.h"
@@ -19,11 +20,22 @@ struct Repeats {
   bool never() const { return count == 0; }  // an empty sum, whose operand must not be read
 };
 
+// What stands for a step's sum and product. The tropical ones take float32 and float64.
+enum class Semiring : uint8_t { Plain, MaxPlus, MinPlus };
+
+// A scaled step stores alpha * sum + beta * result. If beta is 0, it does not read the result.
+struct Scaling {
+  std::complex<double> alpha = 1, beta = 0;
+  int64_t whole_alpha = 1, whole_beta = 0;  // the same for integers, exactly
+};
+
 struct StepTypes {
   std::array<Element, 3> element;
   std::array<bool, 2> conjugated = {false, false};
   bool unary = false;  // no right operand: a sum, a copy or a conversion
   Repeats repeats = {};
+  Semiring semiring = Semiring::Plain;
+  bool scaled = false;  // by the Scaling that each run brings
 
   void swap_operands() {
     std::swap(element[kLeft], element[kRight]);

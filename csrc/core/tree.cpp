@@ -130,6 +130,9 @@ Step Tree::step(int index) const {
   for (const auto& [label, stride] : left.axes) {
     if (node.stride_of(label) == 0) step.dims.push_back({sizes[label], {stride, right.stride_of(label), 0}});
   }
+  step.scaled = node.scaled;
+  if (!step.unary || step.dims.size() > int(node.axes.size()))
+    step.semiring = semiring;  // a copy is the same in all
   fuse(step.dims);
   return step;
 }

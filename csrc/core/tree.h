@@ -20,6 +20,7 @@ struct Node {
   bool fixed = false;  // the strides are not ours to choose
   int left = -1, right = -1;
   Repeats repeats = {};
+  bool scaled = false;
   int64_t whole_bytes = 0;  // as in Step
 
   bool is_input() const { return left < 0; }
@@ -36,6 +37,7 @@ struct Tree {
   std::vector<Node> nodes;  // the inputs come first
   int inputs = 0;
   int root = 0;
+  Semiring semiring = Semiring::Plain;
 
   int add(Node node);
   Step step(int node) const;

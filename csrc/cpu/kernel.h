@@ -21,6 +21,7 @@ struct Job {
   Range blocks;  // of the result
   Range pieces;  // of the sum
   char* scratch;
+  const Scaling* scaling;  // if the step is scaled, and then each output must be stored exactly once
 };
 
 // A step as one kernel has planned it.

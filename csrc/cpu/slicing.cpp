@@ -63,7 +63,7 @@ int64_t Slicing::count(const Tree& tree) const {
 
 Tree Slicing::slice(const Tree& tree, int64_t last_extent, const Processor& processor) const {
   Tree part;
-  part.sizes = tree.sizes;
+  part.sizes = tree.sizes, part.semiring = tree.semiring;
   for (const Cut& cut : cuts) part.sizes[cut.label] = &cut == &cuts.back() ? last_extent : 1;
   std::vector<int> old = inputs;
   old.insert(old.end(), members.begin(), members.end());

@@ -39,18 +39,29 @@ bool KernelTask::should_split_sum(const Step& step) const {
 void KernelTask::split_sum(const Machine& machine) {
   const Element wide = accumulator_of(types_.element[kLeft]);
   Step total;
-  static_cast<StepTypes&>(total) = {
-      {wide, wide, types_.element[kResult]}, {false, false}, true, types_.repeats};
+  static_cast<StepTypes&>(total) = {{wide, wide, types_.element[kResult]},
+                                    {false, false},
+                                    true,
+                                    types_.repeats,
+                                    types_.semiring,
+                                    types_.scaled};
   if (outputs_ > 1) total.dims.push_back({outputs_, {1, 0, 1}});
   total.dims.push_back({workers_, {outputs_, 0, 0}});
   combine_ = std::make_unique<KernelTask>(total, machine, choose(total, machine));
-  types_.element[kResult] = wide, types_.repeats = {};
+  types_.element[kResult] = wide, types_.repeats = {}, types_.scaled = false;
 }
 
 void KernelTask::run(const Buffer* operands, const Buffer& result, const Context& context) const {
   const void* left = is_empty_sum_ ? kZero : operands[kernel_->swapped].data;
   const void* right = types_.unary ? left : operands[!kernel_->swapped].data;
-  const Job job = {types_, left, right, result.data, {0, kernel_->blocks}, {0, kernel_->pieces}, nullptr};
+  const Job job = {types_,
+                   left,
+                   right,
+                   result.data,
+                   {0, kernel_->blocks},
+                   {0, kernel_->pieces},
+                   nullptr,
+                   types_.scaled ? context.scaling : nullptr};
   if (!combine_) {
     return share(pool_, kernel_->blocks, workers_, grains_, [&](int64_t, int64_t begin, int64_t end) {
       Job part = job;

@@ -16,7 +16,7 @@ class Host final : public cpu::Processor {
   using Processor::Processor;
 
   std::unique_ptr<const Task> compile(const Step& step) const override {
-    if (switches().forced ||
+    if (switches().forced || step.semiring != Semiring::Plain ||
         !(switches().matrix_unit ? cpu::Census(step).summed > 0 : has_matrix_unit_for(step)))
       return Processor::compile(step);
     return aten::Library(aten::traits_of(c10::kCPU)).compile(step);

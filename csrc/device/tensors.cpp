@@ -42,6 +42,14 @@ std::optional<Element> element_of(at::ScalarType type) {
 
 at::ScalarType scalar_type_of(Element type) { return kScalarTypes[int(type)]; }
 
+at::Scalar scalar_for(Element type, std::complex<double> value, int64_t whole) {
+  // ATen refuses a factor that its type cannot hold, where a product would wrap.
+  const int spare_bits = 64 - 8 * bytes_of(type);
+  if (type == Element::U8) return whole & 255;
+  if (is_integer(type)) return whole << spare_bits >> spare_bits;
+  return value.imag() == 0 ? at::Scalar(value.real()) : c10::complex<double>(value);
+}
+
 at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, Element type, c10::Device device) {
   at::Tensor tensor = uninitialized(sizes, strides, type, device);
   if (poisons_new_tensors)

@@ -215,8 +215,13 @@ PyObject* einsum(std::string_view equation, std::span<PyObject* const> objects, 
   const Operand target = out ? out->operand() : Operand{};
   if (out)
     request.layout = Request::Layout::Exact, request.strides = {target.strides.data(), target.strides.size()};
-  const SharedPlan plan = plan_call(equation, operands, options.order, request);
+  if (options.scaling && arrays.size() == 1) request.layout = Request::Layout::Exact;  // and so no view
+  SharedPlan plan = plan_call(equation, operands, options.order, request);
   if (out && !std::ranges::equal(target.sizes, plan->sizes)) Py_RETURN_NONE;
+  if ((request.scaled = options.scaling.has_value())) {
+    request.layout = Request::Layout::Exact, request.strides = plan->strides;
+    plan = plan_part(*plan->expression, operands, plan->path, request);
+  }
 
   py::object result = out               ? py::reinterpret_borrow<py::object>(options.out)
                       : plan->is_view() ? view_of_array(*plan, arrays[0].get())
@@ -225,7 +230,8 @@ PyObject* einsum(std::string_view equation, std::span<PyObject* const> objects, 
   if (plan->program) {
     std::optional<py::gil_scoped_release> released;
     if (plan->program->cycles() >= kCyclesOfLongWork) released.emplace();
-    run_at(*plan->program, buffers.data(), {PyArray_BYTES(array)});
+    run_at(*plan->program, buffers.data(), {PyArray_BYTES(array)},
+           options.scaling ? &*options.scaling : nullptr);
   }
   result.release();
   return out ? options.out : PyArray_Return(array);

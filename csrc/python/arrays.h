@@ -21,6 +21,7 @@ struct Options {
   Layout layout = Layout::Keep;
   PyObject* out = nullptr;
   int most_threads = INT32_MAX;
+  std::optional<Scaling> scaling = std::nullopt;
 };
 
 // A new reference to the result, which has the dtype that NumPy promotes the operands to. It is None unless

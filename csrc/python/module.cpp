@@ -1,10 +1,12 @@
 // The bindings. python/fasteinsum/_C.pyi documents each function.
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/SavedTensorHooks.h>
+#include <pybind11/complex.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "cpu/best_terms.h"
 #include "cpu/scratch.h"
 #include "device/devices.h"
 #include "device/host.h"
@@ -12,6 +14,7 @@
 #include "python/arrays.h"
 #include "torch/entry.h"
 #include "torch/overrides.h"
+#include "torch/strides.h"
 
 namespace fasteinsum::bindings {
 namespace {
@@ -35,6 +38,17 @@ Options options_from(py::handle optimize, std::optional<at::ScalarType> type) {
   const std::optional<Order> order = order_from(optimize.ptr());
   TORCH_CHECK_TYPE(order, "optimize must be False, a strategy's name or a path");
   return {*order, type ? element_of(*type) : std::nullopt};
+}
+
+// From None, or from Python's two numbers.
+std::optional<Scaling> scaling_from(py::handle factors) {
+  if (factors.is_none()) return std::nullopt;
+  const auto [alpha, beta] = factors.cast<std::pair<py::object, py::object>>();
+  const auto whole = [](py::handle x) {
+    return PyLong_Check(x.ptr()) ? int64_t(PyLong_AsUnsignedLongLongMask(x.ptr())) : 0;
+  };
+  return Scaling{alpha.cast<std::complex<double>>(), beta.cast<std::complex<double>>(), whole(alpha),
+                 whole(beta)};
 }
 
 // The `try_` functions are written against the C API: pybind11's dispatch would double the time of a tiny
@@ -91,19 +105,21 @@ PyObject* try_numpy(Objects arguments) {
 }
 
 py::object einsum_arrays(std::string_view equation, const py::tuple& operands, py::handle optimize,
-                         py::handle out, int layout, int most_threads) try {
+                         py::handle out, int layout, int most_threads, py::handle scaling) try {
   const arrays::Options options = {options_from(optimize, std::nullopt).order, arrays::Layout(layout),
-                                   out_from(out.ptr()), most_threads};
+                                   out_from(out.ptr()), most_threads, scaling_from(scaling)};
   return py::reinterpret_steal<py::object>(arrays::einsum(equation, items_of(operands.ptr()), options));
 } catch (const Mistake& mistake) {
   raise_as_einsum_error(mistake);
 }
 
 at::Tensor einsum(std::string_view equation, const std::vector<at::Tensor>& operands, py::handle optimize,
-                  std::optional<at::ScalarType> out_dtype, const std::optional<at::Tensor>& out) try {
+                  std::optional<at::ScalarType> out_dtype, const std::optional<at::Tensor>& out,
+                  py::handle scaling, int semiring) try {
   Tensors tensors(operands.begin(), operands.end());
   Options options = options_from(optimize, out_dtype);
-  options.out = out ? &*out : nullptr;
+  options.out = out ? &*out : nullptr, options.scaling = scaling_from(scaling),
+  options.semiring = Semiring(semiring);
   std::optional<py::gil_scoped_release> released;
   return fasteinsum::einsum(equation, tensors, options, [&] { released.emplace(); });
 } catch (const Mistake& mistake) {
@@ -132,6 +148,17 @@ py::dict describe(std::string_view equation, const std::vector<at::Tensor>& tens
   raise_as_einsum_error(mistake);
 }
 
+at::Tensor best_terms(const at::Tensor& a, const at::Tensor& b) {
+  const at::Tensor left = a.contiguous(), right = b.contiguous();
+  check_storage(left), check_storage(right);
+  const int64_t shape[] = {a.size(0), a.size(1), b.size(2)};
+  const at::Tensor indices = allocate(shape, contiguous_strides(shape), Element::I64, c10::kCPU);
+  cpu::find_best_terms({*element_of(a.scalar_type()), left.const_data_ptr(), right.const_data_ptr(),
+                        indices.mutable_data_ptr<int64_t>(), shape[0], shape[1], a.size(2), shape[2]},
+                       host_machine());
+  return indices;
+}
+
 void cache_clear() { clear_caches(), release_spare_pages(), cpu::Scratch::release_all(); }
 
 void set_switches(bool aten_on_cpu, const std::optional<std::string>& kernel,
@@ -158,7 +185,10 @@ PYBIND11_MODULE(_C, module) {
   arrays::import_numpy();
   if (PyModule_AddFunctions(module.ptr(), fast) != 0) throw py::error_already_set();
 
-  module.def("einsum", torch::wrap_pybind_function(einsum));
+  module.def("einsum", torch::wrap_pybind_function(einsum), py::arg("equation"), py::arg("operands"),
+             py::arg("optimize"), py::arg("out_dtype"), py::arg("out"), py::arg("scaling") = py::none(),
+             py::arg("semiring") = 0);
+  module.def("best_terms", best_terms, py::call_guard<py::gil_scoped_release>());
   module.def("einsum_arrays", torch::wrap_pybind_function(einsum_arrays));
   module.def("describe", torch::wrap_pybind_function(describe));
   module.def("obstacle", [](const py::tuple& operands) {

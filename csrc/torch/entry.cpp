@@ -24,7 +24,7 @@ at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& op
                   c10::function_ref<void()> before_long_work) {
   const bool transformed = is_transformed(tensors);
   if (transformed && !options.in_stages && tensors.size() > 1 && options.order.is_automatic() &&
-      !options.type)
+      !options.type && !options.scaling)
     return call_operator(equation, tensors, options.mapped);
 
   RECORD_FUNCTION("fasteinsum::einsum",
@@ -32,23 +32,39 @@ at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& op
   const std::optional<at::ScalarType> lowered = apply_autocast(tensors);
   const Request request = {.device = tensors[0].device(),
                            .type = options.type,
-                           .layout = options.contiguous ? Request::Layout::Exact : Request::Layout::Usual,
+                           .layout = options.contiguous || (options.scaling && tensors.size() == 1)
+                                         ? Request::Layout::Exact
+                                         : Request::Layout::Usual,
                            .in_stages = transformed || lowered || needs_gradient(tensors),
-                           .mapped = options.mapped};
+                           .mapped = options.mapped,
+                           .semiring = options.semiring};
   const Operands operands = operands_of(tensors);
   const SharedPlan plan = plan_call(equation, operands, options.order, request);
 
   if (plan->is_view()) return view_of(*plan, tensors[0]);
   if (!plan->program || plan->program->cycles() >= kCyclesOfLongWork) before_long_work();
-  if (!plan->program) return run_stages(*plan, tensors, request, lowered);
-  if (!options.out || !suits_as_result(*options.out, *plan, tensors)) return run(*plan, tensors);
+  std::optional<Scaling> scaling = options.scaling;
+  if (!plan->program) {
+    const at::Tensor result = run_stages(*plan, tensors, request, lowered);
+    return scaling ? result.mul(scalar_for(plan->type, scaling->alpha, scaling->whole_alpha)) : result;
+  }
+  const bool has_out = options.out && suits_as_result(*options.out, *plan, tensors);
+  if (!has_out && !scaling) return run(*plan, tensors);
 
-  const at::Tensor& out = *options.out;
-  check_storage(out);
-  const Request into = {request.device, plan->type, Request::Layout::Exact, out.strides()};
-  run_into(*plan_part(*plan->expression, operands, plan->path, into), tensors, out);
-  out.unsafeGetTensorImpl()->bump_version();
-  return out;
+  const at::Tensor result =
+      has_out ? *options.out : allocate(plan->sizes, plan->strides, plan->type, request.device);
+  if (!has_out) scaling->beta = scaling->whole_beta = 0;
+  check_storage(result);
+  const Request into = {.device = request.device,
+                        .type = plan->type,
+                        .layout = Request::Layout::Exact,
+                        .strides = result.strides(),
+                        .semiring = options.semiring,
+                        .scaled = scaling.has_value()};
+  run_into(*plan_part(*plan->expression, operands, plan->path, into), tensors, result,
+           scaling ? &*scaling : nullptr);
+  if (has_out) result.unsafeGetTensorImpl()->bump_version();
+  return result;
 }
 
 at::Tensor observed_einsum(std::string_view equation, at::TensorList operands, const Options& options) {

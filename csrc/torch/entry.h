@@ -12,6 +12,10 @@ struct Options {
   Order order = {};
   std::optional<Element> type = std::nullopt;
   const at::Tensor* out = nullptr;  // is returned if the result could be written there directly
+  // Its beta applies only if `out` is returned. It must fit the result's type, which must not be bool.
+  std::optional<Scaling> scaling = std::nullopt;
+  Semiring semiring =
+      Semiring::Plain;  // any other is for our kernels, without gradients, on operands that are not empty
   bool contiguous = false;
   int mapped = 0;          // as in Request
   bool in_stages = false;  // even where the operator could take the whole call

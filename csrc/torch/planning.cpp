@@ -35,7 +35,7 @@ void add_to(Key& key, const Request& request) {
   key.add(request.array_threads ? -request.array_threads : settings_of(request.device));
   key.add(int64_t(request.mapped) << 32 | uint8_t(request.device.index()) << 22 |
           int(request.device.type()) << 16 | (request.type ? int(*request.type) + 1 : 0) << 8 |
-          int(request.layout) << 1 | request.in_stages);
+          int(request.semiring) << 4 | request.scaled << 3 | int(request.layout) << 1 | request.in_stages);
   if (request.layout >= Request::Layout::Exact) key.add_all(request.strides);
 }
 
@@ -115,7 +115,9 @@ SharedPlan make_plan(std::shared_ptr<const Expression> expression, std::span<con
                                           std::move(path),
                                           Sizes(sizes.begin(), sizes.begin() + rank),
                                           {},
-                                          request.type.value_or(common_type(operands))});
+                                          request.type.value_or(common_type(operands)),
+                                          request.semiring,
+                                          request.scaled});
   if (only_reorders && request.layout < Request::Layout::Exact && plan->type == operands[0].type)
     return plan;  // a view
   check_result_size(plan->sizes);

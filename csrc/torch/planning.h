@@ -32,7 +32,9 @@ struct Request {
   Layout layout = Layout::Usual;
   at::IntArrayRef strides = {};
   bool in_stages = false;
-  int mapped = 0;             // how many leading axes of the result are vmap's
+  int mapped = 0;  // how many leading axes of the result are vmap's
+  Semiring semiring = Semiring::Plain;
+  bool scaled = false;
   bool is_described = false;  // and will not run
   int array_threads = 0;      // if not 0, the operands are arrays, and this many threads may run
 };

@@ -7,9 +7,10 @@
 namespace fasteinsum {
 
 // For a program that takes addresses.
-void run_at(const Program& program, const Buffer* operands, const Buffer& result);
+void run_at(const Program& program, const Buffer* operands, const Buffer& result, const Scaling* scaling);
 
-void run_into(const Plan& plan, at::TensorList operands, const at::Tensor& result);
+void run_into(const Plan& plan, at::TensorList operands, const at::Tensor& result,
+              const Scaling* scaling = nullptr);
 at::Tensor run(const Plan& plan, at::TensorList operands);
 
 }  // namespace fasteinsum

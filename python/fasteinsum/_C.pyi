@@ -23,7 +23,14 @@ def try_numpy(args: tuple[Any, ...], out: object, layout: int, most_threads: int
     """The same for arrays alone, if NumPy reads the call as we do. _numpy/arrays.py names the layouts."""
 
 def einsum_arrays(
-    equation: str, operands: tuple[Any, ...], optimize: object, out: object, layout: int, most_threads: int, /
+    equation: str,
+    operands: tuple[Any, ...],
+    optimize: object,
+    out: object,
+    layout: int,
+    most_threads: int,
+    scaling: tuple[complex, complex] | None,
+    /,
 ) -> Any:
     """None if the kernels cannot read an operand as it is, or cannot write `out`."""
 
@@ -33,9 +40,13 @@ def einsum(
     optimize: object,
     out_dtype: torch.dtype | None,
     out: torch.Tensor | None,
-    /,
+    scaling: tuple[complex, complex] | None = None,
+    semiring: int = 0,
 ) -> torch.Tensor:
-    """Runs plain operands. Returns `out` if it could write there directly, and else a new tensor."""
+    """Runs plain operands. Returns `out` if it could write there, and else a new tensor, without beta."""
+
+def best_terms(left: torch.Tensor, right: torch.Tensor, /) -> torch.Tensor:
+    """For batches of matrices, the first k that makes left[i, k] + right[k, j] greatest."""
 
 def describe(
     equation: str,

@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 
-from ._call import Call, split_arguments, spread
+from ._call import Call, kind_of, split_arguments, spread
 from ._equation import parse, without_repeats
 from ._extension import engine
 from ._memory_limit.run import run_in_slices
 from ._order.paths import normalize
 from ._report.profile import observe
+from ._semirings import steps as semirings
 from ._torch import checkpoint, pairwise
-from ._torch.dtypes import DTYPES
+from ._torch.dtypes import DTYPES, result_dtype
 from ._torch.internals import hide_from_dynamo, original_einsum
 
 Route = Callable[[Call], torch.Tensor]
@@ -29,29 +30,47 @@ def dispatch(args: tuple[Any, ...], *options: Any) -> torch.Tensor:
     call = Call(*split_arguments(args), *options)
     equation, operands = call.equation, call.operands
     if not (isinstance(equation, str) and operands and all(isinstance(x, torch.Tensor) for x in operands)):
-        if call.has_options or call.out is not None:
+        if call.has_options or call.out is not None or call.scaling:
             raise TypeError("with options, einsum takes an equation string and tensors, and nothing else")
         return original_einsum(*args)  # an fx proxy, another __torch_function__ object, or a mistake
     if call.out is not None and not isinstance(call.out, torch.Tensor):
         raise TypeError(f"out must be a tensor, not {type(call.out).__name__}")
 
+    if not (type(call.alpha) is type(call.beta) is int and call.scaling is None):
+        call = call.with_plain_factors()
     unique = without_repeats(equation)
-    inner = call if unique == equation else call._replace(equation=unique, out=None)
+    inner = call if unique == equation else call._replace(equation=unique, out=None, beta=0)
     if not unique.isascii():
         parse(unique, call.shapes)  # the engine cannot even read some characters
     if call.has_options:
         call.check_out_dtype()
         inner = inner._replace(optimize=normalize(call.optimize, unique, call.shapes))
-    result = observe(inner, *_route_for(inner))
-    return call.deliver(result if unique == equation else spread(result, equation))
+    route, fallback = _route_for(inner)
+    if inner.scaling and not (
+        route in (_on_engine, run_in_slices) and inner.factors_fit(_kind_of_result(inner))
+    ):
+        result = observe(inner._replace(out=None, alpha=1, beta=0), route, fallback)
+        result = result if call.alpha == 1 else result * call.alpha
+    else:
+        result = observe(inner, route, fallback)
+    return call.deliver(
+        result if unique == equation else spread(result, equation, semirings.zero_of(call.semiring))
+    )
 
 
 hide_from_dynamo(dispatch.__code__)
 
 
+def _kind_of_result(call: Call) -> str:
+    dtypes = [operand.dtype for operand in call.operands]
+    return kind_of(call.out_dtype or result_dtype(call.equation, call.shapes, dtypes, call.optimize))
+
+
 def _route_for(call: Call) -> tuple[Route, str | None]:
     """The route, and if it ends in torch.einsum, the reason."""
     obstacle = checkpoint.agree(engine.obstacle(call.operands), call.operands)
+    if call.semiring is not None:
+        return semirings.run, None
     if call.memory_limit is not None:
         return run_in_slices, None
     if obstacle is None:
@@ -64,7 +83,7 @@ def _route_for(call: Call) -> tuple[Route, str | None]:
 
 
 def _on_engine(call: Call) -> torch.Tensor:
-    return engine.einsum(call.equation, call.operands, call.optimize, call.out_dtype, call.out)
+    return engine.einsum(call.equation, call.operands, call.optimize, call.out_dtype, call.out, call.scaling)
 
 
 def _on_torch(call: Call) -> torch.Tensor:

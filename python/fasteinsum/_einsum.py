@@ -13,6 +13,7 @@ from ._order.paths import Optimize
 from ._torch.internals import script_as_einsum
 
 _try_einsum = engine.try_einsum
+_ONE, _ZERO = 1, 0
 
 
 def einsum(
@@ -21,6 +22,9 @@ def einsum(
     out: Any = None,
     out_dtype: Any = None,
     memory_limit: int | str | None = None,
+    alpha: complex = _ONE,
+    beta: complex = _ZERO,
+    semiring: str | None = None,
 ) -> Any:
     """einsum(equation, *operands): everything that torch.einsum takes, and the same result.
 
@@ -32,19 +36,28 @@ def einsum(
         out: Where to write the result to. It may have any strides, and may overlap an operand.
         out_dtype: A wider dtype to compute and return, such as float32 for 16-bit operands.
         memory_limit: The most memory to use beyond operands and result, in bytes or as text like "256MiB".
+        alpha, beta: Give alpha * result + beta * out. With beta=0, what `out` holds is never read.
+        semiring: "log", "max_plus" or "min_plus" in place of sums and products.
     """
     if is_dynamo_compiling():
         # Imported here because registering with Dynamo imports it, which takes about a second.
         from ._torch.compiled import trace
 
-        return trace(args, optimize, out, out_dtype, memory_limit)
-    if out is None and out_dtype is None and memory_limit is None:
+        return trace(args, optimize, out, out_dtype, memory_limit, alpha, beta, semiring)
+    if (
+        out is None
+        and out_dtype is None
+        and memory_limit is None
+        and alpha is _ONE
+        and beta is _ZERO
+        and semiring is None
+    ):
         result = _try_einsum(args, optimize)
         if result is not None:
             return result
     if found := arrays.split_arguments(args):
-        return arrays.dispatch(*found, optimize, out, out_dtype, memory_limit)
-    return dispatch(args, optimize, out, out_dtype, memory_limit)
+        return arrays.dispatch(*found, optimize, out, out_dtype, memory_limit, alpha, beta, semiring)
+    return dispatch(args, optimize, out, out_dtype, memory_limit, alpha, beta, semiring)
 
 
 script_as_einsum(einsum)

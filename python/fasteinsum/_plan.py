@@ -17,10 +17,11 @@ from ._order.formats import to_path
 from ._order.paths import Optimize, normalize
 from ._report.description import Description, Layout, describe, label_letters, layouts_of, torch_dtype
 from ._report.units import format_bytes, format_count, format_equation, format_shapes, parse_bytes
+from ._semirings import steps as semirings
 from ._torch.dtypes import is_exact, promoted, result_dtype
 
-# Of the pickled state. Every later release must read every earlier number.
-_FORMAT = 1
+# Of the pickled state. Every later release must read every earlier number. Format 2 added the semiring.
+_FORMAT = 2
 
 
 def _contiguous(shape: Any, dtype: torch.dtype) -> Layout:
@@ -64,8 +65,9 @@ class Plan:
     _out_dtype: torch.dtype | None
     _memory_limit: int | None
     _kept_dtype: torch.dtype | None
+    _semiring: str | None
 
-    def __call__(self, *operands: Any, out: Any = None) -> Any:
+    def __call__(self, *operands: Any, out: Any = None, alpha: complex = 1, beta: complex = 0) -> Any:
         shapes = tuple([getattr(operand, "shape", ()) for operand in operands])
         if shapes != self.shapes:
             raise error(f"this plan is for shapes {format_shapes(self.shapes)}.", self.equation, shapes)
@@ -76,6 +78,9 @@ class Plan:
             out=out,
             out_dtype=self._out_dtype or (self._kept_dtype and self._keep_dtype(operands)),
             memory_limit=self._memory_limit,
+            alpha=alpha,
+            beta=beta,
+            semiring=self._semiring,
         )
 
     def _note_dtype(self) -> None:
@@ -92,6 +97,7 @@ class Plan:
     def __getstate__(self) -> dict[str, Any]:
         return {
             "format": _FORMAT,
+            "semiring": self._semiring,
             "equation": self.equation,
             "shapes": self.shapes,
             "dtype": _name(self.dtype),
@@ -111,6 +117,7 @@ class Plan:
         self._layouts = tuple(map(_contiguous, self.shapes, dtypes))
         self._device, self._memory_limit = state["device"], state["memory_limit"]
         self._out_dtype = state["out_dtype"] and getattr(torch, state["out_dtype"])
+        self._semiring = state.get("semiring")
         self._note_dtype()
 
     def __repr__(self) -> str:
@@ -123,7 +130,10 @@ class Plan:
         described = slicing.part if slicing else self._describe(self.path)
         repeats = slicing.slices if slicing else 1
         problem = f"{format_equation(self.equation)} on {format_shapes(self.shapes)}"
-        lines = [f"{problem}, {_name(self.dtype)}, {self._device}"]
+        lines = [
+            f"{problem}, {_name(self.dtype)}, {self._device}"
+            + (f", {self._semiring}" if self._semiring else "")
+        ]
         if slicing and repeats > 1:
             letters = label_letters(parse(without_repeats(self.equation), self.shapes).names)
             cuts = ", ".join(f"{letters[label]} by {extent}" for label, extent in slicing.extents.items())
@@ -182,6 +192,7 @@ def plan(
     memory_limit: int | str | None = None,
     dtype: Any = None,
     device: torch.device | str | None = None,
+    semiring: str | None = None,
 ) -> Plan:
     """Choose the path once, without running anything. The options are those of einsum.
 
@@ -192,9 +203,9 @@ def plan(
         raise TypeError("plan takes an equation string, and then a tensor or a shape for each operand")
     given = [x for x in operands_or_shapes if isinstance(x, numpy.ndarray | numpy.generic)]
     dtype, out_dtype = (None if x is None else _as_dtype(x) for x in (dtype, out_dtype))
-    stand_ins = iter(layouts_of(given) if given else ())
+    layouts = iter(layouts_of(given) if given else ())
     operands_or_shapes = tuple(
-        next(stand_ins).stand_in() if isinstance(x, numpy.ndarray | numpy.generic) else x
+        next(layouts).stand_in() if isinstance(x, numpy.ndarray | numpy.generic) else x
         for x in operands_or_shapes
     )
     first = next((x for x in operands_or_shapes if isinstance(x, torch.Tensor)), torch.empty(0, device="cpu"))
@@ -213,6 +224,12 @@ def plan(
         Call(
             equation, tuple(layout.stand_in() for layout in made._layouts), out_dtype=out_dtype
         ).check_out_dtype()
+    made._semiring = semiring
+    if semiring is not None:
+        stand_ins = tuple(layout.stand_in() for layout in made._layouts)
+        semirings.check(
+            Call(equation, stand_ins, out_dtype=out_dtype, memory_limit=memory_limit, semiring=semiring)
+        )
     described = made._describe(normalize(optimize, without_repeats(equation), made.shapes))
     made.dtype, made.path = (out_dtype or first.dtype) if given else described.dtype, to_path(described.pairs)
     made._note_dtype()

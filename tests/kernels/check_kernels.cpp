@@ -124,6 +124,8 @@ struct Problem {
   std::vector<Operand> operands;
   Path path;
   Element type;
+  Semiring semiring = Semiring::Plain;
+  std::optional<Scaling> scaling;
 
   Problem() {
     const bool is_product = between(0, 3) == 0;  // two labels of rows, two of columns, and one or two summed
@@ -158,6 +160,13 @@ struct Problem {
       operands.push_back({input.sizes, input.strides, stored, is_complex(stored) && between(0, 1),
                           stored >= Element::F16 && !between(0, 9)});
     }
+    if ((type == Element::F32 || type == Element::F64) && type == stored && between(0, 1)) {
+      semiring = Semiring(between(1, 2));
+      for (Operand& operand : operands) operand.negated = false;
+    } else if (type != Element::Bool && between(0, 2) == 0) {
+      const int alpha = between(-2, 2), beta = between(-2, 2), turn = is_complex(type);
+      scaling = {Number(alpha, turn * between(0, 1)), Number(beta, turn * between(0, 1)), alpha, beta};
+    }
     for (int i = 1; i < count; ++i) path.push_back({i == 1 ? 0 : count + i - 2, i});
   }
 
@@ -175,15 +184,25 @@ struct Problem {
     std::vector<Number> sums(result.memory.size() / bytes_of(type), NAN);
     Sizes index(sizes.size());
     for (size_t carry = 0; carry < sizes.size();) {
-      Number product = 1;
+      Number product = semiring == Semiring::Plain;
       for (size_t i = 0; i < inputs.size(); ++i) {
         const Number value = inputs[i].at(inputs[i].offset(index));
-        product *= (operands[i].conjugated ? std::conj(value) : value) * (operands[i].negated ? -1.0 : 1.0);
+        if (semiring != Semiring::Plain)
+          product += value;
+        else
+          product *= (operands[i].conjugated ? std::conj(value) : value) * (operands[i].negated ? -1.0 : 1.0);
       }
       Number& sum = sums[result.offset(index)];
-      sum = std::isnan(sum.real()) ? product : sum + product;
+      const bool is_better =
+          semiring == Semiring::MaxPlus ? product.real() > sum.real() : product.real() < sum.real();
+      sum = std::isnan(sum.real())        ? product
+            : semiring == Semiring::Plain ? sum + product
+            : is_better                   ? product
+                                          : sum;
       for (carry = 0; carry < sizes.size() && ++index[carry] == sizes[carry]; ++carry) index[carry] = 0;
     }
+    for (size_t i = 0; scaling && i < sums.size(); ++i)
+      sums[i] = scaling->alpha * sums[i] + scaling->beta * result.at(i);
     return sums;
   }
 };
@@ -194,6 +213,8 @@ bool check(const Problem& problem, const Tensor& blank, const std::vector<Number
            const cpu::Machine& machine, const cpu::KernelRow* forced) {
   Tree tree = grow_tree(problem.expression, problem.operands, problem.sizes, problem.path, problem.type,
                         blank.strides);
+  tree.semiring = problem.semiring, tree.nodes[tree.root].scaled = problem.scaling.has_value();
+  for (Node& node : tree.nodes) node.repeats = tree.semiring == Semiring::Plain ? node.repeats : Repeats();
   const cpu::Processor processor(machine, forced);
   processor.arrange(tree);
   std::vector<PlanRow> rows;
@@ -211,7 +232,8 @@ bool check(const Problem& problem, const Tensor& blank, const std::vector<Number
   for (const Tensor& input : problem.inputs) inputs.push_back(input.buffer());
   const cpu::Scratch arena(cpu::Scratch::Intermediates, program.arena_bytes());
   ArenaWorkspace workspace(arena.data());
-  program.run(inputs.data(), result.buffer(), workspace, {});
+  program.run(inputs.data(), result.buffer(), workspace,
+              {.scaling = problem.scaling ? &*problem.scaling : nullptr});
   for (size_t i = 0; i < want.size(); ++i) {
     if (std::isnan(want[i].real()) ? result.at(i) != blank.at(i)
                                    : !agrees(problem.type, result.at(i), want[i]))

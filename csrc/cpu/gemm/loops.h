@@ -6,15 +6,15 @@
 #include "cpu/gemm/lookahead.h"
 #include "cpu/gemm/tile_store.h"
 
-template <Element Type>
+template <Element Type, class Ring>
 class Gemm {
   using E = Elements<Type>;
   using Real = typename E::Real;
-  using Ring = typename E::Ring;
   static constexpr int kParts = E::kParts, kLanes = E::kLanes;
   static constexpr int64_t kTileRows = kGeometry.tile_rows, kTileColumns = kGeometry.tile_vectors * kLanes;
 
   static constexpr int64_t kRowsAhead = 3 * kTileRows;
+  static constexpr bool kMayReadInPlace = may_read_in_place(Type) && !Ring::kIsTropical;
   static constexpr bool kMayPair = kHasPairs && Type == Element::BF16;
 
  public:
@@ -131,7 +131,7 @@ class Gemm {
   // twice, and are added only once if the same tile holds both, since a tile reads all before it writes.
   void cover_columns(int64_t start) {
     const int64_t count = std::min(plan_.block_columns, plan_.n - start);
-    if (!columns_.cover(start, count) || count % kLanes == 0 || count < kLanes) return;
+    if (!columns_.cover(start, count) || count % kLanes == 0 || count < kLanes || job_.scaling) return;
     const bool overwrites = plan_.sum_blocks == 1 || plan_.staged;
     const int64_t first = overwrites ? count - kLanes : count / kTileColumns * kTileColumns;
     if (columns_[kResult].runs[first] >= std::max<int64_t>(kLanes, count - first))
@@ -177,7 +177,7 @@ class Gemm {
     pair_terms(kRight);
   }
 
-  FE_INLINE bool right_in_place() const { return may_read_in_place(Type) && plan_.right_in_place; }
+  FE_INLINE bool right_in_place() const { return kMayReadInPlace && plan_.right_in_place; }
   FE_INLINE bool paired() const { return kMayPair && plan_.paired; }
 
   FE_INLINE void pair_terms([[maybe_unused]] Side side) const {
@@ -244,12 +244,12 @@ class Gemm {
   // Returns false unless the tile's columns are whole vectors of a result that takes them as they are.
   FE_INLINE bool aim_at_result(Tile<Real>& tile, int64_t origin, const int64_t* rows,
                                const Line& columns) const {
-    bool direct = store_.wide() && !plan_.staged;
+    bool direct = store_.direct() && !plan_.staged;
     for (int v = 0; v * kLanes < columns.count; ++v) {
       direct &= columns.runs[v * kLanes] >= kLanes;
       tile.to_columns[v] = columns.offsets[v * kLanes];
     }
-    if (direct) tile.to = store_.wide() + origin * kParts, tile.to_rows = rows;
+    if (direct) tile.to = store_.direct() + origin * kParts, tile.to_rows = rows;
     return direct;
   }
 
@@ -261,7 +261,7 @@ class Gemm {
   FE_INLINE void multiply(const Tile<Real>& tile, int64_t height, int64_t vectors) const {
     if constexpr (kMayPair) {
       if (paired()) return Tiles<Ring, Real, kParts, Panel::Paired>::multiply(tile, height, vectors);
-    } else if constexpr (may_read_in_place(Type)) {
+    } else if constexpr (kMayReadInPlace) {
       if (right_in_place()) return Tiles<Ring, Real, kParts, Panel::InPlace>::multiply(tile, height, vectors);
     }
     Tiles<Ring, Real, kParts, Panel::Packed>::multiply(tile, height, vectors);
@@ -276,7 +276,7 @@ class Gemm {
 
   const Job& job_;
   const GemmPlan& plan_;
-  const TileStore<Type> store_;
+  const TileStore<Type, Ring> store_;
   Table rows_, columns_, sums_, group_;
   Lookahead<Type> lookahead_;
   int64_t* const left_terms_;
@@ -288,6 +288,4 @@ class Gemm {
   alignas(kLineBytes) Real spare_[kTileRows * kTileColumns * kParts];
 };
 
-void run_gemm(const GemmPlan& plan, const Job& job) {
-  with_element<Gemm>(job.types.element[kLeft], plan, job);
-}
+void run_gemm(const GemmPlan& plan, const Job& job) { WithRing<Gemm>::run(plan, job); }

@@ -99,7 +99,7 @@ int64_t lines_in_one_set(const Dims& dims, int64_t count, int64_t element_bytes)
 
 bool reads_right_in_place(const Step& step, const Geometry& geometry, const Roles& roles) {
   const Element type = step.element[kLeft];
-  if (!may_read_in_place(type) || roles.sums.size() != 1) return false;
+  if (!may_read_in_place(type) || step.semiring != Semiring::Plain || roles.sums.size() != 1) return false;
   const int64_t lanes = geometry.lanes(type), run = leading_run(roles.columns, kRight);
   const bool whole_tiles = run % (run == volume(roles.columns) ? lanes : geometry.tile_vectors * lanes) == 0;
   const int64_t pitch = roles.sums[0].distance(kRight) * bytes_of(type);

@@ -39,7 +39,7 @@ void multiply_tile(const Tile<Real>& tile) {
   for (int row = 0; row < Rows; ++row) {
     left[row] = tile.left + tile.left_rows[row] * Parts;
     FE_UNROLL
-    for (int v = 0; v < Vectors; ++v) sum[row][v] = V{};
+    for (int v = 0; v < Vectors; ++v) sum[row][v] = repeat<V>(Ring::template kZero<Real>);
     __builtin_prefetch(
         tile.to + (tile.to_rows[row] + tile.to_columns[Vectors - 1]) * Parts + kWidth<Real> - 1, 1);
   }

@@ -1,10 +1,9 @@
 // Stores a tile that could not go straight from its registers to the result.
 
-template <Element Type>
+template <Element Type, class Ring>
 class TileStore {
   using E = Elements<Type>;
   using Real = typename E::Real;
-  using Ring = typename E::Ring;
   using V = typename E::V;
   static constexpr int kParts = E::kParts, kLanes = E::kLanes;
 
@@ -20,10 +19,13 @@ class TileStore {
   };
 
   explicit TileStore(const Job& job)
-      : store_(job), wide_(reinterpret_cast<Real*>(store_.template direct<accumulator_of(Type)>())) {}
+      : store_(job),
+        is_scaled_(job.scaling && job.types.element[kResult] == accumulator_of(Type)),
+        wide_(is_scaled_ || store_.template direct<accumulator_of(Type)>() ? static_cast<Real*>(job.result)
+                                                                           : nullptr) {}
 
-  // The result, if it holds sums as the tiles do.
-  Real* wide() const { return wide_; }
+  // The result, if tiles may write to it from their registers.
+  Real* direct() const { return is_scaled_ ? nullptr : wide_; }
 
   FE_INLINE void put(const Finished& tile, const Line& columns) const {
     if (!wide_) return convert(tile, columns);
@@ -35,23 +37,30 @@ class TileStore {
   }
 
  private:
+  FE_INLINE bool is_scaled() const { return !Ring::kIsTropical && is_scaled_; }
+
   // Lanes past the tile's last row add nothing to rows that are still to come.
   void put_transposed(const Finished tile, const Line columns) const {
     for (int64_t row = 0; row < tile.height; row += kLanes) {
       Real* result = wide_ + (tile.origin + tile.rows[row]) * kParts;
+      const auto in_tile = lane_positions<V, kParts>() < repeat<V>(Real(tile.height - row));
       for (int64_t column = 0; column < columns.count; column += kLanes) {
         V square[kLanes];
         FE_UNROLL
         for (int i = 0; i < kLanes; ++i) {
           const bool exists = i < kGeometry.tile_rows && row + i < tile.height;
-          square[i] = exists ? read<V>(tile.values + (row + i) * tile.pitch + column * kParts) : V{};
+          square[i] = exists ? read<V>(tile.values + (row + i) * tile.pitch + column * kParts)
+                             : repeat<V>(Ring::template kZero<Real>);
         }
         transpose<kParts>(square);
         FE_UNROLL
         for (int i = 0; i < kLanes; ++i) {
           if (column + i >= columns.count) break;
           Real* to = result + columns.offsets[column + i] * kParts;
-          write(to, tile.adds ? Ring::add(read<V>(to), square[i]) : square[i]);
+          if (is_scaled())
+            write(to, in_tile ? store_.scaled(square[i], to, !tile.adds) : read<V>(to));
+          else
+            write(to, tile.adds ? Ring::add(read<V>(to), square[i]) : square[i]);
         }
       }
     }
@@ -66,7 +75,12 @@ class TileStore {
     using Piece = Vector<Real, Count * kParts>;
     Real* result = wide_ + (tile.origin + offset) * kParts;
     const Real* from = tile.values + column * kParts;
-    if (tile.adds) {
+    if (is_scaled()) {
+      for (int64_t row = 0; row < tile.height; ++row) {
+        Real* to = result + tile.rows[row] * kParts;
+        write(to, store_.scaled(read<Piece>(from + row * tile.pitch), to, !tile.adds));
+      }
+    } else if (tile.adds) {
       for (int64_t row = 0; row < tile.height; ++row) {
         Real* to = result + tile.rows[row] * kParts;
         write(to, Ring::add(read<Piece>(to), read<Piece>(from + row * tile.pitch)));
@@ -93,5 +107,6 @@ class TileStore {
   }
 
   const Store<Type> store_;
-  Real* const wide_;
+  const bool is_scaled_;
+  Real* const wide_;  // the result, if it holds sums as the tiles do
 };

@@ -124,7 +124,6 @@ template <Element Type>
 struct Elements : Format<Type> {
   using Base = Format<Type>;
   using Base::kParts;
-  using Ring = std::conditional_t<Type == Element::Bool, Logic, Arithmetic>;
   using Real = typename Base::Real;
   using Stored = typename Base::Stored;
   using V = Vector<Real>;
@@ -191,3 +190,21 @@ FE_INLINE auto with_element(Element type, const Arguments&... arguments) {
     default: return Visitor<Element::C128>::run(arguments...);
   }
 }
+
+// Calls Loops<type, ring>::run(plan, job) for the job's element type and semiring.
+template <template <Element, class> class Loops>
+struct WithRing {
+  template <Element Type>
+  using Plain = Loops<Type, std::conditional_t<Type == Element::Bool, Logic, Arithmetic>>;
+
+  template <class Plan>
+  static FE_INLINE void run(const Plan& plan, const Job& job) {
+    const Element type = job.types.element[kLeft];
+    if (job.types.semiring == Semiring::Plain) return with_element<Plain>(type, plan, job);
+    const auto tropically = [&]<class Ring>(Ring) {
+      type == Element::F32 ? Loops<Element::F32, Ring>::run(plan, job)
+                           : Loops<Element::F64, Ring>::run(plan, job);
+    };
+    job.types.semiring == Semiring::MaxPlus ? tropically(Tropical<true>()) : tropically(Tropical<false>());
+  }
+};

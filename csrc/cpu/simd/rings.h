@@ -1,6 +1,10 @@
 // The pair of operations that a kernel sums and multiplies with, on numbers or on vectors of them.
 
 struct Arithmetic {
+  static constexpr bool kIsTropical = false;
+  template <class Real>
+  static constexpr Real kZero = 0;
+
   template <class V>
   static FE_INLINE V add(V a, V b) {
     return a + b;
@@ -18,7 +22,7 @@ struct Arithmetic {
 };
 
 // For bools: a count of true terms could wrap to 0.
-struct Logic {
+struct Logic : Arithmetic {
   template <class V>
   static FE_INLINE V add(V a, V b) {
     return a | b;
@@ -26,5 +30,26 @@ struct Logic {
   template <class V>
   static FE_INLINE V multiply_add(V a, V b, V addend) {
     return addend | a * b;
+  }
+};
+
+template <bool Greatest>
+struct Tropical {
+  static constexpr bool kIsTropical = true;
+  template <class Real>
+  static constexpr Real kZero = Greatest ? -INFINITY : INFINITY;
+
+  // A NaN wins, as in torch.amax. A comparison's true is all ones, which is one.
+  template <class V>
+  static FE_INLINE V add(V best, V term) {
+    const V better = (Greatest ? term > best : term < best) ? term : best;
+    if constexpr (std::is_floating_point_v<V>)
+      return term != term ? term : better;
+    else
+      return bits<V>(bits<decltype(term != term)>(better) | (term != term));
+  }
+  template <class V>
+  static FE_INLINE V multiply_add(V a, V b, V best) {
+    return add(best, a + b);
   }
 };

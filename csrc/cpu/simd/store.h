@@ -10,24 +10,69 @@ struct Targets {
   FE_INLINE int64_t operator[](int64_t i) const { return base + offsets[i * pitch]; }
 };
 
+constexpr int64_t kInOrder[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+// What a sum and the result's old value are multiplied by.
+template <Element Wide>
+struct Factors {
+  using Real = typename Format<Wide>::Real;
+
+  struct Factor {
+    FE_INLINE Factor(std::complex<double> value, int64_t whole)
+        : real(std::is_integral_v<Real> ? Real(whole) : Real(value.real())),
+          imaginary(is_complex(Wide) ? value.imag() : 0) {}
+    template <class V>
+    FE_INLINE V times(V v) const {
+      if constexpr (is_complex(Wide)) {
+        if (imaginary != 0) return v * real + times_i(v) * imaginary;
+      }
+      return v * real;
+    }
+    Real real, imaginary;
+  };
+
+  FE_INLINE Factors(const Repeats& repeats, const Scaling& scaling)
+      : alpha(scaling.alpha * repeats.count, scaling.whole_alpha * repeats.wrapped),
+        beta(scaling.beta, scaling.whole_beta),
+        reads(beta.real != 0 || beta.imaginary != 0) {}
+
+  Factor alpha, beta;
+  bool reads;
+};
+
 template <Element Wide>
 struct Scatter {
   using Real = typename Format<Wide>::Real;
+  using One = typename Elements<Wide>::One;
   static constexpr int kParts = Format<Wide>::kParts;
 
   template <Element Type>
   struct To {
     using E = Elements<Type>;
-    static auto run() { return &store; }
+    // Only a step that computes in its result's own type is scaled. The others convert.
+    static auto run(bool scaled) {
+      if constexpr (accumulator_of(Type) == Wide) {
+        if (scaled) return &store<true>;
+      }
+      return &store<false>;
+    }
+
     // Targets come apart, to travel in registers.
-    static void store(const Real* sums, int64_t count, Real factor, void* first, const int64_t* offsets,
-                      int64_t pitch) {
-      for (int64_t i = 0; i < count; ++i) {
-        for (int part = 0; part < E::kParts; ++part) {
-          const Real value = part < kParts ? sums[i * kParts + part] * factor : 0;
-          static_cast<typename E::Item*>(first)[offsets[i * pitch]].part[part] =
-              E::narrow(static_cast<typename E::Real>(value));
+    template <bool Scaled>
+    static void store(const Real* sums, int64_t count, const Factors<Wide>& given, void* first,
+                      const int64_t* offsets, int64_t pitch) {
+      const Real repeats = given.alpha.real;
+      for (int64_t i = 0; i < count; ++i, sums += kParts) {
+        auto* to = static_cast<typename E::Item*>(first) + offsets[i * pitch];
+        Real value[kParts];
+        if constexpr (Scaled) {
+          const One scaled = given.alpha.times(read<One>(sums));
+          write(value, given.reads ? scaled + given.beta.times(E::load_one(to)) : scaled);
+        } else {
+          for (int part = 0; part < kParts; ++part) value[part] = sums[part] * repeats;
         }
+        for (int part = 0; part < E::kParts; ++part)
+          to->part[part] = E::narrow(static_cast<typename E::Real>(part < kParts ? value[part] : 0));
       }
     }
   };
@@ -41,12 +86,12 @@ class Store {
   using V = typename Wide::V;
 
  public:
-  explicit Store(const Job& job)
+  FE_INLINE explicit Store(const Job& job)
       : result_(job.result),
         type_(job.types.element[kResult]),
-        is_plain_(job.types.repeats.once()),
-        factor_(std::is_integral_v<Real> ? Real(job.types.repeats.wrapped) : Real(job.types.repeats.count)),
-        scatter_(with_element<Scatter<kWide>::template To>(type_)) {}
+        is_plain_(job.types.repeats.once() && !job.scaling),
+        factors_(job.types.repeats, job.scaling ? *job.scaling : Scaling()),
+        scatter_(with_element<Scatter<kWide>::template To>(type_, job.scaling != nullptr)) {}
 
   // The result, if it has this type and takes sums as they are.
   template <Element As>
@@ -58,24 +103,36 @@ class Store {
   FE_INLINE void vectors(const Real* sums, int64_t pitch, int64_t count, const Targets& targets) const {
     if (type_ == Type) return vectors_as<Type>(sums, pitch, count, targets);
     if (type_ == kWide) return vectors_as<kWide>(sums, pitch, count, targets);
-    static constexpr int64_t kInOrder[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     for (int64_t i = 0; i < count; ++i) elements(sums + i * pitch, Wide::kLanes, {targets[i], kInOrder});
   }
 
   FE_INLINE void elements(const Real* sums, int64_t count, const Targets& targets) const {
-    scatter_(sums, count, factor_, static_cast<char*>(result_) + targets.base * bytes_, targets.offsets,
+    scatter_(sums, count, factors_, static_cast<char*>(result_) + targets.base * bytes_, targets.offsets,
              targets.pitch);
+  }
+
+  // For a kernel that adds a sum to a wide result part by part: what `old` becomes with one more part.
+  template <class Piece>
+  FE_INLINE Piece scaled(Piece part, const Real* old, bool is_first) const {
+    const Piece product = factors_.alpha.times(part);
+    if (!is_first) return product + read<Piece>(old);
+    return factors_.reads ? product + factors_.beta.times(read<Piece>(old)) : product;
   }
 
  private:
   template <Element As>
   FE_INLINE void vectors_as(const Real* sums, int64_t pitch, int64_t count, const Targets targets) const {
-    auto* const result = static_cast<typename Elements<As>::Item*>(result_);
-    const bool is_plain = is_plain_;
-    const Real factor = factor_;
+    using E = Elements<As>;
+    auto* const result = static_cast<typename E::Item*>(result_);
+    if (is_plain_) {
+      for (int64_t i = 0; i < count; ++i) E::store(result + targets[i], read<V>(sums + i * pitch));
+      return;
+    }
+    const Factors<kWide> factors = factors_;
     for (int64_t i = 0; i < count; ++i) {
-      const V sum = read<V>(sums + i * pitch);
-      Elements<As>::store(result + targets[i], is_plain ? sum : sum * factor);
+      const V product = factors.alpha.times(read<V>(sums + i * pitch));
+      E::store(result + targets[i],
+               factors.reads ? product + factors.beta.times(E::load(result + targets[i])) : product);
     }
   }
 
@@ -83,6 +140,6 @@ class Store {
   Element type_;
   int64_t bytes_ = bytes_of(type_);
   bool is_plain_;
-  Real factor_;
-  void (*scatter_)(const Real*, int64_t, Real, void*, const int64_t*, int64_t);
+  Factors<kWide> factors_;
+  void (*scatter_)(const Real*, int64_t, const Factors<kWide>&, void*, const int64_t*, int64_t);
 };

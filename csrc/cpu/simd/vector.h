@@ -115,6 +115,15 @@ FE_INLINE void add_across(V* v, LaneOf<V>* totals) {
   }
 }
 
+// Each lane holds the index of the element that it is a part of.
+template <class V, int Parts>
+FE_INLINE V lane_positions() {
+  V positions = {};
+  FE_UNROLL
+  for (int lane = 0; lane < kCount<V>; ++lane) positions[lane] = lane / Parts;
+  return positions;
+}
+
 // Complex numbers lie in a vector as (real, imaginary) pairs.
 template <class V>
 FE_INLINE V conjugate(V z) {

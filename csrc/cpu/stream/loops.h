@@ -25,9 +25,12 @@ class Cursor {
     }
     return offsets;
   }
+  FE_INLINE int64_t overlap(int i) const {
+    return std::max<int64_t>(0, (index_[i] + 1) * loops_[i].extent - loops_[i].size);
+  }
   FE_INLINE bool moves_back() const {
     for (int i = 0; i < depth_; ++i) {
-      if ((index_[i] + 1) * loops_[i].extent > loops_[i].size) return true;
+      if (overlap(i) > 0) return true;
     }
     return false;
   }
@@ -79,9 +82,9 @@ class Cascade {
   int64_t filled_[kLevels] = {};
 };
 
-template <Element Type>
+template <Element Type, class Ring>
 class Stream {
-  using Loops = StreamLoops<Type>;
+  using Loops = StreamLoops<Type, Ring>;
   using E = Elements<Type>;
   using Item = typename E::Item;
   using Real = typename E::Real;
@@ -92,7 +95,8 @@ class Stream {
     Cursor block(plan.blocks, job.blocks.begin);
     Offsets next_origin = block.offsets<true>();
     for (int64_t index = job.blocks.begin; index < job.blocks.end; ++index) {
-      [[maybe_unused]] const RepeatedStores repeated(block.moves_back());
+      [[maybe_unused]] const RepeatedStores repeated(block.moves_back() && !job.scaling);
+      if (job.scaling) stream.note_overlaps(block);
       block.advance();
       const Offsets origin = std::exchange(next_origin, block.offsets<true>());
       stream.run_block(origin, next_origin);
@@ -117,7 +121,9 @@ class Stream {
         cascade_(plan.entries.size() * (is_lanes() ? kWidth<Real> : E::kParts)),
         piece_{plan,
                job.types.conjugated,
-               plan.terms.size() == 1 && plan.piece_count == 1 ? -Real(0) : Real(0),
+               plan.terms.size() == 1 && plan.piece_count == 1 && !Ring::kIsTropical
+                   ? -Real(0)
+                   : Ring::template kZero<Real>,
                nullptr,
                nullptr,
                int64_t(plan.terms.size()),
@@ -161,7 +167,10 @@ class Stream {
       }
       run_piece(at[kLeft], at[kRight]);
     }
-    if (!direct_) store_block(cascade_.finish(), origin[kResult]);
+    if (direct_) return;
+    const Real* sums = cascade_.finish();
+    if (job_.scaling && (has_moved_ || plan_.entries_overlap)) return store_new_lanes(sums, origin[kResult]);
+    store_block(sums, origin[kResult]);
   }
 
   FE_INLINE void run_piece(int64_t left_at, int64_t right_at) {
@@ -175,7 +184,7 @@ class Stream {
   }
 
   void store_block(const Real* sums, int64_t origin) const {
-    const int64_t count = plan_.entries.size();
+    const int64_t count = job_.scaling ? plan_.lanes.size() : plan_.entries.size();
     const Targets entries = {origin, &plan_.entries[0].offset[kResult], kEntryWords};
     if (!is_lanes()) return store_.elements(sums, count, entries);
     if (plan_.access[kResult] == Access::Contiguous)
@@ -185,16 +194,50 @@ class Stream {
                       {entries[i], &plan_.lane_offsets[kResult][plan_.entries[i].pattern]});
   }
 
+  void note_overlaps(const Cursor& block) {
+    has_moved_ = block.moves_back();
+    for (size_t i = 0; i < plan_.blocks.size(); ++i) overlaps_[i] = block.overlap(i);
+  }
+
+  // The first lane of an entry that neither an earlier entry nor a neighbouring block stores.
+  FE_INLINE int64_t first_new_lane(int64_t entry) const {
+    auto [position, first_new] = plan_.lanes[entry];
+    for (size_t i = 0; has_moved_ && i < plan_.blocks.size(); ++i) {
+      const Loop& loop = plan_.blocks[i];
+      if (overlaps_[i] == 0) continue;
+      if (loop.entry_stride == 0)
+        first_new = std::max(first_new, overlaps_[i] * plan_.period);
+      else if (entry / loop.entry_stride % loop.extent < overlaps_[i])
+        return E::kLanes;
+    }
+    return first_new - position;
+  }
+
+  void store_new_lanes(const Real* sums, int64_t origin) const {
+    const int64_t lanes = is_lanes() ? E::kLanes : 1;
+    const bool contiguous = !is_lanes() || plan_.access[kResult] == Access::Contiguous;
+    for (size_t i = 0; i < plan_.lanes.size(); ++i, sums += lanes * E::kParts) {
+      const auto& [offset, pattern] = plan_.entries[i];
+      const int64_t first = first_new_lane(i), at = origin + offset[kResult];
+      if (first == 0 && is_lanes() && contiguous) {
+        store_.vectors(sums, 0, 1, {at, kInOrder});
+      } else if (first < lanes) {
+        const int64_t* offsets = contiguous ? kInOrder : &plan_.lane_offsets[kResult][pattern];
+        store_.elements(sums + first * E::kParts, lanes - first, {at, offsets + first});
+      }
+    }
+  }
+
   const StreamPlan& plan_;
   const Job& job_;
   const Store<Type> store_;
   const typename Loops::Function loop_, loop_at_edge_;
   Item* const direct_;
   const Offsets first_along_;
-  Cascade<typename E::Ring, Real> cascade_;
+  Cascade<Ring, Real> cascade_;
   typename Loops::Piece piece_;
+  bool has_moved_ = false;
+  int64_t overlaps_[Dims::kCapacity];  // by how much the block has moved back along each loop
 };
 
-void run_stream(const StreamPlan& plan, const Job& job) {
-  with_element<Stream>(job.types.element[kLeft], plan, job);
-}
+void run_stream(const StreamPlan& plan, const Job& job) { WithRing<Stream>::run(plan, job); }

@@ -28,13 +28,12 @@ struct Sum {
   }
 };
 
-template <Element Type>
+template <Element Type, class Ring>
 struct StreamLoops {
   using E = Elements<Type>;
   using Item = typename E::Item;
   using Real = typename E::Real;
   using V = typename E::V;
-  using Ring = typename E::Ring;
   static constexpr int kParts = E::kParts, kLanes = E::kLanes;
   static constexpr int kVectorsPerLine = kLanes * sizeof(Item) >= kLineBytes ? 1 : 2;  // or more
 
@@ -209,15 +208,15 @@ struct StreamLoops {
     const StreamPlan& plan = piece.plan;
     const int64_t whole = piece.run / kLanes * kLanes;
     // The last vector of a run moves back, and these lanes of it are new.
-    V position = {};
-    FE_UNROLL
-    for (int lane = 0; lane < kWidth<Real>; ++lane) position[lane] = lane / kParts;
-    const auto fresh = position >= repeat<V>(Real(whole + kLanes - piece.run));
+    const V zero = repeat<V>(Ring::template kZero<Real>);
+    const auto fresh = lane_positions<V, kParts>() >= repeat<V>(Real(whole + kLanes - piece.run));
 
     Real* sums = piece.sums;
     for (auto *entry = plan.entries.data(), *end = entry + plan.entries.size(); entry < end;
          entry += Entries) {
-      Sum<Ring, V, kParts, Unary> sum[Entries][kWays] = {};
+      Sum<Ring, V, kParts, Unary> sum[Entries][kWays];
+      FE_UNROLL
+      for (int n = 0; n < Entries * kWays; ++n) sum[n / kWays][n % kWays].start(zero);
       for (int64_t t = 0; t < piece.terms; ++t) {
         const Item *left[Entries], *right[Entries];
         FE_UNROLL
@@ -249,7 +248,7 @@ struct StreamLoops {
         FE_UNROLL
         for (int i = 0; i < Entries; ++i) {
           const V a = E::load(left[i] + piece.run - kLanes), b = E::load(right[i] + piece.run - kLanes);
-          sum[i][kWays - 1].add(fresh ? a : V{}, fresh ? b : V{});
+          sum[i][kWays - 1].add(fresh ? a : zero, fresh ? b : zero);
         }
       }
       V vectors[Entries];

@@ -52,7 +52,7 @@ Reach reach_of(const Step& step, const std::array<Access, 3>& access, const Dims
   if (length < lanes || !std::ranges::all_of(access, is_simple) ||
       std::min(access[kLeft], access[kRight]) != Access::Contiguous)
     return Reach::Vector;
-  const bool is_plain = step.element[kResult] == step.element[kLeft] && step.repeats.once();
+  const bool is_plain = step.element[kResult] == step.element[kLeft] && step.repeats.once() && !step.scaled;
   if (kept.size() == step.dims.size() && is_plain) return Reach::Row;
   const bool fills = length >= stretch && round_up(length, stretch) <= kMostOverlap * round_up(length, lanes);
   return fills ? Reach::Abreast : Reach::Vector;
@@ -110,8 +110,8 @@ class Locality {
 };
 
 // Cuts the kept dimensions into blocks of about `target` entries, and lists one block's entries.
-void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, int64_t lanes,
-                 int64_t target) {
+void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, int64_t lanes, int64_t target,
+                 bool scaled) {
   const LaneGroup group = lanes > 1 ? lane_group(kept, lanes) : LaneGroup{};
   std::vector<Loop>& loops = plan.blocks;
   loops.reserve(kept.size() + 1);
@@ -151,6 +151,7 @@ void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, i
   const int64_t positions = group.period * across.extent;
   const bool by_rows = plan.reach == Reach::Row;
   if (by_rows) plan.run = positions;
+  plan.period = group.period, plan.entries_overlap = positions % stretch != 0;
   for (int64_t position = 0, end = round_up(positions, stretch); position < (by_rows ? 1 : end);
        position += lanes) {
     const int64_t start = position < end - stretch ? position : position - (end - positions);
@@ -162,11 +163,14 @@ void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, i
           index * across.stride[side] + (plan.access[side] == Access::Contiguous ? phase : 0);
     }
     entries.push_back(entry);
+    if (scaled)
+      plan.lanes.push_back({start, position < end - stretch ? start : std::max(start, end - stretch)});
   }
   for (size_t i = 1; i < loops.size(); ++i) {
-    const size_t stride = entries.size();
+    const size_t stride = loops[i].entry_stride = entries.size();
     for (size_t copy = 0; copy < stride * (loops[i].extent - 1); ++copy) {
       entries.push_back(entries[copy]);
+      if (scaled) plan.lanes.push_back(StreamPlan::Lanes(plan.lanes[copy]));
       for (Side side : kSides) entries.back().offset[side] += loops[i].stride[side];
     }
   }
@@ -357,10 +361,11 @@ std::unique_ptr<Kernel> plan_stream(Step& step, const Machine& machine, Variant 
     plan_pieces(plan, sums, 0, far ? kFarStreams : kTermsPerRegister * (few_outputs ? 4 : 1));
   }
   if (Kind == Form::Lanes) {
-    plan_blocks(plan, kept, Locality(step, machine), lanes, vectors_in_a_block(plan, kept, lanes));
+    plan_blocks(plan, kept, Locality(step, machine), lanes, vectors_in_a_block(plan, kept, lanes),
+                step.scaled);
     plan_lane_offsets(plan, step, kept, lanes);
   } else {
-    plan_blocks(plan, kept, Locality(step, machine), 1, elements_in_a_block(plan, step, kept));
+    plan_blocks(plan, kept, Locality(step, machine), 1, elements_in_a_block(plan, step, kept), step.scaled);
   }
   kernel->name = Kind == Form::Scalar ? "scalar" : Kind == Form::Dot ? "dot" : "lanes";
   kernel->loops = stream_loops(machine.isa), kernel->blocks = plan.block_count,

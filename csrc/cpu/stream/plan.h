@@ -43,6 +43,7 @@ constexpr int kMaxEntries = 256;
 struct Loop {
   int64_t size, extent, count;
   Offsets stride;
+  int64_t entry_stride = 0;  // of a block's loop: the entries for each index, or 0 if vectors run along it
 };
 
 struct StreamPlan {
@@ -57,6 +58,16 @@ struct StreamPlan {
   };
   std::vector<Entry> entries;
   Reach reach;
+
+  // Only for a scaled step, which must store nothing twice. One for each entry that is no padding.
+  struct Lanes {
+    int64_t position,
+        first_new;  // along the vectors: of its first lane, and of the first that no earlier entry has
+  };
+  std::vector<Lanes> lanes;
+  int64_t period;  // positions for each index of the loop that the vectors run along
+  bool entries_overlap;
+
   std::array<std::vector<int64_t>, 3> lane_offsets;
   std::array<std::vector<int32_t>, 2> window_words;  // the same offsets in 32-bit words
   std::array<int64_t, 2> last_window;                // from past here, a window would leave the operand

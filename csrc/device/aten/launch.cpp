@@ -40,17 +40,12 @@ at::Tensor matrices(const at::Tensor& tensor, Side side, const Dim& batch, const
                  {batch.stride[side], row_stride, column_stride}, offset);
 }
 
-void multiply(const at::Tensor& a, const at::Tensor& b, at::Tensor c, bool adds) {
+void multiply(const at::Tensor& a, const at::Tensor& b, at::Tensor c) {
   const bool batched = c.dim() == 3;
   const at::ScalarType type = c.scalar_type();
-  if (a.scalar_type() != type) {
-    if (!may_widen_now(c.device().type())) return multiply(a.to(type), b.to(type), c, adds);
-    batched ? at::bmm_out(c, a, b, type) : at::mm_out(c, a, b, type);
-  } else if (adds) {
-    batched ? c.baddbmm_(a, b) : c.addmm_(a, b);
-  } else {
-    batched ? at::bmm_out(c, a, b) : at::mm_out(c, a, b);
-  }
+  if (a.scalar_type() == type) return void(batched ? at::bmm_out(c, a, b) : at::mm_out(c, a, b));
+  if (!may_widen_now(c.device().type())) return multiply(a.to(type), b.to(type), c);
+  batched ? at::bmm_out(c, a, b, type) : at::mm_out(c, a, b, type);
 }
 
 // One piece of the sum at a time, from contiguous operands, and by the plainest calls.
@@ -62,7 +57,7 @@ void multiply_densely(const at::Tensor& a, const at::Tensor& b, const at::Tensor
       return operand.narrow(axis, start, std::min(piece, terms - start)).clone(at::MemoryFormat::Contiguous);
     };
     const at::Tensor part = start == 0 ? c : c.new_empty(c.sizes());
-    multiply(dense(a, -1), dense(b, -2), part, false);
+    multiply(dense(a, -1), dense(b, -2), part);
     if (start > 0) c.add_(part);
   }
 }
@@ -110,40 +105,60 @@ at::Tensor Launch::tensor_at(const Buffer& buffer, Side side) const {
   return side != kResult && types_.conjugated[side] ? flat.conj() : flat;
 }
 
-void Launch::run(const Buffer* operands, const Buffer& result, const Context&) const {
+void Launch::Factors::scale(const at::Tensor& sum) const {
+  if (!alpha.equal(1)) sum.mul_(alpha);
+}
+
+const at::Tensor& Launch::Factors::scale_old(const at::Tensor& result) const {
+  return beta.equal(1) ? result : reads() ? result.mul_(beta) : result.zero_();
+}
+
+void Launch::Factors::store(const at::Tensor& sum, const at::Tensor& result) const {
+  reads() ? void(scale_old(result).add_(sum, alpha)) : scale(result.copy_(sum));
+}
+
+void Launch::run(const Buffer* operands, const Buffer& result, const Context& context) const {
   // The caller has dealt with autograd and autocast, and these views never escape.
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
-  if (types_.repeats.never()) return void(view(tensor_at(result, kResult), dims_, kResult).zero_());
+  const Scaling scaling = types_.scaled ? *context.scaling : Scaling();
+  const Element type = types_.element[kResult];
+  const Factors factors = {
+      scalar_for(type, scaling.alpha * types_.repeats.count, scaling.whole_alpha * types_.repeats.wrapped),
+      scalar_for(type, scaling.beta, scaling.whole_beta)};
+  if (types_.repeats.never())
+    return void(factors.scale_old(view(tensor_at(result, kResult), dims_, kResult)));
   run(tensor_at(operands[0], kLeft), types_.unary ? at::Tensor() : tensor_at(operands[1], kRight),
-      tensor_at(result, kResult));
+      tensor_at(result, kResult), factors);
 }
 
-void Launch::run(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result) const {
-  const DimSpan kept = DimSpan(dims_).first(kept_);
-  if (matmul_) {
-    multiply_matrices({matmul_->swapped ? right : left, matmul_->swapped ? left : right, result});
-  } else if (at::Tensor out = view(result, kept, kResult); !types_.unary) {
+void Launch::run(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result,
+                 const Factors& factors) const {
+  if (matmul_)
+    return multiply_matrices({matmul_->swapped ? right : left, matmul_->swapped ? left : right, result},
+                             factors);
+  at::Tensor out = view(result, DimSpan(dims_).first(kept_), kResult);
+  if (!types_.unary) {
     // mul, unlike bmm with a sum of one term, is never rounded to TF32.
     const auto factor = [&](const at::Tensor& operand, Side side) {
       const at::Tensor seen =
           resolves_conjugates_ ? view(operand, dims_, side).resolve_conj() : view(operand, dims_, side);
       return seen.scalar_type() == out.scalar_type() ? seen : seen.to(out.scalar_type());
     };
-    at::mul_out(out, factor(left, kLeft), factor(right, kRight));
-  } else if (kept.size() == dims_.size()) {
-    out.copy_(view(left, dims_, kLeft));
-  } else {
-    at::DimVector summed(dims_.size() - kept.size());
-    std::iota(summed.begin(), summed.end(), 0);
-    at::sum_out(out, view(left, dims_, kLeft), at::IntArrayRef(summed), false, out.scalar_type());
+    const at::Tensor a = factor(left, kLeft), b = factor(right, kRight);
+    return factors.reads() ? void(factors.scale_old(out).addcmul_(a, b, factors.alpha))
+                           : factors.scale(at::mul_out(out, a, b));
   }
-  if (const Repeats& repeats = types_.repeats; !repeats.once())
-    view(result, kept, kResult)
-        .mul_(is_integer(types_.element[kResult]) ? at::Scalar(repeats.wrapped) : repeats.count);
+  const at::Tensor operand = view(left, dims_, kLeft);
+  at::DimVector summed(dims_.size() - kept_);
+  std::iota(summed.begin(), summed.end(), 0);
+  if (summed.empty()) return factors.store(operand, out);
+  if (factors.reads())
+    return factors.store(operand.sum(at::IntArrayRef(summed), false, out.scalar_type()), out);
+  factors.scale(at::sum_out(out, operand, at::IntArrayRef(summed), false, out.scalar_type()));
 }
 
-void Launch::multiply_matrices(std::array<at::Tensor, 3> tensors) const {
+void Launch::multiply_matrices(std::array<at::Tensor, 3> tensors, const Factors& factors) const {
   const MatmulPlan& plan = *matmul_;
   const at::Tensor result = tensors[kResult];
   for (Side side : kSides) {
@@ -155,6 +170,7 @@ void Launch::multiply_matrices(std::array<at::Tensor, 3> tensors) const {
       view(copy, plan.copies[side], kResult).copy_(view(tensors[side], plan.copies[side], kLeft));
     tensors[side] = copy;
   }
+  const bool scales_in_call = types_.scaled && !plan.copied[kResult];
   for (int64_t call = 0, calls = volume(plan.loops); call < calls; ++call) {
     Offsets origin = {};
     bool adds = false;
@@ -169,13 +185,20 @@ void Launch::multiply_matrices(std::array<at::Tensor, 3> tensors) const {
                                   origin[kRight]),
                      c = matrices(tensors[kResult], kResult, plan.batch, plan.rows, plan.columns,
                                   origin[kResult]);
-    plan.dense ? multiply_densely(a, b, c, plan.sum_piece) : multiply(a, b, c, adds);
+    if (adds || scales_in_call) {
+      const at::Scalar alpha = scales_in_call ? factors.alpha : 1, beta = adds ? 1 : factors.beta;
+      c.dim() == 3 ? c.baddbmm_(a, b, beta, alpha) : c.addmm_(a, b, beta, alpha);
+    } else {
+      plan.dense ? multiply_densely(a, b, c, plan.sum_piece) : multiply(a, b, c);
+    }
   }
   if (plan.copied[kResult]) {
     Dims back;
     for (const Dim& dim : plan.copies[kResult]) back.push_back(dim);
     sort_by(back, kLeft);
-    view(result, back, kLeft).copy_(view(tensors[kResult], back, kResult));
+    factors.store(view(tensors[kResult], back, kResult), view(result, back, kLeft));
+  } else if (!scales_in_call) {
+    factors.scale(view(result, DimSpan(dims_).first(kept_), kResult));
   }
 }
 

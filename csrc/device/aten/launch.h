@@ -19,9 +19,20 @@ class Launch final : public Task {
   StepReport report() const override { return report_; }
 
  private:
+  // result = alpha * sum + beta * result
+  struct Factors {
+    at::Scalar alpha, beta;
+
+    bool reads() const { return !beta.equal(0); }
+    void scale(const at::Tensor& sum) const;
+    const at::Tensor& scale_old(const at::Tensor& result) const;
+    void store(const at::Tensor& sum, const at::Tensor& result) const;
+  };
+
   at::Tensor tensor_at(const Buffer& buffer, Side side) const;
-  void run(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result) const;
-  void multiply_matrices(std::array<at::Tensor, 3> tensors) const;
+  void run(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result,
+           const Factors& factors) const;
+  void multiply_matrices(std::array<at::Tensor, 3> tensors, const Factors& factors) const;
 
   StepTypes types_;
   std::vector<Dim> dims_;  // the kept ones first, in the result's order, so that a view of it is contiguous

@@ -110,7 +110,7 @@ class Search {
     operand_type_ = given != wanted && device.widens_halves ? given : product_type_;
     for (Side side : {kLeft, kRight})
       forced_[side] = operand_type_ != given || (step.conjugated[side] && device.drops_conjugation);
-    forced_[kResult] = product_type_ != wanted;
+    forced_[kResult] = product_type_ != wanted || (step.scaled && (dense_ || operand_type_ != wanted));
   }
 
   MatmulPlan best() const {

@@ -17,7 +17,8 @@ void call_driver(const char* name, uintptr_t function, Arguments... arguments) {
 
 bool has_kernels_for(const Step& step) {
   const Element type = step.element[kResult];
-  return type >= Element::F16 && type <= Element::C64 && step.element[kLeft] == type && step.repeats.once();
+  return type >= Element::F16 && type <= Element::C64 && step.element[kLeft] == type && step.repeats.once() &&
+         !step.scaled;
 }
 
 }  // namespace

@@ -55,10 +55,8 @@ class _SlicedCall:
     def cut(self, operands: Sequence[torch.Tensor], window: Window) -> tuple[torch.Tensor, ...]:
         return tuple(_cut(x, term, window) for x, term in zip(operands, self.slicing.terms, strict=True))
 
-    def contract(
-        self, parts: tuple[torch.Tensor, ...], dtype: torch.dtype | None, out: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        return engine.einsum(self.equation, parts, self.slicing.path, dtype, out)
+    def contract(self, parts: tuple[torch.Tensor, ...], dtype: torch.dtype | None) -> torch.Tensor:
+        return engine.einsum(self.equation, parts, self.slicing.path, dtype, None)
 
     def result_dtype(self, operands: Sequence[torch.Tensor]) -> torch.dtype:
         if not self.lowered:
@@ -67,10 +65,12 @@ class _SlicedCall:
         corner = dict.fromkeys(range(len(self.slicing.sizes)), slice(0, 2))
         return self.contract(self.cut(operands, corner), self.out_dtype).dtype
 
-    def forward(self, operands: Sequence[torch.Tensor], out: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, operands: Sequence[torch.Tensor], call: Call) -> torch.Tensor:
         slicing, dtype = self.slicing, self.result_dtype(operands)
+        out: torch.Tensor | None = call.out
         shape = tuple(slicing.sizes[: slicing.rank])
         if out is None or (out.shape, out.dtype, out.device) != (shape, dtype, operands[0].device):
+            call = call._replace(beta=0)  # the caller sees to that
             try:
                 out = operands[0].new_empty_strided(shape, slicing.whole.strides, dtype=dtype)
             except RuntimeError as refusal:
@@ -84,10 +84,14 @@ class _SlicedCall:
                 total = torch.zeros_like(target, dtype=sum_dtype(dtype))
                 for parts in sums:
                     total += self.contract(parts, total.dtype)
+                if call.alpha != 1:
+                    total *= call.alpha
             else:
-                total = self.contract(next(sums), self.out_dtype if self.lowered else dtype, target)
-            if total is not target:
-                target.copy_(total)
+                part_dtype = self.out_dtype if self.lowered else dtype
+                total = engine.einsum(
+                    self.equation, next(sums), slicing.path, part_dtype, target, call.scaling
+                )
+            call._replace(operands=(), out=target).deliver(total)
             del total  # before the next slice allocates its own
         return out
 
@@ -121,7 +125,7 @@ class SlicedEinsum(torch.autograd.Function):
     def forward(ctx: Any, call: _SlicedCall, *operands: torch.Tensor) -> torch.Tensor:
         ctx.call = call
         ctx.save_for_backward(*[x.clone() if x.is_inference() else x for x in operands])
-        return call.forward(operands)
+        return call.forward(operands, Call(call.equation, operands))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -129,7 +133,7 @@ class SlicedEinsum(torch.autograd.Function):
 
 
 def run_in_slices(call: Call) -> torch.Tensor:
-    equation, operands, optimize, out, out_dtype, memory_limit = call
+    equation, operands, optimize, out, out_dtype, memory_limit, *_ = call
     limit = parse_bytes(memory_limit)
     # A function mode, such as a default device, has no say in how a limit is kept.
     with without_function_modes():
@@ -146,11 +150,14 @@ def run_in_slices(call: Call) -> torch.Tensor:
             equation, layouts, optimize, out_dtype, device, limit, in_stages, torch.get_num_threads()
         )
         if not slicing.extents:
-            return engine.einsum(equation, operands, slicing.path, out_dtype, out)
+            return engine.einsum(equation, operands, slicing.path, out_dtype, out, call.scaling)
         sliced = _SlicedCall(equation, slicing, out_dtype, device)
         if differentiable:
-            return SlicedEinsum.apply(sliced, *operands)  # type: ignore[no-any-return,no-untyped-call]
-        return sliced.forward(operands, out if engine.may_write_into(out, operands) else None)
+            result: torch.Tensor = SlicedEinsum.apply(sliced, *operands)  # type: ignore[no-untyped-call]
+            return result if call.alpha == 1 else result * call.alpha
+        return sliced.forward(
+            operands, call if engine.may_write_into(out, operands) else call._replace(out=None)
+        )
 
 
 @_without_spare_pages()
@@ -174,7 +181,7 @@ def run_arrays_in_slices(call: Call, contract: Callable[[Call], Any]) -> Any:
         or (out.shape, out.dtype) != (shape, dtype)
         or any(numpy.may_share_memory(out, x) for x in call.operands)
     ):
-        out = numpy.empty(shape, dtype)
+        out, call = numpy.empty(shape, dtype), call._replace(beta=0)  # the caller sees to that
     wide = numpy.dtype("f4") if slicing.cuts_a_sum and dtype == "f2" else dtype
     for kept in _windows(slicing, kept=True):
         target, total = _cut(out, range(slicing.rank), kept), None
@@ -182,10 +189,9 @@ def run_arrays_in_slices(call: Call, contract: Callable[[Call], Any]) -> Any:
             parts = tuple(
                 _cut(x, term, kept | summed) for x, term in zip(call.operands, slicing.terms, strict=True)
             )
-            part = contract(
-                Call(call.equation, parts, slicing.path, None if slicing.cuts_a_sum else target, wide)
-            )
-            total = part if total is None else total + part
+            part = call._replace(operands=parts, optimize=slicing.path, out=target, out_dtype=wide)
+            found = contract(part._replace(out=None, beta=0) if slicing.cuts_a_sum else part)
+            total = found if total is None else total + found
         if total is not target:
-            target[...] = total
+            target[...] = total + call.beta * target if call.beta != 0 else total
     return out if out is call.out or shape else out[()]

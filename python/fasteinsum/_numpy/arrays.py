@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
@@ -16,6 +16,7 @@ from .._memory_limit.run import run_arrays_in_slices
 from .._order.formats import to_path
 from .._order.paths import follow_torch_flags, normalize, propose
 from .._report.profile import observe
+from .._semirings import steps as semirings
 from .internals import original_einsum, original_tensordot
 
 # A new result lies as with order="K"; the same unless the operands are contiguous; or contiguous.
@@ -52,15 +53,30 @@ def _readable(array: Any, dtype: Any) -> Any:
 
 
 def run(call: Call, layout: int = KEEP, threads: int = ALL_THREADS) -> Any:
-    """Returns `out` if the result could be written there directly, and else a new array or scalar."""
+    """Returns `out` if it could be written directly, and else a new array or scalar, without beta."""
     dtype = numpy.result_type(*call.operands) if call.out_dtype is None else call.out_dtype
     contract = functools.partial(engine.einsum_arrays, call.equation)
     if numpy.result_type(*call.operands) == dtype:
-        result = contract(call.operands, call.optimize, call.out, layout, threads)
+        result = contract(call.operands, call.optimize, call.out, layout, threads, call.scaling)
         if result is not None:
             return result
     operands = tuple(_readable(array, dtype) for array in call.operands)
-    return contract(operands, call.optimize, None, layout, threads)
+    return contract(operands, call.optimize, None, layout, threads, call._replace(beta=0).scaling)
+
+
+def _times(array: Any, factor: complex) -> Any:
+    """An integer wraps to the array's dtype, as in the kernels, where NumPy would refuse it."""
+    wraps = isinstance(factor, int) and array.dtype.kind in "iu"
+    return array * (numpy.array(factor).astype(array.dtype) if wraps else factor)
+
+
+def scale_and_run(call: Call, route: Callable[[Call], Any], reason: str | None) -> Any:
+    """Returns `out`, or else alpha times the result."""
+    kind = numpy.result_type(*call.operands).kind if call.out_dtype is None else call.out_dtype.kind
+    if call.scaling is None or (reason is None and call.factors_fit(kind)):
+        return observe(call, route, reason)
+    result = observe(call._replace(out=None, alpha=1, beta=0), route, reason)
+    return result if call.alpha == 1 else _times(numpy.asanyarray(result), call.alpha)
 
 
 def deliver(call: Call, result: Any) -> Any:
@@ -71,6 +87,10 @@ def deliver(call: Call, result: Any) -> Any:
         raise call.error(
             f"out is {out.dtype} of shape {out.shape}, but the result is {result.dtype} of {result.shape}."
         )
+    if call.beta != 0:
+        if call.beta != 1 and not call._replace(alpha=1).factors_fit(out.dtype.kind) and out.dtype != object:
+            raise call.error(f"out is {out.dtype}, which cannot be scaled by beta={call.beta}.")
+        result = result + (out if call.beta == 1 else _times(out, call.beta))
     numpy.copyto(out, result)  # which sees to overlap
     return out
 
@@ -82,9 +102,20 @@ def _by_numpy(call: Call) -> Any:
     return original_einsum(spell(terms, range(rank)), *call.operands, optimize=optimize, dtype=call.out_dtype)
 
 
-def _spread(result: Any, equation: str) -> Any:
+def _in_semiring(call: Call) -> Any:
+    dtype = numpy.result_type(*call.operands) if call.out_dtype is None else call.out_dtype
+    if dtype.char not in "efd":
+        raise call.error(f"semiring={call.semiring!r} needs floating-point operands, not {dtype}.")
+    # A tensor has no negative strides, and is always writeable.
+    usable = (x if min(x.strides, default=0) >= 0 else x.copy() for x in call.operands)
+    tensors = tuple(torch.from_numpy(numpy.require(x, numpy.dtype(dtype.char), ["A", "W"])) for x in usable)
+    result = semirings.run(call._replace(operands=tensors, out=None, out_dtype=None)).numpy()
+    return result.copy(order="K") if result.ndim else result[()]
+
+
+def _spread(result: Any, equation: str, zero: float) -> Any:
     axes = repeated_axes(equation, result.ndim)
-    whole = numpy.zeros([result.shape[axis] for axis in axes], result.dtype)
+    whole = numpy.full([result.shape[axis] for axis in axes], zero, result.dtype)
     original_einsum(spell([axes], range(result.ndim)), whole)[...] = result
     return whole
 
@@ -109,7 +140,7 @@ def split_arguments(args: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]] | None
 
 def dispatch(equation: str, operands: tuple[Any, ...], *options: Any) -> Any:
     """The options are Call's, in its order."""
-    call = Call(equation, as_arrays(operands), *options)
+    call = Call(equation, as_arrays(operands), *options).with_plain_factors()
     if not (call.out is None or isinstance(call.out, numpy.ndarray)):
         raise TypeError(f"with arrays, out must be an array, not {type(call.out).__name__}")
     unique = without_repeats(equation)
@@ -118,18 +149,23 @@ def dispatch(equation: str, operands: tuple[Any, ...], *options: Any) -> Any:
         equation=unique,
         optimize=normalize(call.optimize, unique, call.shapes),
         out=call.out if unique == equation else None,
+        beta=call.beta if unique == equation else 0,
         out_dtype=None if call.out_dtype is None else _checked_dtype(call),
     )
     reason = obstacle(
         [*call.operands, *([] if inner.out_dtype is None else [numpy.empty(0, inner.out_dtype)])]
     )
-    if call.memory_limit is None:
-        result = observe(inner, _by_numpy if reason else run, reason)
+    if call.semiring is not None:
+        result = observe(inner, _in_semiring, None)
+    elif call.memory_limit is None:
+        result = scale_and_run(inner, _by_numpy if reason else run, reason)
     elif reason:
         raise call.error(f"memory_limit cannot be kept with {reason}.")
     else:
-        result = observe(inner, functools.partial(run_arrays_in_slices, contract=run), None)
-    return deliver(call, result if unique == equation else _spread(result, equation))
+        result = scale_and_run(inner, functools.partial(run_arrays_in_slices, contract=run), None)
+    return deliver(
+        call, result if unique == equation else _spread(result, equation, semirings.zero_of(call.semiring))
+    )
 
 
 def tensordot(a: Any, b: Any, axes: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.machinery
 import sys
@@ -24,25 +25,27 @@ _swaps: list[Swap] = []
 def _einsum(
     module: Any, original: Any, equation: Any, tensors: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
-    if len(tensors) > 1 and isinstance(equation, str) and options.keys() <= {"optimize", "out"}:
-        tensors = tuple(
-            map(numpy.asarray, tensors)
-        )  # as pyscf does, for its tagged arrays and HDF5 data sets
-        out, threads = options.get("out"), module._np_helper.get_omp_threads()  # what lib.num_threads() sets
+    # With more than two operands, pyscf itself ignores `out` and the factors.
+    known = {"optimize", "out", "alpha", "beta"} if len(tensors) == 2 else {"optimize"}
+    if len(tensors) < 2 or not isinstance(equation, str) or options.keys() - known:
+        return original(equation, *tensors, **options)
+    tensors = tuple(map(numpy.asarray, tensors))  # as pyscf does, for its tagged arrays and HDF5 data sets
+    out, threads = options.get("out"), module._np_helper.get_omp_threads()  # what lib.num_threads() sets
+    if not options.keys() & {"alpha", "beta"}:
         result = engine.try_numpy((equation, *tensors), out, arrays.ROWS, threads)
         if result is not None:
             return result
-        if out is None and equation.isascii() and engine.is_spelled_for_numpy(equation):
-            reason = arrays.obstacle(tensors)
-            ours = functools.partial(arrays.run, layout=arrays.ROWS, threads=threads)
-            try:
-                return observe(
-                    Call(equation, tensors),
-                    (lambda _: original(equation, *tensors, **options)) if reason else ours,
-                    reason,
-                )
-            except EinsumError:
-                pass
+    if equation.isascii() and engine.is_spelled_for_numpy(equation):
+        beta = 0 if out is None else options.get("beta", 0)
+        call = Call(equation, tensors, out=out, alpha=options.get("alpha", 1), beta=beta)
+        if reason := arrays.obstacle([*tensors, *([] if out is None else [out])]):
+            return observe(call, lambda _: original(equation, *tensors, **options), reason)
+        with contextlib.suppress(EinsumError):
+            call, ours = (
+                call.with_plain_factors(),
+                functools.partial(arrays.run, layout=arrays.ROWS, threads=threads),
+            )
+            return arrays.deliver(call, arrays.scale_and_run(call, ours, None))
     return original(equation, *tensors, **options)
 
 

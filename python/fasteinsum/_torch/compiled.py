@@ -41,21 +41,26 @@ def trace(
     out: torch.Tensor | None,
     out_dtype: torch.dtype | None,
     memory_limit: Any,
+    alpha: Any,
+    beta: Any,
+    semiring: str | None,
 ) -> torch.Tensor:
     """Dynamo traces this in place of a call to fasteinsum.einsum."""
     result: torch.Tensor
-    if memory_limit is not None or callable(optimize):
-        result = _dispatch_eagerly(args, optimize, out, out_dtype, memory_limit)
+    if memory_limit is not None or callable(optimize) or semiring is not None or (out is None and beta != 0):
+        result = _dispatch_eagerly(args, optimize, out, out_dtype, memory_limit, alpha, beta, semiring)
         return result
     if out_dtype is None and _suits_torch(args):
         result = torch.einsum(*args)
     else:
         result = einsum_in_graph(*args, optimize=optimize, out_dtype=out_dtype)
+    if alpha != 1:
+        result = result * alpha
     if out is None:
         return result
     if out.shape == result.shape and out.dtype == result.dtype:
-        return out.copy_(result.clone())
-    return Call(*split_arguments(args), out=out).deliver(result)
+        return out.copy_(result.clone() if beta == 0 else result + beta * out)
+    return Call(*split_arguments(args), out=out, beta=beta).deliver(result)
 
 
 def _result_like(equation: str, operands: Sequence[torch.Tensor], mapped: int = 0) -> torch.Tensor:

@@ -1,0 +1,1 @@
+"""Contractions in log space, max-plus and min-plus."""
