@@ -40,15 +40,18 @@ Options options_from(py::handle optimize, std::optional<at::ScalarType> type) {
   return {*order, type ? element_of(*type) : std::nullopt};
 }
 
-// From None, or from Python's two numbers.
-std::optional<Scaling> scaling_from(py::handle factors) {
-  if (factors.is_none()) return std::nullopt;
-  const auto [alpha, beta] = factors.cast<std::pair<py::object, py::object>>();
+Scaling scaling_of(py::handle alpha, py::handle beta) {
   const auto whole = [](py::handle x) {
     return PyLong_Check(x.ptr()) ? int64_t(PyLong_AsUnsignedLongLongMask(x.ptr())) : 0;
   };
   return Scaling{alpha.cast<std::complex<double>>(), beta.cast<std::complex<double>>(), whole(alpha),
                  whole(beta)};
+}
+
+// From None, or from Python's two numbers.
+std::optional<Scaling> scaling_from(py::handle factors) {
+  if (factors.is_none()) return std::nullopt;
+  return std::apply(scaling_of, factors.cast<std::pair<py::object, py::object>>());
 }
 
 // The `try_` functions are written against the C API: pybind11's dispatch would double the time of a tiny
@@ -65,7 +68,7 @@ PyObject* fast_call(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
-PyObject* try_tensors(Objects arguments) {
+PyObject* try_with(Objects arguments, Options&& options) {
   const Objects args = items_of(arguments[0]);
   if (args.size() < 2) Py_RETURN_NONE;
   const Objects operands = args.size() == 2 && is_sequence(args[1]) ? items_of(args[1]) : args.subspan(1);
@@ -77,10 +80,27 @@ PyObject* try_tensors(Objects arguments) {
   // Python has to see to checkpointing.
   if (needs_gradient(tensors) && at::SavedTensorDefaultHooks::get_hooks()) Py_RETURN_NONE;
   std::optional<py::gil_scoped_release> released;
-  at::Tensor result =
-      fasteinsum::einsum(*equation, tensors, {std::move(*order)}, [&] { released.emplace(); });
+  options.order = std::move(*order);
+  at::Tensor result = fasteinsum::einsum(*equation, tensors, options, [&] { released.emplace(); });
   released.reset();
-  return THPVariable_Wrap(std::move(result));
+  return THPVariable_Wrap(std::move(result));  // which is None for no tensor
+}
+
+PyObject* try_tensors(Objects arguments) { return try_with(arguments, {}); }
+
+PyObject* try_into(Objects arguments) {
+  const auto is_real = [](PyObject* x) {
+    int overflow = 0;
+    return PyFloat_CheckExact(x) ||
+           (PyLong_CheckExact(x) && (PyLong_AsLongAndOverflow(x, &overflow), !overflow));
+  };
+  if (!THPVariable_CheckExact(arguments[2]) || !std::ranges::all_of(arguments.subspan(3), is_real))
+    Py_RETURN_NONE;
+  const at::Tensor& out = THPVariable_Unpack(arguments[2]);
+  if (!out.is_floating_point() && !out.is_complex()) Py_RETURN_NONE;
+  Options options = {.out = &out, .out_or_nothing = true, .scaling = scaling_of(arguments[3], arguments[4])};
+  if (options.scaling->alpha == 1.0 && options.scaling->beta == 0.0) options.scaling.reset();
+  return try_with(arguments, std::move(options));
 }
 
 PyObject* try_einsum(Objects arguments) {
@@ -180,6 +200,7 @@ PYBIND11_MODULE(_C, module) {
   };
   static PyMethodDef fast[] = {method("try_einsum", fast_call<try_einsum, 2>),
                                method("try_tensors", fast_call<try_tensors, 2>),
+                               method("try_into", fast_call<try_into, 5>),
                                method("try_numpy", fast_call<try_numpy, 4>),
                                {}};
   arrays::import_numpy();

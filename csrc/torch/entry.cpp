@@ -23,6 +23,7 @@ bool suits_as_result(const at::Tensor& out, const Plan& plan, at::TensorList ope
 at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& options,
                   c10::function_ref<void()> before_long_work) {
   const bool transformed = is_transformed(tensors);
+  if (transformed && options.out_or_nothing) return {};
   if (transformed && !options.in_stages && tensors.size() > 1 && options.order.is_automatic() &&
       !options.type && !options.scaling)
     return call_operator(equation, tensors, options.mapped);
@@ -41,6 +42,8 @@ at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& op
   const Operands operands = operands_of(tensors);
   const SharedPlan plan = plan_call(equation, operands, options.order, request);
 
+  const bool has_out = options.out && plan->program && suits_as_result(*options.out, *plan, tensors);
+  if (options.out_or_nothing && !has_out) return {};
   if (plan->is_view()) return view_of(*plan, tensors[0]);
   if (!plan->program || plan->program->cycles() >= kCyclesOfLongWork) before_long_work();
   std::optional<Scaling> scaling = options.scaling;
@@ -48,7 +51,6 @@ at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& op
     const at::Tensor result = run_stages(*plan, tensors, request, lowered);
     return scaling ? result.mul(scalar_for(plan->type, scaling->alpha, scaling->whole_alpha)) : result;
   }
-  const bool has_out = options.out && suits_as_result(*options.out, *plan, tensors);
   if (!has_out && !scaling) return run(*plan, tensors);
 
   const at::Tensor result =

@@ -12,6 +12,7 @@ struct Options {
   Order order = {};
   std::optional<Element> type = std::nullopt;
   const at::Tensor* out = nullptr;  // is returned if the result could be written there directly
+  bool out_or_nothing = false;      // if it cannot, nothing runs, and no tensor is returned
   // Its beta applies only if `out` is returned. It must fit the result's type, which must not be bool.
   std::optional<Scaling> scaling = std::nullopt;
   Semiring semiring =

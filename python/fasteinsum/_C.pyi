@@ -19,6 +19,9 @@ def try_einsum(args: tuple[Any, ...], optimize: object, /) -> Any:
 def try_tensors(args: tuple[Any, ...], optimize: object, /) -> torch.Tensor | None:
     """The same, without arrays."""
 
+def try_into(args: tuple[Any, ...], optimize: object, out: object, alpha: object, beta: object, /) -> Any:
+    """The same, if the factors are real and the result can go straight to a floating-point `out`."""
+
 def try_numpy(args: tuple[Any, ...], out: object, layout: int, most_threads: int, /) -> Any:
     """The same for arrays alone, if NumPy reads the call as we do. _numpy/arrays.py names the layouts."""
 

@@ -44,15 +44,11 @@ def einsum(
         from ._torch.compiled import trace
 
         return trace(args, optimize, out, out_dtype, memory_limit, alpha, beta, semiring)
-    if (
-        out is None
-        and out_dtype is None
-        and memory_limit is None
-        and alpha is _ONE
-        and beta is _ZERO
-        and semiring is None
-    ):
-        result = _try_einsum(args, optimize)
+    if out_dtype is None and memory_limit is None and semiring is None:
+        if out is None and alpha is _ONE and beta is _ZERO:
+            result = _try_einsum(args, optimize)
+        else:
+            result = engine.try_into(args, optimize, out, alpha, beta)
         if result is not None:
             return result
     if found := arrays.split_arguments(args):

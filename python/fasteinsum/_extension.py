@@ -33,13 +33,10 @@ class _Missing:
     def __getattr__(self, name: str) -> object:
         raise RuntimeError(f"{WHY_NOT_LOADED}, and this needs it. Rebuild it: {REBUILD}")
 
-    def try_einsum(self, args: object, optimize: object) -> None:
+    def try_einsum(self, *arguments: object) -> None:
         return None
 
-    try_tensors = try_einsum
-
-    def try_numpy(self, *arguments: object) -> None:
-        return None
+    try_tensors = try_into = try_numpy = try_einsum
 
     def obstacle(self, operands: object) -> str:
         return "the extension is not loaded"

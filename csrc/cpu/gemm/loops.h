@@ -217,7 +217,8 @@ class Gemm {
         const bool direct = aim_at_result(tile, result_origin, rows.offsets + row, part);
         if (!direct)
           aim_at_spare(tile, plan_.staged ? stage + row * plan_.stage_pitch + column * kParts : spare_);
-        tile.adds = !first_block_ && (direct || plan_.staged);
+        tile.alpha = direct ? store_.alpha() : 1;
+        tile.beta = first_block_ ? (direct ? store_.beta() : 0) : direct || plan_.staged;
 
         const bool ends_strip = plan_.prefetch_left && column + kTileColumns >= columns.count;
         tile.ahead = ends_strip ? Prefetch<Real>{tile.left, tile.left_rows + height, tile.terms / 2, true}
@@ -241,7 +242,7 @@ class Gemm {
     tile.left_rows = plan_.pack_left ? packed_rows_ : rows_[kLeft].offsets + row;
   }
 
-  // Returns false unless the tile's columns are whole vectors of a result that takes them as they are.
+  // Returns false unless the tile's columns are whole vectors of a result that it may write itself.
   FE_INLINE bool aim_at_result(Tile<Real>& tile, int64_t origin, const int64_t* rows,
                                const Line& columns) const {
     bool direct = store_.direct() && !plan_.staged;

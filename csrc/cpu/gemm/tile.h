@@ -26,7 +26,7 @@ struct Tile {
   Real* to;
   const int64_t* to_rows;  // offsets in elements
   int64_t to_columns[kGeometry.tile_vectors];
-  bool adds;
+  Real alpha, beta;  // of the sums, and of what `to` holds, which is not read if that is 0
   Prefetch<Real> ahead;
 };
 
@@ -86,11 +86,17 @@ void multiply_tile(const Tile<Real>& tile) {
   FE_UNROLL
   for (int v = 0; v < Vectors; ++v) columns[v] = tile.to + tile.to_columns[v] * Parts;
   const int64_t* to_rows = tile.to_rows;
-  if (tile.adds) {
+  const Real alpha = tile.alpha, beta = tile.beta;
+  if (!Ring::kIsTropical && alpha != 1) {
+    FE_UNROLL
+    for (int n = 0; n < Rows * Vectors; ++n) sum[n / Vectors][n % Vectors] *= alpha;
+  }
+  if (beta != 0) {
     FE_UNROLL
     for (int n = 0; n < Rows * Vectors; ++n) {
       V& total = sum[n / Vectors][n % Vectors];
-      total = Ring::add(total, read<V>(columns[n % Vectors] + to_rows[n / Vectors] * Parts));
+      const V old = read<V>(columns[n % Vectors] + to_rows[n / Vectors] * Parts);
+      total = Ring::add(total, Ring::kIsTropical ? old : old * beta);
     }
   }
   FE_UNROLL

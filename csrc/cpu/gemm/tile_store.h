@@ -24,8 +24,10 @@ class TileStore {
         wide_(is_scaled_ || store_.template direct<accumulator_of(Type)>() ? static_cast<Real*>(job.result)
                                                                            : nullptr) {}
 
-  // The result, if tiles may write to it from their registers.
-  Real* direct() const { return is_scaled_ ? nullptr : wide_; }
+  // The result, if tiles may write to it from their registers, and the factors that they then apply.
+  Real* direct() const { return store_.factors().are_real ? wide_ : nullptr; }
+  Real alpha() const { return store_.factors().alpha.real; }
+  Real beta() const { return store_.factors().beta.real; }
 
   FE_INLINE void put(const Finished& tile, const Line& columns) const {
     if (!wide_) return convert(tile, columns);

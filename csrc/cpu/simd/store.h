@@ -1,5 +1,6 @@
 // The way from finished sums to the result, which may have any type and any strides. Whatever has to be
-// done to a sum on that way is done here; only if nothing has to may a kernel write from its registers.
+// done to a sum on that way is done here; a kernel that writes from its registers takes its factors from
+// here.
 
 // Offsets in the result.
 struct Targets {
@@ -34,10 +35,11 @@ struct Factors {
   FE_INLINE Factors(const Repeats& repeats, const Scaling& scaling)
       : alpha(scaling.alpha * repeats.count, scaling.whole_alpha * repeats.wrapped),
         beta(scaling.beta, scaling.whole_beta),
-        reads(beta.real != 0 || beta.imaginary != 0) {}
+        reads(beta.real != 0 || beta.imaginary != 0),
+        are_real(alpha.imaginary == 0 && beta.imaginary == 0) {}
 
   Factor alpha, beta;
-  bool reads;
+  bool reads, are_real;
 };
 
 template <Element Wide>
@@ -98,6 +100,8 @@ class Store {
   typename Elements<As>::Item* direct() const {
     return is_plain_ && type_ == As ? static_cast<typename Elements<As>::Item*>(result_) : nullptr;
   }
+
+  const Factors<kWide>& factors() const { return factors_; }
 
   // Vector i, at sums + i * pitch, is contiguous in the result from targets[i] on.
   FE_INLINE void vectors(const Real* sums, int64_t pitch, int64_t count, const Targets& targets) const {
