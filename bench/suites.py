@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 FOLDER = Path(__file__).parent / "cases"
-SUITES = ["seeds", "tiny", "tccg", "models", "reported", "dtypes"]
+SUITES = ["seeds", "tiny", "tccg", "models", "reported", "dtypes", "weak"]
 
 
 class Case(NamedTuple):
@@ -32,8 +33,8 @@ class Case(NamedTuple):
                 else 0
             )
             inexact = dtype.is_floating_point or dtype.is_complex
-            memory = torch.rand(span, dtype=dtype) if inexact else torch.randint(4, (span,), dtype=dtype)
-            operand = memory.to(device).as_strided(shape, strides)
+            draw = torch.rand if inexact else functools.partial(torch.randint, 4)
+            operand = draw((span,), dtype=dtype, device=device).as_strided(shape, strides)
             made.append(operand.conj() if self.conj and self.conj[n] else operand)
         return made
 

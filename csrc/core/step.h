@@ -60,11 +60,19 @@ struct Step : StepTypes {
 };
 
 // What a back end tells users about a step.
+// How the CPU's threads share a step, by the cost model.
+struct Sharing {
+  double cycles = 0;  // of all threads together
+  int threads = 1;
+  double busiest = 1;  // that thread's part of the cycles
+};
+
 struct StepReport {
   std::string kernel;
   int64_t copied_bytes = 0;
   int64_t scratch_bytes = 0;
   int64_t launches = 1;
+  Sharing sharing = {};
 };
 
 }  // namespace fasteinsum

@@ -28,6 +28,7 @@ struct Job {
 struct Kernel {
   virtual ~Kernel() = default;
   virtual void run(const Job& job) const = 0;
+  virtual double weight(int64_t /*block*/) const { return 1; }  // its work, against the other blocks'
 
   const char* name = "";
   int64_t blocks = 1, pieces = 1;  // what threads can share
@@ -40,6 +41,10 @@ struct Kernel {
 template <class Plan>
 struct PlannedKernel final : Kernel {
   void run(const Job& job) const override { loops(plan, job); }
+  double weight([[maybe_unused]] int64_t block) const override {
+    if constexpr (requires { plan.weight(block); }) return plan.weight(block);
+    return 1;
+  }
 
   Plan plan = {};
   void (*loops)(const Plan&, const Job&) = nullptr;

@@ -33,9 +33,15 @@ SlicedTask::SlicedTask(const Tree& tree, const Slicing& slicing, const Machine& 
   if (const int64_t rest = tree.sizes[label] % extent) last_.emplace(slicing.slice(tree, rest, core), core);
   cycles = count_ * full_.cycles();
   if (!rows) return;
-  for (PlanRow& row : *rows)
+  const double last = last_ ? last_->cycles() / full_.cycles() : 1;
+  const double busiest = busiest_part(count_, workers_, workers_ * kGrainsPerWorker, [&](int64_t slice) {
+    return (slice + 1) % cuts_[0].count == 0 ? last : 1;
+  });
+  for (PlanRow& row : *rows) {
     row.slices = count_, row.copied_bytes *= count_, row.scratch_bytes *= workers_,
     row.live_bytes *= workers_;
+    row.sharing = {row.sharing.cycles * count_, workers_, busiest};
+  }
 }
 
 void SlicedTask::run_slices(const Buffer* operands, const Buffer& result, Context context,

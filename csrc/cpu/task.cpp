@@ -15,7 +15,7 @@ alignas(16) constexpr char kZero[16] = {};  // in every element type
 
 }  // namespace
 
-KernelTask::KernelTask(Step step, const Machine& machine, const Choice& choice)
+KernelTask::KernelTask(Step step, const Machine& machine, const Choice& choice, bool may_split_sum)
     : pool_(machine.pool), is_empty_sum_(step.repeats.never()), outputs_(footprint(step.dims, kResult)) {
   cycles = choice.cycles;
   if (is_empty_sum_) step.repeats = {};
@@ -23,9 +23,9 @@ KernelTask::KernelTask(Step step, const Machine& machine, const Choice& choice)
   workers_ = std::clamp<double>(cycles / machine.cycles_per_thread, 1, machine.threads);
   kernel_ = choice.row->family->plan(step, machine.with_threads(workers_), choice.row->variant);
   types_ = step;
-  const bool splits = should_split_sum(step);
+  const bool splits = may_split_sum && should_split_sum(step);
   workers_ = std::min<int64_t>(workers_, splits ? kernel_->pieces : kernel_->blocks);
-  if (splits) split_sum(machine.with_threads(1));
+  if (splits) split_sum(machine);
   grains_ = workers_ * std::clamp<int64_t>(cycles / workers_ / kGrainCycles, 1, kGrainsPerWorker);
 }
 
@@ -47,7 +47,7 @@ void KernelTask::split_sum(const Machine& machine) {
                                     types_.scaled};
   if (outputs_ > 1) total.dims.push_back({outputs_, {1, 0, 1}});
   total.dims.push_back({workers_, {outputs_, 0, 0}});
-  combine_ = std::make_unique<KernelTask>(total, machine, choose(total, machine));
+  combine_ = std::make_unique<KernelTask>(total, machine, choose(total, machine), false);
   types_.element[kResult] = wide, types_.repeats = {}, types_.scaled = false;
 }
 
@@ -90,7 +90,16 @@ StepReport KernelTask::report() const {
   const int64_t result_bytes = outputs_ * bytes_of(types_.element[kResult]);
   StepReport report = {kernel_->name, is_copy_ ? result_bytes : kernel_->copied_bytes,
                        workers_ * kernel_->scratch_bytes};
-  if (combine_) report.kernel += ", split sum", report.scratch_bytes += workers_ * result_bytes;
+  if (!combine_) {
+    const auto weight = [&](int64_t block) { return kernel_->weight(block); };
+    report.sharing = {cycles, workers_, busiest_part(kernel_->blocks, workers_, grains_, weight)};
+    return report;
+  }
+  report.kernel += ", split sum", report.scratch_bytes += workers_ * result_bytes;
+  const Sharing total = combine_->report().sharing;
+  const double longest =
+      cycles * ceil_div(kernel_->pieces, workers_) / kernel_->pieces + total.cycles * total.busiest;
+  report.sharing = {cycles + total.cycles, workers_, longest / (cycles + total.cycles)};
   return report;
 }
 

@@ -8,7 +8,7 @@ namespace fasteinsum::cpu {
 
 class KernelTask final : public Task {
  public:
-  KernelTask(Step step, const Machine& machine, const Choice& choice);
+  KernelTask(Step step, const Machine& machine, const Choice& choice, bool may_split_sum = true);
 
   void run(const Buffer* operands, const Buffer& result, const Context& context) const override;
   StepReport report() const override;

@@ -4,11 +4,17 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <numeric>
+#include <vector>
 
 namespace fasteinsum::cpu {
 
 // Calls work(begin, end, context) on disjoint ranges that cover [0, workers), at the same time.
 using Pool = void (*)(int workers, void (*work)(int64_t, int64_t, void*), void* context);
+
+constexpr int64_t start_of(int64_t grain, int64_t tasks, int64_t grains) {
+  return tasks / grains * grain + std::min(grain, tasks % grains);
+}
 
 // Calls body(worker, begin, end) on `grains` ranges that cover [0, tasks). Each worker starts with the
 // same grain on every call, which keeps its data in its cache, and then takes whichever are left.
@@ -18,10 +24,8 @@ void share(Pool pool, int64_t tasks, int workers, int64_t grains, const Body& bo
   grains = std::min(grains, tasks);
   std::atomic<int64_t> next = workers;
   auto work = [&](int64_t worker) {
-    const auto start = [&](int64_t grain) {
-      return tasks / grains * grain + std::min(grain, tasks % grains);
-    };
-    for (int64_t grain = worker; grain < grains; grain = next++) body(worker, start(grain), start(grain + 1));
+    for (int64_t grain = worker; grain < grains; grain = next++)
+      body(worker, start_of(grain, tasks, grains), start_of(grain + 1, tasks, grains));
   };
   pool(
       workers,
@@ -29,6 +33,21 @@ void share(Pool pool, int64_t tasks, int workers, int64_t grains, const Body& bo
         for (int64_t worker = begin; worker < end; ++worker) (*static_cast<decltype(work)*>(context))(worker);
       },
       &work);
+}
+
+// The part of the work that `share` gives to its busiest worker, if all are equally fast.
+template <class Weight>
+double busiest_part(int64_t tasks, int workers, int64_t grains, const Weight& weight) {
+  if (workers <= 1) return 1;
+  constexpr int64_t kMostSampled = 1 << 16;  // among more tasks, single ones do not matter
+  tasks = std::min(tasks, kMostSampled), grains = std::min(grains, tasks);
+  std::vector<double> loads(workers);
+  for (int64_t grain = 0; grain < grains; ++grain) {
+    double& load = *std::ranges::min_element(loads);
+    for (int64_t task = start_of(grain, tasks, grains); task < start_of(grain + 1, tasks, grains); ++task)
+      load += weight(task);
+  }
+  return std::ranges::max(loads) / std::accumulate(loads.begin(), loads.end(), 0.0);
 }
 
 }  // namespace fasteinsum::cpu

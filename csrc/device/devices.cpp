@@ -10,14 +10,14 @@
 namespace fasteinsum {
 namespace {
 
-// Our kernels, except for the steps on which ATen reaches better hardware.
+// Our kernels, except for the steps on which ATen is the faster.
 class Host final : public cpu::Processor {
  public:
   using Processor::Processor;
 
   std::unique_ptr<const Task> compile(const Step& step) const override {
     if (switches().forced || step.semiring != Semiring::Plain ||
-        !(switches().matrix_unit ? cpu::Census(step).summed > 0 : has_matrix_unit_for(step)))
+        !(switches().matrix_unit ? cpu::Census(step).summed > 0 : aten_leads_on(step)))
       return Processor::compile(step);
     return aten::Library(aten::traits_of(c10::kCPU)).compile(step);
   }

@@ -1,5 +1,6 @@
 #include "device/host.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
 #include <dlfcn.h>
@@ -28,12 +29,15 @@ bool has_amx() {
   return instruction_set() == cpu::Isa::Avx512 && __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1);
 }
 
+bool is_amd_with_avx512() { return instruction_set() == cpu::Isa::Avx512 && __builtin_cpu_is("amd"); }
+
 // Intel's processors have the instruction too, but run it no faster than two multiply-adds.
-bool pairs_bfloat16() {
-  return instruction_set() == cpu::Isa::Avx512 && __builtin_cpu_is("amd") &&
-         __builtin_cpu_supports("avx512bf16");
-}
+bool pairs_bfloat16() { return is_amd_with_avx512() && __builtin_cpu_supports("avx512bf16"); }
+
+// MKL multiplies complex128 10 to 50% faster than we do (Zen 3, Skylake), but leaves AMD's AVX-512 unused.
+bool blas_leads_in(Element type) { return type == Element::C128 && at::hasMKL() && !is_amd_with_avx512(); }
 #else
+bool blas_leads_in(Element) { return false; }
 bool pairs_bfloat16() { return false; }
 #endif
 
@@ -47,6 +51,16 @@ int64_t least_side_for([[maybe_unused]] Element type) {
   if (type >= Element::F32) return 32;  // through Accelerate
 #endif
   return INT64_MAX;
+}
+
+// Whether BLAS takes the step in one call, with no copy.
+bool is_plain_product(const Step& step) {
+  const auto is_dense = [&](Side side) {
+    return step.element[side] == step.element[kResult] &&
+           span_of(step.dims, side) == footprint(step.dims, side);
+  };
+  return step.dims.size() == 3 && step.repeats.once() && !step.conjugated[kLeft] &&
+         !step.conjugated[kRight] && std::ranges::all_of(kSides, is_dense);
 }
 
 // Whether this process is a fork that has not run exec since, by the kernel's flags (see proc_pid_stat(5)).
@@ -83,12 +97,14 @@ cpu::Machine host_machine() {
   return kMachine.with_threads(at::get_num_threads());
 }
 
-bool has_matrix_unit_for(const Step& step) {
-  constexpr int64_t kLeastProducts = 1 << 21;
-  const int64_t least = least_side_for(step.element[kResult]);
+bool aten_leads_on(const Step& step) {
+  constexpr int64_t kLeastProducts = 1 << 21, kLeastSideForBlas = 128;
+  if (volume(step.dims) < kLeastProducts) return false;
+  const Element type = step.element[kResult];
+  const int64_t least =
+      blas_leads_in(type) && is_plain_product(step) ? kLeastSideForBlas : least_side_for(type);
   const auto is_long = [&](auto role) { return volume(select(step.dims, role)) >= least; };
-  return volume(step.dims) >= kLeastProducts && is_long(&Dim::is_row) && is_long(&Dim::is_column) &&
-         is_long(&Dim::is_summed);
+  return is_long(&Dim::is_row) && is_long(&Dim::is_column) && is_long(&Dim::is_summed);
 }
 
 void end_idle_threads() {

@@ -159,7 +159,8 @@ py::dict describe(std::string_view equation, const std::vector<at::Tensor>& tens
   py::list steps;
   for (const PlanRow& row : rows) {
     steps.append(py::make_tuple(row.terms, row.kernel, row.batch_m_n_k, row.slices, row.launches,
-                                row.copied_bytes, row.live_bytes, row.scratch_bytes));
+                                row.copied_bytes, row.live_bytes, row.scratch_bytes, row.sharing.cycles,
+                                row.sharing.threads, row.sharing.busiest));
   }
   using py::literals::operator""_a;
   return py::dict("steps"_a = steps, "path"_a = plan->path, "strides"_a = plan->strides,

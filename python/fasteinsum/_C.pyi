@@ -6,8 +6,8 @@ import torch
 KERNELS: list[str]
 
 class Description(TypedDict):
-    # terms, kernel, (batch, m, n, k), slices, launches, copied bytes, live bytes, scratch bytes
-    steps: list[tuple[list[list[int]], str, list[int], int, int, int, int, int]]
+    # Terms, and then the fields of _report.description.Step from `kernel` on, without `flops`.
+    steps: list[tuple[list[list[int]], str, list[int], int, int, int, int, int, float, int, float]]
     path: list[list[int]]
     strides: list[int]
     dtype: torch.dtype

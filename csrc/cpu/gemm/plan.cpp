@@ -18,8 +18,8 @@ constexpr int64_t kStageBytes = 2 << 20;
 constexpr int64_t kShortestSum = 32, kSumMultiple = 16, kStripsInL2 = 64;
 constexpr int64_t kThinTiles = 4, kThinSum = 64;  // a product this many tiles wide takes this many terms
 constexpr int64_t kLargestGroup = 16;
-constexpr int64_t kSharesPerThread = 8, kMostHalvings = 16;
-constexpr int64_t kLongSumRatio = 8;  // of the sum to the longer side
+constexpr int64_t kSharesPerThread = 8;  // with so many, one more or less does not matter
+constexpr int64_t kLongSumRatio = 8;     // of the sum to the longer side
 // Fetching a block ahead pays if its elements are used too few times to hide their packing.
 constexpr int64_t kMostReuseAhead = 256, kLeastBytesAhead = 8 << 10;
 constexpr int64_t kUncachedL2s = 8;  // an operand of more than this many L2 caches is worth fetching ahead
@@ -177,23 +177,48 @@ class Blocking {
     b.share_rows = b.staged ? even_piece(b.m, std::max(stage_rows, multiple), tile_rows_) : b.m;
   }
 
-  // Threads get whole matrices if there are enough. Otherwise the longer side is halved, which repeats the
-  // least packing. A long sum with a small result is split instead.
+  // Threads get whole matrices if there are enough. Otherwise each is cut into the grid that ends soonest,
+  // given the packing that a cut repeats. A long sum with a small result is split instead.
   void share_among_threads() {
     const int threads = machine_.threads;
-    if (b.k >= kLongSumRatio * std::max(b.m, b.n) && b.sum_blocks >= threads && b.m * b.n <= right_room())
+    if (threads == 1) return;
+    if (b.k >= kLongSumRatio * std::max(b.m, b.n) && b.sum_blocks >= threads && b.m * b.n <= right_room() &&
+        b.group_count < threads) {
+      if (b.sum_blocks >= kSharesPerThread * threads) return;
+      b.block_sum = round_up(ceil_div(b.k, round_up(b.sum_blocks, threads)), kSumMultiple);
+      b.sum_blocks = ceil_div(b.k, b.block_sum);
       return;
-    for (int round = 0; round < kMostHalvings; ++round) {
-      const int64_t rows = ceil_div(b.m, b.share_rows), columns = ceil_div(b.n, b.block_columns);
-      const int64_t shares = b.group_count * rows * columns;
-      if (shares % threads == 0 || shares >= kSharesPerThread * threads) break;
-      const auto more = [&](int64_t count) { return std::max(count + 1, count * threads / shares / 2); };
-      if (b.share_rows > (b.pack_left ? 1 : 2) * b.block_columns || b.block_columns <= 2 * tile_columns_) {
-        b.share_rows = std::min(b.share_rows, round_up(ceil_div(b.m, more(rows)), tile_rows_));
-      } else {
-        b.block_columns = std::min(b.block_columns, round_up(ceil_div(b.n, more(columns)), tile_columns_));
-      }
     }
+    const int64_t most_rows = b.share_rows, shares = count_shares(most_rows, b.block_columns);
+    if (shares % threads == 0 || shares >= kSharesPerThread * threads) return;
+
+    double least = price_grid(most_rows, b.block_columns);
+    for (int64_t columns = b.block_columns; columns > 0;) {
+      const int64_t strips = b.group_count * ceil_div(b.n, columns);
+      if (strips > kSharesPerThread * threads) break;
+      for (int64_t each = 1; each <= kSharesPerThread; ++each) {
+        const int64_t cuts = std::max<int64_t>(1, each * threads / strips);
+        const int64_t rows = std::min(most_rows, round_up(ceil_div(b.m, cuts), tile_rows_));
+        if (const double cycles = price_grid(rows, columns); cycles < least)
+          least = cycles, b.share_rows = rows, b.block_columns = columns;
+      }
+      const int64_t narrower = round_up(columns, tile_columns_) - tile_columns_;
+      columns = narrower > 0 ? even_piece(b.n, narrower, tile_columns_) : 0;
+    }
+  }
+
+  int64_t count_shares(int64_t rows, int64_t columns) const {
+    return b.group_count * ceil_div(b.m, rows) * ceil_div(b.n, columns);
+  }
+
+  // The cycles of the thread that gets the most shares of this size.
+  double price_grid(int64_t rows, int64_t columns) const {
+    const Geometry& geometry = machine_.geometry();
+    const double fetch = cost::kCachedByte * geometry.vector_bytes, pack = fetch + cost::kPack;
+    const double term = rows * std::min(columns, b.n) * parts_ * cost::multiply_add(geometry, type_) +
+                        columns * (b.right_in_place ? fetch : pack) + rows * (b.pack_left ? pack : fetch);
+    return ceil_div(count_shares(rows, columns), machine_.threads) *
+           (b.group * b.k * term / lanes_ + cost::kGemmShare * b.sum_blocks);
   }
 
   const Step& step_;

@@ -36,6 +36,10 @@ struct GemmBlocks {
   int64_t group_count, row_shares, column_shares, sum_blocks;
 
   int64_t share_count() const { return group_count * row_shares * column_shares; }
+  double weight(int64_t share) const {
+    return double(std::min(block_columns, n - share % column_shares * block_columns)) *
+           std::min(share_rows, m - share / column_shares % row_shares * share_rows);
+  }
 };
 
 struct GemmPlan : GemmBlocks {

@@ -59,6 +59,9 @@ class Step(NamedTuple):
     copied_bytes: int
     live_bytes: int  # of intermediates
     scratch_bytes: int
+    cycles: float  # on the CPU, by the cost model
+    threads: int
+    busiest: float  # that thread's part of the cycles
 
 
 class Description(NamedTuple):
@@ -91,13 +94,13 @@ def describe(
     letters = label_letters(parse(equation, [layout.shape for layout in layouts]).names)
     found = engine.describe(equation, [layout.stand_in() for layout in layouts], optimize, out_dtype, device)
     steps = []
-    for terms, kernel, sides, slices, launches, *memory in found["steps"]:
+    for terms, kernel, sides, slices, launches, *costs in found["steps"]:
         *inputs, output = ("".join(letters[label] for label in term) for term in terms)
         multiplies, adds = len(inputs) - 1, sides[3] > 1
         per_product = 6 * multiplies + 2 * adds if found["dtype"].is_complex else multiplies + adds
         flops = math.prod(sides) * slices * per_product
         steps.append(
-            Step(f"{','.join(inputs)}->{output}", kernel, tuple(sides), slices, flops, launches, *memory)
+            Step(f"{','.join(inputs)}->{output}", kernel, tuple(sides), slices, flops, launches, *costs)
         )
     pairs = [(left, right) for left, right in found["path"]]
     return Description(steps, pairs, found["dtype"], tuple(found["strides"]), found["is_view"])
