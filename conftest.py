@@ -1,4 +1,4 @@
-"""The option that tests/ and bench/ share."""
+"""The device that the tests run on. pytest reads options only from the root's conftest."""
 
 import pytest
 
