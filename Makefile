@@ -45,7 +45,8 @@ test-integration: $(VENV)/with-integration
 KERNEL_SOURCES := $(shell find csrc/cpu csrc/core tests/kernels -name '*.cpp')
 KERNEL_HEADERS := $(shell find csrc/cpu csrc/core -name '*.h')
 KERNEL_FLAGS := -std=c++20 -iquote csrc -pthread -fwrapv -fno-strict-aliasing -Wall -Wextra -Werror -Wno-psabi
-SANITIZE := -O1 -DFE_TEST_WIDE -fsanitize=address,undefined -fno-sanitize-recover=all
+# Optimising the instrumented, unrolled loops would take over twenty minutes.
+SANITIZE := -O0 -DFE_TEST_WIDE -fsanitize=address,undefined -fno-sanitize-recover=all
 RACES := -O1 -g -DFE_PORTABLE_ONLY -fsanitize=thread
 CROSS_CXX ?= aarch64-linux-gnu-g++
 

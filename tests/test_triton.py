@@ -58,6 +58,8 @@ def random_step(rng):
     while torch.tensor([size for size, _ in dims]).prod() > 4000:
         dim = rng.choice(dims)
         dim[0] = max(2, dim[0] // 2)
+    if not unary and rng.random() < 0.3:  # few of those are large enough for tiles
+        dims = [[rng.choice([16, 17, 24]), list(role)] for role in roles[:3]] + [[2, list(rng.choice(roles))]]
     for side in range(3):
         stride = 1
         for size, strides in rng.sample(dims, len(dims)):

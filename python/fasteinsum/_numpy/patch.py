@@ -19,6 +19,7 @@ from .internals import EINSUM, TENSORDOT, original_einsum, original_tensordot
 
 
 def _read_call(args: tuple[Any, ...], out: Any, optimize: Any, dtype: Any) -> Call:
+    dtype = None if dtype is None else numpy.dtype(dtype)
     """Raises ValueError or TypeError if the call is not plainly right."""
     if isinstance(args[0], str):
         equation, operands = args[0], args[1:]
@@ -41,9 +42,7 @@ def _read_call(args: tuple[Any, ...], out: Any, optimize: Any, dtype: Any) -> Ca
     if out is None and len(operands) == 1 and len(parsed.names) == parsed.rank:
         return call  # a view, whatever the dtype
     outs = [] if out is None else [out]
-    return call._replace(
-        out_dtype=numpy.result_type(*call.operands, *outs) if dtype is None else numpy.dtype(dtype)
-    )
+    return call._replace(out_dtype=numpy.result_type(*call.operands, *outs) if dtype is None else dtype)
 
 
 def _obstacle(call: Call, casting: Any) -> str | None:
