@@ -7,7 +7,7 @@ KERNELS: list[str]
 
 class Description(TypedDict):
     # Terms, and then the fields of _report.description.Step from `kernel` on, without `flops`.
-    steps: list[tuple[list[list[int]], str, list[int], int, int, int, int, int, float, int, float]]
+    steps: list[tuple[Any, ...]]
     path: list[list[int]]
     strides: list[int]
     dtype: torch.dtype
