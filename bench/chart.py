@@ -1,4 +1,4 @@
-"""Draws the README's chart from the first table of docs/performance.md, so that each figure stands once."""
+"""Draws the README's chart from the suites' table in docs/performance.md, so that each figure stands once."""
 
 from pathlib import Path
 
@@ -11,9 +11,5 @@ header, _, *rows = [
     [cell.strip(" `*\N{MULTIPLICATION SIGN}") for cell in line.split("|")]
     for line in text[text.index("| Suite") :].partition("\n\n")[0].splitlines()
 ]
-columns = {
-    "over torch.einsum": header.index("torch"),
-    "over the fastest peer of each case": header.index("best"),
-}
-speedups = {row[1]: {name: float(row[column]) for name, column in columns.items()} for row in rows}
+speedups = {row[1]: {"over torch.einsum": float(row[header.index("torch")])} for row in rows}
 draw_speedups(speedups, "Speed-up by suite (geometric mean)", DOCS / "speedups.svg")
