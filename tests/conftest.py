@@ -1,9 +1,9 @@
 import pytest
 import torch
-from fasteinsum._numpy import arrays
 
 from fasteinsum import _C, _dispatch
 from fasteinsum._extension import ROUTE
+from fasteinsum._numpy import arrays
 from fasteinsum._torch import pairwise, patch
 from helpers import SEED
 
