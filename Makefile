@@ -46,8 +46,8 @@ KERNEL_SOURCES := $(shell find csrc/cpu csrc/core tests/kernels -name '*.cpp')
 KERNEL_HEADERS := $(shell find csrc/cpu csrc/core -name '*.h')
 KERNEL_FLAGS := -std=c++20 -iquote csrc -pthread -fwrapv -fno-strict-aliasing -Wall -Wextra -Werror -Wno-psabi
 # Optimising the instrumented, unrolled loops would take over twenty minutes.
-SANITIZE := -O0 -DFE_TEST_WIDE -fsanitize=address,undefined -fno-sanitize-recover=all
-RACES := -O1 -g -DFE_PORTABLE_ONLY -fsanitize=thread
+SANITIZE := -O0 '-DFE_SETS=FE_USUAL|FE_WIDE' -fsanitize=address,undefined -fno-sanitize-recover=all
+RACES := -O1 -g -DFE_SETS=FE_PORTABLE -fsanitize=thread
 CROSS_CXX ?= aarch64-linux-gnu-g++
 
 build/sanitize/%.o: %.cpp $(KERNEL_HEADERS)
@@ -96,4 +96,4 @@ chart: $(VENV)/built
 	$(BIN)/python bench/chart.py
 
 clean:
-	rm -rf build $(VENV) python/*.egg-info python/fasteinsum/*.so python/fasteinsum/built_with.txt
+	rm -rf build $(VENV) python/*.egg-info python/fasteinsum/_bindings dist

@@ -86,7 +86,7 @@ def test_a_forced_kernel_runs_or_raises(switch):
 
 @each("dtype", [torch.int64, bf16, f32, c64], ids=str)
 def test_native_and_aten_steps_share_one_program(dtype, switch):
-    switch(aten_on_cpu=False, matrix_unit=True)
+    switch(aten_on_cpu=False, aten_leads=True)
     eq, ops = (
         "ij,jk,ik,kl->li",
         [whole(*shape, dtype=dtype, top=1).conj() for shape in shapes_of("ij,jk,ik,kl")],

@@ -30,6 +30,7 @@ struct Dim {
   int64_t size;
   Offsets stride;
 
+  bool operator==(const Dim&) const = default;
   bool in(Side side) const { return stride[side] != 0; }
   int64_t distance(Side side) const { return std::abs(stride[side]); }  // an array's may be negative
   bool is_summed() const { return !in(kResult); }

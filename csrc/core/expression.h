@@ -31,7 +31,20 @@ struct Operand {
   std::span<const int64_t> sizes, strides;
   Element type;
   bool conjugated, negated;
+  int twin = -1;  // an earlier operand of its type that starts at the same address
 };
+
+// Finds the twins, given whether two operands start at one address. Among many, the search would cost too
+// much.
+template <class Coincide>
+void find_twins(std::span<Operand> operands, const Coincide& coincide) {
+  constexpr size_t kMostOperands = 8;
+  for (size_t i = 1; i < operands.size() && operands.size() <= kMostOperands; ++i) {
+    for (int earlier = i - 1; earlier >= 0; --earlier) {
+      if (coincide(earlier, i) && operands[earlier].type == operands[i].type) operands[i].twin = earlier;
+    }
+  }
+}
 
 // False may also mean that its strides interleave too oddly to tell.
 bool has_distinct_elements(const Operand& tensor);

@@ -22,15 +22,60 @@ std::vector<int> unfused_order(const Tree& tree, const std::map<int, Fusion>& fu
   return order;
 }
 
+bool is_same_work(const Step& a, const Step& b) {
+  return a.element == b.element && a.conjugated == b.conjugated && a.repeats.count == b.repeats.count &&
+         std::ranges::equal(a.dims, b.dims);
+}
+
+// One tensor given twice may be summed twice. Drops from `order` each node that repeats an earlier one, and
+// returns those that stand in for them.
+std::map<int, int> drop_repeats(const Tree& tree, const std::map<int, Fusion>& fusions,
+                                std::vector<int>& order) {
+  std::map<int, int> stand_ins;
+  if (std::ranges::none_of(tree.nodes, [](const Node& node) { return node.twin >= 0; })) return stand_ins;
+  const auto source = [&](int node) {
+    return node < 0 ? node : stand_ins.contains(node) ? stand_ins[node] : tree.first_twin(node);
+  };
+  const auto sources = [&](int node) {
+    return std::pair(source(tree.nodes[node].left), source(tree.nodes[node].right));
+  };
+  std::vector<int> kept;
+  for (int node : order) {
+    const auto same = std::ranges::find_if(kept, [&](int earlier) {
+      return node != tree.root && !fusions.contains(node) && !fusions.contains(earlier) &&
+             sources(earlier) == sources(node) && is_same_work(tree.step(earlier), tree.step(node));
+    });
+    same == kept.end() ? kept.push_back(node) : void(stand_ins[node] = *same);
+  }
+  order = kept;
+  return stand_ins;
+}
+
 }  // namespace
 
 Program::Program(const Tree& tree, const Device& device, std::vector<PlanRow>* rows)
     : is_addressed_(device.is_addressed()) {
   std::map<int, Fusion> fusions = device.fuse(tree, rows != nullptr);
-  const std::vector<int> order = unfused_order(tree, fusions);
+  std::vector<int> order = unfused_order(tree, fusions);
+  const std::map<int, int> stand_ins = drop_repeats(tree, fusions, order);
+  const auto operands_of = [&](int index) {
+    const Node& node = tree.nodes[index];
+    const auto fused = fusions.find(index);
+    std::vector<int> operands =
+        fused != fusions.end() ? fused->second.inputs : std::vector{node.left, node.right};
+    std::erase(operands, -1);
+    for (int& operand : operands) operand = stand_ins.contains(operand) ? stand_ins.at(operand) : operand;
+    return operands;
+  };
   std::optional<Arena> arena;  // most programs have one step, and need none
   std::map<int, Place> alive;
-  if (order.size() > 1) arena.emplace();
+  std::map<int, int> readers;  // that are still to come
+  if (order.size() > 1) {
+    arena.emplace();
+    for (int index : order) {
+      for (int operand : operands_of(index)) ++readers[operand];
+    }
+  }
   instructions_.reserve(order.size());
   for (int index : order) {
     const Node& node = tree.nodes[index];
@@ -42,11 +87,10 @@ Program::Program(const Tree& tree, const Device& device, std::vector<PlanRow>* r
     }
 
     Instruction& instruction = instructions_.emplace_back();
-    const int children[] = {node.left, node.right};
-    std::span<const int> operands(children, node.right < 0 ? 1 : 2);
+    const std::vector<int> operands = operands_of(index);
     const size_t first_row = rows ? rows->size() : 0;
     if (const auto fused = fusions.find(index); fused != fusions.end()) {
-      instruction.task = std::move(fused->second.task), operands = fused->second.inputs;
+      instruction.task = std::move(fused->second.task);
       if (rows) rows->insert(rows->end(), fused->second.rows.begin(), fused->second.rows.end());
     } else {
       instruction.task = device.compile(tree.step(index));
@@ -55,14 +99,13 @@ Program::Program(const Tree& tree, const Device& device, std::vector<PlanRow>* r
     for (size_t i = first_row; rows && i < rows->size(); ++i) (*rows)[i].live_bytes += arena_bytes_;
     cycles_ += instruction.task->cycles;
 
-    // In a tree, a tensor's one reader is also its last.
     instruction.places.reserve(operands.size() + 1);
     for (int operand : operands) {
       if (operand < tree.inputs) {
         instruction.places.push_back({Place::Input, operand, {}, 0, 0});
       } else {
-        instruction.places.push_back(alive.extract(operand).mapped());
-        arena->release(instruction.places.back().offset, tree.bytes(operand));
+        Place& place = instruction.places.emplace_back(alive.at(operand));
+        if ((place.is_last_use = --readers[operand] == 0)) arena->release(place.offset, tree.bytes(operand));
       }
     }
     instruction.places.push_back(result);
@@ -84,7 +127,7 @@ void Program::run(const Buffer* inputs, const Buffer& result, Workspace& workspa
     }
     task->run(buffers, buffers[places.size() - 1], context);
     for (const Place& place : std::span(places).first(places.size() - 1)) {
-      if (place.kind == Place::Intermediate) workspace.release(place);
+      if (place.is_last_use) workspace.release(place);
     }
     since_poll += task->cycles;
   }

@@ -11,6 +11,7 @@ struct Place {
   int index;  // of the input, or among the intermediates
   Element type;
   int64_t elements, offset;  // the latter in an arena of Program::arena_bytes()
+  bool is_last_use = false;  // of an intermediate
 };
 
 // Holds one run's intermediates.

@@ -47,6 +47,9 @@ struct StepTypes {
 struct Step : StepTypes {
   Dims dims;
   Offsets whole_bytes = {};  // if a tensor is one slice of a larger one, that one's
+  bool twins = false;        // both operands start at one address
+  bool triangular =
+      false;  // of each square result, only what lies on the diagonal or before it in its row is needed
 
   void swap_operands() {
     StepTypes::swap_operands();
@@ -59,7 +62,6 @@ struct Step : StepTypes {
   }
 };
 
-// What a back end tells users about a step.
 // How the CPU's threads share a step, by the cost model.
 struct Sharing {
   double cycles = 0;  // of all threads together
@@ -67,6 +69,7 @@ struct Sharing {
   double busiest = 1;  // that thread's part of the cycles
 };
 
+// What a back end tells users about a step.
 struct StepReport {
   std::string kernel;
   int64_t copied_bytes = 0;

@@ -15,7 +15,11 @@ class Grower {
   }
 
   void add_input(const Labels& term, const Operand& operand) {
-    Node node = {.axes = {}, .type = operand.type, .conjugated = operand.conjugated, .fixed = true};
+    Node node = {.axes = {},
+                 .type = operand.type,
+                 .conjugated = operand.conjugated,
+                 .fixed = true,
+                 .twin = operand.twin};
     node.axes.reserve(term.size());
     for (size_t axis = 0; axis < term.size(); ++axis) {
       if (operand.sizes[axis] == 1 || operand.strides[axis] == 0) continue;
@@ -131,6 +135,7 @@ Step Tree::step(int index) const {
     if (node.stride_of(label) == 0) step.dims.push_back({sizes[label], {stride, right.stride_of(label), 0}});
   }
   step.scaled = node.scaled;
+  step.twins = !step.unary && first_twin(node.left) == first_twin(node.right);
   if (!step.unary || step.dims.size() > int(node.axes.size()))
     step.semiring = semiring;  // a copy is the same in all
   fuse(step.dims);

@@ -22,6 +22,7 @@ struct Node {
   Repeats repeats = {};
   bool scaled = false;
   int64_t whole_bytes = 0;  // as in Step
+  int twin = -1;            // of an input, as in Operand
 
   bool is_input() const { return left < 0; }
   int64_t stride_of(int label) const {
@@ -41,6 +42,7 @@ struct Tree {
 
   int add(Node node);
   Step step(int node) const;
+  int first_twin(int node) const { return nodes[node].twin < 0 ? node : nodes[node].twin; }
   int64_t elements(int node) const;
   int64_t bytes(int node) const { return elements(node) * bytes_of(nodes[node].type); }
   // The computed nodes, each after those that it reads, and depth first so that few are alive at once.

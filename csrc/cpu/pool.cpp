@@ -17,6 +17,13 @@ namespace {
 // Long enough to bridge the Python between two calls, and short against a BLAS call that wants the core.
 constexpr std::chrono::microseconds kSpin(150);
 
+// Waking a thread that has a core takes a tenth of this. A single stall is often no more than the start of a
+// team.
+constexpr std::chrono::microseconds kLeastStall(500);
+// How many times as long as it waited a caller keeps away, which bounds the loss to the inverse of that.
+constexpr int kAvoidance = 50;
+constexpr std::chrono::seconds kLongestAvoidance(1);
+
 // Returns false if the time ran out first.
 template <class Condition>
 bool spin_until(const Condition& is_met) {
@@ -115,6 +122,31 @@ Team* team = (pthread_atfork(nullptr, nullptr, [] { team = new Team; }), new Tea
 
 void run_on_own_threads(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
   team->run(workers, work, context);
+}
+
+void run_unless_stalled(Pool theirs, int workers, void (*work)(int64_t, int64_t, void*), void* context) {
+  using Clock = std::chrono::steady_clock;
+  thread_local Clock::time_point avoided_until;  // each calling thread has a team of its own
+  thread_local int stalls_in_a_row = 0;
+  const Clock::time_point start = Clock::now();
+  if (start < avoided_until) return run_on_own_threads(workers, work, context);
+
+  std::atomic<Clock::rep> longest = 0;
+  auto timed = [&](int64_t begin, int64_t end) {
+    const Clock::time_point began = Clock::now();
+    work(begin, end, context);
+    const Clock::rep took = (Clock::now() - began).count();
+    for (Clock::rep seen = longest; took > seen && !longest.compare_exchange_weak(seen, took);) continue;
+  };
+  theirs(
+      workers, [](int64_t begin, int64_t end, void* f) { (*static_cast<decltype(timed)*>(f))(begin, end); },
+      &timed);
+
+  const Clock::time_point now = Clock::now();
+  const Clock::duration working(longest), waited = now - start - working;
+  stalls_in_a_row = waited > std::max<Clock::duration>(kLeastStall, working / 2) ? stalls_in_a_row + 1 : 0;
+  if (stalls_in_a_row > 1)
+    avoided_until = now + std::min<Clock::duration>(kAvoidance * waited, kLongestAvoidance);
 }
 
 }  // namespace fasteinsum::cpu

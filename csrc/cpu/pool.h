@@ -9,4 +9,8 @@ namespace fasteinsum::cpu {
 // begun, so it never waits for one that is not running, and idle threads sleep almost at once.
 void run_on_own_threads(int workers, void (*work)(int64_t, int64_t, void*), void* context);
 
+// Runs on a pool such as OpenMP's, whose threads are at hand, but which waits for every one of them. Once one
+// has held up a call, because it had no core, the calls go to our own threads for a while.
+void run_unless_stalled(Pool team, int workers, void (*work)(int64_t, int64_t, void*), void* context);
+
 }  // namespace fasteinsum::cpu

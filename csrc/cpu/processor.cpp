@@ -2,7 +2,7 @@
 
 #include "cpu/costs.h"
 #include "cpu/sliced_task.h"
-#include "cpu/task.h"
+#include "cpu/symmetric_task.h"
 
 namespace fasteinsum::cpu {
 namespace {
@@ -13,8 +13,9 @@ constexpr int64_t kMostStepsPriced = 1 << 13;  // bounds the search for slices i
 }  // namespace
 
 std::unique_ptr<const Task> Processor::compile(const Step& step) const {
-  return std::make_unique<KernelTask>(step, machine_,
-                                      forced_ ? force(*forced_, step, machine_) : choose(step, machine_));
+  const Choice choice = forced_ ? force(*forced_, step, machine_) : choose(step, machine_);
+  if (SymmetricTask::applies(step)) return std::make_unique<SymmetricTask>(step, machine_, choice);
+  return std::make_unique<KernelTask>(step, machine_, choice);
 }
 
 Pricing Processor::pricing() const { return {*this, kLeastProductsForLayouts, cost::kMemoryByte}; }

@@ -5,7 +5,7 @@
 namespace fasteinsum::cpu {
 namespace {
 
-constexpr int64_t kGrainsPerWorker = 8;
+constexpr int64_t kSliceGrainsPerWorker = 8;
 constexpr double kCyclesBetweenPolls = 1e8;
 
 struct Core final : Processor {
@@ -34,7 +34,7 @@ SlicedTask::SlicedTask(const Tree& tree, const Slicing& slicing, const Machine& 
   cycles = count_ * full_.cycles();
   if (!rows) return;
   const double last = last_ ? last_->cycles() / full_.cycles() : 1;
-  const double busiest = busiest_part(count_, workers_, workers_ * kGrainsPerWorker, [&](int64_t slice) {
+  const double busiest = busiest_part(count_, workers_, workers_ * kSliceGrainsPerWorker, [&](int64_t slice) {
     return (slice + 1) % cuts_[0].count == 0 ? last : 1;
   });
   for (PlanRow& row : *rows) {
@@ -67,7 +67,7 @@ void SlicedTask::run(const Buffer* operands, const Buffer& result, const Context
   const int64_t round = workers_ * std::max<int64_t>(1, kCyclesBetweenPolls / full_.cycles());
   for (int64_t first = 0; first < count_; first += round) {
     if (first > 0) context.poll();
-    share(pool_, std::min(round, count_ - first), workers_, workers_ * kGrainsPerWorker,
+    share(pool_, std::min(round, count_ - first), workers_, workers_ * kSliceGrainsPerWorker,
           [&](int64_t, int64_t begin, int64_t end) {
             run_slices(operands, result, context, {first + begin, first + end});
           });

@@ -73,6 +73,7 @@ Tree Slicing::slice(const Tree& tree, int64_t last_extent, const Processor& proc
     std::erase_if(node.axes, [&](const Axis& axis) { return part.sizes[axis.label] == 1; });
     const int position = part.nodes.size() - 1;
     node.fixed = position <= part.root;
+    node.twin = -1;  // their slices may start apart
     if (node.fixed) node.whole_bytes = tree.bytes(index);
     for (int* child : {&node.left, &node.right}) {
       *child = position < part.root || *child < 0 ? -1 : std::ranges::find(old, *child) - old.begin();

@@ -26,7 +26,8 @@ KernelTask::KernelTask(Step step, const Machine& machine, const Choice& choice, 
   const bool splits = may_split_sum && should_split_sum(step);
   workers_ = std::min<int64_t>(workers_, splits ? kernel_->pieces : kernel_->blocks);
   if (splits) split_sum(machine);
-  grains_ = workers_ * std::clamp<int64_t>(cycles / workers_ / kGrainCycles, 1, kGrainsPerWorker);
+  const int64_t least_grains = step.triangular ? kGrainsPerWorker : 1;  // since its blocks are unequal
+  grains_ = workers_ * std::clamp<int64_t>(cycles / workers_ / kGrainCycles, least_grains, kGrainsPerWorker);
 }
 
 bool KernelTask::should_split_sum(const Step& step) const {

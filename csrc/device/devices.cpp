@@ -17,7 +17,7 @@ class Host final : public cpu::Processor {
 
   std::unique_ptr<const Task> compile(const Step& step) const override {
     if (switches().forced || step.semiring != Semiring::Plain ||
-        !(switches().matrix_unit ? cpu::Census(step).summed > 0 : aten_leads_on(step)))
+        !(switches().aten_leads ? cpu::Census(step).summed > 0 : aten_leads_on(step)))
       return Processor::compile(step);
     return aten::Library(aten::traits_of(c10::kCPU)).compile(step);
   }

@@ -11,15 +11,17 @@
 
 #include <fstream>
 
+#include "cpu/pool.h"
+#include "cpu/sets.h"
+
 namespace fasteinsum {
 namespace {
 
+// The widest that is built and that torch would use. If there is none, the engine must not run.
 cpu::Isa instruction_set() {
-#ifdef __x86_64__
   const std::string capability = at::get_cpu_capability();
-  if (capability == "AVX512") return cpu::Isa::Avx512;
-  if (capability == "AVX2") return cpu::Isa::Avx2;
-#endif
+  if (capability == "AVX512" && cpu::is_built(cpu::Isa::Avx512)) return cpu::Isa::Avx512;
+  if (capability.starts_with("AVX") && cpu::is_built(cpu::Isa::Avx2)) return cpu::Isa::Avx2;
   return cpu::Isa::Portable;
 }
 
@@ -59,7 +61,7 @@ bool is_plain_product(const Step& step) {
     return step.element[side] == step.element[kResult] &&
            span_of(step.dims, side) == footprint(step.dims, side);
   };
-  return step.dims.size() == 3 && step.repeats.once() && !step.conjugated[kLeft] &&
+  return step.dims.size() == 3 && !step.twins && step.repeats.once() && !step.conjugated[kLeft] &&
          !step.conjugated[kRight] && std::ranges::all_of(kSides, is_dense);
 }
 
@@ -83,9 +85,12 @@ void run_on_torchs_threads(int workers, void (*work)(int64_t, int64_t, void*), v
                    "einsum: a worker thread ran out of memory");
 }
 
+void run_for_tensors(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
+  cpu::run_unless_stalled(run_on_torchs_threads, workers, work, context);
+}
+
 cpu::Machine detect_machine() {
-  cpu::Machine machine = {instruction_set(), cpu::detect_caches(), 1, run_on_torchs_threads,
-                          pairs_bfloat16()};
+  cpu::Machine machine = {instruction_set(), cpu::detect_caches(), 1, run_for_tensors, pairs_bfloat16()};
   if (kMayHaveLostThreads) machine.cycles_per_thread *= 32;
   return machine;
 }

@@ -212,6 +212,7 @@ PyObject* einsum(std::string_view equation, std::span<PyObject* const> objects, 
   Operands operands;
   c10::SmallVector<Buffer, 3> buffers;
   for (const Array& array : arrays) operands.push_back(array.operand()), buffers.push_back(array.buffer());
+  find_twins(operands, [&](int a, int b) { return buffers[a].data == buffers[b].data; });
   const Operand target = out ? out->operand() : Operand{};
   if (out)
     request.layout = Request::Layout::Exact, request.strides = {target.strides.data(), target.strides.size()};

@@ -14,7 +14,7 @@ py::object optimize_from(const Order& order) {
   if (order.kind == Order::LeftToRight) return py::bool_(false);
   if (order.kind == Order::Strategy) return py::str(order.strategy);
   py::list steps;
-  for (const int64_t* word = order.steps.begin(); word != order.steps.end(); word += 1 + *word)
+  for (auto word = order.steps.begin(); word != order.steps.end(); word += 1 + *word)
     steps.append(py::tuple(py::cast(Sizes(word + 1, word + 1 + *word))));
   return py::tuple(steps);
 }
@@ -73,8 +73,8 @@ struct Python final : Interpreter {
     return recipe_from(choose(tuple_from(step), device, allows_tf32(), may_tune));
   }
 
-  at::Tensor observe(std::string_view equation, at::TensorList operands,
-                     c10::function_ref<at::Tensor()> call) override {
+  at::Tensor observe(std::string_view equation, at::TensorList operands, c10::function_ref<at::Tensor()> call,
+                     Original original) override {
     const py::gil_scoped_acquire held;
     // What the call throws goes round Python, which would change its type.
     std::exception_ptr thrown;
@@ -86,23 +86,30 @@ struct Python final : Interpreter {
              } catch (...) {
                thrown = std::current_exception();
              }
-           }));
+             return result;
+           }),
+           py::cpp_function([original](const std::vector<at::Tensor>& others) { return original(others); },
+                            py::call_guard<py::gil_scoped_release>()));
     if (thrown) std::rethrow_exception(thrown);
     return result;
   }
 
-  void add_settings(Key& key) override {
+  bool add_settings(Key& key) override {
     const PyGILState_STATE state = PyGILState_Ensure();
     static PyObject* const kNames[] = {PyUnicode_InternFromString("enabled"),
                                        PyUnicode_InternFromString("strategy")};
+    bool is_ours = true;
     for (PyObject* scope : items_of(flag_scopes.ptr())) {
       for (PyObject* name : kNames) {
         PyObject* const value = PyDict_GetItem(scope, name);
-        key.add(value ? PyObject_IsTrue(value) : 2);
-        key.add_text(value ? text_of(value).value_or("") : "");
+        const int truth = value ? PyObject_IsTrue(value) : 2;
+        const std::string_view text = value ? text_of(value).value_or("") : "";
+        key.add(truth), key.add_text(text);
+        is_ours &= truth && (text.empty() || text == "auto");
       }
     }
     PyGILState_Release(state);
+    return is_ours;
   }
 
   void poll() override {
@@ -169,6 +176,7 @@ std::optional<Order> order_from(PyObject* optimize) {
   if (const auto name = text_of(optimize)) return Order{Order::Strategy, *name};
   if (!is_sequence(optimize)) return std::nullopt;
   Order order = {Order::Steps};
+  order.steps.reserve(3 * items_of(optimize).size());
   for (PyObject* step : items_of(optimize)) {
     if (!is_sequence(step)) return std::nullopt;
     order.steps.push_back(items_of(step).size());

@@ -8,6 +8,7 @@
 
 #include "cpu/best_terms.h"
 #include "cpu/scratch.h"
+#include "cpu/sets.h"
 #include "device/devices.h"
 #include "device/host.h"
 #include "device/pages.h"
@@ -98,9 +99,9 @@ PyObject* try_into(Objects arguments) {
     Py_RETURN_NONE;
   const at::Tensor& out = THPVariable_Unpack(arguments[2]);
   if (!out.is_floating_point() && !out.is_complex()) Py_RETURN_NONE;
-  Options options = {.out = &out, .out_or_nothing = true, .scaling = scaling_of(arguments[3], arguments[4])};
-  if (options.scaling->alpha == 1.0 && options.scaling->beta == 0.0) options.scaling.reset();
-  return try_with(arguments, std::move(options));
+  const Scaling scaling = scaling_of(arguments[3], arguments[4]);
+  const bool scales = scaling.alpha != 1.0 || scaling.beta != 0.0;
+  return try_with(arguments, {.out = &out, .out_or_nothing = true, .scaling = scales ? &scaling : nullptr});
 }
 
 PyObject* try_einsum(Objects arguments) {
@@ -138,7 +139,8 @@ at::Tensor einsum(std::string_view equation, const std::vector<at::Tensor>& oper
                   py::handle scaling, int semiring) try {
   Tensors tensors(operands.begin(), operands.end());
   Options options = options_from(optimize, out_dtype);
-  options.out = out ? &*out : nullptr, options.scaling = scaling_from(scaling),
+  const std::optional<Scaling> factors = scaling_from(scaling);
+  options.out = out ? &*out : nullptr, options.scaling = factors ? &*factors : nullptr;
   options.semiring = Semiring(semiring);
   std::optional<py::gil_scoped_release> released;
   return fasteinsum::einsum(equation, tensors, options, [&] { released.emplace(); });
@@ -183,11 +185,11 @@ at::Tensor best_terms(const at::Tensor& a, const at::Tensor& b) {
 void cache_clear() { clear_caches(), release_spare_pages(), cpu::Scratch::release_all(); }
 
 void set_switches(bool aten_on_cpu, const std::optional<std::string>& kernel,
-                  const std::optional<std::string>& lower_as, bool matrix_unit) {
+                  const std::optional<std::string>& lower_as, bool aten_leads) {
   const auto row = std::ranges::find(cpu::kKernels, kernel.value_or(""), &cpu::KernelRow::name);
   TORCH_CHECK_VALUE(!kernel || row != cpu::kKernels.end(), "there is no such kernel");
   switches() = {aten_on_cpu, kernel ? &*row : nullptr,
-                lower_as ? std::optional(c10::Device(*lower_as).type()) : std::nullopt, matrix_unit};
+                lower_as ? std::optional(c10::Device(*lower_as).type()) : std::nullopt, aten_leads};
   tuning_epoch = 0;
   cache_clear();
 }
@@ -220,6 +222,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("is_transformed",
              [](const std::vector<at::Tensor>& operands) { return is_transformed(operands); });
   module.def("override_aten", override_aten);
+  module.def("stand_aside", stand_aside);
   module.def("is_spelled_for_numpy", arrays::is_spelled_for_numpy);
   module.def("may_write_into", [](py::handle out, const std::vector<at::Tensor>& operands) {
     return THPVariable_CheckExact(out.ptr()) && may_write_into(THPVariable_Unpack(out.ptr()), operands);
@@ -231,7 +234,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("bind_step", bind_step);
   module.def("set_planner", set_planner);
   module.def("set_switches", set_switches, py::arg("aten_on_cpu"), py::arg("kernel") = py::none(),
-             py::arg("lower_as") = py::none(), py::arg("matrix_unit") = false);
+             py::arg("lower_as") = py::none(), py::arg("aten_leads") = false);
   module.def("poison_new_tensors", [](bool on) { poisons_new_tensors = on; });
   module.def("end_idle_threads", end_idle_threads);
   module.def("pause_page_reuse", pause_page_reuse);
@@ -248,6 +251,7 @@ PYBIND11_MODULE(_C, module) {
   py::list kernels;
   for (const cpu::KernelRow& row : cpu::kKernels) kernels.append(row.name);
   module.attr("KERNELS") = kernels;
+  module.attr("SUITS_PROCESSOR") = cpu::is_built(host_machine().isa);
 }
 
 }  // namespace fasteinsum::bindings

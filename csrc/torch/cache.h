@@ -29,7 +29,8 @@ class Key {
     std::ranges::copy(text, reinterpret_cast<char*>(words_.data() + start));
   }
   void add_operand(const Operand& operand) {
-    add(operand.sizes.size() << 8 | int(operand.type) << 2 | operand.conjugated << 1 | operand.negated);
+    add(int64_t(operand.twin + 1) << 32 | operand.sizes.size() << 8 | int(operand.type) << 2 |
+        operand.conjugated << 1 | operand.negated);
     for (size_t axis = 0; axis < operand.sizes.size(); ++axis)
       add(operand.sizes[axis]), add(operand.strides[axis]);
   }

@@ -46,13 +46,14 @@ at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& op
   if (options.out_or_nothing && !has_out) return {};
   if (plan->is_view()) return view_of(*plan, tensors[0]);
   if (!plan->program || plan->program->cycles() >= kCyclesOfLongWork) before_long_work();
-  std::optional<Scaling> scaling = options.scaling;
   if (!plan->program) {
+    const Scaling* scaling = options.scaling;
     const at::Tensor result = run_stages(*plan, tensors, request, lowered);
     return scaling ? result.mul(scalar_for(plan->type, scaling->alpha, scaling->whole_alpha)) : result;
   }
-  if (!has_out && !scaling) return run(*plan, tensors);
+  if (!has_out && !options.scaling) return run(*plan, tensors);
 
+  std::optional<Scaling> scaling = options.scaling ? std::optional(*options.scaling) : std::nullopt;
   const at::Tensor result =
       has_out ? *options.out : allocate(plan->sizes, plan->strides, plan->type, request.device);
   if (!has_out) scaling->beta = scaling->whole_beta = 0;
@@ -67,12 +68,6 @@ at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& op
            scaling ? &*scaling : nullptr);
   if (has_out) result.unsafeGetTensorImpl()->bump_version();
   return result;
-}
-
-at::Tensor observed_einsum(std::string_view equation, at::TensorList operands, const Options& options) {
-  Tensors tensors(operands.begin(), operands.end());
-  const auto call = [&] { return einsum(equation, tensors, options); };
-  return interpreter->is_observing ? interpreter->observe(equation, operands, call) : call();
 }
 
 }  // namespace fasteinsum

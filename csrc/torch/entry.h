@@ -14,7 +14,7 @@ struct Options {
   const at::Tensor* out = nullptr;  // is returned if the result could be written there directly
   bool out_or_nothing = false;      // if it cannot, nothing runs, and no tensor is returned
   // Its beta applies only if `out` is returned. It must fit the result's type, which must not be bool.
-  std::optional<Scaling> scaling = std::nullopt;
+  const Scaling* scaling = nullptr;
   Semiring semiring =
       Semiring::Plain;  // any other is for our kernels, without gradients, on operands that are not empty
   bool contiguous = false;
@@ -28,7 +28,14 @@ at::Tensor einsum(
     std::string_view equation, Tensors& operands, const Options& options = {},
     c10::function_ref<void()> before_long_work = [] {});
 
-// The same for a call that Python has not seen, and that an open profile therefore has to be shown.
-at::Tensor observed_einsum(std::string_view equation, at::TensorList operands, const Options& options);
+// The same for a call that Python has not seen, and that an open profile therefore has to be shown, with a
+// function of the operands that runs torch's own operator.
+template <class Original>
+at::Tensor observed_einsum(std::string_view equation, at::TensorList operands, const Options& options,
+                           const Original& original) {
+  Tensors tensors(operands.begin(), operands.end());
+  const auto call = [&] { return einsum(equation, tensors, options); };
+  return interpreter->is_observing ? interpreter->observe(equation, operands, call, original) : call();
+}
 
 }  // namespace fasteinsum

@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/functorch/DynamicLayer.h>
 #include <ATen/functorch/PlumbingHelper.h>
+#include <ATen/ops/einsum_native.h>
 #include <torch/library.h>
 
 #include "torch/autograd.h"
@@ -17,7 +18,8 @@ at::Tensor compute(std::string_view equation, at::TensorList operands, int64_t m
   TORCH_CHECK(!found, "fasteinsum::einsum cannot run with ", found);
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const at::Tensor result =
-      observed_einsum(equation, operands, {.mapped = int(std::clamp<int64_t>(mapped, 0, 256))});
+      observed_einsum(equation, operands, {.mapped = int(std::clamp<int64_t>(mapped, 0, 256))},
+                      [&](at::TensorList given) { return at::native::einsum(equation, given); });
   return result.is_alias_of(operands[0]) ? result.clone() : result;
 }
 

@@ -13,9 +13,11 @@
 namespace fasteinsum {
 namespace {
 
+thread_local bool stands_aside = false;
+
 // Whatever torch might refuse stays with torch, and so does a checkpointed pass, whose recomputation might.
 bool can_take(at::TensorList operands) {
-  if (operands.empty() || obstacle(operands) || !operands[0].is_cpu()) return false;
+  if (stands_aside || operands.empty() || obstacle(operands) || !operands[0].is_cpu()) return false;
   const auto is_like_first = [&](const at::Tensor& operand) {
     return operand.dtype() == operands[0].dtype();
   };
@@ -24,21 +26,22 @@ bool can_take(at::TensorList operands) {
 }
 
 at::Tensor aten_einsum(std::string_view equation, at::TensorList operands, at::OptionalIntArrayRef path) {
-  const auto by_torch = [&] { return at::native::einsum(equation, operands, path); };
+  const auto by_torch = [&](at::TensorList given) { return at::native::einsum(equation, given, path); };
   // Between its steps, torch widens narrow integers and may then refuse them.
   if (!can_take(operands) || !is_plainly_spelled(equation) ||
       *element_of(operands[0].scalar_type()) < Element::I64)
-    return by_torch();
+    return by_torch(operands);
   Options options;
   if (path) {
-    if (path->size() != 2 * (operands.size() - 1) || path->empty()) return by_torch();
+    if (path->size() != 2 * (operands.size() - 1) || path->empty()) return by_torch(operands);
     options.order.kind = Order::Steps;
-    for (size_t i = 0; i < path->size(); i += 2) options.order.steps.append({2, (*path)[i], (*path)[i + 1]});
+    for (size_t i = 0; i < path->size(); i += 2)
+      options.order.steps.insert(options.order.steps.end(), {2, (*path)[i], (*path)[i + 1]});
   }
   try {
-    return observed_einsum(equation, operands, options);
+    return observed_einsum(equation, operands, options, by_torch);
   } catch (const Mistake&) {
-    return by_torch();
+    return by_torch(operands);
   }
 }
 
@@ -66,9 +69,13 @@ at::Tensor try_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArrayR
                          at::IntArrayRef b_axes, const at::Tensor* out) {
   if (!can_take({a, b}) || autocast_is_on(a.device().type())) return {};
   const std::optional<Expression> expression = tensordot_expression(a, b, a_axes, b_axes);
+  const auto by_torch = [&](at::TensorList two) {
+    return at::native::tensordot(two[0], two[1], a_axes, b_axes);
+  };
   try {
     return expression ? observed_einsum(spell(*expression), {a, b},
-                                        {.type = element_of(a.scalar_type()), .out = out, .contiguous = true})
+                                        {.type = element_of(a.scalar_type()), .out = out, .contiguous = true},
+                                        by_torch)
                       : at::Tensor();
   } catch (const Mistake&) {
     return {};
@@ -116,6 +123,8 @@ void take(torch::Library& library, const char* name) {
 }
 
 }  // namespace
+
+void stand_aside(bool on) { stands_aside = on; }
 
 void override_aten(bool on) {
   static auto* const library =

@@ -12,6 +12,7 @@ namespace {
 
 struct Caches {
   Cache<Expression> expressions{1024};
+  Cache<Interpreter::Advice> advice{1024};
   Cache<Plan> calls{2048}, parts{2048};
 };
 
@@ -20,10 +21,12 @@ Caches& caches() {
   static Caches* const all = [] {
     // A child must not inherit a lock that a thread of its parent held.
     const auto lock = [] {
-      std::lock(caches().expressions.mutex, caches().calls.mutex, caches().parts.mutex);
+      std::lock(caches().expressions.mutex, caches().advice.mutex, caches().calls.mutex,
+                caches().parts.mutex);
     };
     const auto unlock = [] {
-      caches().expressions.mutex.unlock(), caches().calls.mutex.unlock(), caches().parts.mutex.unlock();
+      caches().expressions.mutex.unlock(), caches().advice.mutex.unlock(), caches().calls.mutex.unlock(),
+          caches().parts.mutex.unlock();
     };
     pthread_atfork(lock, unlock, unlock);
     return new Caches;
@@ -138,25 +141,48 @@ std::shared_ptr<const Expression> cached_expression(std::string_view equation,
   Key key;
   key.add_text(equation);
   for (const Operand& operand : operands) key.add(operand.sizes.size());
-  return caches().expressions.get(
-      key, [&] { return std::make_shared<Expression>(std::move(consult().expression)); });
+  return caches().expressions.get(key, [&] { return std::make_shared<Expression>(consult().expression); });
+}
+
+// Sizes that round alike share their paths, so a program whose sizes keep changing seldom needs Python. The
+// paths are those of the rounded sizes, whichever came first. Nothing if the search is not ours.
+std::shared_ptr<const Interpreter::Advice> advice_for_similar(std::string_view equation,
+                                                              std::span<const Operand> operands) {
+  constexpr size_t kMostOperands = 8;  // among more, the roundings add up
+  constexpr int kBitsKept = 3;
+  Key key;
+  if (operands.size() > kMostOperands || !interpreter->add_settings(key)) return nullptr;
+  key.add_text(equation);
+  c10::SmallVector<at::DimVector, kMostOperands> rounded;
+  for (const Operand& operand : operands) {
+    at::DimVector& sizes = rounded.emplace_back(operand.sizes.begin(), operand.sizes.end());
+    for (int64_t& size : sizes) size &= -int64_t(std::bit_floor(uint64_t(size >> (kBitsKept - 1) | 1)));
+    key.add(int(operand.type)), key.add_all(sizes);
+  }
+  return caches().advice.get(key, [&] {
+    std::vector<Operand> similar(operands.begin(), operands.end());
+    for (size_t i = 0; i < similar.size(); ++i) similar[i].sizes = rounded[i];
+    return std::make_shared<Interpreter::Advice>(interpreter->consult(equation, similar, {}, true));
+  });
 }
 
 SharedPlan make_plan(std::string_view equation, std::span<const Operand> operands, const Order& order,
                      Request request, std::vector<PlanRow>* rows) {
-  std::optional<Interpreter::Advice> advice;
-  const auto consult = [&]() -> Interpreter::Advice& {
-    if (!advice)
-      advice = interpreter->consult(equation, operands, order,
-                                    request.array_threads || runs_natively(request.device.type()));
-    return *advice;
-  };
-  const auto expression = cached_expression(equation, operands, consult);
+  const bool native = request.array_threads || runs_natively(request.device.type());
+  const auto consult = [&] { return interpreter->consult(equation, operands, order, native); };
+  std::shared_ptr<const Interpreter::Advice> advice;
+  const auto expression = cached_expression(
+      equation, operands, [&] { return *(advice = std::make_shared<Interpreter::Advice>(consult())); });
   Sizes sizes;
-  if (bind_sizes(*expression, operands, sizes) && needs_no_advice(operands, sizes, order, request))
+  const bool agree = bind_sizes(*expression, operands, sizes);
+  if (agree && needs_no_advice(operands, sizes, order, request))
     return make_plan(expression, operands, sizes, Path(operands.size() - 1, {0, 1}), request, rows);
 
-  const std::vector<Path>& paths = consult().paths;
+  if (agree && native && order.is_automatic()) {
+    if (auto shared = advice_for_similar(equation, operands)) advice = std::move(shared);
+  }
+  if (!advice) advice = std::make_shared<Interpreter::Advice>(consult());
+  const std::vector<Path>& paths = advice->paths;
   if (advice->contiguous && request.layout == Request::Layout::Usual) request.layout = Request::Layout::Exact;
   if (!request.type) request.type = advice->type;
   if (paths.size() == 1) return make_plan(expression, operands, sizes, paths[0], request, rows);
@@ -221,6 +247,8 @@ SharedPlan plan_part(const Expression& expression, std::span<const Operand> oper
 
 CacheInfo cache_info() { return caches().calls.info(); }
 
-void clear_caches() { caches().expressions.clear(), caches().calls.clear(), caches().parts.clear(); }
+void clear_caches() {
+  caches().expressions.clear(), caches().advice.clear(), caches().calls.clear(), caches().parts.clear();
+}
 
 }  // namespace fasteinsum

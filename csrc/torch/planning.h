@@ -14,7 +14,7 @@ namespace fasteinsum {
 struct Order {
   enum { LeftToRight, Strategy, Steps } kind = Strategy;
   std::string_view strategy = "auto";
-  c10::SmallVector<int64_t, 8> steps = {};  // in opt_einsum's format: each one's length, and its positions
+  std::vector<int64_t> steps = {};  // in opt_einsum's format: each one's length, and its positions
 
   bool is_automatic() const { return kind == Strategy && strategy == "auto"; }
 };
@@ -51,14 +51,15 @@ class Interpreter {
   // Throws a Mistake if the call is one.
   virtual Advice consult(std::string_view equation, std::span<const Operand> operands, const Order& order,
                          bool native) = 0;
-  // Adds the settings that the advice on an automatic order depends on.
-  virtual void add_settings(Key& key) = 0;
+  // Adds the settings that the advice on an automatic order depends on. True if they leave the search to us.
+  virtual bool add_settings(Key& key) = 0;
   // A proven way to run a step on a GPU. Only if `may_tune` does it try new ones.
   virtual std::optional<triton::Recipe> choose_recipe(const Step& step, c10::Device device,
                                                       bool may_tune) = 0;
+  using Original = std::function<at::Tensor(at::TensorList)>;  // what torch would have run
   // Runs a call that came through torch's dispatcher, and records it in the open profiles.
   virtual at::Tensor observe(std::string_view equation, at::TensorList operands,
-                             c10::function_ref<at::Tensor()> call) = 0;
+                             c10::function_ref<at::Tensor()> call, Original original) = 0;
   // Throws if Ctrl-C was pressed.
   virtual void poll() = 0;
 

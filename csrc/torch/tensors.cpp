@@ -75,6 +75,13 @@ Operand operand_of(const at::Tensor& tensor) {
 Operands operands_of(at::TensorList tensors) {
   Operands operands;
   for (const at::Tensor& tensor : tensors) operands.push_back(operand_of(tensor));
+  const auto storage = [&](int i) {
+    return tensors[i].unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  };
+  find_twins(operands, [&](int a, int b) {
+    return storage(a) == storage(b) && storage(a) &&
+           tensors[a].storage_offset() == tensors[b].storage_offset();
+  });
   return operands;
 }
 

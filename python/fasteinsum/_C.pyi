@@ -4,6 +4,7 @@ from typing import Any, TypedDict
 import torch
 
 KERNELS: list[str]
+SUITS_PROCESSOR: bool  # if not, running a kernel would crash
 
 class Description(TypedDict):
     # Terms, and then the fields of _report.description.Step from `kernel` on, without `flops`.
@@ -67,7 +68,7 @@ def obstacle(operands: tuple[Any, ...], /) -> str | None:
 def may_write_into(out: object, operands: Sequence[torch.Tensor], /) -> bool:
     """Whether it is a plain tensor that shares no memory with the operands, nor among its own elements."""
 
-def divert(observe: Callable[[str, list[torch.Tensor], Callable[[], None]], None] | None, /) -> None:
+def divert(observe: Callable[..., None] | None, /) -> None:
     """Makes the try_ functions leave every call to Python, and torch's dispatcher run each through this."""
 
 def is_transformed(operands: Sequence[torch.Tensor], /) -> bool:
@@ -75,6 +76,9 @@ def is_transformed(operands: Sequence[torch.Tensor], /) -> bool:
 
 def override_aten(on: bool, /) -> None:
     """Takes aten::einsum and aten::tensordot on the CPU, or gives them back."""
+
+def stand_aside(on: bool, /) -> None:
+    """While on, those two operators are torch's own in this thread."""
 
 def is_spelled_for_numpy(equation: str, /) -> bool: ...
 def runs_natively(device: str, /) -> bool: ...
@@ -84,7 +88,7 @@ def set_planner(
     """Takes _planner.consult, EinsumError, and the dicts that hold torch.backends.opt_einsum's flags."""
 
 def set_switches(
-    aten_on_cpu: bool, kernel: str | None = None, lower_as: str | None = None, matrix_unit: bool = False
+    aten_on_cpu: bool, kernel: str | None = None, lower_as: str | None = None, aten_leads: bool = False
 ) -> None:
     """Chooses the route. Tests can force a CPU kernel, which runs or raises, or another device's lowering."""
 

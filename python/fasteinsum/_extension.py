@@ -1,9 +1,12 @@
-"""Loads the C++ engine, unless it was built for another torch."""
+"""Loads the C++ engine, if this build has one for this torch and this processor."""
 
 from __future__ import annotations
 
+import importlib
 import os
+import sys
 import warnings
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,26 +15,40 @@ import torch
 from . import _caches, _equation, _planner
 from ._torch import internals
 
-REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <the fasteinsum checkout or git URL>"
+REBUILD = "Install it again from source: pip install --force-reinstall --no-deps --no-cache-dir CHECKOUT"
 ROUTE = os.environ.get("FASTEINSUM_ENGINE", "").strip().lower() or "native"
 if ROUTE not in ("native", "aten"):
     raise ImportError(f"FASTEINSUM_ENGINE must be 'native' or 'aten', not {ROUTE!r}")
 
-_stamp = Path(__file__).with_name("built_with.txt")
-BUILT_WITH = _stamp.read_text().strip() if _stamp.exists() else None
-# Checked before the import, because loading against another torch can abort the process. Patch releases
-# keep the C++ interface, and the wheel's requirement admits them.
-LOADED = BUILT_WITH is not None and str(torch.__version__).split(".")[:2] == BUILT_WITH.split(".")[:2]
-WHY_NOT_LOADED = (
-    f"fasteinsum was built for torch {BUILT_WITH}, but this is torch {torch.__version__}"
-    if BUILT_WITH
-    else "fasteinsum's extension has not been built"
-)
+_BINDINGS = {
+    ".".join(file.parent.name.split("_")[1:]): file.parent
+    for file in sorted(Path(__file__).with_name("_bindings").glob(f"torch_*/_C{EXTENSION_SUFFIXES[0]}"))
+}
+BUILT_WITH = ", ".join(_BINDINGS)
+
+
+def _load() -> str | None:
+    """Makes fasteinsum._C the binding for this torch, or says why there is none."""
+    if not _BINDINGS:
+        return "fasteinsum's extension has not been built"
+    # Another minor release's binding can abort the process. Patch releases keep the C++ interface.
+    folder = _BINDINGS.get(".".join(str(torch.__version__).split(".")[:2]))
+    if folder is None:
+        return f"fasteinsum was built for torch {BUILT_WITH}, but this is torch {torch.__version__}"
+    sys.modules["fasteinsum"].__path__.append(str(folder))
+    if not importlib.import_module("fasteinsum._C").SUITS_PROCESSOR:
+        used = torch.backends.cpu.get_cpu_capability()
+        return f"fasteinsum was built without FASTEINSUM_KERNELS=all, for wider vectors than torch's {used}"
+    return None
+
+
+WHY_NOT_LOADED = _load()
+LOADED = WHY_NOT_LOADED is None
 
 
 class _Missing:
     def __getattr__(self, name: str) -> object:
-        raise RuntimeError(f"{WHY_NOT_LOADED}, and this needs it. Rebuild it: {REBUILD}")
+        raise RuntimeError(f"{WHY_NOT_LOADED}, and this needs it. {REBUILD}")
 
     def try_einsum(self, *arguments: object) -> None:
         return None
@@ -58,7 +75,7 @@ if TYPE_CHECKING or LOADED:
     os.register_at_fork(before=engine.end_idle_threads)
     engine.set_switches(aten_on_cpu=ROUTE == "aten")
 else:
-    warnings.warn(f"{WHY_NOT_LOADED}, so it falls back to torch.einsum. Rebuild it: {REBUILD}", stacklevel=2)
+    warnings.warn(f"{WHY_NOT_LOADED}, so it falls back to torch.einsum. {REBUILD}", stacklevel=2)
     engine = _Missing()
 
 __all__ = ["engine"]

@@ -14,6 +14,7 @@
 #include "cpu/pool.h"
 #include "cpu/processor.h"
 #include "cpu/scratch.h"
+#include "cpu/sets.h"
 
 namespace {
 
@@ -253,14 +254,12 @@ bool can_pair(cpu::Isa isa) {
 }  // namespace
 
 int main(int count, char** words) {
-  std::vector<cpu::Isa> sets = {cpu::Isa::Portable};
-#ifdef FE_TEST_WIDE
-  sets.push_back(cpu::Isa::Wide);
-#endif
-#if defined(__x86_64__) && !defined(FE_PORTABLE_ONLY)
+  std::vector<cpu::Isa> sets = {cpu::Isa::Portable, cpu::Isa::Wide};
+#ifdef __x86_64__
   if (__builtin_cpu_supports("avx2")) sets.push_back(cpu::Isa::Avx2);
   if (__builtin_cpu_supports("avx512vl")) sets.push_back(cpu::Isa::Avx512);
 #endif
+  std::erase_if(sets, std::not_fn(cpu::is_built));
   std::vector<const cpu::KernelRow*> choices = {nullptr};
   std::vector<std::string> expected = {"gemm, grouped", "scalar, split sum", "gemm, split sum", "sliced"};
   for (const cpu::KernelRow& row : cpu::kKernels)

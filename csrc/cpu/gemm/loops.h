@@ -54,8 +54,10 @@ class Gemm {
   }
 
   void run_share(int64_t share) {
-    const auto [column, first_row, group] = find_share(share);
+    auto [column, first_row, group] = find_share(share);
     const int64_t last_row = std::min(plan_.m, first_row + plan_.share_rows);
+    if (plan_.triangular) first_row = std::max(first_row, column);
+    if (first_row >= last_row) return;
     locate_group(group);
     cover_columns(column);
 
@@ -81,8 +83,10 @@ class Gemm {
           }
         }
         for (int64_t member = 0; member < members_; ++member) {
-          multiply_block(member, stage_ + member * plan_.stage_block +
-                                     (plan_.staged ? (row - first_row) * plan_.stage_pitch : 0));
+          multiply_block(member,
+                         stage_ + member * plan_.stage_block +
+                             (plan_.staged ? (row - first_row) * plan_.stage_pitch : 0),
+                         plan_.triangular ? row - column : plan_.n);
         }
       }
     }
@@ -197,7 +201,8 @@ class Gemm {
     return remaining >= 2 * kTileRows ? kTileRows : remaining > kTileRows ? (remaining + 1) / 2 : remaining;
   }
 
-  void multiply_block(int64_t member, Real* stage) {
+  // The block's first row needs its columns up to `diagonal`, and each later row one more.
+  void multiply_block(int64_t member, Real* stage, int64_t diagonal) {
     const Line rows = rows_[kResult], columns = columns_[kResult];
     const int64_t result_origin = origin(kResult, member), left_origin = origin(kLeft, member);
     const Real* right = right_in_place() ? static_cast<const Real*>(job_.right) + origin(kRight, member)
@@ -209,8 +214,8 @@ class Gemm {
     for (int64_t row = 0, height; row < rows.count; row += height) {
       height = strip_height(rows.count - row);
       aim_at_strip(tile, member, left_origin, row);
-      for (int64_t column = 0, panel = 0; column < columns.count;
-           column += kTileColumns, panel += plan_.panel) {
+      const int64_t end = std::min(columns.count, diagonal + row + height);
+      for (int64_t column = 0, panel = 0; column < end; column += kTileColumns, panel += plan_.panel) {
         const Line part = {columns.offsets + column, columns.runs + column,
                            std::min(kTileColumns, columns.count - column)};
         tile.panel = right + (right_in_place() ? columns_[kRight].offsets[column] : panel);
@@ -220,7 +225,7 @@ class Gemm {
         tile.alpha = direct ? store_.alpha() : 1;
         tile.beta = first_block_ ? (direct ? store_.beta() : 0) : direct || plan_.staged;
 
-        const bool ends_strip = plan_.prefetch_left && column + kTileColumns >= columns.count;
+        const bool ends_strip = plan_.prefetch_left && column + kTileColumns >= end;
         tile.ahead = ends_strip ? Prefetch<Real>{tile.left, tile.left_rows + height, tile.terms / 2, true}
                                 : lookahead_.take(tile.terms / 2 * tile.lines_per_turn);
         if (plan_.prefetch_result)

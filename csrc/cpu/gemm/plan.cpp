@@ -19,6 +19,7 @@ constexpr int64_t kShortestSum = 32, kSumMultiple = 16, kStripsInL2 = 64;
 constexpr int64_t kThinTiles = 4, kThinSum = 64;  // a product this many tiles wide takes this many terms
 constexpr int64_t kLargestGroup = 16;
 constexpr int64_t kSharesPerThread = 8;  // with so many, one more or less does not matter
+constexpr int kUnequalShares = 4;        // for each thread, where they range from full to empty
 constexpr int64_t kLongSumRatio = 8;     // of the sum to the longer side
 // Fetching a block ahead pays if its elements are used too few times to hide their packing.
 constexpr int64_t kMostReuseAhead = 256, kLeastBytesAhead = 8 << 10;
@@ -115,6 +116,7 @@ class Blocking {
     b.m = volume(roles.rows), b.n = volume(roles.columns), b.k = volume(roles.sums);
     b.paired =
         machine.pairs_bfloat16 && type_ == Element::BF16 && std::min({b.m, b.n, b.k}) >= kLeastPairedSide;
+    b.triangular = step.triangular && roles.rows[0].distance(kResult) > roles.columns[0].distance(kResult);
     group_matrices();
     b.right_in_place = b.group == 1 && reads_right_in_place(step, machine.geometry(), roles);
     cut_sum();
@@ -180,7 +182,7 @@ class Blocking {
   // Threads get whole matrices if there are enough. Otherwise each is cut into the grid that ends soonest,
   // given the packing that a cut repeats. A long sum with a small result is split instead.
   void share_among_threads() {
-    const int threads = machine_.threads;
+    int threads = machine_.threads;
     if (threads == 1) return;
     if (b.k >= kLongSumRatio * std::max(b.m, b.n) && b.sum_blocks >= threads && b.m * b.n <= right_room() &&
         b.group_count < threads) {
@@ -189,17 +191,18 @@ class Blocking {
       b.sum_blocks = ceil_div(b.k, b.block_sum);
       return;
     }
+    if (b.triangular) threads *= kUnequalShares;
     const int64_t most_rows = b.share_rows, shares = count_shares(most_rows, b.block_columns);
     if (shares % threads == 0 || shares >= kSharesPerThread * threads) return;
 
-    double least = price_grid(most_rows, b.block_columns);
+    double least = price_grid(most_rows, b.block_columns, threads);
     for (int64_t columns = b.block_columns; columns > 0;) {
       const int64_t strips = b.group_count * ceil_div(b.n, columns);
       if (strips > kSharesPerThread * threads) break;
       for (int64_t each = 1; each <= kSharesPerThread; ++each) {
         const int64_t cuts = std::max<int64_t>(1, each * threads / strips);
         const int64_t rows = std::min(most_rows, round_up(ceil_div(b.m, cuts), tile_rows_));
-        if (const double cycles = price_grid(rows, columns); cycles < least)
+        if (const double cycles = price_grid(rows, columns, threads); cycles < least)
           least = cycles, b.share_rows = rows, b.block_columns = columns;
       }
       const int64_t narrower = round_up(columns, tile_columns_) - tile_columns_;
@@ -212,12 +215,12 @@ class Blocking {
   }
 
   // The cycles of the thread that gets the most shares of this size.
-  double price_grid(int64_t rows, int64_t columns) const {
+  double price_grid(int64_t rows, int64_t columns, int threads) const {
     const Geometry& geometry = machine_.geometry();
     const double fetch = cost::kCachedByte * geometry.vector_bytes, pack = fetch + cost::kPack;
     const double term = rows * std::min(columns, b.n) * parts_ * cost::multiply_add(geometry, type_) +
                         columns * (b.right_in_place ? fetch : pack) + rows * (b.pack_left ? pack : fetch);
-    return ceil_div(count_shares(rows, columns), machine_.threads) *
+    return ceil_div(count_shares(rows, columns), threads) *
            (b.group * b.k * term / lanes_ + cost::kGemmShare * b.sum_blocks);
   }
 

@@ -31,14 +31,17 @@ struct GemmBlocks {
   int64_t group;
   std::array<bool, 2> grouped;
   bool pack_left, prefetch_left, right_in_place;
-  bool paired;  // bfloat16 terms are multiplied two at a time
-  bool staged;  // partial sums wait in scratch, because the result's type cannot hold them
+  bool paired;      // bfloat16 terms are multiplied two at a time
+  bool triangular;  // tiles whose columns all come after their rows are left out
+  bool staged;      // partial sums wait in scratch, because the result's type cannot hold them
   int64_t group_count, row_shares, column_shares, sum_blocks;
 
   int64_t share_count() const { return group_count * row_shares * column_shares; }
   double weight(int64_t share) const {
-    return double(std::min(block_columns, n - share % column_shares * block_columns)) *
-           std::min(share_rows, m - share / column_shares % row_shares * share_rows);
+    const int64_t column = share % column_shares * block_columns,
+                  row = share / column_shares % row_shares * share_rows;
+    const int64_t width = std::min(block_columns, n - column), end = std::min(row + share_rows, m);
+    return double(width) * std::max<int64_t>(0, end - std::max(row, triangular ? column + width / 2 : 0));
   }
 };
 

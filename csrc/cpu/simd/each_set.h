@@ -15,6 +15,7 @@
 #endif
 
 #include "cpu/kernel.h"
+#include "cpu/sets.h"
 
 #define FE_INLINE inline __attribute__((always_inline))
 #define FE_PRAGMA(text) _Pragma(#text)
@@ -29,17 +30,21 @@
 #define FE_END_TARGET _Pragma("GCC pop_options")
 #endif
 
+#if FE_HAS(FE_PORTABLE)
 #define FE_SET Portable
 #define FE_X86_BITS 0
 #include "cpu/simd/one_set.h"
+#endif
 
-#if defined(__x86_64__) && !defined(FE_PORTABLE_ONLY)
+#if FE_HAS(FE_AVX2)
 FE_BEGIN_TARGET("avx2,fma,f16c")
 #define FE_SET Avx2
 #define FE_X86_BITS 256
 #include "cpu/simd/one_set.h"
 FE_END_TARGET
+#endif
 
+#if FE_HAS(FE_AVX512)
 FE_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")
 #define FE_SET Avx512
 #define FE_X86_BITS 512
@@ -47,19 +52,27 @@ FE_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")
 FE_END_TARGET
 #endif
 
-#ifdef FE_TEST_WIDE
+#if FE_HAS(FE_WIDE)
 #define FE_SET Wide
 #define FE_X86_BITS 0
 #include "cpu/simd/one_set.h"
 #endif
 
+// A set that is not built is never chosen, but its name has to stand for something.
 namespace fasteinsum::cpu {
 namespace {
-#if !defined(__x86_64__) || defined(FE_PORTABLE_ONLY)
+#if !FE_HAS(FE_PORTABLE) && FE_HAS(FE_AVX2)
+namespace Portable = Avx2;
+#elif !FE_HAS(FE_PORTABLE)
+namespace Portable = Avx512;
+#endif
+#if !FE_HAS(FE_AVX2)
 namespace Avx2 = Portable;
+#endif
+#if !FE_HAS(FE_AVX512)
 namespace Avx512 = Portable;
 #endif
-#ifndef FE_TEST_WIDE
+#if !FE_HAS(FE_WIDE)
 namespace Wide = Portable;
 #endif
 }  // namespace
