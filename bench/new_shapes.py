@@ -18,6 +18,9 @@ CASES: dict[str, Callable[[], list[Operands]]] = {
     "bi,bj->bij": lambda: [[torch.ones(b, i), torch.ones(b, j)] for b, i, j in SMALL],
     "bhd,bhsd->bhs": lambda: [[torch.ones(1, h, d), torch.ones(1, h, s, d)] for h, d, s in SMALL],
     "bhs,bhsd->bhd": lambda: [[torch.ones(1, 8, s), torch.ones(1, 8, s, 64)] for s in range(1, 257)],
+    "hd,sd,se->he": lambda: [
+        [torch.ones(8, 64), torch.ones(s, 64), torch.ones(s, 64)] for s in range(1, 513)
+    ],
     "ij,jk,kl->il": lambda: [
         [torch.ones(i, j), torch.ones(j, k), torch.ones(k, 4)] for i, j, k in SMALL[::4]
     ],

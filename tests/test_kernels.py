@@ -243,3 +243,23 @@ def test_instruction_set_follows_torch(capability, name):
         pytest.skip("needs AVX2")
     script = "import fasteinsum; print(fasteinsum._C.machine()[0])"
     assert python("-c", script, env={"ATEN_CPU_CAPABILITY": capability}).stdout.strip() == name
+
+
+@each("dtype", [f32, f64, c64, f16, torch.int32, torch.int8])
+@each("eq", ["nc,nd->ncd", "nc,ncd->ncd", "cd,nc->ncd", "d,ncd->ncd", "nd,c->ncd", "ndc->ncd"])
+def test_products_whose_innermost_axis_is_short(eq, dtype):
+    for d, c in itertools.product([2, 3, 5, 6, 7, 9, 12, 23], [8, 33, 48, 700]):
+        ops = [whole(*shape, dtype=dtype) for shape in shapes_of(eq, dict(n=5, c=c, d=d))]
+        out = torch.zeros(5, c, d, dtype=dtype)
+        same(einsum(eq, *ops, out=out), oracle(eq, *ops))
+
+
+@each("dtype", [f32, f64, bf16])
+def test_a_few_vectors_against_a_matrix(dtype, switch):
+    switch(aten_on_cpu=False, kernel="dot tiles")
+    for rows, columns, terms in itertools.product([4, 37], range(1, 16, 3), [16, 31, 100]):
+        a, b = whole(2, rows, terms, dtype=dtype), whole(2, columns, terms, dtype=dtype)
+        a[0, 0, -1] = float("inf")  # which the lanes that a last vector repeats must not turn into NaN
+        b[0, :, -1] = 1
+        for eq in "bik,bjk->bij", "bik,bjk->jib":
+            same(einsum(eq, a, b), oracle(eq, a.double(), b.double()).to(dtype))

@@ -21,11 +21,15 @@ print({"torch._dynamo", "matplotlib", "tabulate", "sympy", "torch.distributed.te
     assert python("-c", script).stdout.strip() == "set()"
 
 
+def copy_package(to):
+    """Returns the copy's binding for this torch."""
+    shutil.copytree(Path(fasteinsum.__file__).parent, to / "fasteinsum")
+    return to / "fasteinsum/_bindings" / Path(fasteinsum._C.__file__).parent.name
+
+
 def test_another_torch_warns_once_and_falls_back(tmp_path):
-    shutil.copytree(
-        Path(fasteinsum.__file__).parent, tmp_path / "fasteinsum", ignore=shutil.ignore_patterns("*.so")
-    )
-    (tmp_path / "fasteinsum/built_with.txt").write_text("2.11.99")
+    binding = copy_package(tmp_path)
+    binding.rename(binding.with_name("torch_1_99"))
     script = """
 import torch, fasteinsum
 x = torch.ones(2, 2)
@@ -35,7 +39,7 @@ print(fasteinsum.einsum("ij,jk,kl->", x, x, x, optimize=False).item())
 """
     done = python("-c", script, cwd=tmp_path)
     assert done.stdout.split() == ["8.0", "16.0"]
-    assert done.stderr.count("built for torch 2.11.99") == 1 and "pip install" in done.stderr
+    assert done.stderr.count("built for torch 1.99") == 1 and "pip install" in done.stderr
 
 
 PAGES = [
@@ -54,8 +58,34 @@ def test_examples_in_the_docs_run(page):
         fasteinsum.unpatch()
 
 
-def test_a_patch_release_of_torch_keeps_the_engine(tmp_path):
-    shutil.copytree(Path(fasteinsum.__file__).parent, tmp_path / "fasteinsum")
-    (tmp_path / "fasteinsum/built_with.txt").write_text(torch.__version__.rsplit(".", 1)[0] + ".99")
-    script = "import fasteinsum; print(fasteinsum.__file__, fasteinsum.plan('i', (2,)))"
-    assert str(tmp_path) in python("-W", "error::UserWarning", "-c", script, cwd=tmp_path).stdout
+def test_each_release_of_torch_gets_its_own_binding(tmp_path):
+    binding = copy_package(tmp_path)
+    shutil.copytree(binding, binding.with_name("torch_2_99"))
+    script = """
+import sys, torch
+torch.__version__ = sys.argv[1]
+import fasteinsum
+print(fasteinsum._C.__file__, fasteinsum.plan("i", (2,)))
+"""
+    for version, folder in (
+        (torch.__version__.rsplit(".", 1)[0] + ".99", binding.name),
+        ("2.99.0", "torch_2_99"),
+    ):
+        done = python("-W", "error::UserWarning", "-c", script, version, cwd=tmp_path)
+        assert done.stdout.startswith(str(binding.with_name(folder)))
+
+
+def test_a_narrower_processor_runs_our_kernels_or_warns(monkeypatch):
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    script = """
+import numpy, torch, fasteinsum
+fasteinsum.patch(numpy=True)
+for library in torch, numpy:
+    print(library.einsum("ij,jk->", *[library.ones((40, 40))] * 2).item())
+print(fasteinsum.cache_info().misses)
+"""
+    done = python("-c", script)
+    warned = done.stderr.count("FASTEINSUM_KERNELS=all")
+    assert (warned, done.stdout.split()) in [
+        (n, ["64000.0", "64000.0", calls]) for n, calls in [(0, "2"), (1, "0")]
+    ]

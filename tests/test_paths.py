@@ -12,6 +12,8 @@ import torch
 
 import fasteinsum
 from fasteinsum import EinsumError, einsum
+from fasteinsum._order import search
+from fasteinsum._order.network import Network
 from fasteinsum._order.strategies import STRATEGIES
 from helpers import (
     SEED,
@@ -30,6 +32,7 @@ from helpers import (
     shapes_of,
     steps_of,
     warm,
+    whole,
 )
 
 pytestmark = both_routes
@@ -178,3 +181,21 @@ def test_a_thorough_search_beats_greedy_on_a_lattice():
     eq = ",".join(map("".join, inputs)) + "->"
     costs = [flops(eq, shapes, fasteinsum.plan(eq, *shapes, optimize=name).path) for name in ("dp", "greedy")]
     assert costs[0] < 0.8 * costs[1]
+
+
+def test_sizes_that_round_alike_share_one_search(monkeypatch, switch):
+    switch(aten_on_cpu=False)
+    fasteinsum.cache_clear()
+    searches, shortlist = [], search.shortlist
+    monkeypatch.setattr(search, "shortlist", lambda network: searches.append(1) or shortlist(network))
+    for s in range(256, 512):
+        ops = whole(8, 64), whole(s, 64), whole(s, 16)
+        assert torch.equal(einsum("hd,sd,se->he", *ops), ops[0] @ ops[1].T @ ops[2])
+    assert len(searches) == 4
+
+
+def test_many_vectors_meet_their_core_halfway():
+    eq, shapes = "na,nb,nc,nd,ne,nf,ng,nh,ni,nj,abcdefghijz->nz", [(6000, 2)] * 10 + [(2,) * 10 + (3,)]
+    network = Network.of(eq, shapes)
+    largest = max(network.elements(result) for *_, result in network.steps(search.shortlist(network)[0]))
+    assert largest <= 6000 * 128

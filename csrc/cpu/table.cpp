@@ -6,7 +6,7 @@
 
 namespace fasteinsum::cpu {
 
-extern const Family kScalar, kDot, kLanes, kGemm;
+extern const Family kScalar, kDot, kDotTiles, kLanes, kGemm;
 
 namespace {
 
@@ -15,6 +15,7 @@ constexpr int64_t kTiny = 96, kSmall = 4096;
 constexpr KernelRow kRows[] = {
     {"scalar", &kScalar, {}, 0},  // applies to every step
     {"dot", &kDot, {}, kTiny},
+    {"dot tiles", &kDotTiles, {}, kSmall},
     {"lanes", &kLanes, {kResult}, kTiny},
     {"lanes by left", &kLanes, {kLeft}, kSmall},
     {"lanes by right", &kLanes, {kRight}, kSmall},

@@ -15,6 +15,7 @@ namespace fasteinsum {
 namespace {
 
 constexpr size_t kGranule = 64 << 10;  // a multiple of every small page size
+constexpr size_t kTinyBytes = 1024;    // glibc's per-thread cache holds these
 constexpr size_t kMostSpareBytes = 256 << 20;
 // glibc keeps freed blocks up to this size too. Larger ones the system may take back whenever it needs to.
 constexpr size_t kLargestFirmBlock = 32 << 20;
@@ -116,9 +117,23 @@ class PageAllocator final : public c10::Allocator {
   size_t spare_bytes_ = 0;
 };
 
+// torch's own aligns to a cache line, which takes a tenth of a tiny call.
+struct TinyAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    void* start =
+        bytes > 0 && bytes <= kTinyBytes && !c10::memoryProfilingEnabled() ? std::malloc(bytes) : nullptr;
+    return start ? c10::DataPtr(start, start, std::free, c10::kCPU) : c10::GetCPUAllocator()->allocate(bytes);
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+};
+
 }  // namespace
 
 c10::Allocator* allocator_for(size_t bytes) {
+  static c10::Allocator* const tiny = new TinyAllocator;
+  if (bytes <= kTinyBytes) return tiny;
   return bytes < kHugePage ? c10::GetCPUAllocator() : &PageAllocator::instance();
 }
 

@@ -10,6 +10,8 @@
 namespace fasteinsum {
 namespace {
 
+constexpr size_t kMostOperandsRounded = 8;  // among more, the roundings of their sizes add up
+
 struct Caches {
   Cache<Expression> expressions{1024};
   Cache<Interpreter::Advice> advice{1024};
@@ -148,15 +150,18 @@ std::shared_ptr<const Expression> cached_expression(std::string_view equation,
 // paths are those of the rounded sizes, whichever came first. Nothing if the search is not ours.
 std::shared_ptr<const Interpreter::Advice> advice_for_similar(std::string_view equation,
                                                               std::span<const Operand> operands) {
-  constexpr size_t kMostOperands = 8;  // among more, the roundings add up
-  constexpr int kBitsKept = 3;
+  constexpr int64_t kSmall = 4096;  // elements, for which asking takes longer than a worse path does
+  const auto is_small = [](const Operand& operand) {
+    return std::accumulate(operand.sizes.begin(), operand.sizes.end(), 1.0, std::multiplies()) <= kSmall;
+  };
+  const int bits_kept = std::ranges::all_of(operands, is_small) ? 2 : 3;
   Key key;
-  if (operands.size() > kMostOperands || !interpreter->add_settings(key)) return nullptr;
+  if (!interpreter->add_settings(key)) return nullptr;
   key.add_text(equation);
-  c10::SmallVector<at::DimVector, kMostOperands> rounded;
+  c10::SmallVector<at::DimVector, kMostOperandsRounded> rounded;
   for (const Operand& operand : operands) {
     at::DimVector& sizes = rounded.emplace_back(operand.sizes.begin(), operand.sizes.end());
-    for (int64_t& size : sizes) size &= -int64_t(std::bit_floor(uint64_t(size >> (kBitsKept - 1) | 1)));
+    for (int64_t& size : sizes) size &= -int64_t(std::bit_floor(uint64_t(size >> (bits_kept - 1) | 1)));
     key.add(int(operand.type)), key.add_all(sizes);
   }
   return caches().advice.get(key, [&] {
@@ -169,19 +174,21 @@ std::shared_ptr<const Interpreter::Advice> advice_for_similar(std::string_view e
 SharedPlan make_plan(std::string_view equation, std::span<const Operand> operands, const Order& order,
                      Request request, std::vector<PlanRow>* rows) {
   const bool native = request.array_threads || runs_natively(request.device.type());
-  const auto consult = [&] { return interpreter->consult(equation, operands, order, native); };
+  const bool may_share = native && order.is_automatic() && operands.size() <= kMostOperandsRounded;
+  const auto consult = [&](const Order& by) {
+    return std::make_shared<Interpreter::Advice>(interpreter->consult(equation, operands, by, native));
+  };
   std::shared_ptr<const Interpreter::Advice> advice;
-  const auto expression = cached_expression(
-      equation, operands, [&] { return *(advice = std::make_shared<Interpreter::Advice>(consult())); });
+  const auto expression = cached_expression(equation, operands, [&] {
+    return may_share ? *consult({Order::LeftToRight}) : *(advice = consult(order));
+  });
   Sizes sizes;
   const bool agree = bind_sizes(*expression, operands, sizes);
   if (agree && needs_no_advice(operands, sizes, order, request))
     return make_plan(expression, operands, sizes, Path(operands.size() - 1, {0, 1}), request, rows);
 
-  if (agree && native && order.is_automatic()) {
-    if (auto shared = advice_for_similar(equation, operands)) advice = std::move(shared);
-  }
-  if (!advice) advice = std::make_shared<Interpreter::Advice>(consult());
+  if (agree && may_share) advice = advice_for_similar(equation, operands);
+  if (!advice) advice = consult(order);
   const std::vector<Path>& paths = advice->paths;
   if (advice->contiguous && request.layout == Request::Layout::Usual) request.layout = Request::Layout::Exact;
   if (!request.type) request.type = advice->type;

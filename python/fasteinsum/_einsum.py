@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import TYPE_CHECKING, Any
 
 from torch.compiler import is_dynamo_compiling
 
@@ -16,7 +17,7 @@ _try_einsum = engine.try_einsum
 _ONE, _ZERO = 1, 0
 
 
-def einsum(
+def einsum_with_options(
     *args: Any,
     optimize: Optimize = "auto",
     out: Any = None,
@@ -54,6 +55,17 @@ def einsum(
     if found := arrays.split_arguments(args):
         return arrays.dispatch(*found, optimize, out, out_dtype, memory_limit, alpha, beta, semiring)
     return dispatch(args, optimize, out, out_dtype, memory_limit, alpha, beta, semiring)
+
+
+if TYPE_CHECKING:
+    einsum = einsum_with_options
+else:
+    # Filling in the defaults of six more keywords would take a tenth of a tiny call.
+    @functools.wraps(einsum_with_options, assigned=["__doc__"])
+    def einsum(*args, optimize="auto", **options):
+        if options or is_dynamo_compiling() or (result := _try_einsum(args, optimize)) is None:
+            return einsum_with_options(*args, optimize=optimize, **options)
+        return result
 
 
 script_as_einsum(einsum)

@@ -10,7 +10,7 @@ import numpy
 import torch
 
 from ._call import Call
-from ._einsum import einsum
+from ._einsum import einsum_with_options
 from ._equation import EinsumError, Shapes, error, parse, without_repeats
 from ._memory_limit.slicing import Slicing, find_slicing
 from ._order.formats import to_path
@@ -71,7 +71,7 @@ class Plan:
         shapes = tuple([getattr(operand, "shape", ()) for operand in operands])
         if shapes != self.shapes:
             raise error(f"this plan is for shapes {format_shapes(self.shapes)}.", self.equation, shapes)
-        return einsum(
+        return einsum_with_options(
             self.equation,
             *operands,
             optimize=self.path,

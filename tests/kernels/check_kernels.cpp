@@ -9,6 +9,7 @@
 #include <optional>
 #include <random>
 #include <set>
+#include <thread>
 
 #include "core/program.h"
 #include "cpu/pool.h"
@@ -153,15 +154,22 @@ struct Problem {
       }
     }
     const Element stored = Element(between(0, 11));
+    const bool is_gram = is_product && between(0, 24) == 0;
+    if (is_gram) {
+      const int side = between(48, 52);
+      expression = {{{0, 2}, {1, 2}}, 2, 3}, sizes = {side, side, 512 / bytes_of(accumulator_of(stored))};
+    }
     const bool rounds_midway = is_half(stored) && (count > 2 || sizes.size() > size_t(expression.rank));
     type = rounds_midway && (count > 2 || has_lone_sum()) ? Element::F32
            : between(0, 7)                                ? stored
                                                           : Element::C128;
     for (const Labels& term : expression.terms) inputs.emplace_back(term, sizes, stored, !is_half(type));
+    if (is_gram) inputs[1] = inputs[0], inputs[1].labels = expression.terms[1];
     for (const Tensor& input : inputs) {
       operands.push_back({input.sizes, input.strides, stored, is_complex(stored) && between(0, 1),
                           stored >= Element::F16 && !between(0, 9)});
     }
+    if (is_gram) operands[1].twin = 0;
     if ((type == Element::F32 || type == Element::F64) && type == stored && between(0, 1)) {
       semiring = Semiring(between(1, 2));
       for (Operand& operand : operands) operand.negated = false;
@@ -232,6 +240,7 @@ bool check(const Problem& problem, const Tensor& blank, const std::vector<Number
   Tensor result = blank;
   std::vector<Buffer> inputs;
   for (const Tensor& input : problem.inputs) inputs.push_back(input.buffer());
+  if (problem.operands.back().twin == 0) inputs.back() = inputs[0];
   const cpu::Scratch arena(cpu::Scratch::Intermediates, program.arena_bytes());
   ArenaWorkspace workspace(arena.data());
   program.run(inputs.data(), result.buffer(), workspace,
@@ -251,6 +260,20 @@ bool can_pair(cpu::Isa isa) {
   return isa == cpu::Isa::Wide;
 }
 
+// A team that keeps its caller waiting is soon left alone, and the work is still done, once.
+bool leaves_a_stalled_team() {
+  static int calls = 0;
+  constexpr cpu::Pool stalled = [](int workers, void (*work)(int64_t, int64_t, void*), void* context) {
+    ++calls, std::this_thread::sleep_for(std::chrono::milliseconds(50)), work(0, workers, context);
+  };
+  std::atomic<int64_t> done = 0;
+  const auto count = [](int64_t begin, int64_t end, void* total) {
+    *static_cast<std::atomic<int64_t>*>(total) += end - begin;
+  };
+  for (int call = 0; call < 20; ++call) cpu::run_unless_stalled(stalled, 3, count, &done);
+  return calls >= 2 && calls < 20 && done == 60;
+}
+
 }  // namespace
 
 int main(int count, char** words) {
@@ -261,7 +284,8 @@ int main(int count, char** words) {
 #endif
   std::erase_if(sets, std::not_fn(cpu::is_built));
   std::vector<const cpu::KernelRow*> choices = {nullptr};
-  std::vector<std::string> expected = {"gemm, grouped", "scalar, split sum", "gemm, split sum", "sliced"};
+  std::vector<std::string> expected = {"gemm, grouped", "scalar, split sum", "gemm, split sum",
+                                       "gemm, symmetric", "sliced"};
   for (const cpu::KernelRow& row : cpu::kKernels)
     choices.push_back(&row), expected.push_back(std::string("forced ") + row.name);
   int passed = 0, failed = 0;
@@ -291,6 +315,7 @@ int main(int count, char** words) {
   for (const std::string& kernel : expected) {
     if (!kernels_seen.contains(kernel)) std::printf("never reached: %s\n", kernel.c_str()), ++failed;
   }
+  if (!leaves_a_stalled_team()) std::printf("kept waiting for a stalled team\n"), ++failed;
   std::printf("%d passed, %d failed\n", passed, failed);
   return failed > 0;
 }

@@ -34,6 +34,14 @@ FE_INLINE void write(void* to, V value) {
 // For lines that are needed a whole block later. On Zen 4, fetching those into L1 halves the bandwidth.
 FE_INLINE void prefetch_to_l2(const void* line) { __builtin_prefetch(line, 0, 2); }
 
+// GCC would otherwise load it again for each use.
+template <class V>
+FE_INLINE void keep_in_register([[maybe_unused]] V& v) {
+#if FE_X86_BITS > 0
+  asm("" : "+v"(v));
+#endif
+}
+
 template <class To, class From>
 FE_INLINE To bits(From from) {
   return __builtin_bit_cast(To, from);
@@ -137,11 +145,11 @@ FE_INLINE V times_i(V z) {
 }
 
 template <class V>
-FE_INLINE V permute_words(V v, [[maybe_unused]] const int32_t* words) {
+FE_INLINE V permute_words(V v, Vector<int32_t> words) {
 #if FE_X86_BITS == 512
-  return bits<V>(_mm512_maskz_permutexvar_epi32(0xffff, read<__m512i>(words), bits<__m512i>(v)));
+  return bits<V>(_mm512_maskz_permutexvar_epi32(0xffff, bits<__m512i>(words), bits<__m512i>(v)));
 #elif FE_X86_BITS == 256
-  return bits<V>(_mm256_permutevar8x32_ps(bits<__m256>(v), read<__m256i>(words)));
+  return bits<V>(_mm256_permutevar8x32_ps(bits<__m256>(v), bits<__m256i>(words)));
 #else
   const auto from = bits<Vector<int32_t>>(v);
   Vector<int32_t> to = {};

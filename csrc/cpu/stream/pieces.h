@@ -62,7 +62,7 @@ struct StreamLoops {
     if constexpr (How == Access::Contiguous)
       return E::load(from);
     else if constexpr (How == Access::Window)
-      return permute_words(E::load(from), words + pattern * (sizeof(Item) / 4));
+      return permute_words(E::load(from), read<Vector<int32_t>>(words + pattern * (sizeof(Item) / 4)));
     else if constexpr (How == Access::Scattered)
       return E::gather(from, offsets + pattern);
     else if constexpr (How == Access::Broadcast)
@@ -86,7 +86,7 @@ struct StreamLoops {
     E::store(to, product.finish(piece.conjugated));
   }
 
-  // Without a sum, finding the addresses is most of the work, so these two loops do little else.
+  // Without a sum, finding the addresses is most of the work, so these loops do little else.
   template <Access Right>
   static void rows(const Piece& given) {
     const Piece piece = given;
@@ -105,6 +105,28 @@ struct StreamLoops {
     }
   }
 
+  // One operand's vectors for one entry, whose pattern stays in a register.
+  template <Access How>
+  struct Reader {
+    FE_INLINE Reader(const Piece& piece, const StreamPlan::Entry& entry, Side side)
+        : from((side == kLeft ? piece.left : piece.right) + entry.offset[side]) {
+      if constexpr (How == Access::Scattered) offsets = piece.plan.lane_offsets[side].data() + entry.pattern;
+      if constexpr (How == Access::Window)
+        words =
+            read<Vector<int32_t>>(piece.plan.window_words[side].data() + entry.pattern * (sizeof(Item) / 4));
+    }
+    FE_INLINE V get() const {
+      if constexpr (How == Access::Window)
+        return permute_words(E::load(from), words);
+      else
+        return fetch<How>(from, offsets);
+    }
+
+    const Item* from;
+    const int64_t* offsets = nullptr;
+    Vector<int32_t> words = {};
+  };
+
   template <Access Left, Access Right>
   static void products(const Piece piece) {
     const StreamPlan& plan = piece.plan;
@@ -118,8 +140,36 @@ struct StreamLoops {
     }
   }
 
+  // A right operand that is the same in every cycle is read once.
+  template <Access Left, Access Right>
+  static void cycles(const Piece piece) {
+    const auto [whole, step, back] = piece.plan.cycles;
+    for (const auto& entry : piece.plan.entries) {
+      Reader<Left> left(piece, entry, kLeft);
+      Reader<Right> right(piece, entry, kRight);
+      Item* result = piece.direct + entry.offset[kResult];
+      const V first = right.get();
+      int64_t rest = whole;
+      if (has_pattern(Right) && step[kRight] == 0) {
+        for (; rest > 0; --rest, left.from += step[kLeft], result += step[kResult])
+          store_product<Right>(piece, result, left.get(), first);
+      }
+      for (; rest > 0;
+           --rest, left.from += step[kLeft], right.from += step[kRight], result += step[kResult]) {
+        if (Left == Access::Contiguous) prefetch_to_l2(left.from + piece.ahead[kLeft]);
+        store_product<Right>(piece, result, left.get(), right.get());
+      }
+      if (back[kResult] == 0) continue;
+      left.from -= back[kLeft], right.from -= back[kRight];
+      store_product<Right>(piece, result - back[kResult], left.get(), right.get());
+    }
+  }
+
   template <Access Left, Access Right>
   static void lanes(const Piece& given) {
+    if constexpr (has_pattern(Left) || has_pattern(Right)) {
+      if (given.plan.reach == Reach::Cycles) return cycles<Left, Right>(given);
+    }
     if (given.direct && given.terms == 1) return products<Left, Right>(given);
     const Piece piece = given;  // a copy that the stores below cannot alias
     const StreamPlan& plan = piece.plan;

@@ -14,6 +14,7 @@ constexpr int64_t kTermsPerRegister = 32;
 constexpr int64_t kFarStreams = 8;
 constexpr int64_t kPrefetchedVectors = 1024;  // in one piece: two of them stay in L2
 constexpr int64_t kLaneEntries = 128, kMostRowVectors = 8, kElementEntries = 64, kLeastBlocks = 8;
+constexpr int64_t kLongestPeriod = 24, kLeastCycles = 2, kCycleWidening = 2;
 constexpr double kMostOverlap = 1.2;  // of the work, once a row's last vectors have moved back
 
 Side larger_operand(const Step& step) {
@@ -26,16 +27,34 @@ struct LaneGroup {
   int64_t period = 1;
 };
 
-LaneGroup lane_group(const Dims& kept, int64_t lanes) {
+bool only_multiplies(const Step& step, const Dims& kept) {
+  return kept.size() == step.dims.size() && step.element[kResult] == step.element[kLeft] &&
+         step.repeats.once() && !step.scaled;
+}
+
+LaneGroup lane_group(const Step& step, const Dims& kept, int64_t lanes) {
   LaneGroup group;
   while (group.period * kept[group.whole].size < lanes) group.period *= kept[group.whole++].size;
-  return group;
+  // Rows of a vector or two would each end in a wasted part, so they are joined where that needs no
+  // gathering.
+  const auto [whole, period] = group;
+  const int64_t length = period * kept[whole].size;
+  if (length > kLongestPeriod || length % lanes == 0 || whole + 1 == kept.size() ||
+      kept[whole + 1].size < kLeastCycles * lanes || !only_multiplies(step, kept))
+    return group;
+  const DimSpan joined(kept.begin(), whole + 2);
+  const auto is_cheap = [&](Side side) {
+    const int64_t stride = joined.back().stride[side];
+    return stride == 0 || leading_run(joined, side) == volume(joined) ||
+           (stride == 1 && footprint(joined.first(whole + 1), side) == 1);
+  };
+  return std::ranges::all_of(kSides, is_cheap) ? LaneGroup{whole + 1, length} : group;
 }
 
 Access access_of(const Step& step, const Geometry& geometry, const Dims& kept, Side side) {
   if (side == kRight && step.unary) return Access::Absent;
   const int64_t lanes = geometry.lanes(step.element[kLeft]);
-  const auto [whole, period] = lane_group(kept, lanes);
+  const auto [whole, period] = lane_group(step, kept, lanes);
   const DimSpan group(kept.begin(), whole + 1);
   if (footprint(group, side) == 1) return Access::Broadcast;
   if (leading_run(group, side) == volume(group)) return Access::Contiguous;
@@ -48,12 +67,15 @@ Access access_of(const Step& step, const Geometry& geometry, const Dims& kept, S
 
 Reach reach_of(const Step& step, const std::array<Access, 3>& access, const Dims& kept, int64_t lanes) {
   const int64_t length = kept[0].size, stretch = kEntriesAtOnce * lanes;
-  const auto is_simple = [](Access how) { return how != Access::Window && how != Access::Scattered; };
-  if (length < lanes || !std::ranges::all_of(access, is_simple) ||
-      std::min(access[kLeft], access[kRight]) != Access::Contiguous)
-    return Reach::Vector;
-  const bool is_plain = step.element[kResult] == step.element[kLeft] && step.repeats.once() && !step.scaled;
-  if (kept.size() == step.dims.size() && is_plain) return Reach::Row;
+  const auto [whole, period] = lane_group(step, kept, lanes);
+  if (whole > 0 || std::ranges::any_of(access, has_pattern) ||
+      std::min(access[kLeft], access[kRight]) != Access::Contiguous) {
+    const bool cycles = only_multiplies(step, kept) && access[kResult] == Access::Contiguous &&
+                        std::ranges::any_of(access, has_pattern) &&
+                        kept[whole].size >= kLeastCycles * lanes / std::gcd(lanes, period);
+    return cycles ? Reach::Cycles : Reach::Vector;
+  }
+  if (only_multiplies(step, kept)) return Reach::Row;
   const bool fills = length >= stretch && round_up(length, stretch) <= kMostOverlap * round_up(length, lanes);
   return fills ? Reach::Abreast : Reach::Vector;
 }
@@ -110,9 +132,10 @@ class Locality {
 };
 
 // Cuts the kept dimensions into blocks of about `target` entries, and lists one block's entries.
-void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, int64_t lanes, int64_t target,
-                 bool scaled) {
-  const LaneGroup group = lanes > 1 ? lane_group(kept, lanes) : LaneGroup{};
+void plan_blocks(StreamPlan& plan, const Step& step, const Dims& kept, const Locality& locality,
+                 int64_t lanes, int64_t target) {
+  const bool scaled = step.scaled;
+  const LaneGroup group = lanes > 1 ? lane_group(step, kept, lanes) : LaneGroup{};
   std::vector<Loop>& loops = plan.blocks;
   loops.reserve(kept.size() + 1);
   for (int i = group.whole; i < kept.size(); ++i) loops.push_back({kept[i].size, 1, 1, kept[i].stride});
@@ -147,9 +170,16 @@ void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, i
   }
 
   std::vector<StreamPlan::Entry>& entries = plan.entries;
-  entries.reserve(round_up(entry_count(), kEntriesAtOnce));
-  const int64_t positions = group.period * across.extent;
-  const bool by_rows = plan.reach == Reach::Row;
+  entries.reserve(round_up(std::min<int64_t>(entry_count(), kMaxEntries), kEntriesAtOnce));
+  const bool by_rows = plan.reach == Reach::Row, by_cycles = plan.reach == Reach::Cycles;
+  const int64_t positions = group.period * (by_cycles ? exact : across.extent);
+  if (by_cycles) {
+    plan.cycles.whole = across.extent / exact;
+    for (Side side : kSides) {
+      plan.cycles.step[side] = exact * across.stride[side];
+      plan.cycles.back[side] = (round_up(across.extent, exact) - across.extent) * across.stride[side];
+    }
+  }
   if (by_rows) plan.run = positions;
   plan.period = group.period, plan.entries_overlap = positions % stretch != 0;
   for (int64_t position = 0, end = round_up(positions, stretch); position < (by_rows ? 1 : end);
@@ -175,7 +205,7 @@ void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, i
     }
   }
   const bool few = plan.form != Form::Lanes && volume(kept) <= 2;
-  if (!few && !by_rows)
+  if (!few && !by_rows && !by_cycles)
     entries.resize(round_up(entries.size(), kEntriesAtOnce), StreamPlan::Entry(entries.back()));
 
   std::erase_if(loops, [](const Loop& loop) { return loop.count == 1; });
@@ -183,11 +213,11 @@ void plan_blocks(StreamPlan& plan, const Dims& kept, const Locality& locality, i
 }
 
 void plan_lane_offsets(StreamPlan& plan, const Step& step, const Dims& kept, int64_t lanes) {
-  const auto [whole, period] = lane_group(kept, lanes);
+  const auto [whole, period] = lane_group(step, kept, lanes);
   const int64_t words = bytes_of(step.element[kLeft]) / 4;
   for (Side side : kSides) {
     const Access access = plan.access[side];
-    if (access != Access::Window && access != Access::Scattered) continue;
+    if (!has_pattern(access)) continue;
     int64_t along[64] = {0};  // the offsets of the first period + lanes positions
     for (int64_t d = 0, filled = 1; d <= whole; ++d) {
       const int64_t end = d < whole ? filled * kept[d].size : period + lanes;
@@ -206,6 +236,8 @@ void plan_lane_offsets(StreamPlan& plan, const Step& step, const Dims& kept, int
     int64_t entry_reach = 0, term_reach = 0;
     for (const auto& entry : plan.entries) entry_reach = std::max(entry_reach, entry.offset[side]);
     for (const auto& term : plan.terms) term_reach = std::max(term_reach, term[side]);
+    entry_reach += plan.cycles.whole * plan.cycles.step[side] -
+                   (plan.cycles.back[kResult] ? plan.cycles.back : plan.cycles.step)[side];
     plan.last_window[side] = span_of(step.dims, side) - entry_reach - term_reach - lanes;
   }
 }
@@ -278,7 +310,10 @@ double price_lanes(const Step& step, const Machine& machine, Variant variant) {
   const Dims kept = ordered_kept(step, variant.lead);
   std::array<Access, 3> access;
   for (Side side : kSides) access[side] = access_of(step, machine.geometry(), kept, side);
+  const auto [whole, period] = lane_group(step, kept, lanes);
+  const Reach reach = reach_of(step, access, kept, lanes);
   const auto cycles_to = [&](Side side) {
+    if (reach == Reach::Cycles && !kept[whole].in(side)) return 0.0;  // it stays in a register
     switch (access[side]) {
       case Access::Absent: return 0.0;
       case Access::Window: return cost::kWindow;
@@ -286,11 +321,10 @@ double price_lanes(const Step& step, const Machine& machine, Variant variant) {
       default: return cost::kLoad;
     }
   };
-  const auto [whole, period] = lane_group(kept, lanes);
   const int64_t positions = period * kept[whole].size;
   const double vectors = round_up(outputs / positions * ceil_div(positions, lanes), kEntriesAtOnce);
   const double term = cost::vector_term(machine.geometry(), type, cycles_to(kLeft) + cycles_to(kRight));
-  const double share = reach_of(step, access, kept, lanes) == Reach::Vector ? 1 : cost::kAbreastShare;
+  const double share = reach == Reach::Vector ? 1 : cost::kAbreastShare;
   const double vector = share * (terms * term + pieces * cost::kLaneOutput) + cycles_to(kResult);
   return vectors * vector + pieces * cost::kPiece;
 }
@@ -318,7 +352,9 @@ int64_t vectors_in_a_block(const StreamPlan& plan, const Dims& kept, int64_t lan
   const bool prefetches = plan.prefetched[kLeft] || plan.prefetched[kRight];
   const int64_t wanted =
       prefetches ? kPrefetchedVectors / plan.terms.size() : volume(kept) / lanes / kLeastBlocks;
-  const int64_t widening = plan.reach == Reach::Row ? std::min(kept[0].size / lanes, kMostRowVectors) : 1;
+  const int64_t widening = plan.reach == Reach::Row      ? std::min(kept[0].size / lanes, kMostRowVectors)
+                           : plan.reach == Reach::Cycles ? kCycleWidening
+                                                         : 1;
   return std::clamp<int64_t>(wanted, 16, kLaneEntries * widening);
 }
 
@@ -342,7 +378,9 @@ std::unique_ptr<Kernel> plan_stream(Step& step, const Machine& machine, Variant 
   if (Kind == Form::Lanes) {
     for (Side side : kSides) plan.access[side] = access_of(step, machine.geometry(), kept, side);
     // Putting the lesser access on the left halves the loops that have to be compiled.
-    if ((kernel->swapped = plan.access[kLeft] > plan.access[kRight])) {
+    const Dim across = kept[lane_group(step, kept, lanes).whole];
+    const auto rank = [&](Side side) { return std::pair(plan.access[side], !across.in(side)); };
+    if ((kernel->swapped = rank(kLeft) > rank(kRight))) {
       step.swap_operands();
       std::swap(plan.access[kLeft], plan.access[kRight]);
       for (Dim& dim : kept) std::swap(dim.stride[kLeft], dim.stride[kRight]);
@@ -352,6 +390,8 @@ std::unique_ptr<Kernel> plan_stream(Step& step, const Machine& machine, Variant 
   const Dims sums = ordered_sums(step, Kind);
   for (Side side : {kLeft, kRight})
     plan.prefetched[side] = !sums.empty() && step.exceeds(side, machine.caches.l3 / 2);
+  // Their strided passes hide a stream from the hardware.
+  if (plan.reach == Reach::Cycles) plan.prefetched[kLeft] = step.exceeds(kLeft, machine.caches.l2);
 
   const bool few_outputs = volume(kept) <= 2;
   if (Kind == Form::Dot) {
@@ -361,11 +401,10 @@ std::unique_ptr<Kernel> plan_stream(Step& step, const Machine& machine, Variant 
     plan_pieces(plan, sums, 0, far ? kFarStreams : kTermsPerRegister * (few_outputs ? 4 : 1));
   }
   if (Kind == Form::Lanes) {
-    plan_blocks(plan, kept, Locality(step, machine), lanes, vectors_in_a_block(plan, kept, lanes),
-                step.scaled);
+    plan_blocks(plan, step, kept, Locality(step, machine), lanes, vectors_in_a_block(plan, kept, lanes));
     plan_lane_offsets(plan, step, kept, lanes);
   } else {
-    plan_blocks(plan, kept, Locality(step, machine), 1, elements_in_a_block(plan, step, kept), step.scaled);
+    plan_blocks(plan, step, kept, Locality(step, machine), 1, elements_in_a_block(plan, step, kept));
   }
   kernel->name = Kind == Form::Scalar ? "scalar" : Kind == Form::Dot ? "dot" : "lanes";
   kernel->loops = stream_loops(machine.isa), kernel->blocks = plan.block_count,

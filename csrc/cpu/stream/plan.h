@@ -30,11 +30,14 @@ enum class Access : uint8_t {
   Absent,
 };
 
+constexpr bool has_pattern(Access how) { return how == Access::Window || how == Access::Scattered; }
+
 // Lanes: how much of the result one entry locates.
 enum class Reach : uint8_t {
   Vector,
   Abreast,  // the first of each kEntriesAtOnce locates them all, since they are adjacent
   Row,      // `run` elements, in a step without a sum
+  Cycles,   // likewise, a vector in each cycle of a row whose lanes repeat their pattern
 };
 
 constexpr int kEntriesAtOnce = 4;  // independent sums, which hide the latency of an FMA
@@ -58,6 +61,11 @@ struct StreamPlan {
   };
   std::vector<Entry> entries;
   Reach reach;
+  // From an entry's vector to the same one of the next cycle, and back from there for a last, partial cycle.
+  struct Cycles {
+    int64_t whole = 1;
+    Offsets step = {}, back = {};
+  } cycles;
 
   // Only for a scaled step, which must store nothing twice. One for each entry that is no padding.
   struct Lanes {

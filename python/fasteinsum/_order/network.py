@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._equation import Shapes, bind
 
@@ -19,17 +19,18 @@ _STREAMED_PRODUCT = 1 / 4
 _CACHED_ELEMENT = 0.25
 _UNCACHED_ELEMENT = 1.5
 _CACHE_ELEMENTS = 1 << 20
-_LEAST_REUSE = 4
+_LEAST_REUSE = 3.99  # four, whichever way the counts were rounded
 
 
-def price_step(left: float, right: float, result: float, products: float) -> float:
-    """From the elements of the three tensors, and the multiplications."""
-    reused = products >= _LEAST_REUSE * max(left, right) and products > result
-    written = result * (_CACHED_ELEMENT if result <= _CACHE_ELEMENTS else _UNCACHED_ELEMENT)
+def price_step(left: Any, right: Any, result: Any, products: Any) -> Any:
+    """From the elements of the three tensors, and the multiplications: numbers, or arrays of them."""
+    reused = (
+        (products >= _LEAST_REUSE * left) & (products >= _LEAST_REUSE * right) & (products > 1.5 * result)
+    )
     return (
-        products * (_MATRIX_PRODUCT if reused else _STREAMED_PRODUCT)
-        + (left + right) * _CACHED_ELEMENT
-        + written
+        products * (_STREAMED_PRODUCT - reused * (_STREAMED_PRODUCT - _MATRIX_PRODUCT))
+        + (left + right + result) * _CACHED_ELEMENT
+        + (result > _CACHE_ELEMENTS) * result * (_UNCACHED_ELEMENT - _CACHED_ELEMENT)
     )
 
 

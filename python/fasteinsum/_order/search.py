@@ -9,19 +9,17 @@ import functools
 import heapq
 import math
 import random
-from collections.abc import Callable
 from typing import Any
 
 from opt_einsum import paths
 
-from .network import Network, Pairs, price_step
-
-Price = Callable[[float, float, float, float], float]
+from .exhaustive import MOST_OPERANDS, exhaustive
+from .network import Network, Pairs
 
 _CYCLES_PER_MICROSECOND = 3000
 _LEAST_BUDGET = 300  # microseconds: what torch.einsum spends on five operands at every call
 _MOST_BUDGET = 500_000
-_SPLIT_MICROSECONDS = 1  # of the exhaustive search, for each way to split each subset
+_SPLIT_MICROSECONDS = 0.03  # of the exhaustive search, for each way to split each subset
 _GREEDY_MICROSECONDS = 60  # for each operand
 _MOST_GREEDY_RUNS = 64
 _WINDOW_OPERANDS, _WINDOWS, _WINDOW_PASSES = 8, 32, 3
@@ -42,69 +40,6 @@ def greedy(network: Network, cost: Any = "memory-removed") -> Pairs:
     inputs: Any = network.inputs
     found = paths.ssa_greedy_optimize(inputs, network.output | crowded, sizes, cost_fn=cost)
     return [(min(pair), max(pair)) for pair in found]
-
-
-def exhaustive(network: Network, price_step: Price = price_step) -> list[tuple[float, Pairs]]:
-    """The best order for each of the few best last steps, by dynamic programming over subsets."""
-    count = len(network.inputs)
-    everything = (1 << count) - 1
-    # Labels that the same tensors have share one bit of a mask.
-    places: dict[int, int] = {}
-    for index, labels in enumerate([*network.inputs, network.output]):
-        for label in labels:
-            places[label] = places.get(label, 0) | 1 << index
-    size_by_place: dict[int, float] = {}
-    for label, place in places.items():
-        size_by_place[place] = size_by_place.get(place, 1.0) * network.sizes[label]
-    *own, output = (
-        sum([1 << bit for bit, place in enumerate(size_by_place) if place >> index & 1])
-        for index in range(count + 1)
-    )
-    bit_sizes = list(size_by_place.values())
-
-    held = [0] * (everything + 1)
-    for subset in range(1, everything + 1):
-        held[subset] = held[subset & (subset - 1)] | own[(subset & -subset).bit_length() - 1]
-    kept = [
-        labels & (held[everything ^ subset] | output) if subset & (subset - 1) else labels
-        for subset, labels in enumerate(held)
-    ]
-    volumes = {0: 1.0}
-
-    def volume(labels: int) -> float:
-        if labels not in volumes:
-            volumes[labels] = volume(labels & (labels - 1)) * bit_sizes[(labels & -labels).bit_length() - 1]
-        return volumes[labels]
-
-    size = [volume(labels) for labels in kept]
-    best = [(0.0, 0)] * (everything + 1)  # price, and the part without the subset's first operand
-    options: list[tuple[float, int]] = []
-    for subset in range(3, everything + 1):
-        part = rest = subset & (subset - 1)
-        if not rest:
-            continue
-        options = []
-        while part:
-            other = subset ^ part
-            step = price_step(size[part], size[other], size[subset], volume(kept[part] | kept[other]))
-            options.append((best[part][0] + best[other][0] + step, part))
-            part = (part - 1) & rest
-        best[subset] = min(options)
-
-    def unfold(subset: int, part: int, pairs: Pairs) -> int:
-        if not part:
-            return subset.bit_length() - 1
-        pairs.append(
-            (unfold(subset ^ part, best[subset ^ part][1], pairs), unfold(part, best[part][1], pairs))
-        )
-        return count + len(pairs) - 1
-
-    found = []
-    for price, part in sorted(options)[:_SHORTLIST]:
-        pairs: Pairs = []
-        unfold(everything, part, pairs)
-        found.append((price, pairs))
-    return found
 
 
 def refined(network: Network, pairs: Pairs) -> Pairs:
@@ -148,12 +83,12 @@ def _budget(price: float) -> float:
 def shortlist(network: Network, least_budget: float = _LEAST_BUDGET) -> list[Pairs]:
     """Paths worth compiling, the most promising first."""
     network, count = network.summed_alone(), len(network.inputs)
-    exhaustive_time = 3 ** min(count, 20) * _SPLIT_MICROSECONDS
+    exhaustive_time = 3**count * _SPLIT_MICROSECONDS if count <= MOST_OPERANDS else math.inf
     found = []
     if exhaustive_time > _LEAST_BUDGET or len(network.sizes) > 500:
         found = [(network.price(pairs), pairs) for pairs in (greedy(network), left_to_right(count))]
     if len(network.sizes) <= 500 and (not found or exhaustive_time <= _budget(min(found)[0])):
-        found = exhaustive(network)
+        found = exhaustive(network, _SHORTLIST)
     else:
         rng = random.Random(0)
         for run in range(1, _MOST_GREEDY_RUNS):

@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opt_einsum.paths import dynamic_programming
 
 from .._equation import MAX_OPERANDS, Shapes, bind
 from . import search
+from .exhaustive import MOST_OPERANDS, exhaustive
 from .formats import search_with, to_pairs
 from .network import Network, Pairs
 
-_MOST_OPERANDS_EXHAUSTED = 12
 _MOST_CONNECTED_PARTS = 700
 _THOROUGH_MICROSECONDS = 300_000
 
 
-def _flops(left: float, right: float, result: float, products: float) -> float:
-    return products * (2 if products > result else 1)
+def _flops(left: Any, right: Any, result: Any, products: Any) -> Any:
+    return products * (1 + (products > result * (1 + 1e-10)))
 
 
 def _fewest_flops(equation: str, shapes: Shapes) -> Pairs:
     """As opt_einsum counts them. To it a sum of one term is a sum too, hence the sizes just above 1."""
     parsed, sizes = bind(equation, shapes)
-    padded: list = [size if size > 1 else 1 + 1e-12 for size in sizes]  # type: ignore[type-arg]
+    padded: list = [size if size > 1 else 1 + 1e-9 for size in sizes]  # type: ignore[type-arg]
     network = Network(list(map(frozenset, parsed.terms)), frozenset(range(parsed.rank)), padded)
-    return search.exhaustive(network, _flops)[0][1]
+    return exhaustive(network, price=_flops)[0][1]
 
 
 def _is_sparse(network: Network) -> bool:
@@ -47,7 +47,7 @@ def _is_sparse(network: Network) -> bool:
 
 
 def _thorough(equation: str, shapes: Shapes) -> Pairs:
-    if len(shapes) <= _MOST_OPERANDS_EXHAUSTED:
+    if len(shapes) <= MOST_OPERANDS:
         return _fewest_flops(equation, shapes)
     network = Network.of(equation, shapes).summed_alone()
     if _is_sparse(network):
