@@ -238,3 +238,7 @@ def steps_of(eq, *ops, optimize="auto", out_dtype=None, device="cpu"):
 
 def meta(*shape, dtype=f32):
     return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def takes(kernel, dtype):
+    return kernel != "dot tiles" or dtype.is_floating_point

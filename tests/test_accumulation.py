@@ -35,6 +35,7 @@ from helpers import (
     rand,
     same,
     shapes_of,
+    takes,
     whole,
     wide,
 )
@@ -79,7 +80,9 @@ def test_random_accumulations(threads):
 def test_every_native_kernel_adds_each_output_once(kernel, dtype, switch):
     switch(aten_on_cpu=False, kernel=kernel)
     rng, runs = random.Random(SEED), 0
-    for eq, j in itertools.product(["aij,bkj->iakb", "aij,bkj->bkai", "iaj,kja->kia"], (3, 37, 700)):
+    for eq, j in itertools.product(
+        ["aij,bkj->iakb", "aij,bkj->bkai", "iaj,kja->kia", "aij,bj->iab"], (3, 37, 700)
+    ):
         ops = [whole(*shape, dtype=dtype, top=1) for shape in shapes_of(eq, dict(a=3, b=5, i=37, j=j, k=19))]
         product = by_numpy(eq, *ops)
         out = random_out(rng, product.shape, dtype)
@@ -91,7 +94,7 @@ def test_every_native_kernel_adds_each_output_once(kernel, dtype, switch):
             continue
         same(out, (want.long() if dtype in INTS else want).to(dtype))
         runs += 1
-    assert runs > 0
+    assert (runs > 0) == takes(kernel, dtype)
 
 
 @each("eq", [MM, "ij,jk->ki", "ij->ji", "i,j->ij", "ij,jk,kl->il"])

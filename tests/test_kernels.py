@@ -28,6 +28,7 @@ from helpers import (
     same,
     shapes_of,
     steps_of,
+    takes,
     whole,
 )
 from random_problems import random_tensor
@@ -75,7 +76,7 @@ def test_every_native_kernel_is_exact(kernel, dtype, switch):
                 rtol=0.02 * (dtype in (f16, bf16)),
                 atol=0,
             )
-    assert runs > 0
+    assert (runs > 0) == takes(kernel, dtype)
 
 
 def test_a_forced_kernel_runs_or_raises(switch):
@@ -108,6 +109,8 @@ def test_native_offsets_past_32_bits(kernel, switch):
     memory = torch.frombuffer(mmap.mmap(-1, 1 << 35, flags), dtype=f32)
     far, runs = (1 << 32) + 4099, 0
     eq, shapes = "acik,bcjk->abji", [(2, 2, 5, 40), (2, 2, 19, 40), (2, 2, 19, 5)]
+    if kernel == "dot tiles":  # which sum along one dimension
+        eq, shapes[2] = "acik,bcjk->abcji", (2, 2, 2, 19, 5)
     for which, axis in itertools.product(range(3), (0, 1)):
         tensors = [whole(*shape) for shape in shapes]
         strides = list(tensors[which].stride())
@@ -143,7 +146,7 @@ def test_native_rounding_is_the_same_for_every_output(kernel, dtype, switch):
         if (got := forced(kernel, eq, *ops)) is not None:
             assert (got == got.flatten()[0]).all(), (eq, i, j)
             runs += 1
-    assert runs > 0
+    assert (runs > 0) == takes(kernel, dtype)
 
 
 @each("dtype", [bf16, f32, f64, c64], ids=str)
@@ -174,7 +177,8 @@ def test_native_thin_products_copy_nothing(batch, terms, width, dtype, switch):
     [
         ("bid,bjd->bij", [(4, 512, 40)] * 2, "gemm"),
         ("bikd,bjkd->bijd", [(1, 128, 128, 64)] * 2, "gemm, grouped"),
-        ("ij,j->i", [(512, 512), (512,)], "dot"),
+        ("ij,j->i", [(512, 512), (512,)], "dot tiles"),
+        ("ij,ij->i", [(512, 512)] * 2, "dot"),
         ("ji,j->i", [(16, 4096), (16,)], "lanes"),
         ("ij,ij->ij", [(64, 64)] * 2, "lanes"),
         ("i,i->", [(1 << 20,)] * 2, "dot, split sum"),

@@ -1,12 +1,15 @@
 """fasteinsum.profile, and our name in torch's profiler."""
 
+import re
 import sys
 
+import opt_einsum
 import torch
 
 import fasteinsum
 from fasteinsum import einsum
-from helpers import MM, falls_back, operands, whole
+from fasteinsum._report import backward
+from helpers import MM, each, falls_back, operands, whole
 
 
 @falls_back
@@ -41,3 +44,77 @@ def test_profile_survives_odd_folders_and_file_names(tmp_path, monkeypatch):
     with fasteinsum.profile() as recorded:
         exec(compile("einsum(MM, *operands(MM))", "a\x1b[31m.py", "exec"))
     assert "a?[31m.py:1" in str(recorded)
+
+
+class Sub(torch.Tensor):
+    pass
+
+
+def rows_of(recorded):
+    header, _, *rows, _ = str(recorded).splitlines()
+    return [dict(zip(header.split(), re.split(r"  +", row.strip()))) for row in rows]
+
+
+def test_a_site_has_one_row_whatever_its_shapes():
+    with fasteinsum.profile() as recorded:
+        for n in range(1, 51):
+            einsum(MM, whole(n, 4), whole(4, 5))
+    (row,) = rows_of(recorded)
+    assert row["calls"] == "50" and row["shapes"].endswith("(+49)") and row["backward"] == "-"
+    assert 0 < float(row["share"].rstrip("%")) <= 100 and len(recorded.records) == 50
+
+
+@falls_back
+@each("wrap", [lambda x: x, lambda x: x.as_subclass(Sub)], ids=["ours", "torch"])
+def test_backward_is_charged_to_its_own_call(wrap, monkeypatch):
+    a, b, c = map(wrap, operands("ij,jk,kl", grad=True))
+    with fasteinsum.profile() as recorded:
+        used = einsum("ij,jk,kl->il", einsum("ij,ij->ij", a, a).sin(), b, c)
+        einsum(MM, a, b)
+    now = [0]
+    monkeypatch.setattr(backward, "clock", lambda device: now.append(now[-1] + 1) or now[-1])
+    for _ in range(2):
+        used.sum().backward(retain_graph=True)
+    found = {r.equation: (r.backward_count, r.backward_seconds) for r in recorded.records}
+    assert found[MM] == (0, 0) and found["ij,ij->ij"][0] == found["ij,jk,kl->il"][0] == 2
+    assert 2 <= found["ij,ij->ij"][1] < found["ij,jk,kl->il"][1]
+
+
+def checked(equation, *tensors):
+    return einsum(equation, *tensors)
+
+
+def contract(labels, tensor):
+    return einsum(labels + "->", tensor)
+
+
+def test_the_source_is_the_users_line_and_no_wrappers():
+    a, b = operands(MM)
+    with fasteinsum.profile() as recorded, fasteinsum.patch():
+        line = sys._getframe().f_lineno
+        checked("ij,jk->ki", a, b)
+        contract("ij", a)
+        opt_einsum.contract(MM, a, b)
+    assert sorted(int(r.source.split("test_profile.py:")[1]) - line for r in recorded.records) == [1, 2, 3]
+
+
+def two_products(a, b):
+    return torch.einsum("ij,jk->ik", a, b).sum() + torch.einsum("ij,jk->ki", a, b).sum()
+
+
+@falls_back  # while it is traced
+@each(
+    "convert, kind",
+    [(torch.jit.script, "TorchScript"), (torch.fx.symbolic_trace, "generated"), (torch.compile, "compiled")],
+)
+def test_code_that_nobody_wrote_is_named_by_its_caller(convert, kind):
+    a, b = operands(MM)
+    with fasteinsum.patch():
+        converted = convert(two_products)
+        converted(a, b)
+        with fasteinsum.profile() as recorded:
+            converted(a, b)
+    rows = rows_of(recorded)
+    assert len(rows) == 2 and all(
+        re.search(rf"test_profile.py:\d+ \({kind}\)", row["source"]) for row in rows
+    )

@@ -85,7 +85,7 @@ def test_random_equations(semiring, device):
 
 @each("dtype", [f32, f64], ids=str)
 @each("semiring", ["max_plus", "min_plus"])
-@each("kernel", _C.KERNELS)
+@each("kernel", [kernel for kernel in _C.KERNELS if kernel != "dot tiles"])  # which only add and multiply
 def test_every_native_kernel(kernel, semiring, dtype, switch):
     switch(aten_on_cpu=False, kernel=kernel)
     runs = 0

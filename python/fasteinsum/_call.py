@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +50,7 @@ class Call(NamedTuple):
     alpha: Any = 1
     beta: Any = 0
     semiring: str | None = None
+    original: Callable[..., Any] | None = None  # of the operands: what the patch stands in for, without `out`
 
     @property
     def shapes(self) -> Shapes:

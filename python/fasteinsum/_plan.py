@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import operator
 from typing import Any
 
 import numpy
@@ -15,25 +13,21 @@ from ._equation import EinsumError, Shapes, error, parse, without_repeats
 from ._memory_limit.slicing import Slicing, find_slicing
 from ._order.formats import to_path
 from ._order.paths import Optimize, normalize
-from ._report.description import Description, Layout, describe, label_letters, layouts_of, torch_dtype
+from ._report.description import (
+    Description,
+    Layout,
+    contiguous,
+    describe,
+    label_letters,
+    layouts_of,
+    torch_dtype,
+)
 from ._report.units import format_bytes, format_count, format_equation, format_shapes, parse_bytes
 from ._semirings import steps as semirings
 from ._torch.dtypes import is_exact, promoted, result_dtype
 
 # Of the pickled state. Every later release must read every earlier number. Format 2 added the semiring.
 _FORMAT = 2
-
-
-def _contiguous(shape: Any, dtype: torch.dtype) -> Layout:
-    try:
-        sizes = tuple(map(operator.index, shape))
-    except TypeError:
-        raise TypeError(
-            f"plan takes tensors, arrays, or shapes such as (16, 40), not {shape!r:.80}"
-        ) from None
-    if min(sizes, default=0) < 0 or math.prod(size or 1 for size in sizes) > 1 << 58:
-        raise EinsumError(f"{sizes} is not the shape of a tensor: sizes run from 0 to 2^58 elements in all")
-    return Layout.of(torch.empty(sizes, dtype=dtype, device="meta"))
 
 
 def _as_dtype(dtype: Any) -> Any:
@@ -114,7 +108,7 @@ class Plan:
         self.equation, self.shapes, self.path = state["equation"], state["shapes"], state["path"]
         self.dtype = getattr(torch, state["dtype"])
         dtypes = [getattr(torch, name) for name in state["operand_dtypes"]]
-        self._layouts = tuple(map(_contiguous, self.shapes, dtypes))
+        self._layouts = tuple(map(contiguous, self.shapes, dtypes))
         self._device, self._memory_limit = state["device"], state["memory_limit"]
         self._out_dtype = state["out_dtype"] and getattr(torch, state["out_dtype"])
         self._semiring = state.get("semiring")
@@ -211,7 +205,7 @@ def plan(
     first = next((x for x in operands_or_shapes if isinstance(x, torch.Tensor)), torch.empty(0, device="cpu"))
     made = Plan()
     made._layouts = tuple(
-        Layout.of(x) if isinstance(x, torch.Tensor) else _contiguous(x, dtype or first.dtype)
+        Layout.of(x) if isinstance(x, torch.Tensor) else contiguous(x, dtype or first.dtype)
         for x in operands_or_shapes
     )
     made.equation, made.shapes = str(equation), tuple(layout.shape for layout in made._layouts)

@@ -10,6 +10,7 @@ from typing import NoReturn
 import torch
 
 from .._equation import Shapes
+from .._report.description import Layout, contiguous
 from .._report.units import printable
 from .._torch.dtypes import DTYPES
 
@@ -45,12 +46,25 @@ def parse_shapes(words: list[str]) -> Shapes:
     return tuple(shapes)
 
 
-def read_contraction(arguments: argparse.Namespace) -> tuple[str, Shapes]:
+def _parse_operands(words: list[str], dtype: torch.dtype) -> list[Layout]:
+    """A colon after a shape brings its strides: 16x40:1x16 is a transposed matrix."""
+    layouts: list[Layout] = []
+    for place, part in enumerate(" ".join(words).split(":")):
+        shapes = parse_shapes([part])
+        if place:
+            if not (layouts and shapes and len(shapes[0]) == len(layouts[-1].shape)):
+                raise UsageError("after a shape and a colon, give one stride for each axis: 16x40:1x16")
+            layouts[-1], shapes = layouts[-1]._replace(strides=shapes[0]), shapes[1:]
+        layouts += [contiguous(shape, dtype) for shape in shapes]
+    return layouts
+
+
+def read_contraction(arguments: argparse.Namespace) -> tuple[str, list[Layout]]:
     if arguments.equation.rstrip().endswith("-"):
         raise UsageError("put the equation in quotes: the shell took its '>' as a redirection")
     if not "".join(arguments.shapes).strip(", \t\r\n"):
         raise UsageError("give a shape for each operand after the equation, such as 16x4096x40")
-    return arguments.equation, parse_shapes(arguments.shapes)
+    return arguments.equation, _parse_operands(arguments.shapes, arguments.dtype)
 
 
 def dtype(name: str) -> torch.dtype:
@@ -88,7 +102,9 @@ def plot_file(name: str) -> Path:
 
 
 def add_common(parser: argparse.ArgumentParser, plot: str) -> None:
-    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help="one for each operand, such as 16x4096x40")
+    parser.add_argument(
+        "shapes", nargs="*", metavar="SHAPE", help="one for each operand: 16x40, or with strides 16x40:1x16"
+    )
     parser.add_argument("--dtype", type=dtype, default=torch.float32, help="default: float32")
     parser.add_argument(
         "--device", type=device, default=torch.device("cpu"), help="cpu (default), cuda, mps or xpu"

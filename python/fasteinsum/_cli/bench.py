@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import math
+import statistics
 import sys
 import time
 from typing import Any
@@ -17,9 +19,11 @@ from .._call import Call
 from .._einsum import einsum
 from .._equation import Shapes
 from .._plan import plan
+from .._report.description import Layout, contiguous
 from .._report.profile import profile
 from .._report.units import format_equation, format_seconds, format_shapes
 from .._torch import pairwise
+from .._torch.dtypes import is_exact
 from .._tune import tune
 from . import info, peers
 from .arguments import UsageError, add_common, output_file, read_contraction
@@ -33,7 +37,8 @@ _BUILT_IN: list[tuple[str, Shapes]] = [
     ("abc,ae,ce->be", ((128, 128, 128), (128, 32), (128, 32))),  # a step of a CP decomposition
     ("ij,jk->ik", ((4, 4), (4, 4))),  # nothing but overhead
 ]
-_ROUNDS = 2
+_ROUNDS, _ROUND_SECONDS = 3, 0.07
+_NOISY_SPREAD = 0.2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,92 +47,138 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_common(parser, "the speed-ups")
     parser.add_argument("--tune", action="store_true", help="try our own kernels on a GPU")
+    parser.add_argument("--backward", action="store_true", help="time the gradients of all operands too")
     json_help = "write the figures as JSON to FILE, or in place of the table if no FILE follows"
     parser.add_argument("--json", nargs="?", const="-", type=output_file, metavar="FILE", help=json_help)
 
 
-def _operands(shapes: Shapes, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    if dtype.is_floating_point or dtype.is_complex:
-        return [torch.randn(shape, dtype=dtype, generator=generator).to(device) for shape in shapes]
-    return [torch.randint(0, 2, shape, dtype=dtype, generator=generator).to(device) for shape in shapes]
+def _operands(layouts: list[Layout], arguments: argparse.Namespace) -> list[torch.Tensor]:
+    options: dict[str, Any] = {"dtype": arguments.dtype, "generator": torch.Generator().manual_seed(0)}
+    operands = []
+    for layout in layouts:
+        size = (layout.span,)
+        memory = (
+            torch.randint(0, 2, size, **options) if is_exact(layout.dtype) else torch.randn(size, **options)
+        )
+        operand = memory.to(arguments.device).as_strided(layout.shape, layout.strides)
+        operands.append(operand.requires_grad_(arguments.backward))
+    return operands
 
 
 def _relative_error(equation: str, operands: list[torch.Tensor]) -> tuple[float, bool]:
     """Against torch on the CPU, in a wider type; and whether that is within rounding."""
-    result = peers.bind("fasteinsum", equation, operands)().cpu()
-    exact = not (result.is_floating_point() or result.is_complex())
+    ours = peers.bind("fasteinsum", equation, operands)
+    result = ours().detach().cpu()
+    if is_exact(result.dtype):
+        expected = pairwise.run(Call(equation, tuple(x.cpu() for x in operands), out_dtype=torch.int64))
+        return float(wrong := not torch.equal(result, expected.to(result.dtype))), not wrong
     # Double precision is affordable for a small result, which is also where sums are longest.
     wide = torch.promote_types(result.dtype, torch.float64 if result.numel() < 4096 else torch.float32)
-    expected = pairwise.run(
-        Call(equation, tuple(x.cpu() for x in operands), out_dtype=torch.int64 if exact else wide)
-    )
-    if exact:
-        return float(wrong := not torch.equal(result, expected.to(result.dtype))), not wrong
-    error = float((result - expected).norm() / expected.norm().clamp_min(1e-30))
+    widened = tuple(x.detach().to("cpu", wide).requires_grad_(x.requires_grad) for x in operands)
+    theirs = functools.partial(pairwise.run, Call(equation, widened, out_dtype=wide))
+    pairs = [(result, theirs().detach())]
+    if operands[0].requires_grad:
+        pairs += zip(
+            peers.with_backward(ours, operands)(), peers.with_backward(theirs, widened)(), strict=True
+        )
+    errors = [(got.cpu() - want).norm() / want.norm().clamp_min(1e-30) for got, want in pairs]
+    error = float(torch.stack(errors).max())
     return error, error <= max(
         1e-3 if wide.itemsize > result.dtype.itemsize else 0, 4 * math.sqrt(torch.finfo(result.dtype).eps)
     )
 
 
 def _measure(
-    equation: str, shapes: Shapes, names: list[str], arguments: argparse.Namespace, progress: Any
+    equation: str, layouts: list[Layout], names: list[str], arguments: argparse.Namespace, progress: Any
 ) -> dict[str, Any]:
-    operands = _operands(shapes, arguments.dtype, arguments.device)
+    operands = _operands(layouts, arguments)
     with profile() as recorded:
         einsum(equation, *operands)
     error, right = _relative_error(equation, operands)
-    seconds, skipped = {}, {}
+    calls, skipped = {}, {}
     for name in names:
-        progress.set_description(f"{format_equation(equation, 24)} {name}")
         try:
             call = peers.bind(name, equation, operands)
-            call()
+            calls[name] = peers.with_backward(call, operands) if arguments.backward else call
+            calls[name]()
         except Exception as refusal:  # each peer has gaps of its own, and its own exceptions
+            calls.pop(name, None)
             skipped[name] = f"{type(refusal).__name__}: {refusal}".partition("\n")[0]
-        else:
+    timings: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(_ROUNDS):  # they take turns, so that a disturbance meets them all
+        for name, call in calls.items():
+            progress.set_description(f"{format_equation(equation, 24)} {name}")
             time.sleep(0.1)  # until the last peer's threads have stopped spinning
-            seconds[name] = min(peers.best_seconds(call, arguments.device) for _ in range(_ROUNDS))
+            timings[name] += peers.timings(call, arguments.device, _ROUND_SECONDS)
         progress.update()
-    found = {
+    return {
+        "equation": equation,
+        "shapes": tuple(layout.shape for layout in layouts),
+        "strides": [layout.strides for layout in layouts],
         "kernel": recorded.records[0].kernel,
         "right": right,
         "relative_error": error if math.isfinite(error) else None,
+        "seconds": {name: min(found) for name, found in timings.items()},
+        "spread": {name: statistics.median(found) / min(found) - 1 for name, found in timings.items()},
+        "skipped": skipped,
     }
-    return {"equation": equation, "shapes": shapes, **found, "seconds": seconds, "skipped": skipped}
 
 
 def _table(results: list[dict[str, Any]], names: list[str]) -> str:
     rows = []
     for result in results:
-        ours, times = result["seconds"]["fasteinsum"], result["seconds"]
-        ratios = [f"{times[name] / ours:.2f}x" if name in times else "-" for name in names[1:]]
+        times, ours = result["seconds"], result["seconds"]["fasteinsum"]
+        figures = {name: f"{time / ours:.2f}x" for name, time in times.items()} | {
+            "fasteinsum": format_seconds(ours)
+        }
+        cells = [
+            f"{figures[name]} ({result['spread'][name]:.0%})" if name in times else "-" for name in names
+        ]
         case = format_equation(result["equation"], 40), format_shapes(result["shapes"])
-        rows.append(
-            [*case, result["kernel"], "ok" if result["right"] else "WRONG", format_seconds(ours), *ratios]
-        )
+        rows.append([*case, result["kernel"], "ok" if result["right"] else "WRONG", *cells])
     alignment = ["left"] * 4 + ["right"] * len(names)
     table = tabulate(
         rows, ["equation", "shapes", "kernel", "check", *names], disable_numparse=True, colalign=alignment
     )
-    return f"{table}\nRatios are the peer's time over ours: above 1, we are faster. '-': it cannot run this."
+    return (
+        f"{table}\nRatios are the peer's time over ours: above 1, we are faster. '-': it cannot run this.\n"
+        "In brackets is the spread: how much longer the median timing took than the best."
+    )
+
+
+def _warn_of_noise(results: list[dict[str, Any]]) -> None:
+    spread = statistics.median(spread for result in results for spread in result["spread"].values())
+    if spread > _NOISY_SPREAD:
+        advice = "Stop other work, and trust no smaller difference."
+        print(
+            f"fasteinsum bench: this machine is noisy, with a usual spread of {spread:.0%}. {advice}",
+            file=sys.stderr,
+        )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    cases = _BUILT_IN if arguments.equation is None else [read_contraction(arguments)]
+    built_in = [
+        (equation, [contiguous(shape, arguments.dtype) for shape in shapes]) for equation, shapes in _BUILT_IN
+    ]
+    cases = built_in if arguments.equation is None else [read_contraction(arguments)]
+    if arguments.backward and is_exact(arguments.dtype):
+        raise UsageError("--backward needs a floating-point or complex --dtype")
     if not torch.get_device_module(arguments.device).is_available():
         raise UsageError(f"this torch has no {arguments.device.type} device")
-    for equation, shapes in cases:
-        plan(equation, *shapes, dtype=arguments.dtype)  # a mistake shows before anything is allocated
+    for equation, layouts in cases:  # a mistake shows before anything is allocated
+        plan(equation, *(layout.stand_in() for layout in layouts))
     if arguments.tune:
         tune()
-    names = ["fasteinsum", *peers.installed(arguments.device)]
-    with tqdm(total=len(cases) * len(names), leave=False, disable=None) as progress:
-        results = [_measure(equation, shapes, names, arguments, progress) for equation, shapes in cases]
+    names = ["fasteinsum", *(peers.ON_TENSORS if arguments.backward else peers.installed(arguments.device))]
+    with tqdm(total=len(cases) * _ROUNDS, leave=False, disable=None) as progress:
+        results = [_measure(*case, names, arguments, progress) for case in cases]
 
     setting = {"device": str(arguments.device), "dtype": str(arguments.dtype).removeprefix("torch.")}
-    report = json.dumps({**setting, "info": info.facts(), "cases": results}, indent=1)
+    report = json.dumps(
+        {**setting, "backward": arguments.backward, "info": info.facts(), "cases": results}, indent=1
+    )
     print(report if str(arguments.json) == "-" else _table(results, names))
+    _warn_of_noise(results)
     if arguments.json and str(arguments.json) != "-":
         arguments.json.write_text(report + "\n")
     if arguments.plot:

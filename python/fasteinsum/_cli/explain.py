@@ -1,4 +1,4 @@
-"""Show the steps, copies and memory of a contraction, without allocating its operands."""
+"""Show the steps, copies, memory and likely time of a contraction, without allocating its operands."""
 
 from __future__ import annotations
 
@@ -6,9 +6,18 @@ import argparse
 
 import torch
 
-from .._plan import plan
+from .._equation import parse, without_repeats
+from .._order.formats import to_pairs
+from .._order.network import Network, Pairs
+from .._order.paths import follow_torch_flags, torchs_pairs
+from .._plan import Plan, plan
+from .._report.description import label_letters
+from .._report.estimate import estimate_seconds
+from .._report.units import format_bytes, format_count, format_equation, format_seconds
 from .._tune import tune
 from .arguments import add_common, dtype, read_contraction
+
+_MOST_STEPS = 6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,21 +33,60 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--memory-limit", metavar="AMOUNT", help="such as 256MiB")
 
 
+def _time(planned: Plan) -> str:
+    if planned._device != "cpu":
+        return f"Time: there is no model of {planned._device}. `fasteinsum bench` measures it."
+    slicing = planned._slicing()
+    described = slicing.part if slicing else planned._describe(planned.path)
+    seconds = estimate_seconds(described, planned._layouts, slicing.slices if slicing else 1)
+    return f"Time: about {format_seconds(seconds)} on {torch.get_num_threads()} thread(s), by the cost model"
+
+
+def _paths(planned: Plan) -> list[str]:
+    """Ours, and the one that torch.einsum takes."""
+    equation, shapes = without_repeats(planned.equation), planned.shapes
+    if len(shapes) < 3:
+        return ["Path: the same as torch's, since there is only one"]
+    network, letters = (
+        Network.of(equation, shapes).summed_alone(),
+        label_letters(parse(equation, shapes).names),
+    )
+
+    def show(pairs: Pairs) -> str:
+        steps = list(network.steps([(min(pair), max(pair)) for pair in pairs]))
+        terms = [
+            ["".join(letters[label] for label in sorted(term)) for term in step]
+            for step in steps[:_MOST_STEPS]
+        ]
+        order = "  ".join(format_equation("{},{}->{}".format(*step), 30) for step in terms)
+        products = sum(network.elements(left | right) for left, right, _ in steps)
+        largest = max(network.elements(result) for *_, result in steps[:-1]) * planned.dtype.itemsize
+        more = f" and {len(steps) - len(terms)} more" * (len(steps) > len(terms))
+        return (
+            f"{order}{more} ({format_count(products)} products, largest intermediate {format_bytes(largest)})"
+        )
+
+    theirs = torchs_pairs(equation, shapes, follow_torch_flags("auto"))
+    return [
+        f"Our path:     {show(to_pairs(planned.path, equation, shapes))}",
+        f"torch's path: {show(theirs)}",
+    ]
+
+
 def run(arguments: argparse.Namespace) -> None:
-    equation, shapes = read_contraction(arguments)
+    equation, layouts = read_contraction(arguments)
     if arguments.tune and arguments.device.type == "cuda" and torch.cuda.is_available():
         torch.cuda.init()
         tune()
     planned = plan(
         equation,
-        *shapes,
+        *(layout.stand_in() for layout in layouts),
         optimize={"false": False, "true": True}.get(arguments.optimize.lower(), arguments.optimize),
         out_dtype=arguments.out_dtype,
         memory_limit=arguments.memory_limit,
-        dtype=arguments.dtype,
         device=arguments.device,
     )
-    print(planned)
+    print(planned, _time(planned), *_paths(planned), sep="\n")
     if arguments.plot:
         from .plots import draw_tree
 

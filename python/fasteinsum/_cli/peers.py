@@ -15,11 +15,13 @@ import torch
 from .._einsum import einsum
 
 Call = Callable[[], Any]
+ON_TENSORS = ["torch", "opt_einsum"]
+_LEAST_BATCH_SECONDS = 2e-4
 _MODULES = {"torch": "torch", "opt_einsum": "opt_einsum", "numpy": "numpy", "tblis": "pytblis", "jax": "jax"}
 
 
 def installed(device: torch.device) -> list[str]:
-    names = list(_MODULES) if device.type == "cpu" else ["torch", "opt_einsum"]
+    names = list(_MODULES) if device.type == "cpu" else ON_TENSORS
     return [name for name in names if importlib.util.find_spec(_MODULES[name])]
 
 
@@ -51,16 +53,29 @@ def bind(name: str, equation: str, operands: Sequence[torch.Tensor]) -> Call:
     return lambda: jitted(*placed).block_until_ready()
 
 
-def best_seconds(call: Call, device: torch.device, budget: float = 0.1) -> float:
-    """Of one call, in the fastest batch. Batches grow until the clock's own cost no longer counts."""
-    best, spent, batch = math.inf, 0.0, 1
-    while spent < budget:
+def with_backward(call: Call, operands: Sequence[torch.Tensor]) -> Callable[[], tuple[torch.Tensor, ...]]:
+    """Gives the gradients, for a cotangent that is the same whatever the call and its dtype."""
+    result = call()
+    cotangent = torch.randint(-2, 3, result.shape, generator=torch.Generator().manual_seed(0)).to(result)
+    return lambda: torch.autograd.grad(call(), operands, cotangent)
+
+
+def timings(call: Call, device: torch.device, budget: float) -> list[float]:
+    """Seconds for one call, in each batch. Batches grow until the clock's own cost no longer counts."""
+    found, batch, end = list[float](), 1, time.perf_counter() + budget
+    while not found or time.perf_counter() < end:
         start = time.perf_counter()
         for _ in range(batch):
             call()
         if device.type != "cpu":
             torch.accelerator.synchronize(device)
         elapsed = time.perf_counter() - start
-        best, spent = min(best, elapsed / batch), spent + elapsed
-        batch *= 4 if elapsed < 5e-4 else 1
-    return best
+        if elapsed < _LEAST_BATCH_SECONDS:
+            batch *= 4
+        else:
+            found.append(elapsed / batch)
+    return found
+
+
+def best_seconds(call: Call, device: torch.device, budget: float = 0.1) -> float:
+    return min(timings(call, device, budget))

@@ -9,22 +9,31 @@ import importlib.machinery
 import os
 import runpy
 import sys
+import sysconfig
+import time
 import types
 import zipfile
+from importlib import metadata
 
 from .._patch import patch
+from .._report.comparison import Comparison
 from .._report.profile import profile
 from .._tune import tune
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--profile] [--tune] [--no-numpy] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "%(prog)s [OPTIONS] (SCRIPT | COMMAND | -m MODULE | -c CODE) [ARGS ...]"
     parser.add_argument(
         "--profile", action="store_true", help="at exit, print what each einsum cost to stderr"
     )
+    parser.add_argument(
+        "--compare", action="store_true", help="at exit, print what each einsum gained to stderr"
+    )
     parser.add_argument("--tune", action="store_true", help="try our own kernels on a GPU")
     parser.add_argument("--no-numpy", action="store_true", help="leave NumPy and pyscf as they are")
-    parser.add_argument("-m", dest="as_module", action="store_true", help="run a module, as python -m does")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("-m", dest="start", action="store_const", const=_start_module, help="as python -m")
+    kinds.add_argument("-c", dest="start", action="store_const", const=_start_code, help="as python -c")
 
 
 def _fresh_main() -> types.ModuleType:
@@ -34,43 +43,71 @@ def _fresh_main() -> types.ModuleType:
     return main
 
 
-def _start(target: str, as_module: bool) -> None:
-    main = _fresh_main()
-    holds_main = not as_module and (os.path.isdir(target) or zipfile.is_zipfile(target))
+def _search_first(folder: str) -> None:
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
-        sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(target))
-    if holds_main:
-        sys.path[0] = os.path.abspath(target)
-    if as_module or holds_main:
-        # What the interpreter itself calls for these; run_module would put __main__ back afterwards.
-        runpy._run_module_as_main(target if as_module else "__main__", alter_argv=as_module)  # type: ignore[attr-defined]
-        return
+        sys.path[0] = folder
+
+
+def _run_as_main(module: str, alter_argv: bool) -> None:
+    # What the interpreter itself calls; run_module would put __main__ back afterwards.
+    runpy._run_module_as_main(module, alter_argv)  # type: ignore[attr-defined]
+
+
+def _start_module(name: str, main: types.ModuleType) -> None:
+    sys.argv[0] = "-m"
+    _search_first(os.getcwd())
+    _run_as_main(name, alter_argv=True)
+
+
+def _start_code(code: str, main: types.ModuleType) -> None:
+    sys.argv[0] = "-c"
+    _search_first("")
+    exec(compile(code, "<string>", "exec", dont_inherit=True), vars(main))
+
+
+def _start_script(target: str, main: types.ModuleType) -> None:
     path = os.path.abspath(target)
+    if os.path.isdir(path) or zipfile.is_zipfile(path):
+        sys.path[0] = path
+        return _run_as_main("__main__", alter_argv=False)
+    _search_first(os.path.dirname(os.path.realpath(path)))
     loader = importlib.machinery.SourceFileLoader("__main__", path)
     vars(main).update(__file__=path, __cached__=None, __loader__=loader)
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
+def _start_command(name: str, main: types.ModuleType) -> None:
+    _search_first(sysconfig.get_path("scripts"))
+    sys.exit(metadata.entry_points(group="console_scripts")[name].load()())
+
+
 def run(parser: argparse.ArgumentParser, words: list[str]) -> None:
-    split = next((n for n, word in enumerate(words) if not word.startswith("-")), len(words))
+    is_target = [
+        not word.startswith("-") or before == "-c" for before, word in zip(["", *words], words, strict=False)
+    ]
+    split = [*is_target, True].index(True)
     arguments = parser.parse_args([word for word in words[:split] if word != "--"])
     if split == len(words):
-        parser.error("name a script to run, or a module after -m")
-    target, *rest = words[split:]
-    if not arguments.as_module and not os.access(target, os.R_OK):
-        parser.error(f"cannot open {target!r}: no such readable file")
+        parser.error("name a script or a command to run, a module after -m, or code after -c")
+    sys.argv = words[split:]
+    target = sys.argv[0]
+    start = arguments.start or (_start_script if os.access(target, os.R_OK) else _start_command)
+    if start is _start_command and not metadata.entry_points(group="console_scripts", name=target):
+        parser.error(
+            f"cannot open {target!r}: no such readable file, nor a command of an installed Python package"
+        )
 
-    sys.argv = ["-m" if arguments.as_module else target, *rest]
     patch(numpy=not arguments.no_numpy)
     if arguments.tune:
         tune()
-    if arguments.profile:
-        recorded = profile().__enter__()
-        atexit.register(lambda: print(recorded, file=sys.stderr))
+    # Until now this thread has done little but import torch.
+    reports = [Comparison(time.thread_time())] * arguments.compare + [profile()] * arguments.profile
+    for report in reports:
+        atexit.register(print, report.__enter__(), file=sys.stderr)
     try:
-        _start(target, arguments.as_module)
+        start(target, _fresh_main())
     except Exception as failure:
-        # Report it as Python would have, without our two frames.
+        # Report it as Python would have, without our frames.
         trace = failure.__traceback__
         while trace and trace.tb_frame.f_globals is globals():
             trace = trace.tb_next

@@ -177,6 +177,7 @@ def tensordot(a: Any, b: Any, axes: Any) -> Any:
     result = engine.try_numpy((equation, a, b), None, ROWS, ALL_THREADS)
     if result is None:
         reason = obstacle([a, b])
-        route = (lambda _: original_tensordot(a, b, axes)) if reason else functools.partial(run, layout=ROWS)
-        result = observe(Call(equation, (a, b)), route, reason)
+        original = functools.partial(original_tensordot, axes=axes)
+        route = (lambda _: original(a, b)) if reason else functools.partial(run, layout=ROWS)
+        result = observe(Call(equation, (a, b), original=original), route, reason)
     return numpy.asanyarray(result)

@@ -19,8 +19,8 @@ from .internals import EINSUM, TENSORDOT, original_einsum, original_tensordot
 
 
 def _read_call(args: tuple[Any, ...], out: Any, optimize: Any, dtype: Any) -> Call:
-    dtype = None if dtype is None else numpy.dtype(dtype)
     """Raises ValueError or TypeError if the call is not plainly right."""
+    dtype = None if dtype is None else numpy.dtype(dtype)
     if isinstance(args[0], str):
         equation, operands = args[0], args[1:]
     else:
@@ -86,6 +86,7 @@ def _einsum(args: tuple[Any, ...], out: Any, optimize: Any, options: dict[str, A
         return original()
     if reason:
         return observe(call, lambda _: original(), reason)
+    call = call._replace(original=lambda *_: original(out=None))
     layout = arrays.PREFER_ROWS if optimize else arrays.KEEP
     return _unless_refused(
         lambda: observe(call, functools.partial(_run, layout, order), None), original, EinsumError

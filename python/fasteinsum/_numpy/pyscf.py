@@ -38,6 +38,11 @@ def _einsum(
     if equation.isascii() and engine.is_spelled_for_numpy(equation):
         beta = 0 if out is None else options.get("beta", 0)
         call = Call(equation, tensors, out=out, alpha=options.get("alpha", 1), beta=beta)
+        call = call._replace(
+            original=functools.partial(
+                original, equation, **{name: options[name] for name in options.keys() & {"optimize"}}
+            )
+        )
         if reason := arrays.obstacle([*tensors, *([] if out is None else [out])]):
             return observe(call, lambda _: original(equation, *tensors, **options), reason)
         with contextlib.suppress(EinsumError):

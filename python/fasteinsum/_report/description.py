@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 
-from .._equation import Shape, parse, symbol
+from .._equation import EinsumError, Shape, parse, symbol
 from .._extension import engine
 
 
@@ -25,9 +26,27 @@ class Layout(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> Layout:
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.is_conj())
 
+    @property
+    def span(self) -> int:
+        """The elements from its first to its last."""
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return 1 + reach if all(self.shape) else 0
+
     def stand_in(self) -> torch.Tensor:
         tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
         return tensor.conj() if self.conjugated else tensor
+
+
+def contiguous(shape: Any, dtype: torch.dtype) -> Layout:
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        raise TypeError(
+            f"plan takes tensors, arrays, or shapes such as (16, 40), not {shape!r:.80}"
+        ) from None
+    if min(sizes, default=0) < 0 or math.prod(size or 1 for size in sizes) > 1 << 58:
+        raise EinsumError(f"{sizes} is not the shape of a tensor: sizes run from 0 to 2^58 elements in all")
+    return Layout.of(torch.empty(sizes, dtype=dtype, device="meta"))
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:

@@ -89,6 +89,24 @@ def is_wrapped(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """What torch.func's wrappers hold, with its mapped axes."""
+    return unwrapped(torch._C._functorch.get_unwrapped(tensor)) if is_wrapped(tensor) else tensor
+
+
+def outside_transforms() -> Any:
+    return torch._C._DisableFuncTorch()
+
+
+def next_node_number() -> int:
+    """Each thread numbers the autograd nodes that it makes."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
 def without_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
 

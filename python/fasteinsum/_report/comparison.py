@@ -1,0 +1,89 @@
+"""A profile that also tries a sample of the calls unpatched, and estimates what the patch has gained."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from typing import Any
+
+from .._call import Call
+from .profile import Profile, Record, identify, seconds_of
+from .trial import Trial, try_original
+from .units import format_seconds
+
+_MOST_SAMPLING = 0.25  # of the program's own time, beyond the first call of each site
+
+
+def _extrapolate(samples: list[float], count: int) -> float:
+    """The first call pays for what the library sets up, and the others do not."""
+    return samples[0] + (count - 1) * statistics.median(samples[1:] or samples) if count else 0
+
+
+def _both(original: float, ours: float) -> str:
+    return f"about {format_seconds(original)} without fasteinsum, {format_seconds(ours)} with it"
+
+
+class Comparison(Profile):
+    def __init__(self, seconds_before: float) -> None:
+        """The program has taken that long to start, and would have without us."""
+        super().__init__()
+        self._seconds = self._seconds_before = seconds_before
+        self._trials: dict[Record, list[Trial]] = {}
+        self._next_sample: dict[Record, int] = {}
+        self._sampled_sites: set[tuple[str, str]] = set()
+        self._sampling_seconds = 0.0
+        self._has_tensors = False
+
+    def _after(self, record: Record, call: Call, result: Any) -> None:
+        self._has_tensors |= hasattr(result, "grad_fn")
+        has_time = self._sampling_seconds <= _MOST_SAMPLING * self._wall_seconds()
+        is_due = record.count >= self._next_sample.get(record, 0) and has_time
+        if record.fallback or not (is_due or record._site not in self._sampled_sites):
+            return
+        self._sampled_sites.add(record._site)
+        self._next_sample[record] = record.count + (record.count + 1) // 2
+        start = time.perf_counter()
+        if trial := try_original(call, result):
+            self._trials.setdefault(record, []).append(trial)
+        self._sampling_seconds += time.perf_counter() - start
+
+    def _original_seconds(self, site: list[Record]) -> float:
+        """Shapes that were never sampled are taken to gain as the site's others do."""
+        sampled = [record for record in site if record in self._trials]
+        seconds = sum(
+            _extrapolate([trial.seconds for trial in self._trials[record]], record.count)
+            + _extrapolate([trial.backward_seconds for trial in self._trials[record]], record.backward_count)
+            for record in sampled
+        )
+        left_alone = seconds_of([record for record in site if record.fallback])
+        ratio = seconds / seconds_of(sampled) if sampled else 1
+        return ratio * (seconds_of(site) - left_alone) + left_alone
+
+    def _row(self, site: list[Record], wall: float) -> dict[str, str]:
+        trials = [trial for record in site for trial in self._trials.get(record, [])]
+        differences = [trial.difference for trial in trials if trial.difference is not None]
+        original, ours = self._original_seconds(site), seconds_of(site)
+        return {
+            "original": format_seconds(original) if trials else "-",
+            "ours": format_seconds(ours),
+            "gain": f"{original / ours:.2f}x" if trials else "-",
+            "difference": f"{max(differences):.1e}" if differences else "-",
+            "share": f"{ours / wall:.1%}",
+            "calls": str(sum(record.count for record in site)),
+            "sampled": str(len(trials)),
+            **identify(site),
+            "left to the original": next((record.fallback for record in site if record.fallback), ""),
+        }
+
+    def _summary(self, sites: list[list[Record]], wall: float) -> str:
+        original, ours = sum(map(self._original_seconds, sites)), sum(map(seconds_of, sites))
+        before = wall - ours + original
+        lines = [f"Contractions: {_both(original, ours)}"]
+        if not self._has_tensors:
+            start = format_seconds(self._seconds_before)
+            lines.append(
+                f"Both times below include {start} to import torch, which NumPy alone does not need."
+            )
+        return "\n".join(
+            [*lines, f"Whole program: {_both(before, wall)}, an estimated gain of {before / wall:.2f}x"]
+        )
