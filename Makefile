@@ -2,6 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 DEVICE ?= cpu
+TORCHES ?= 2.11 2.12 2.13 2.14
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -9,7 +10,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP_FILES := $(SOURCES) $(wildcard tests/kernels/*.cpp bench/*.cpp)
 
-.PHONY: demo test test-isa test-sanitize test-races test-aarch64 test-integration lint format bench programs chart clean
+.PHONY: demo test test-isa test-sanitize test-races test-aarch64 test-integration lint format torches wheel bench programs chart clean
 
 demo: $(VENV)/built
 	$(BIN)/python examples/attention.py
@@ -23,7 +24,7 @@ $(VENV)/created:
 	touch $@
 
 $(VENV)/built: $(VENV)/created pyproject.toml setup.py $(SOURCES)
-	@echo "Building fasteinsum. The first time, this takes a few minutes."
+	@echo "Building fasteinsum. The first time, this takes a minute or two."
 	$(INSTALL) --no-build-isolation --editable '.[test]'
 	touch $@
 
@@ -33,6 +34,7 @@ $(VENV)/with-%: $(VENV)/built
 
 # The narrower instruction sets; `make test` covers the widest that this processor has.
 test-isa: $(VENV)/built
+	FASTEINSUM_KERNELS=all $(INSTALL) --no-build-isolation --editable .
 	for isa in default $$(grep -qs avx512vl /proc/cpuinfo && echo avx2); do \
 	  ATEN_CPU_CAPABILITY=$$isa $(BIN)/python -m pytest -q -k native \
 	    tests/test_kernels.py tests/test_random.py tests/test_dtypes.py tests/test_special_values.py || exit; \
@@ -85,6 +87,23 @@ format: $(VENV)/with-lint
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CPP_FILES)
+
+# Only their headers and the names of their libraries are used, so any Python's copy will do.
+torches: $(TORCHES:%=build/torches/%/torch)
+
+build/torches/%/torch:
+	$(PYTHON) -m pip install --quiet --no-deps --no-compile --target $(@D) 'torch==$*.*'
+
+build/tools/created:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet auditwheel patchelf
+	touch $@
+
+wheel: PATH := $(abspath build/tools/bin):$(PATH)
+wheel: torches build/tools/created
+	rm -rf dist build/wheel build/lib.*
+	FASTEINSUM_TORCHES=build/torches python -m pip wheel --quiet --no-deps --wheel-dir build/wheel .
+	auditwheel repair --exclude 'libtorch*' --exclude 'libc10*' --wheel-dir dist build/wheel/*.whl
 
 bench: $(VENV)/built
 	$(BIN)/python bench/scoreboard.py seeds tiny tccg models reported dtypes weak --device $(DEVICE)

@@ -40,6 +40,8 @@ print(fasteinsum.einsum("ij,jk,kl->", x, x, x, optimize=False).item())
     done = python("-c", script, cwd=tmp_path)
     assert done.stdout.split() == ["8.0", "16.0"]
     assert done.stderr.count("built for torch 1.99") == 1 and "pip install" in done.stderr
+    checked = python("-m", "fasteinsum", "info", "--check", cwd=tmp_path, check=False)
+    assert checked.returncode == 1 and "not loaded" in checked.stdout
 
 
 PAGES = [

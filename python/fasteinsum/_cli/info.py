@@ -46,5 +46,5 @@ def facts() -> dict[str, str]:
 def run(arguments: argparse.Namespace) -> None:
     checked = check.outcomes() if arguments.check else {}
     print(tabulate((facts() | checked).items(), tablefmt="plain", disable_numparse=True))
-    if any(outcome.startswith("FAILED") for outcome in checked.values()):
+    if (checked and not LOADED) or any(outcome.startswith("FAILED") for outcome in checked.values()):
         sys.exit(1)
