@@ -6,19 +6,28 @@ python bench/threads.py tccg models --cases
 from __future__ import annotations
 
 import argparse
+import itertools
 import statistics
 from typing import NamedTuple
 
 import torch
 from tabulate import tabulate
 
+from fasteinsum._extension import ROUTE, engine
 from fasteinsum._order.paths import normalize
 from fasteinsum._report.description import Step, describe, layouts_of
 from suites import SUITES, Case, load
 
 THREADS = (16, 64, 128)
 LARGE_CYCLES_PER_THREAD = 500_000  # about 0.2 ms, against which waking the threads is little
-CYCLES_PER_PACKED_BYTE = 0.11  # kPack for an AVX2 vector, and kCachedByte, of csrc/cpu/costs.h
+KIB, MIB = 2**10, 2**20
+PROCESSORS = {  # instruction set, L1, L2, L3
+    "Zen 3": ("avx2", 32 * KIB, 512 * KIB, 32 * MIB),
+    "Zen 4": ("avx512", 32 * KIB, MIB, 32 * MIB),
+    "Sapphire Rapids": ("avx512", 48 * KIB, 2 * MIB, 32 * MIB),
+}
+# kPack for each vector, and kCachedByte, of csrc/cpu/costs.h
+CYCLES_PER_PACKED_BYTE = {"avx2": 2 / 32 + 0.05, "avx512": 2 / 64 + 0.05}
 
 
 class Sharing(NamedTuple):
@@ -29,26 +38,30 @@ class Sharing(NamedTuple):
     repacking: float  # the cycles of that surplus, over those of the work
 
 
-def steps_on(threads: int, case: Case) -> list[Step]:
+def steps_on(processor: str, threads: int, case: Case) -> list[Step]:
     layouts, before = layouts_of(case.operands("meta")), torch.get_num_threads()
     optimize = normalize(case.optimize, case.equation, tuple(layout.shape for layout in layouts))
     torch.set_num_threads(threads)
+    engine.set_switches(aten_on_cpu=False, processor=PROCESSORS[processor])
     try:
         return describe(case.equation, layouts, optimize, None, "cpu").steps
     finally:
         torch.set_num_threads(before)
+        engine.set_switches(aten_on_cpu=ROUTE == "aten")
 
 
-def model(case: Case, threads: int) -> Sharing:
-    steps = steps_on(threads, case)
+def model(case: Case, processor: str, threads: int) -> Sharing:
+    steps = steps_on(processor, threads, case)
     cycles = sum(step.cycles for step in steps) or 1  # a view has none, nor has a step that ATen runs
-    packed, alone = (sum(step.copied_bytes for step in plan) for plan in (steps, steps_on(1, case)))
+    packed, alone = (
+        sum(step.copied_bytes for step in plan) for plan in (steps, steps_on(processor, 1, case))
+    )
     return Sharing(
         cycles >= LARGE_CYCLES_PER_THREAD * threads,
         max((step.threads for step in steps), default=1),
         sum(step.cycles * step.busiest for step in steps) * threads / cycles,
         packed / alone if alone else 1,
-        max(0, packed - alone) * CYCLES_PER_PACKED_BYTE / cycles,
+        max(0, packed - alone) * CYCLES_PER_PACKED_BYTE[PROCESSORS[processor][0]] / cycles,
     )
 
 
@@ -58,16 +71,28 @@ def main() -> None:
     parser.add_argument("--cases", action="store_true", help="list every case")
     args = parser.parse_args()
     cases, summary = [case for suite in args.suites for case in load(suite)], []
-    for threads in THREADS:
-        found = [model(case, threads) for case in cases]
+    for processor, threads in itertools.product(PROCESSORS, THREADS):
+        found = [model(case, processor, threads) for case in cases]
         if args.cases:
             rows = [[case.name, *sharing] for case, sharing in zip(cases, found, strict=True)]
-            print(tabulate(rows, [f"{threads} threads", *Sharing._fields], floatfmt=".2f"), end="\n\n")
+            print(
+                tabulate(rows, [f"{processor}, {threads} threads", *Sharing._fields], floatfmt=".2f"),
+                end="\n\n",
+            )
         if large := [sharing for sharing in found if sharing.is_large]:
             busiest, repacking = [s.busiest for s in large], [s.repacking for s in large]
             figures = statistics.mean(busiest), max(busiest), statistics.mean(repacking), max(repacking)
-            summary.append([threads, len(large), sum(load > 1.25 for load in busiest), *figures])
-    headers = ["threads", "large cases", "over 1.25", "busiest / mean", "worst", "repacking", "worst"]
+            summary.append([processor, threads, len(large), sum(load > 1.25 for load in busiest), *figures])
+    headers = [
+        "processor",
+        "threads",
+        "large cases",
+        "over 1.25",
+        "busiest / mean",
+        "worst",
+        "repacking",
+        "worst",
+    ]
     print(tabulate(summary, headers, floatfmt=".2f"))
 
 

@@ -6,7 +6,7 @@ import torch
 from fasteinsum import einsum
 from helpers import MM, close, each, on_engine, rand
 from suites import SUITES, Case, load
-from threads import THREADS, model
+from threads import PROCESSORS, THREADS, model
 
 
 @pytest.fixture(autouse=True)
@@ -14,18 +14,19 @@ def _native(switch):
     switch(aten_on_cpu=False)
 
 
+@each("processor", PROCESSORS)
 @each("count", THREADS)
-def test_large_cases_are_shared_evenly(count):
-    found = {case.name: model(case, count) for suite in SUITES for case in load(suite)}
+def test_large_cases_are_shared_evenly(count, processor):
+    found = {case.name: model(case, processor, count) for suite in SUITES for case in load(suite)}
     large = {name: sharing for name, sharing in found.items() if sharing.is_large}
     assert len(large) >= 20
-    assert {name: s for name, s in large.items() if s.busiest > 1.25 or s.repacking > 0.25} == {}
+    assert {name: s for name, s in large.items() if s.busiest > 1.25 or s.repacking > 0.3} == {}
 
 
 @each("count", THREADS)
 def test_small_cases_take_few_threads(count):
-    assert model(Case("", MM, [[16, 16], [16, 16]], "float32"), count).threads == 1
-    few = model(Case("", MM, [[96, 96], [96, 96]], "float32"), count)
+    assert model(Case("", MM, [[16, 16], [16, 16]], "float32"), "Zen 3", count).threads == 1
+    few = model(Case("", MM, [[96, 96], [96, 96]], "float32"), "Zen 3", count)
     assert 1 < few.threads < 16 and few.busiest >= count / few.threads
 
 

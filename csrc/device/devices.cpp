@@ -49,7 +49,11 @@ aten::DeviceTraits lowering_for(c10::DeviceType hardware) {
 }
 
 std::unique_ptr<const Device> device_for(c10::Device hardware, triton::Gpu::Chooser choose) {
-  if (runs_natively(hardware.type())) return std::make_unique<Host>(host_machine(), switches().forced);
+  if (runs_natively(hardware.type())) {
+    const cpu::Machine host = host_machine();
+    return std::make_unique<Host>(switches().processor.value_or(host).with_threads(host.threads),
+                                  switches().forced);
+  }
   if (may_use_triton(hardware.type()))
     return std::make_unique<triton::Gpu>(lowering_for(hardware.type()), std::move(choose));
   return std::make_unique<aten::Library>(lowering_for(hardware.type()));

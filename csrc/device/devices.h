@@ -17,6 +17,7 @@ struct Switches {
   bool aten_on_cpu = false;
   const cpu::KernelRow* forced = nullptr;
   std::optional<c10::DeviceType> lower_as;  // run another device's lowering, guards and all, on the CPU
+  std::optional<cpu::Machine> processor;    // to plan for: such plans can be described, but must not run
   bool aten_leads = false;                  // as if ATen were the faster for every matrix product
 };
 

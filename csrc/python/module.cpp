@@ -184,12 +184,23 @@ at::Tensor best_terms(const at::Tensor& a, const at::Tensor& b) {
 
 void cache_clear() { clear_caches(), release_spare_pages(), cpu::Scratch::release_all(); }
 
+using Processor = std::tuple<std::string, int64_t, int64_t, int64_t>;  // as `machine` gives it
+
+cpu::Machine machine_of(const Processor& processor) {
+  const auto& [name, l1, l2, l3] = processor;
+  const auto set = std::ranges::find(cpu::kInstructionSets, name, &cpu::InstructionSet::name);
+  TORCH_CHECK_VALUE(set != std::end(cpu::kInstructionSets), "there is no such instruction set");
+  return {cpu::Isa(set - cpu::kInstructionSets), {l1, l2, l3}, 1, host_machine().pool};
+}
+
 void set_switches(bool aten_on_cpu, const std::optional<std::string>& kernel,
-                  const std::optional<std::string>& lower_as, bool aten_leads) {
+                  const std::optional<std::string>& lower_as, bool aten_leads,
+                  const std::optional<Processor>& processor) {
   const auto row = std::ranges::find(cpu::kKernels, kernel.value_or(""), &cpu::KernelRow::name);
   TORCH_CHECK_VALUE(!kernel || row != cpu::kKernels.end(), "there is no such kernel");
   switches() = {aten_on_cpu, kernel ? &*row : nullptr,
-                lower_as ? std::optional(c10::Device(*lower_as).type()) : std::nullopt, aten_leads};
+                lower_as ? std::optional(c10::Device(*lower_as).type()) : std::nullopt,
+                processor ? std::optional(machine_of(*processor)) : std::nullopt, aten_leads};
   tuning_epoch = 0;
   cache_clear();
 }
@@ -234,7 +245,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("bind_step", bind_step);
   module.def("set_planner", set_planner);
   module.def("set_switches", set_switches, py::arg("aten_on_cpu"), py::arg("kernel") = py::none(),
-             py::arg("lower_as") = py::none(), py::arg("aten_leads") = false);
+             py::arg("lower_as") = py::none(), py::arg("aten_leads") = false,
+             py::arg("processor") = py::none());
   module.def("poison_new_tensors", [](bool on) { poisons_new_tensors = on; });
   module.def("end_idle_threads", end_idle_threads);
   module.def("pause_page_reuse", pause_page_reuse);

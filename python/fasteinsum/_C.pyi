@@ -88,9 +88,16 @@ def set_planner(
     """Takes _planner.consult, EinsumError, and the dicts that hold torch.backends.opt_einsum's flags."""
 
 def set_switches(
-    aten_on_cpu: bool, kernel: str | None = None, lower_as: str | None = None, aten_leads: bool = False
+    aten_on_cpu: bool,
+    kernel: str | None = None,
+    lower_as: str | None = None,
+    aten_leads: bool = False,
+    processor: tuple[str, int, int, int] | None = None,
 ) -> None:
-    """Chooses the route. Tests can force a CPU kernel, which runs or raises, or another device's lowering."""
+    """Chooses the route. Tests can force a CPU kernel, which runs or raises, or another device's lowering.
+
+    Plans for another `processor`, as `machine` gives it, can be described but must not run.
+    """
 
 def pause_page_reuse(paused: bool, /) -> bool:
     """Whether this thread's large tensors go straight back to the system. Returns the old setting."""

@@ -21,6 +21,10 @@ constexpr int64_t kLargestGroup = 16;
 constexpr int64_t kSharesPerThread = 8;  // with so many, one more or less does not matter
 constexpr int kUnequalShares = 4;        // for each thread, where they range from full to empty
 constexpr int64_t kLongSumRatio = 8;     // of the sum to the longer side
+constexpr int64_t kLeastSplitSum =
+    256;  // terms for each thread, beside which adding up their parts is little
+constexpr int64_t kMostGroupedL2 = 512
+                                   << 10;  // a group's blocks overflow any L2, so more would only cost memory
 // Fetching a block ahead pays if its elements are used too few times to hide their packing.
 constexpr int64_t kMostReuseAhead = 256, kLeastBytesAhead = 8 << 10;
 constexpr int64_t kUncachedL2s = 8;  // an operand of more than this many L2 caches is worth fetching ahead
@@ -129,8 +133,11 @@ class Blocking {
   GemmBlocks b = {};
 
  private:
-  // The right operand's packed block takes half of L2. A block in place shares that with the next one.
-  int64_t right_room() const { return machine_.caches.l2 / (b.right_in_place ? 4 : 2) / (bytes_ * parts_); }
+  int64_t room() const {
+    return b.group > 1 ? std::min(machine_.caches.l2, kMostGroupedL2) : machine_.caches.l2;
+  }
+  // The right operand's packed block takes half of it. A block in place shares that with the next one.
+  int64_t right_room() const { return room() / (b.right_in_place ? 4 : 2) / (bytes_ * parts_); }
 
   void group_matrices() {
     const Dims& batch = roles_.batch;
@@ -169,8 +176,7 @@ class Blocking {
   void cut_sides() {
     const int64_t most_columns = std::clamp(right_room() / b.block_sum, tile_columns_, kMostColumns);
     b.block_columns = even_piece(b.n, most_columns, tile_columns_);
-    const int64_t left_room = machine_.caches.l2 / 4 / (b.block_sum * bytes_),
-                  multiple = std::lcm(tile_rows_, lanes_);
+    const int64_t left_room = room() / 4 / (b.block_sum * bytes_), multiple = std::lcm(tile_rows_, lanes_);
     b.block_rows =
         even_piece(b.m, b.pack_left ? std::clamp(left_room, multiple, kRowsInPlace) : kRowsInPlace, multiple);
 
@@ -184,8 +190,9 @@ class Blocking {
   void share_among_threads() {
     int threads = machine_.threads;
     if (threads == 1) return;
-    if (b.k >= kLongSumRatio * std::max(b.m, b.n) && b.sum_blocks >= threads && b.m * b.n <= right_room() &&
-        b.group_count < threads) {
+    if (b.k >=
+            std::max(kLongSumRatio * std::max(b.m, b.n), std::min(b.block_sum, kLeastSplitSum) * threads) &&
+        b.m * b.n <= right_room() && b.group_count < threads) {
       if (b.sum_blocks >= kSharesPerThread * threads) return;
       b.block_sum = round_up(ceil_div(b.k, round_up(b.sum_blocks, threads)), kSumMultiple);
       b.sum_blocks = ceil_div(b.k, b.block_sum);
