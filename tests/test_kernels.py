@@ -2,6 +2,7 @@
 
 import itertools
 import mmap
+import os
 import random
 
 import pytest
@@ -249,7 +250,10 @@ def test_instruction_set_follows_torch(capability, name):
     if capability == "avx2" and _C.machine()[0] == "portable":
         pytest.skip("needs AVX2")
     script = "import fasteinsum; print(fasteinsum._C.machine()[0])"
-    assert python("-c", script, env={"ATEN_CPU_CAPABILITY": capability}).stdout.strip() == name
+    done = python("-c", script, env={"ATEN_CPU_CAPABILITY": capability})
+    if os.environ.get("FASTEINSUM_KERNELS") != "all" and "without FASTEINSUM_KERNELS=all" in done.stderr:
+        pytest.skip("this build has only the processor's best instruction set")
+    assert done.stdout.strip() == name
 
 
 @each("dtype", [f32, f64, c64, f16, torch.int32, torch.int8])

@@ -34,7 +34,9 @@ class TileStore {
     if (tile.run >= round_up(tile.height, kLanes)) return put_transposed(tile, columns);
     for (int64_t column = 0; column < columns.count;) {
       const int64_t run = std::min<int64_t>(columns.runs[column], columns.count - column);
-      column += put_piece<kLanes>(tile, column, columns.offsets[column], run);
+      column += kHasMasks && run < kLanes && !tile.adds && !is_scaled()
+                    ? put_masked(tile, column, columns.offsets[column], run)
+                    : put_piece<kLanes>(tile, column, columns.offsets[column], run);
     }
   }
 
@@ -66,6 +68,14 @@ class TileStore {
         }
       }
     }
+  }
+
+  FE_INLINE int put_masked(const Finished& tile, int64_t column, int64_t offset, int64_t run) const {
+    Real* result = wide_ + (tile.origin + offset) * kParts;
+    const Real* from = tile.values + column * kParts;
+    for (int64_t row = 0; row < tile.height; ++row, from += tile.pitch)
+      copy_words(result + tile.rows[row] * kParts, from, run * kParts * sizeof(Real) / 4);
+    return run;
   }
 
   // Stores the widest power of two of columns that the run allows, and returns it.

@@ -31,6 +31,18 @@ FE_INLINE void write(void* to, V value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+constexpr bool kHasMasks = FE_X86_BITS == 512;
+
+// Less than a vector of 32-bit words, which takes one load and one store where there are masks.
+FE_INLINE void copy_words(void* to, const void* from, int count) {
+#if FE_X86_BITS == 512
+  const __mmask16 mask = (1u << count) - 1;
+  _mm512_mask_storeu_epi32(to, mask, _mm512_maskz_loadu_epi32(mask, from));
+#else
+  __builtin_memcpy(to, from, 4 * count);
+#endif
+}
+
 // For lines that are needed a whole block later. On Zen 4, fetching those into L1 halves the bandwidth.
 FE_INLINE void prefetch_to_l2(const void* line) { __builtin_prefetch(line, 0, 2); }
 

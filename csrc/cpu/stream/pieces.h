@@ -140,10 +140,37 @@ struct StreamLoops {
     }
   }
 
+  // An outer product whose inner axis is short. Writing it in order is a tenth faster than entry by entry.
+  template <Access Right>
+  static void spread_cycles(const Piece piece) {
+    const auto [whole, step, back, spread] = piece.plan.cycles;
+    const auto& entries = piece.plan.entries;
+    Vector<int32_t> words[kLongestPeriod];
+    for (int64_t i = 0; i < spread; ++i) {
+      words[i] = Reader<Access::Window>(piece, entries[i], kLeft).words +
+                 int32_t(entries[i].offset[kLeft] * (sizeof(Item) / 4));
+    }
+    for (auto *row = entries.data(), *end = row + entries.size(); row < end; row += spread) {
+      V rights[kLongestPeriod];
+      for (int64_t i = 0; i < spread; ++i) rights[i] = Reader<Right>(piece, row[i], kRight).get();
+      const Item* left = piece.left + row->offset[kLeft];
+      Item* result = piece.direct + row->offset[kResult];
+      for (int64_t rest = whole + (back[kResult] != 0); rest > 0; --rest, left += step[kLeft]) {
+        if (rest == 1) left -= back[kLeft], result -= back[kResult];
+        const V window = E::load(left);
+        for (int64_t i = 0; i < spread; ++i, result += kLanes)
+          store_product<Right>(piece, result, permute_words(window, words[i]), rights[i]);
+      }
+    }
+  }
+
   // A right operand that is the same in every cycle is read once.
   template <Access Left, Access Right>
   static void cycles(const Piece piece) {
-    const auto [whole, step, back] = piece.plan.cycles;
+    const auto [whole, step, back, spread] = piece.plan.cycles;
+    if constexpr (Left == Access::Window && has_pattern(Right)) {
+      if (spread > 0) return spread_cycles<Right>(piece);
+    }
     for (const auto& entry : piece.plan.entries) {
       Reader<Left> left(piece, entry, kLeft);
       Reader<Right> right(piece, entry, kRight);

@@ -14,7 +14,7 @@ constexpr int64_t kTermsPerRegister = 32;
 constexpr int64_t kFarStreams = 8;
 constexpr int64_t kPrefetchedVectors = 1024;  // in one piece: two of them stay in L2
 constexpr int64_t kLaneEntries = 128, kMostRowVectors = 8, kElementEntries = 64, kLeastBlocks = 8;
-constexpr int64_t kLongestPeriod = 24, kLeastCycles = 2, kCycleWidening = 2;
+constexpr int64_t kLeastCycles = 2, kCycleWidening = 2;
 constexpr double kMostOverlap = 1.2;  // of the work, once a row's last vectors have moved back
 
 Side larger_operand(const Step& step) {
@@ -179,6 +179,9 @@ void plan_blocks(StreamPlan& plan, const Step& step, const Dims& kept, const Loc
       plan.cycles.step[side] = exact * across.stride[side];
       plan.cycles.back[side] = (round_up(across.extent, exact) - across.extent) * across.stride[side];
     }
+    const int64_t window =
+        span_of(DimSpan(kept.begin(), group.whole), kLeft) + (exact - 1) * across.stride[kLeft];
+    if (window <= lanes && across.stride[kRight] == 0) plan.cycles.spread = positions / lanes;
   }
   if (by_rows) plan.run = positions;
   plan.period = group.period, plan.entries_overlap = positions % stretch != 0;

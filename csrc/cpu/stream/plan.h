@@ -42,6 +42,7 @@ enum class Reach : uint8_t {
 
 constexpr int kEntriesAtOnce = 4;  // independent sums, which hide the latency of an FMA
 constexpr int kMaxEntries = 256;
+constexpr int64_t kLongestPeriod = 24;  // of the short dimensions that a vector's lanes run through
 
 struct Loop {
   int64_t size, extent, count;
@@ -65,6 +66,7 @@ struct StreamPlan {
   struct Cycles {
     int64_t whole = 1;
     Offsets step = {}, back = {};
+    int64_t spread = 0;  // a cycle's entries, if one window serves them all and the right operand stays
   } cycles;
 
   // Only for a scaled step, which must store nothing twice. One for each entry that is no padding.
