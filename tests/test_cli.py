@@ -84,6 +84,10 @@ def test_explain_shows_torchs_path_beside_ours(command):
     assert theirs == "torch's path: jk,k->j  ij,j->i (12.8 k products, largest intermediate 320 B)"
 
 
+def test_paths_spell_operands_as_they_were_typed(command):
+    assert "torch's path: bjd,bje->" in command("explain", "bid,bjd,bje->bie", *["2x90x4"] * 3)
+
+
 def test_the_estimate_grows_with_the_work(command):
     def estimate(side, *options):
         return command("explain", MM, *[f"{side}x{side}"] * 2, *options).splitlines()[-2]

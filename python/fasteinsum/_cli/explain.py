@@ -47,17 +47,15 @@ def _paths(planned: Plan) -> list[str]:
     equation, shapes = without_repeats(planned.equation), planned.shapes
     if len(shapes) < 3:
         return ["Path: the same as torch's, since there is only one"]
-    network, letters = (
-        Network.of(equation, shapes).summed_alone(),
-        label_letters(parse(equation, shapes).names),
-    )
+    network, parsed = Network.of(equation, shapes).summed_alone(), parse(equation, shapes)
+    letters, as_typed = label_letters(parsed.names), {frozenset(term): term for term in parsed.terms}
+
+    def spell(term: frozenset[int]) -> str:
+        return "".join(letters[label] for label in as_typed.get(term, sorted(term)))
 
     def show(pairs: Pairs) -> str:
         steps = list(network.steps([(min(pair), max(pair)) for pair in pairs]))
-        terms = [
-            ["".join(letters[label] for label in sorted(term)) for term in step]
-            for step in steps[:_MOST_STEPS]
-        ]
+        terms = [map(spell, step) for step in steps[:_MOST_STEPS]]
         order = "  ".join(format_equation("{},{}->{}".format(*step), 30) for step in terms)
         products = sum(network.elements(left | right) for left, right, _ in steps)
         largest = max(network.elements(result) for *_, result in steps[:-1]) * planned.dtype.itemsize
