@@ -40,7 +40,7 @@ class DotTiles {
         width = dot_tile_width(columns.size - column);
         const auto tile = width == 3 ? multiply<3> : width == 2 ? multiply<2> : multiply<1>;
         tile(strip, right + column * columns.stride[kRight], columns.stride[kRight], plan.terms,
-             column == 0 ? kDotRows * rows.stride[kLeft] : 0, &totals[column][row]);
+             column == 0 ? plan.ahead : 0, &totals[column][row]);
       }
     }
     for (int64_t column = 0; column < columns.size; ++column) {
@@ -49,7 +49,7 @@ class DotTiles {
     }
   }
 
-  // It fetches the strip that lies `ahead`, which for 0 costs nothing.
+  // It fetches the strip that lies `ahead`, unless that is 0.
   template <int Columns>
   static void multiply(const Item* const* strip, const Item* right, int64_t pitch, int64_t terms,
                        int64_t ahead, Real* totals) {
@@ -74,8 +74,10 @@ class DotTiles {
     const auto all = [](V v) __attribute__((always_inline)) { return v; };
     int64_t at = 0;
     for (; at + 2 * E::kLanes <= terms; at += 2 * E::kLanes) {
-      FE_UNROLL
-      for (int row = 0; row < kDotRows; ++row) __builtin_prefetch(left[row] + at + ahead);
+      for (size_t line = 0; ahead != 0 && line < 2 * E::kLanes; line += kLineBytes / sizeof(Item)) {
+        FE_UNROLL
+        for (int row = 0; row < kDotRows; ++row) prefetch_to_l2(left[row] + at + line + ahead);
+      }
       add_terms(at, all), add_terms(at + E::kLanes, all);
     }
     if (at + E::kLanes <= terms) add_terms(at, all), at += E::kLanes;
@@ -104,6 +106,7 @@ namespace {
 
 constexpr int kDotRows = 4;  // by at most three columns, which with their operands fill 16 registers
 constexpr int64_t kDotBlockRows = 32, kMostDotColumns = 15;
+constexpr int64_t kBytesAhead = 32 << 10;    // on Zen 4, one short strip ahead gives half the bandwidth
 constexpr int64_t kMostVectorsInASum = 512;  // more would round worse than BLAS
 
 constexpr bool has_dot_tiles(Element type) { return !is_integer(type) && !is_complex(type); }
@@ -114,7 +117,7 @@ constexpr int64_t dot_tile_width(int64_t remaining) {
 struct DotTilePlan {
   Dim rows, columns = {1, {}};
   std::vector<Dim> outer;
-  int64_t terms, row_blocks;
+  int64_t terms, row_blocks, ahead = 0;
   std::array<int64_t, kDotBlockRows> result_rows;
 };
 
@@ -180,6 +183,12 @@ std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
       plan.terms = dim.size;
     else if (dim != plan.rows && dim != plan.columns)
       plan.outer.push_back(dim);
+  }
+  // From the last cache, the hardware keeps up with one pass over a strip, but not with pauses between
+  // passes.
+  if (step.exceeds(kLeft, plan.columns.size > 3 ? machine.caches.l2 : machine.caches.l3 / 2)) {
+    const int64_t strips = ceil_div(kBytesAhead, kDotRows * plan.terms * bytes_of(step.element[kLeft]));
+    plan.ahead = strips * kDotRows * plan.rows.stride[kLeft];
   }
   plan.row_blocks = ceil_div(plan.rows.size, kDotBlockRows);
   for (int64_t row = 0; row < kDotBlockRows; ++row) plan.result_rows[row] = row * plan.rows.stride[kResult];
