@@ -53,7 +53,7 @@ def main() -> None:
         if arguments.match in case.name:
             seconds = time_candidates(case)
             chosen = seconds.pop("chosen")
-            regrets.append(chosen / min(seconds.values()))
+            regrets.append(chosen / min(seconds.values(), default=chosen))
             others = ", ".join(f"{name} {time / chosen:.2f}" for name, time in seconds.items())
             print(f"{case.name[:36]:36} {chosen * 1e6:9.1f} us  {others}", flush=True)
     print(f"Chosen over fastest, geometric mean: {statistics.geometric_mean(regrets):.2f}")

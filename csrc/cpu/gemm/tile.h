@@ -63,13 +63,16 @@ void multiply_tile(const Tile<Real>& tile) {
       }
     }
   };
+  // Unrolling is most of the time to compile, so the short tiles of the rarer types go without.
+  constexpr bool kUnrolls =
+      Rows == kGeometry.tile_rows || (std::is_floating_point_v<Real> && !Ring::kIsTropical);
   if constexpr (Kind == Panel::InPlace) {
     for (int64_t line = 0; line < tile.ahead.count; term += 2) {
       for (const int64_t last = std::min(line + tile.lines_per_turn, tile.ahead.count); line < last; ++line)
         prefetch_to_l2(tile.ahead.base + tile.ahead.offsets[line]);
       add_term(term[0]), add_term(term[1]);
     }
-  } else {
+  } else if constexpr (kUnrolls) {
     const int64_t turn_mask = tile.ahead.is_strip ? kAheadRows - 1 : -1,
                   term_mask = -int64_t(tile.ahead.is_strip);
     for (int64_t turn = 0; turn < tile.ahead.count; term += 2, ++turn) {
@@ -78,8 +81,10 @@ void multiply_tile(const Tile<Real>& tile) {
       add_term(term[0]), add_term(term[1]);
     }
   }
-  for (; term + 3 < end; term += 4)
-    add_term(term[0]), add_term(term[1]), add_term(term[2]), add_term(term[3]);
+  if constexpr (kUnrolls) {
+    for (; term + 3 < end; term += 4)
+      add_term(term[0]), add_term(term[1]), add_term(term[2]), add_term(term[3]);
+  }
   for (; term != end; ++term) add_term(*term);
 
   Real* columns[Vectors];
