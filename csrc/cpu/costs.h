@@ -20,6 +20,7 @@ constexpr double kScalarTerm = 1.1;
 constexpr double kScalarOutput = 3;
 constexpr double kDotRun = 1.5;
 constexpr double kDotOutput = 5;
+constexpr double kDotTile = 30;
 constexpr double kLaneOutput = 2.5;
 constexpr double kAbreastShare = 0.8;  // of the lanes kernel's cycles, when its vectors are adjacent
 constexpr double kPiece = 25;
@@ -27,7 +28,8 @@ constexpr double kPiece = 25;
 // GEMM.
 constexpr double kGemmCall = 300;
 constexpr double kGemmShare = 120;
-constexpr double kTile = 30;
+constexpr double kTile = 70;  // aiming and storing it, which decides where the sum is short (Zen 4)
+constexpr double kIndex = 4;  // listing the offsets of a row, a column or a term
 constexpr double kPack = 2;
 constexpr double kTileStore = 2;  // one piece of one row of a tile that cannot be stored directly
 

@@ -166,7 +166,7 @@ double price(const Step& step, const Machine& machine, Variant) {
     const double load = cost::vector_term(machine.geometry(), type, cost::kLoad);
     const double term = std::max(
         {kDotRows * width * cost::multiply_add(machine.geometry(), type), (kDotRows + width) * load, 4.0});
-    strip += ceil_div(terms, lanes) * term + cost::kTile + kDotRows * width * cost::kDotOutput;
+    strip += ceil_div(terms, lanes) * term + cost::kDotTile + kDotRows * width * cost::kDotOutput;
   }
   return volume(step.dims) / (rows * columns * terms) * (ceil_div(rows, kDotRows) * strip + cost::kGemmShare);
 }

@@ -326,7 +326,7 @@ double price_gemm(const Step& given, const Machine& machine, Variant variant) {
       cycles += step.bytes(side) * cost::kCachedByte * std::min(line / stride, volume(roles.batch));
     }
   }
-  return cycles + cost::kGemmCall + 2 * (b.m + b.n + b.k);
+  return cycles + cost::kGemmCall + cost::kIndex * (b.m + b.n + b.k);
 }
 
 std::unique_ptr<Kernel> plan_gemm(Step& step, const Machine& machine, Variant variant) {
