@@ -25,13 +25,13 @@ constexpr double kLaneOutput = 2.5;
 constexpr double kAbreastShare = 0.8;  // of the lanes kernel's cycles, when its vectors are adjacent
 constexpr double kPiece = 25;
 
-// GEMM.
-constexpr double kGemmCall = 300;
+// GEMM. The overheads, which decide where the sum is short, were fitted on Zen 4 with AVX-512.
+constexpr double kGemmCall = 600;
 constexpr double kGemmShare = 120;
-constexpr double kTile = 70;  // aiming and storing it, which decides where the sum is short (Zen 4)
-constexpr double kIndex = 4;  // listing the offsets of a row, a column or a term
+constexpr double kTile = 80;  // aiming and storing it
+constexpr double kIndex = 9;  // listing the offsets of a row, a column or a term
 constexpr double kPack = 2;
-constexpr double kTileStore = 2;  // one piece of one row of a tile that cannot be stored directly
+constexpr double kTileStore = 4;  // one piece of one row of a tile that cannot be stored directly
 
 // A byte that has to come from, or go to, the last cache or main memory.
 constexpr double kCachedByte = 0.05;
