@@ -15,8 +15,8 @@ _MOST_SAMPLING = 0.25  # of the program's own time, beyond the first call of eac
 
 
 def _extrapolate(samples: list[float], count: int) -> float:
-    """The first call pays for what the library sets up, and the others do not."""
-    return samples[0] + (count - 1) * statistics.median(samples[1:] or samples) if count else 0
+    """Only the first call pays for what the library sets up, and a disturbance only ever adds time."""
+    return samples[0] + (count - 1) * statistics.median_low(samples) if count else 0
 
 
 def _both(original: float, ours: float) -> str:
@@ -43,8 +43,10 @@ class Comparison(Profile):
         self._sampled_sites.add(record._site)
         self._next_sample[record] = record.count + (record.count + 1) // 2
         start = time.perf_counter()
-        if trial := try_original(call, result):
-            self._trials.setdefault(record, []).append(trial)
+        # A first trial alone would stand for every later call, page faults and all.
+        for _ in range(1 if record in self._trials else 2):
+            if trial := try_original(call, result):
+                self._trials.setdefault(record, []).append(trial)
         self._sampling_seconds += time.perf_counter() - start
 
     def _original_seconds(self, site: list[Record]) -> float:
