@@ -94,6 +94,7 @@ def test_mps_resolves_lazy_conjugates():
 
 def products(eq, *ops, **options):
     """The result, and the shapes and strides of the operands of each matrix product."""
+    pytest.importorskip("torch", minversion="2.12")  # whose profiler first reports strides
     with torch.profiler.profile(record_shapes=True) as trace:
         result = einsum(eq, *ops, **options)
     events = [

@@ -35,7 +35,7 @@ from helpers import (
     whole,
 )
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.7")  # the interpreter of 3.6 fails with numpy 2.4
 import triton_standin
 from triton_standin import interpret
 
