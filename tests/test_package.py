@@ -41,7 +41,7 @@ print(fasteinsum.einsum("ij,jk,kl->", x, x, x, optimize=False).item())
     assert done.stdout.split() == ["8.0", "16.0"]
     assert done.stderr.count("built for torch 1.99") == 1 and "pip install" in done.stderr
     checked = python("-m", "fasteinsum", "info", "--check", cwd=tmp_path, check=False)
-    assert checked.returncode == 1 and "not loaded" in checked.stdout
+    assert checked.returncode == 1 and "not loaded" in checked.stdout and "native" not in checked.stdout
 
 
 PAGES = [

@@ -30,7 +30,7 @@ def facts() -> dict[str, str]:
         "numpy": metadata.version("numpy"),
         "python": platform.python_version(),
         "platform": platform.platform(),
-        "CPU route": ROUTE,
+        "CPU route": ROUTE if LOADED else "torch.einsum",
         "threads": str(torch.get_num_threads()),
         "accelerator": str(torch.accelerator.current_accelerator(check_available=True) or "none"),
     }
