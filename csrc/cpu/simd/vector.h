@@ -45,6 +45,7 @@ FE_INLINE void copy_words(void* to, const void* from, int count) {
 
 // For lines that are needed a whole block later. On Zen 4, fetching those into L1 halves the bandwidth.
 FE_INLINE void prefetch_to_l2(const void* line) { __builtin_prefetch(line, 0, 2); }
+FE_INLINE void prefetch_to_write(const void* line) { __builtin_prefetch(line, 1, 3); }
 
 // GCC would otherwise load it again for each use.
 template <class V>

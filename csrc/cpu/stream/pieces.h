@@ -171,6 +171,8 @@ struct StreamLoops {
     if constexpr (Left == Access::Window && has_pattern(Right)) {
       if (spread > 0) return spread_cycles<Right>(piece);
     }
+    constexpr size_t kStoreAheadBytes = 6 << 10;  // a little better than 2 KiB (Zen 5)
+    const bool prefetches_result = piece.plan.prefetched[kResult];
     for (const auto& entry : piece.plan.entries) {
       Reader<Left> left(piece, entry, kLeft);
       Reader<Right> right(piece, entry, kRight);
@@ -178,8 +180,10 @@ struct StreamLoops {
       const V first = right.get();
       int64_t rest = whole;
       if (has_pattern(Right) && step[kRight] == 0) {
-        for (; rest > 0; --rest, left.from += step[kLeft], result += step[kResult])
+        for (; rest > 0; --rest, left.from += step[kLeft], result += step[kResult]) {
+          if (prefetches_result) prefetch_to_write(result + kStoreAheadBytes / sizeof(Item));
           store_product<Right>(piece, result, left.get(), first);
+        }
       }
       for (; rest > 0;
            --rest, left.from += step[kLeft], right.from += step[kRight], result += step[kResult]) {

@@ -394,7 +394,10 @@ std::unique_ptr<Kernel> plan_stream(Step& step, const Machine& machine, Variant 
   for (Side side : {kLeft, kRight})
     plan.prefetched[side] = !sums.empty() && step.exceeds(side, machine.caches.l3 / 2);
   // Their strided passes hide a stream from the hardware.
-  if (plan.reach == Reach::Cycles) plan.prefetched[kLeft] = step.exceeds(kLeft, machine.caches.l2);
+  if (plan.reach == Reach::Cycles) {
+    plan.prefetched[kLeft] = step.exceeds(kLeft, machine.caches.l2);
+    plan.prefetched[kResult] = step.exceeds(kResult, machine.caches.l3 / 2);
+  }
 
   const bool few_outputs = volume(kept) <= 2;
   if (Kind == Form::Dot) {
