@@ -1,6 +1,7 @@
 """The command line."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -46,6 +47,11 @@ def test_explain_prints_the_plan_and_draws_it(command, tmp_path):
     text = command("explain", "ij,jk,k->i", "90x80", "--plot", tmp_path / "tree.svg", "80x70", "70")
     assert text.startswith(str(fasteinsum.plan("ij,jk,k->i", (90, 80), (80, 70), (70,))) + "\nTime: about ")
     assert "80x70" in (tmp_path / "tree.svg").read_text()
+
+
+@each("equation, shape", [("ij->i", "100x100:10000000x1"), ("ii->", "30000x30000")])
+def test_explain_does_not_charge_for_elements_that_are_not_read(command, equation, shape):
+    assert re.search(r"Time: about [\d.]+ us", command("explain", equation, shape))
 
 
 @falls_back  # for the reference result

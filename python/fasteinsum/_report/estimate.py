@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -31,8 +32,11 @@ def estimate_seconds(described: Description, layouts: Sequence[Layout], repeats:
         return _CALL_SECONDS
     computing = sum(_cycles(step, described.dtype) for step in described.steps) / _CYCLES_PER_SECOND
     last = described.steps[-1]
-    written = last.batch_m_n_k[0] * last.batch_m_n_k[1] * last.batch_m_n_k[2] * last.slices * repeats
-    moved = written * described.dtype.itemsize + sum(x.span * x.dtype.itemsize for x in layouts)
+    written = math.prod(last.batch_m_n_k[:3]) * last.slices * repeats
+    # A slice skips elements, an expanded axis repeats them, and a diagonal leaves most unread.
+    products = repeats * sum(math.prod(step.batch_m_n_k) * step.slices for step in described.steps)
+    read = sum(min(x.span, math.prod(x.shape), products) * x.dtype.itemsize for x in layouts)
+    moved = written * described.dtype.itemsize + read
     rate = _MEMORY_BYTES_PER_SECOND * min(torch.get_num_threads(), _MOST_MEMORY_THREADS)
     moving = moved / rate if moved > engine.machine()[3] / 2 else 0
     return max(repeats * (_CALL_SECONDS + computing), moving)
