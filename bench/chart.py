@@ -11,5 +11,8 @@ header, _, *rows = [
     [cell.strip(" `*\N{MULTIPLICATION SIGN}") for cell in line.split("|")]
     for line in text[text.index("| Suite") :].partition("\n\n")[0].splitlines()
 ]
-speedups = {row[1]: {"over torch.einsum": float(row[header.index("torch")])} for row in rows}
+COLUMNS = {"over torch.einsum": "torch", "over the best peer of each case": "Best peer"}
+speedups = {
+    row[1]: {label: float(row[header.index(name)]) for label, name in COLUMNS.items()} for row in rows
+}
 draw_speedups(speedups, "Speed-up by suite (geometric mean)", DOCS / "speedups.svg")
