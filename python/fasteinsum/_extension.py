@@ -15,7 +15,10 @@ import torch
 from . import _caches, _equation, _planner
 from ._torch import internals
 
-REBUILD = "Install it again from source: pip install --force-reinstall --no-deps --no-cache-dir CHECKOUT"
+REBUILD = (
+    "With a supported torch, install it again from source: "
+    "pip install --force-reinstall --no-deps --no-cache-dir CHECKOUT"
+)
 ROUTE = os.environ.get("FASTEINSUM_ENGINE", "").strip().lower() or "native"
 if ROUTE not in ("native", "aten"):
     raise ImportError(f"FASTEINSUM_ENGINE must be 'native' or 'aten', not {ROUTE!r}")
