@@ -277,7 +277,7 @@ class Gemm {
     const int64_t bytes = bytes_of(job_.types.element[kResult]);
     FE_UNROLL
     for (int row = 0; row < kTileRows; ++row)
-      __builtin_prefetch(static_cast<char*>(job_.result) + (origin + rows[row]) * bytes, 1);
+      prefetch_to_write(static_cast<char*>(job_.result) + (origin + rows[row]) * bytes);
   }
 
   const Job& job_;

@@ -40,8 +40,8 @@ void multiply_tile(const Tile<Real>& tile) {
     left[row] = tile.left + tile.left_rows[row] * Parts;
     FE_UNROLL
     for (int v = 0; v < Vectors; ++v) sum[row][v] = repeat<V>(Ring::template kZero<Real>);
-    __builtin_prefetch(
-        tile.to + (tile.to_rows[row] + tile.to_columns[Vectors - 1]) * Parts + kWidth<Real> - 1, 1);
+    prefetch_to_write(tile.to + (tile.to_rows[row] + tile.to_columns[Vectors - 1]) * Parts + kWidth<Real> -
+                      1);
   }
   const Real* panel = tile.panel;
   const int64_t pitch = Kind == Panel::InPlace ? tile.panel_pitch : kGeometry.tile_vectors * kWidth<Real>;

@@ -172,7 +172,7 @@ struct StreamLoops {
       if (spread > 0) return spread_cycles<Right>(piece);
     }
     constexpr size_t kStoreAheadBytes = 6 << 10;  // a little better than 2 KiB (Zen 5)
-    const bool prefetches_result = piece.plan.prefetched[kResult];
+    const bool prefetches_result = piece.plan.prefetch_result;
     for (const auto& entry : piece.plan.entries) {
       Reader<Left> left(piece, entry, kLeft);
       Reader<Right> right(piece, entry, kRight);

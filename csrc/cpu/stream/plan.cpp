@@ -396,7 +396,7 @@ std::unique_ptr<Kernel> plan_stream(Step& step, const Machine& machine, Variant 
   // Their strided passes hide a stream from the hardware.
   if (plan.reach == Reach::Cycles) {
     plan.prefetched[kLeft] = step.exceeds(kLeft, machine.caches.l2);
-    plan.prefetched[kResult] = step.exceeds(kResult, machine.caches.l3 / 2);
+    plan.prefetch_result = step.exceeds(kResult, machine.caches.l3 / 2);
   }
 
   const bool few_outputs = volume(kept) <= 2;

@@ -82,7 +82,8 @@ struct StreamPlan {
   std::array<std::vector<int32_t>, 2> window_words;  // the same offsets in 32-bit words
   std::array<int64_t, 2> last_window;                // from past here, a window would leave the operand
 
-  std::array<bool, 3> prefetched = {};  // a piece fetches the same addresses of an operand in the next one
+  std::array<bool, 2> prefetched;  // a piece fetches the same addresses of the next one
+  bool prefetch_result = false;
 
   std::vector<std::array<int64_t, 2>> terms;
   int64_t terms_per_index;  // of pieces[0], whose last piece may be short
