@@ -35,7 +35,7 @@ from helpers import (
     whole,
 )
 
-pytest.importorskip("triton", minversion="3.7")  # the interpreter of 3.6 fails with numpy 2.4
+pytest.importorskip("triton")
 import triton_standin
 from triton_standin import interpret
 
@@ -70,7 +70,12 @@ def random_step(rng):
     return Step(tuple(Dim(size, tuple(strides)) for size, strides in dims), dtype, unary, conjugated)
 
 
+def require_interpreter():
+    pytest.importorskip("triton", minversion="3.7")  # the interpreter of 3.6 fails with numpy 2.4
+
+
 def run_interpreted(launch, left, right, result):
+    require_interpreter()
     first, *rest = recipes.parts_of(launch)
     target = torch.empty(launch.grid[1] * len(result), dtype=first.writes) if rest else result
     interpret(first, [x.data_ptr() for x in (left, left if launch.step.unary else right, target)])
@@ -167,6 +172,7 @@ def test_tf32_only_if_allowed():
 
 @pytest.fixture
 def gpu(monkeypatch, switch, tmp_path):
+    require_interpreter()
     switch(aten_on_cpu=True, lower_as="cuda")
     monkeypatch.setenv("FASTEINSUM_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(_tune, "_active", set())
