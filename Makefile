@@ -10,7 +10,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP_FILES := $(SOURCES) $(wildcard tests/kernels/*.cpp bench/*.cpp)
 
-.PHONY: demo test test-isa test-sanitize test-races test-aarch64 test-integration lint format torches wheel bench programs chart clean
+.PHONY: demo test test-isa test-sanitize test-races test-aarch64 test-without-torch test-integration lint format torches wheel bench scoreboard programs chart clean
 
 demo: $(VENV)/built
 	$(BIN)/python examples/attention.py
@@ -20,7 +20,7 @@ test: $(VENV)/built
 
 $(VENV)/created:
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) '$(TORCH)' 'setuptools>=77' ninja numpy
+	$(INSTALL) '$(TORCH)' 'setuptools>=77' ninja numpy pybind11
 	touch $@
 
 $(VENV)/built: $(VENV)/created pyproject.toml setup.py $(SOURCES)
@@ -33,12 +33,18 @@ $(VENV)/with-%: $(VENV)/built
 	touch $@
 
 # The narrower instruction sets; `make test` covers the widest that this processor has.
+ALSO_ON_KERNELS := tests/core/test_accumulation.py tests/core/test_semirings.py tests/arrays/test_arrays.py
 test-isa: $(VENV)/built
 	FASTEINSUM_KERNELS=all $(INSTALL) --no-build-isolation --editable .
 	for isa in default $$(grep -qs avx512vl /proc/cpuinfo && echo avx2); do \
-	  ATEN_CPU_CAPABILITY=$$isa $(BIN)/python -m pytest -q -k native \
-	    tests/test_kernels.py tests/test_random.py tests/test_dtypes.py tests/test_special_values.py || exit; \
+	  ATEN_CPU_CAPABILITY=$$isa $(BIN)/python -m pytest -q -k 'not aten' tests/engine $(ALSO_ON_KERNELS) || exit; \
 	done
+
+# The package as someone gets it who has only NumPy.
+test-without-torch:
+	$(PYTHON) -m venv build/without-torch
+	FASTEINSUM_TORCHES=none build/without-torch/bin/python -m pip install --quiet . pytest
+	build/without-torch/bin/python -m pytest -q tests/arrays/test_without_torch.py tests/arrays/test_same_as_numpy.py
 
 test-integration: $(VENV)/with-integration
 	$(BIN)/python -m pytest -m integration
@@ -106,6 +112,9 @@ wheel: torches build/tools/created
 	auditwheel repair --exclude 'libtorch*' --exclude 'libc10*' --wheel-dir dist build/wheel/*.whl
 
 bench: $(VENV)/built
+	$(BIN)/python -m pytest bench --device $(DEVICE) $(BENCH)
+
+scoreboard: $(VENV)/built
 	$(BIN)/python bench/scoreboard.py seeds tiny tccg models reported dtypes weak --device $(DEVICE)
 
 programs: $(VENV)/with-programs
@@ -115,4 +124,4 @@ chart: $(VENV)/built
 	$(BIN)/python bench/chart.py
 
 clean:
-	rm -rf build $(VENV) python/*.egg-info python/fasteinsum/_bindings dist
+	rm -rf build $(VENV) python/*.egg-info python/fasteinsum/_extension/*.so python/fasteinsum/_extension/torch_* dist

@@ -1,6 +1,8 @@
-"""Builds the kernels once, and a binding for each torch: the user's own, or those that `make wheel` fetches.
+"""Builds the engine as one library, the module for arrays, and a binding for each torch.
 
-FASTEINSUM_TORCHES  a folder of folders, each with a `torch` package in it
+That is the user's own torch, or those that `make wheel` fetches.
+
+FASTEINSUM_TORCHES  a folder of folders, each with a `torch` package in it, or "none" for NumPy alone
 FASTEINSUM_KERNELS  "all" for every instruction set, and not only this processor's best
 FASTEINSUM_WERROR   makes warnings errors
 """
@@ -19,8 +21,10 @@ from setuptools.command.build_ext import build_ext
 
 OLDEST, NEWEST = (2, 11), (2, 14)
 SUPPORTED_TORCH = f"torch>={OLDEST[0]}.{OLDEST[1]},<{NEWEST[0]}.{NEWEST[1] + 1}"
-REQUIREMENTS = ["numpy", "opt_einsum>=3.4", "tabulate>=0.9", "tqdm"]
-FETCHED = os.environ.get("FASTEINSUM_TORCHES")
+REQUIREMENTS = ["numpy>=2", "opt_einsum>=3.4", "tabulate>=0.9", "tqdm"]
+TORCHES = os.environ.get("FASTEINSUM_TORCHES")
+FETCHED = TORCHES not in (None, "", "none")
+PACKAGE = "fasteinsum._extension"
 
 COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 FLAGS = [
@@ -28,7 +32,6 @@ FLAGS = [
     "-O2",
     "-DNDEBUG",
     "-fPIC",
-    "-fvisibility=hidden",
     "-ffp-contract=fast",  # fused multiply-adds; never -ffast-math, which breaks NaN and subnormals
     "-fwrapv",  # integer einsums wrap, as torch's do
     "-fno-strict-aliasing",
@@ -39,7 +42,7 @@ FLAGS = [
 STRICT_FLAGS = ["-Wall", "-Wextra", "-Werror", "-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"]
 RULES = """
 rule compile
-  command = $compiler $flags $includes -MMD -MF $out.d -c $in -o $out
+  command = $compiler $flags $own_flags -MMD -MF $out.d -c $in -o $out
   depfile = $out.d
   deps = gcc
 rule link
@@ -60,31 +63,80 @@ def installed_torch() -> list[Path]:
     return []
 
 
-class Binding(Extension):
+def sources(*folders: str) -> list[Path]:
+    return [file for folder in folders for file in sorted(Path("csrc", folder).rglob("*.cpp"))]
+
+
+class Part(Extension):
+    """One shared library. Each of its `units` is a list of files that are compiled as one."""
+
+    def __init__(self, name: str, units: dict[str, list[Path]]) -> None:
+        super().__init__(f"{PACKAGE}.{name}", sources=[])
+        self.units = units
+
+
+class Engine(Part):
+    def __init__(self) -> None:
+        loops = [file for file in sources("cpu") if "simd/each_set.h" in file.read_text()]
+        planning = [file for file in sources("core", "cpu", "engine") if file not in loops]
+        units = {f"{file.parent.name}-{file.stem}": [file] for file in loops}
+        super().__init__("libengine", {**units, "planning": planning})
+
+    def compile_flags(self) -> list[str]:
+        return [] if sys.platform == "darwin" else ["-fno-semantic-interposition"]
+
+    def link_flags(self, engine: Path) -> list[str]:
+        if sys.platform == "darwin":
+            return ["-dynamiclib", "-install_name", f"@rpath/{engine.name}"]
+        return ["-shared", f"-Wl,-soname,{engine.name}", "-Wl,-Bsymbolic-functions", "-pthread", "-ldl"]
+
+
+class Module(Part):
+    """A Python module that stands on the engine."""
+
+    def headers(self) -> list[Path | str]:
+        import numpy
+        import pybind11
+
+        return [numpy.get_include(), pybind11.get_include()]
+
+    def compile_flags(self) -> list[str]:
+        # As system headers, these raise no warnings.
+        folders = *self.headers(), sysconfig.get_path("include")
+        return ["-fvisibility=hidden", *(f"-isystem{folder}" for folder in folders)]
+
+    def link_flags(self, engine: Path) -> list[str]:
+        up = "/.." * (self.name.count(".") - PACKAGE.count(".") - 1)
+        if sys.platform == "darwin":
+            return [str(engine), "-bundle", "-undefined", "dynamic_lookup", f"-Wl,-rpath,@loader_path{up}"]
+        return [str(engine), "-shared", f"-Wl,-rpath,$ORIGIN{up}", "-pthread", "-ldl"]
+
+
+class TorchBinding(Module):
     def __init__(self, torch: Path) -> None:
         found = re.search(r"__version__ = .(\d+)\.(\d+)", (torch / "version.py").read_text())
         major, minor = map(int, found.groups())
         if not OLDEST <= (major, minor) <= NEWEST:
-            raise SystemExit(f"fasteinsum needs {SUPPORTED_TORCH}, but torch {major}.{minor} is installed")
-        super().__init__(f"fasteinsum._bindings.torch_{major}_{minor}._C", sources=[])
+            raise SystemExit(
+                f"fasteinsum needs {SUPPORTED_TORCH}, but torch {major}.{minor} is installed. "
+                "For NumPy alone, build with FASTEINSUM_TORCHES=none."
+            )
+        name = f"torch_{major}_{minor}"
+        super().__init__(f"{name}._C", {name: sources("python", "torch")})
         self.torch = torch
 
-    def includes(self) -> list[str]:
-        import numpy
+    def headers(self) -> list[Path | str]:
+        import pybind11
 
-        # As system headers, these raise no warnings.
-        torchs = self.torch / "include", self.torch / "include/torch/csrc/api/include"
-        folders = *torchs, numpy.get_include(), sysconfig.get_path("include")
-        return [
-            *(f"-isystem{f}" for f in folders),
-            "-idiraftercsrc/torch/missing",
-            "-DAT_PER_OPERATOR_HEADERS",
-        ]
+        # torch's own copy of pybind11 comes first, since its casters were compiled with that.
+        return [self.torch / "include", self.torch / "include/torch/csrc/api/include", pybind11.get_include()]
 
-    def link_flags(self) -> list[str]:
-        if sys.platform == "darwin":
-            return ["-bundle", "-undefined", "dynamic_lookup"]
-        return ["-shared", f"-L{self.torch / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python", "-pthread"]
+    def compile_flags(self) -> list[str]:
+        return [*super().compile_flags(), "-idiraftercsrc/torch/missing", "-DAT_PER_OPERATOR_HEADERS"]
+
+    def link_flags(self, engine: Path) -> list[str]:
+        torchs = [f"-L{self.torch / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
+        return super().link_flags(engine) + ([] if sys.platform == "darwin" else torchs)
 
 
 def instruction_sets() -> list[str]:
@@ -106,10 +158,6 @@ def joined(name: Path, files: list[Path]) -> Path:
     return name
 
 
-def sources(*folders: str) -> list[Path]:
-    return [file for folder in folders for file in sorted(Path("csrc", folder).rglob("*.cpp"))]
-
-
 class Build(build_ext):
     """Leaves it to ninja what is stale, in a folder that outlives pip's temporary one."""
 
@@ -117,28 +165,31 @@ class Build(build_ext):
         sets = instruction_sets()
         folder = Path("build", sys.implementation.cache_tag + ("-native" if sets else ""))
         folder.mkdir(parents=True, exist_ok=True)
-        loops = [file for file in sources("cpu") if "simd/each_set.h" in file.read_text()]
-        planning = joined(folder / "planning.cpp", [f for f in sources("core", "cpu") if f not in loops])
-        binding = joined(folder / "binding.cpp", sources("python", "torch", "device"))
-        kernels = {folder / f"{file.parent.name}-{file.stem}.o": file for file in [*loops, planning]}
+        built = {
+            part.name: folder / Path(self.get_ext_filename(part.name)).relative_to("fasteinsum")
+            for part in self.extensions
+        }
+        engine = built[f"{PACKAGE}.libengine"]
 
         def setting(name: str, words: list[str]) -> str:
             return f"{name} = {shlex.join(words).replace('$', '$$')}"
 
         flags = [*FLAGS, *sets, *(STRICT_FLAGS if os.environ.get("FASTEINSUM_WERROR") else [])]
         lines = [f"builddir = {folder}", setting("compiler", COMPILER), setting("flags", flags), RULES]
-        for extension in self.extensions:
-            stem = folder / extension.name
-            lines += [f"build {stem}.o: compile {binding}", "  " + setting("includes", extension.includes())]
-            lines += [f"build {stem}.so: link {stem}.o {' '.join(map(str, kernels))}"]
-            lines += ["  " + setting("libraries", extension.link_flags())]
-        lines += [f"build {built}: compile {file}" for built, file in kernels.items()]
+        for part in reversed(self.extensions):  # the slowest first
+            for unit, files in part.units.items():
+                lines += [f"build {folder / unit}.o: compile {joined(folder / f'{unit}.cpp', files)}"]
+                lines += ["  " + setting("own_flags", part.compile_flags())]
+            objects = " ".join(f"{folder / unit}.o" for unit in part.units)
+            needs = "" if isinstance(part, Engine) else f" | {engine}"
+            lines += [f"build {built[part.name]}: link {objects}{needs}"]
+            lines += ["  " + setting("libraries", part.link_flags(engine))]
         (folder / "build.ninja").write_text("\n".join(lines) + "\n")
-        subprocess.run(["ninja", "-f", folder / "build.ninja", f"-j{os.cpu_count()}"], check=True)
-        for extension in self.extensions:
-            target = Path(self.get_ext_fullpath(extension.name))
+        subprocess.run(["ninja", "-k0", "-f", folder / "build.ninja", f"-j{os.cpu_count()}"], check=True)
+        for name, file in built.items():
+            target = Path(self.get_ext_fullpath(name))
             target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(folder / f"{extension.name}.so", target)
+            shutil.copy(file, target)
 
     def copy_extensions_to_source(self) -> None:
         for extension in self.extensions:
@@ -146,12 +197,15 @@ class Build(build_ext):
         super().copy_extensions_to_source()
 
 
-torches = sorted(Path(FETCHED).resolve().glob("*/torch")) if FETCHED else installed_torch()
+torches = sorted(Path(TORCHES).resolve().glob("*/torch")) if FETCHED else [] if TORCHES else installed_torch()
 setup(
-    ext_modules=[Binding(torch) for torch in torches],
+    ext_modules=[
+        Engine(),
+        Module("_engine", {"arrays": sources("python", "arrays")}),
+        *map(TorchBinding, torches),
+    ],
     cmdclass={"build_ext": Build},
     # With none, the installer adds one to the build environment, and runs this file again.
-    setup_requires=[] if torches else [SUPPORTED_TORCH],
-    # A range would let the wheel replace a torch that it has no binding for.
-    install_requires=["torch" if FETCHED else SUPPORTED_TORCH, *REQUIREMENTS],
+    setup_requires=[] if torches or TORCHES else [SUPPORTED_TORCH],
+    install_requires=REQUIREMENTS if TORCHES else [SUPPORTED_TORCH, *REQUIREMENTS],
 )

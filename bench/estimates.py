@@ -14,11 +14,9 @@ import sys
 import time
 from pathlib import Path
 
-import torch
-
 import fasteinsum
-from fasteinsum._cli.peers import best_seconds
-from fasteinsum._report.description import describe, layouts_of
+from fasteinsum._cli.workbench import best_seconds
+from fasteinsum._memory_limit.search import unsliced
 from fasteinsum._report.estimate import estimate_seconds
 from programs import programs_in
 from suites import load
@@ -41,7 +39,7 @@ def check_compare(words: list[str]) -> None:
             (step := program())()
             code = (
                 "-c",
-                LOOP.format(name, round(PLAIN_SECONDS / best_seconds(step, torch.device("cpu"), 0.5))),
+                LOOP.format(name, round(PLAIN_SECONDS / best_seconds(step, "cpu", 0.5))),
             )
             plain, patched = run(*code)[0], run("-m", "fasteinsum", "run", *code)[0]
             seconds, report = run("-m", "fasteinsum", "run", "--compare", *code)
@@ -57,11 +55,11 @@ def check_explain(suites: list[str]) -> None:
     ratios = []
     for case in (case for suite in suites for case in load(suite)):
         operands = case.operands()
-        layouts = layouts_of(operands)
+
         call = functools.partial(fasteinsum.einsum, case.equation, *operands, optimize=case.optimize)
-        estimated = estimate_seconds(describe(case.equation, layouts, case.optimize, None, "cpu"), layouts, 1)
+        estimated = estimate_seconds(unsliced(case.problem()))
         call()
-        ratios.append(estimated / best_seconds(call, torch.device("cpu"), 0.03))
+        ratios.append(estimated / best_seconds(call, "cpu", 0.03))
     low, *_, high = statistics.quantiles(ratios, n=20)
     print(f"Over measured: median {statistics.median(ratios):.2f}, 90% from {low:.2f} to {high:.2f}")
 

@@ -13,7 +13,7 @@ import statistics
 import torch
 
 import fasteinsum
-from fasteinsum._cli.peers import best_seconds
+from fasteinsum._cli.workbench import best_seconds
 from fasteinsum._extension import engine
 from suites import Case, load
 
@@ -37,9 +37,7 @@ def time_candidates(case: Case) -> dict[str, float]:
             engine.set_switches(aten_on_cpu=False, kernel=kernel)
             with contextlib.suppress(RuntimeError):  # it does not apply
                 call()
-                seconds[kernel or "chosen"] = min(
-                    best_seconds(call, torch.device("cpu"), BUDGET_SECONDS) for _ in range(2)
-                )
+                seconds[kernel or "chosen"] = min(best_seconds(call, "cpu", BUDGET_SECONDS) for _ in range(2))
     return seconds
 
 

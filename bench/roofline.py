@@ -23,9 +23,8 @@ from pathlib import Path
 import torch
 
 import fasteinsum
-from fasteinsum._cli.peers import best_seconds
+from fasteinsum._cli.workbench import best_seconds
 from fasteinsum._extension import engine
-from fasteinsum._report.description import Layout, describe
 from suites import Case, load
 
 THREADS = torch.get_num_threads()
@@ -70,7 +69,7 @@ def main() -> None:
     suites = {"squares": SQUARES, **{suite: load(suite) for suite in parser.parse_args().suites}}
     probes, sink = build_probes(), torch.zeros(1)
     peak = best_rate(lambda _: probes.multiply_add(50_000_000, 0.5, sink.data_ptr()))
-    cache = engine.machine()[3]
+    cache = engine.machine()["l3"]
     cached, uncached = bandwidth(probes, cache // 4), bandwidth(probes, 2**30)
     print(
         f"{THREADS} threads: {peak / 1e9:.0f} GFLOP/s in float32, "
@@ -83,18 +82,11 @@ def main() -> None:
             operands = case.operands()
             call = functools.partial(fasteinsum.einsum, case.equation, *operands, optimize=case.optimize)
             result = call()
-            flops = sum(
-                step.flops
-                for step in describe(
-                    case.equation, list(map(Layout.of, operands)), case.optimize, None, "cpu"
-                ).steps
-            )
+            flops = case.problem().describe().flops
             moved = sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in (*operands, result))
             computing = flops / peak * (2 if result.dtype.to_real().itemsize == 8 else 1)
             moving = moved / (cached if moved < cache else uncached)
-            seconds = min(
-                best_seconds(call, torch.device("cpu"), 0.5 if cases is SQUARES else 0.02) for _ in range(3)
-            )
+            seconds = min(best_seconds(call, "cpu", 0.5 if cases is SQUARES else 0.02) for _ in range(3))
             if not result._is_view():
                 bound = "compute" if computing > moving else "memory"
                 shares.append(max(computing, moving) / seconds)

@@ -23,6 +23,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy
 import opt_einsum
 import torch
 
@@ -30,8 +31,17 @@ Case = dict[str, Any]
 Call = Callable[[], Any]
 
 SUITES = Path(__file__).parent / "cases"
+# Each with the module that it needs. "compile" is a peer too, but only when it is asked for.
+PEERS = {"torch": "torch", "opt_einsum": "opt_einsum", "numpy": "numpy", "tblis": "pytblis", "jax": "jax"}
+PEERS_ON_TENSORS = {"torch", "opt_einsum", "compile"}
 OWN_THREAD_POOL = {"numpy", "tblis", "jax"}
 TOLERANCE = {torch.float64: 1e-9, torch.complex128: 1e-9, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+
+def load_cases(suite: str) -> list[Case]:
+    """A name in cases/, or the path of a file of that format."""
+    file = Path(suite) if suite.endswith(".json") else SUITES / f"{suite}.json"
+    return json.loads(file.read_text(encoding="utf-8-sig"))["cases"]
 
 
 def make_operands(case: Case, device: str) -> list[torch.Tensor]:
@@ -85,8 +95,6 @@ def bind(name: str, case: Case, operands: Sequence[torch.Tensor]) -> Call:
         path = opt_einsum.contract_path(equation, *arrays)[0]
     optimize = ["einsum_path", *path] if path else True
     if name == "numpy":
-        import numpy
-
         if "path" not in case and math.prod(a.size for a in arrays) < 1 << 16:
             optimize = False  # its plain loop is the faster one here
         return lambda: numpy.einsum(equation, *arrays, optimize=optimize)
@@ -130,7 +138,8 @@ def is_right(subject: str, case: Case, operands: Sequence[torch.Tensor], backwar
     """Compare with torch, in float32 for 16-bit inputs and in double for small results."""
     dtype = operands[0].dtype
     call = bind(subject, case, operands)
-    result = torch.as_tensor(call())
+    result = call()
+    result = result if isinstance(result, torch.Tensor) else torch.from_numpy(numpy.array(result))
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
     if result.numel() < 4096 and (dtype.is_floating_point or dtype.is_complex):
         wide = torch.promote_types(dtype, torch.float64)
@@ -187,8 +196,7 @@ def measure(case: Case, args: argparse.Namespace) -> dict[str, float]:
 
 
 def run_suite(suite: str, args: argparse.Namespace) -> tuple[bool, dict[str, dict[str, float]]]:
-    file = Path(suite) if suite.endswith(".json") else SUITES / f"{suite}.json"
-    cases = [case for case in json.loads(file.read_text())["cases"] if args.match in case["name"]]
+    cases = [case for case in load_cases(suite) if args.match in case["name"]]
     if args.backward:
         cases = [case for case in cases if "float" in case["dtype"] or "complex" in case["dtype"]]
     times, failed = {}, []
@@ -217,7 +225,7 @@ def run_suite(suite: str, args: argparse.Namespace) -> tuple[bool, dict[str, dic
             mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
             summary.append(f"{column} {mean:.2f}x (worst {ratios[worst]:.2f} {worst[:30]})")
             holds = mean >= args.need and ratios[worst] >= args.worst  # the last column decides
-    print(f"{file.stem}: {len(times)} cases, {len(failed)} failed; " + "; ".join(summary), flush=True)
+    print(f"{Path(suite).stem}: {len(times)} cases, {len(failed)} failed; " + "; ".join(summary), flush=True)
     return holds and not failed, times
 
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-import json
 import math
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-FOLDER = Path(__file__).parent / "cases"
+from fasteinsum._core.description import Problem
+from fasteinsum._order.paths import normalize
+from fasteinsum._torch.adapter import TENSORS
+from scoreboard import load_cases
+
 SUITES = ["seeds", "tiny", "tccg", "models", "reported", "dtypes", "weak"]
 
 
@@ -42,8 +44,12 @@ class Case(NamedTuple):
     def optimize(self) -> Any:
         return self.path or "auto"
 
+    def problem(self) -> Problem:
+        outlines = TENSORS.outlines(self.operands("meta"))
+        optimize = normalize(self.optimize, self.equation, tuple(outline.shape for outline in outlines))
+        return Problem(TENSORS, self.equation, outlines, optimize)
+
 
 def load(suite: str) -> list[Case]:
-    file = Path(suite) if suite.endswith(".json") else FOLDER / f"{suite}.json"
-    cases = json.loads(file.read_text(encoding="utf-8"))["cases"]
+    cases = load_cases(suite)
     return [Case(**{field: case[field] for field in Case._fields if field in case}) for case in cases]

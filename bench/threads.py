@@ -13,18 +13,17 @@ from typing import NamedTuple
 import torch
 from tabulate import tabulate
 
+from fasteinsum._core.description import Step
 from fasteinsum._extension import ROUTE, engine
-from fasteinsum._order.paths import normalize
-from fasteinsum._report.description import Step, describe, layouts_of
 from suites import SUITES, Case, load
 
 THREADS = (16, 64, 128)
 LARGE_CYCLES_PER_THREAD = 500_000  # about 0.2 ms, against which waking the threads is little
 KIB, MIB = 2**10, 2**20
-PROCESSORS = {  # instruction set, L1, L2, L3
-    "Zen 3": ("avx2", 32 * KIB, 512 * KIB, 32 * MIB),
-    "Zen 4": ("avx512", 32 * KIB, MIB, 32 * MIB),
-    "Sapphire Rapids": ("avx512", 48 * KIB, 2 * MIB, 32 * MIB),
+PROCESSORS = {
+    "Zen 3": {"instruction_set": "avx2", "l1": 32 * KIB, "l2": 512 * KIB, "l3": 32 * MIB},
+    "Zen 4": {"instruction_set": "avx512", "l1": 32 * KIB, "l2": MIB, "l3": 32 * MIB},
+    "Sapphire Rapids": {"instruction_set": "avx512", "l1": 48 * KIB, "l2": 2 * MIB, "l3": 32 * MIB},
 }
 # kPack for each vector, and kCachedByte, of csrc/cpu/costs.h
 CYCLES_PER_PACKED_BYTE = {"avx2": 2 / 32 + 0.05, "avx512": 2 / 64 + 0.05}
@@ -39,12 +38,11 @@ class Sharing(NamedTuple):
 
 
 def steps_on(processor: str, threads: int, case: Case) -> list[Step]:
-    layouts, before = layouts_of(case.operands("meta")), torch.get_num_threads()
-    optimize = normalize(case.optimize, case.equation, tuple(layout.shape for layout in layouts))
+    problem, before = case.problem(), torch.get_num_threads()
     torch.set_num_threads(threads)
     engine.set_switches(aten_on_cpu=False, processor=PROCESSORS[processor])
     try:
-        return describe(case.equation, layouts, optimize, None, "cpu").steps
+        return problem.describe().steps
     finally:
         torch.set_num_threads(before)
         engine.set_switches(aten_on_cpu=ROUTE == "aten")
@@ -61,7 +59,7 @@ def model(case: Case, processor: str, threads: int) -> Sharing:
         max((step.threads for step in steps), default=1),
         sum(step.cycles * step.busiest for step in steps) * threads / cycles,
         packed / alone if alone else 1,
-        max(0, packed - alone) * CYCLES_PER_PACKED_BYTE[PROCESSORS[processor][0]] / cycles,
+        max(0, packed - alone) * CYCLES_PER_PACKED_BYTE[PROCESSORS[processor]["instruction_set"]] / cycles,
     )
 
 

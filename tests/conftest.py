@@ -1,38 +1,38 @@
-import pytest
-import torch
+"""Fixtures for every test. Those of arrays also run where torch is not installed."""
 
-from fasteinsum import _C, _dispatch
-from fasteinsum._extension import ROUTE
-from fasteinsum._numpy import arrays
-from fasteinsum._torch import pairwise, patch
-from helpers import SEED
+import importlib.util
+import os
+
+import pytest
+
+from fasteinsum._extension import ROUTE, engine
+
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+if HAS_TORCH:
+    import torch
 
 
 @pytest.fixture(autouse=True)
 def _seed():
-    torch.manual_seed(SEED)
+    if HAS_TORCH:
+        torch.manual_seed(int(os.environ.get("EINSUM_SEED", "0")))
 
 
-@pytest.fixture(autouse=True)
-def _forbid_fallback(request, monkeypatch):
-    """torch.einsum gives right answers too, so without this a test could pass on a dead engine."""
-
-    def refuse(*args, **kwargs):
-        raise AssertionError("the call fell back to torch.einsum")
-
-    if not request.node.get_closest_marker("falls_back"):
-        monkeypatch.setattr(_dispatch, "original_einsum", refuse)
-        monkeypatch.setattr(patch, "original_einsum", refuse)
-        monkeypatch.setattr(arrays, "_by_numpy", refuse)
-        monkeypatch.setattr(arrays, "original_tensordot", refuse)
-        monkeypatch.setattr(pairwise, "run", refuse)
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """The original gives right answers too, so without this a test could pass on a dead engine."""
+    before = engine.count_fallbacks()
+    outcome = yield
+    fallbacks = engine.count_fallbacks() - before
+    assert not fallbacks or item.get_closest_marker("falls_back"), f"the original ran {fallbacks} call(s)"
+    return outcome
 
 
 @pytest.fixture
 def switch():
     """Sets the engine's route, kernel or lowering for one test."""
-    yield _C.set_switches
-    _C.set_switches(aten_on_cpu=ROUTE == "aten")
+    yield engine.set_switches
+    engine.set_switches(aten_on_cpu=ROUTE == "aten")
 
 
 @pytest.fixture(params=["native", "aten"])

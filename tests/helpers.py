@@ -1,14 +1,9 @@
 """What the tests share. The oracles are numpy in double precision, and torch's own einsum."""
 
-import contextlib
 import math
 import multiprocessing
-import os
-import subprocess
-import sys
 import traceback
 import types
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,23 +12,18 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-import fasteinsum
+from common import SEED
 from fasteinsum import einsum
-from fasteinsum._report.description import Layout, describe
-from fasteinsum._swap import copy_of
+from fasteinsum._core.description import Problem
+from fasteinsum._core.dtypes import name_of
+from fasteinsum._core.swap import copy_of
+from fasteinsum._torch.adapter import TENSORS
 
 TORCH_EINSUM = torch.einsum  # the object that __torch_function__ tables are keyed on
 oracle = types.FunctionType(
     TORCH_EINSUM.__code__, TORCH_EINSUM.__globals__, "einsum"
 )  # a patch leaves it alone
 numpy_oracle = copy_of(np.einsum.__wrapped__)
-SEED = int(os.environ.get("EINSUM_SEED", "0"))
-FUZZ = float(os.environ.get("EINSUM_FUZZ", "1"))  # multiplies the number of random cases
-ROOT = Path(__file__).parent.parent
-
-each = pytest.mark.parametrize
-linux = pytest.mark.skipif(sys.platform != "linux", reason="uses fork, mmap or /proc")
-falls_back = pytest.mark.falls_back
 both_routes = pytest.mark.usefixtures("route")
 
 f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -208,32 +198,13 @@ class Wrapper(torch.Tensor):
         return tree_map_only(torch.Tensor, cls, func(*args, **kwargs))
 
 
-def python(*words, check=True, **options):
-    """Runs a new interpreter."""
-    options["env"] = os.environ | options.get("env", {})
-    done = subprocess.run(
-        [sys.executable, *map(str, words)], capture_output=True, text=True, timeout=300, **options
-    )
-    assert not check or done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
-    return done
-
-
-def calls_so_far():
-    info = fasteinsum.cache_info()
-    return info.hits + info.misses
-
-
-@contextlib.contextmanager
-def on_engine(least=1):
-    """The block must make this many calls to the engine."""
-    before = calls_so_far()
-    yield
-    assert calls_so_far() - before >= least, "the call did not reach the engine"
-
-
 def steps_of(eq, *ops, optimize="auto", out_dtype=None, device="cpu"):
     """The engine's own account of a call. Operands may be on the meta device."""
-    return describe(eq, [Layout.of(t) for t in ops], optimize, out_dtype, device).steps
+    return (
+        Problem(TENSORS, eq, TENSORS.outlines(ops), optimize, out_dtype and name_of(out_dtype), device)
+        .describe()
+        .steps
+    )
 
 
 def meta(*shape, dtype=f32):

@@ -36,7 +36,10 @@ class Arena {
  private:
   static constexpr int64_t kAlignment = 64;
 
-  void insert(int64_t offset, int64_t bytes) { gaps_[offset] = bytes, by_size_.insert({bytes, offset}); }
+  void insert(int64_t offset, int64_t bytes) {
+    gaps_[offset] = bytes;
+    by_size_.insert({bytes, offset});
+  }
   int64_t remove(int64_t offset) {
     const int64_t bytes = gaps_.extract(offset).mapped();
     by_size_.erase({bytes, offset});

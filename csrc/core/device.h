@@ -26,6 +26,7 @@ class Task {
   virtual ~Task() = default;
   virtual void run(const Buffer* operands, const Buffer& result, const Context& context) const = 0;
   virtual StepReport report() const { return {}; }
+  virtual void list_kernels(std::vector<std::string>& names) const { names.push_back(report().kernel); }
 
   double cycles = 0;  // of one core, or what stands for them on the device
 };

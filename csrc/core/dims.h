@@ -11,7 +11,12 @@
 namespace fasteinsum {
 
 // A call that is wrong, or past a limit. Python sees it as EinsumError.
-struct Mistake : std::runtime_error {
+struct __attribute__((visibility("default"))) Mistake : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+// The system has refused memory. Each binding raises its own library's error for it.
+struct __attribute__((visibility("default"))) OutOfMemory : std::runtime_error {
   using runtime_error::runtime_error;
 };
 

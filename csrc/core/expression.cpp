@@ -1,8 +1,26 @@
 #include "core/expression.h"
 
+#include <utility>
+
 #include "core/dims.h"
 
 namespace fasteinsum {
+
+Element common_type(std::span<const Operand> operands) {
+  Element common = operands[0].type;
+  for (const Operand& operand : operands) common = promoted(common, operand.type);
+  return common;
+}
+
+Sizes contiguous_strides(std::span<const int64_t> sizes) {
+  Sizes strides(sizes.size());
+  int64_t stride = 1;
+  for (int axis = sizes.size() - 1; axis >= 0; --axis) {
+    strides[axis] = stride;
+    stride *= std::max<int64_t>(sizes[axis], 1);
+  }
+  return strides;
+}
 
 bool has_distinct_elements(const Operand& tensor) {
   if (std::ranges::count(tensor.sizes, 0)) return true;
@@ -72,6 +90,29 @@ std::string spell(const Expression& expression) {
   }
   for (int label = 0; label < expression.rank; ++label) put(label);
   return text;
+}
+
+std::optional<Expression> tensordot_expression(int left_rank, int right_rank,
+                                               std::span<const int64_t> left_axes,
+                                               std::span<const int64_t> right_axes) {
+  constexpr int kUnset = -1;
+  const int sums = left_axes.size(), rank = left_rank + right_rank - 2 * sums;
+  if (right_axes.size() != left_axes.size() || sums > std::min(left_rank, right_rank)) return std::nullopt;
+  Expression expression = {{Labels(left_rank, kUnset), Labels(right_rank, kUnset)}, rank, rank + sums};
+  int next_kept = 0;
+  for (int side : {0, 1}) {
+    Labels& term = expression.terms[side];
+    int next_summed = rank;
+    for (int64_t axis : side == 0 ? left_axes : right_axes) {
+      if (axis < 0) axis += term.size();
+      if (axis < 0 || axis >= int64_t(term.size()) || term[axis] != kUnset) return std::nullopt;
+      term[axis] = next_summed++;
+    }
+    for (int& label : term) {
+      if (label == kUnset) label = next_kept++;
+    }
+  }
+  return expression;
 }
 
 Expression renumbered(std::vector<Labels> terms, const Labels& output) {

@@ -5,11 +5,13 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "core/element.h"
+#include "core/inline_vector.h"
 
 namespace fasteinsum {
 
@@ -22,7 +24,14 @@ struct Expression {
   std::vector<Labels> terms;
   int rank = 0;
   int label_count = 0;
+
+  // If so, a view of the operand is the result.
+  bool only_reorders() const { return terms.size() == 1 && label_count == rank; }
 };
+
+inline bool has_repeats(const Labels& term) {
+  return std::ranges::any_of(term, [&](int label) { return std::ranges::count(term, label) > 1; });
+}
 
 // Pairs to contract. Operands count from 0, and each pair's result takes the next number.
 using Path = std::vector<std::array<int, 2>>;
@@ -33,6 +42,11 @@ struct Operand {
   bool conjugated, negated;
   int twin = -1;  // an earlier operand of its type that starts at the same address
 };
+
+using Operands = InlineVector<Operand, 6>;
+
+Element common_type(std::span<const Operand> operands);
+Sizes contiguous_strides(std::span<const int64_t> sizes);
 
 // Finds the twins, given whether two operands start at one address. Among many, the search would cost too
 // much.
@@ -90,6 +104,12 @@ std::vector<Labels> labels_along(const Expression& expression, std::span<const O
 bool is_plainly_spelled(std::string_view equation);
 // An equation in UTF-8 that means the same. Its first 52 labels are torch's.
 std::string spell(const Expression& expression);
+
+// Sums over pairs of axes, which may count from the end. Nothing unless both lists are of one length, and
+// name different axes.
+std::optional<Expression> tensordot_expression(int left_rank, int right_rank,
+                                               std::span<const int64_t> left_axes,
+                                               std::span<const int64_t> right_axes);
 
 // Numbers the labels of some terms afresh, so that `output` is the result.
 Expression renumbered(std::vector<Labels> terms, const Labels& output);

@@ -5,7 +5,7 @@
 namespace fasteinsum {
 namespace {
 
-enum class Order {
+enum class AxisOrder {
   Product,      // batch, left, right: what a matrix product writes
   Transposed,   // batch, right, left
   BatchInside,  // for vectors across the batch
@@ -15,7 +15,7 @@ enum class Order {
   KeptInside,   // for the reader: its batch, its summed labels, its kept labels
 };
 
-void lay_out(Tree& tree, int index, int reader, Order order) {
+void lay_out(Tree& tree, int index, int reader, AxisOrder order) {
   static const Node kAbsent = {};
   const auto at = [&](int node) -> const Node& { return node < 0 ? kAbsent : tree.nodes[node]; };
   Node& node = tree.nodes[index];
@@ -29,16 +29,16 @@ void lay_out(Tree& tree, int index, int reader, Order order) {
     const int role = in_left && in_right ? 0 : in_left ? 1 : 2;
     const int64_t outward = -std::abs(larger ? larger : smaller);
     switch (order) {
-      case Order::Product: return {role, outward, 0};
-      case Order::Transposed: return {(3 - role) % 3, outward, 0};
-      case Order::BatchInside: return {(role + 2) % 3, outward, 0};
-      case Order::LikeOperand: return {larger != 0, outward, 0};
-      case Order::ByLabel: return {role, axis.label, 0};
+      case AxisOrder::Product: return {role, outward, 0};
+      case AxisOrder::Transposed: return {(3 - role) % 3, outward, 0};
+      case AxisOrder::BatchInside: return {(role + 2) % 3, outward, 0};
+      case AxisOrder::LikeOperand: return {larger != 0, outward, 0};
+      case AxisOrder::ByLabel: return {role, axis.label, 0};
       default: break;
     }
     const int64_t in_next = next.stride_of(axis.label), in_sibling = sibling.stride_of(axis.label);
-    if (in_next == 0) return {order == Order::SumsInside ? 2 : 1, -in_sibling, outward};
-    return {in_sibling ? 0 : order == Order::SumsInside ? 1 : 2, -in_next, 0};
+    if (in_next == 0) return {order == AxisOrder::SumsInside ? 2 : 1, -in_sibling, outward};
+    return {in_sibling ? 0 : order == AxisOrder::SumsInside ? 1 : 2, -in_next, 0};
   };
   std::ranges::sort(node.axes, {}, [&](const Axis& axis) { return std::pair(key(axis), axis.label); });
   tree.lay_out_densely(index);
@@ -47,10 +47,10 @@ void lay_out(Tree& tree, int index, int reader, Order order) {
 // The reader's own layout is still open, unless it is fixed, so it gets the better of two.
 double price_reader(Tree& tree, int reader, const Pricing& pricing) {
   if (tree.nodes[reader].fixed || reader == tree.root) return pricing.price(tree.step(reader));
-  lay_out(tree, reader, -1, Order::LikeOperand);
+  lay_out(tree, reader, -1, AxisOrder::LikeOperand);
   const double price = pricing.price(tree.step(reader));
   const std::vector<Axis> first = tree.nodes[reader].axes;
-  lay_out(tree, reader, -1, Order::Product);
+  lay_out(tree, reader, -1, AxisOrder::Product);
   return tree.nodes[reader].axes == first ? price : std::min(price, pricing.price(tree.step(reader)));
 }
 
@@ -61,11 +61,14 @@ void compare_layouts(Tree& tree, int node, int reader, const Pricing& pricing) {
   std::vector<std::vector<Axis>> tried = {tree.nodes[node].axes};
   size_t best = 0;
   double least = price() - (reader < 0 ? tree.bytes(node) * pricing.copy_byte : 0);
-  for (int order = 0; order <= int(reader < 0 ? Order::ByLabel : Order::KeptInside); ++order) {
-    lay_out(tree, node, reader, Order(order));
+  for (int order = 0; order <= int(reader < 0 ? AxisOrder::ByLabel : AxisOrder::KeptInside); ++order) {
+    lay_out(tree, node, reader, AxisOrder(order));
     if (std::ranges::count(tried, tree.nodes[node].axes)) continue;
     tried.push_back(tree.nodes[node].axes);
-    if (const double candidate = price(); candidate < least) least = candidate, best = tried.size() - 1;
+    if (const double candidate = price(); candidate < least) {
+      least = candidate;
+      best = tried.size() - 1;
+    }
   }
   tree.nodes[node].axes = tried[best];
 }
@@ -80,14 +83,14 @@ void choose_layouts(Tree& tree, const Pricing& pricing) {
     for (int child : {tree.nodes[node].left, tree.nodes[node].right}) {
       if (child >= 0) reader[child] = node;
     }
-    if (node != tree.root) lay_out(tree, node, -1, Order::Product);
+    if (node != tree.root) lay_out(tree, node, -1, AxisOrder::Product);
   }
   const auto is_large = [&](int node) {
     return node >= 0 && volume(tree.step(node).dims) >= pricing.least_products;
   };
   for (int node : order) {
     if (tree.nodes[node].fixed) continue;
-    if (node != tree.root) lay_out(tree, node, -1, Order::Product);
+    if (node != tree.root) lay_out(tree, node, -1, AxisOrder::Product);
     if (tree.nodes[node].axes.size() > 1 && (is_large(node) || is_large(reader[node])))
       compare_layouts(tree, node, reader[node], pricing);
   }
@@ -118,7 +121,10 @@ void rearrange_small_inputs(Tree& tree, const Pricing& pricing, int64_t most_byt
         tree.lay_out_densely(copy);
         if (std::ranges::is_permutation(tree.nodes[copy].axes, tree.nodes[input].axes)) continue;
         const double price = pricing.price(tree.step(copy)) + pricing.price(tree.step(node));
-        if (price < least) least = price, best = tree.nodes[copy].axes;
+        if (price < least) {
+          least = price;
+          best = tree.nodes[copy].axes;
+        }
       }
       tree.nodes[copy].axes = best;
       if (!best.empty()) continue;

@@ -11,7 +11,13 @@ namespace fasteinsum {
 struct Stage {
   Expression expression;
   std::array<int, 2> operands;
-  bool is_left_to_torch = false;
+};
+
+// How the original library would differentiate a call. Programs lean on what it saves.
+struct OriginalSteps {
+  Path path;
+  std::vector<bool> reads_in_place;  // for each operand: its step takes a view of it, and not a copy or a sum
+  bool is_faster = false;            // so it should run the call
 };
 
 struct Plan {
@@ -19,6 +25,7 @@ struct Plan {
   Path path;
   Sizes sizes, strides;  // of the result
   Element type;
+  Element working_type = type;  // of the intermediates
   Semiring semiring = Semiring::Plain;
   bool scaled = false;
 
@@ -26,6 +33,7 @@ struct Plan {
   // With neither, all that it takes is a view of its operand.
   std::optional<Program> program = {};
   std::vector<Stage> stages = {};
+  OriginalSteps original = {};  // only with stages
 
   // `label_sizes` are from bind_sizes. Unless `strides_are_fixed`, much cheaper ones may replace them.
   void compile(std::span<const Operand> operands, const Sizes& label_sizes, const Device& device,

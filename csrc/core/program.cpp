@@ -45,7 +45,10 @@ std::map<int, int> drop_repeats(const Tree& tree, const std::map<int, Fusion>& f
       return node != tree.root && !fusions.contains(node) && !fusions.contains(earlier) &&
              sources(earlier) == sources(node) && is_same_work(tree.step(earlier), tree.step(node));
     });
-    same == kept.end() ? kept.push_back(node) : void(stand_ins[node] = *same);
+    if (same == kept.end())
+      kept.push_back(node);
+    else
+      stand_ins[node] = *same;
   }
   order = kept;
   return stand_ins;
@@ -53,70 +56,118 @@ std::map<int, int> drop_repeats(const Tree& tree, const std::map<int, Fusion>& f
 
 }  // namespace
 
+// Turns each node into an instruction, and keeps account of the intermediates that are alive.
+class Program::Builder {
+ public:
+  Builder(Program& program, const Tree& tree, const Device& device, std::vector<PlanRow>* rows)
+      : program_(program),
+        tree_(tree),
+        device_(device),
+        rows_(rows),
+        fusions_(device.fuse(tree, rows != nullptr)) {}
+
+  void build() {
+    std::vector<int> order = unfused_order(tree_, fusions_);
+    stand_ins_ = drop_repeats(tree_, fusions_, order);
+    if (order.size() > 1) count_readers(order);
+    program_.instructions_.reserve(order.size());
+    for (int node : order) add_instruction(node);
+  }
+
+ private:
+  std::vector<int> operands_of(int index) const {
+    const Node& node = tree_.nodes[index];
+    const auto fused = fusions_.find(index);
+    std::vector<int> operands =
+        fused != fusions_.end() ? fused->second.inputs : std::vector{node.left, node.right};
+    std::erase(operands, -1);
+    for (int& operand : operands) {
+      if (stand_ins_.contains(operand)) operand = stand_ins_.at(operand);
+    }
+    return operands;
+  }
+
+  void count_readers(const std::vector<int>& order) {
+    arena_.emplace();
+    for (int node : order) {
+      for (int operand : operands_of(node)) ++readers_to_come_[operand];
+    }
+  }
+
+  // The result takes its place before the operands give up theirs, so the two never overlap.
+  void add_instruction(int node) {
+    const Place result = place_result(node);
+    const std::vector<int> operands = operands_of(node);
+    Instruction instruction = {compile(node), {}};
+    instruction.places.reserve(operands.size() + 1);
+    for (int operand : operands) instruction.places.push_back(read(operand));
+    instruction.places.push_back(result);
+    program_.cycles_ += instruction.task->cycles;
+    program_.instructions_.push_back(std::move(instruction));
+  }
+
+  Place place_result(int node) {
+    Place place = {Place::Result, int(program_.instructions_.size()), tree_.nodes[node].type,
+                   tree_.elements(node), 0};
+    if (node == tree_.root) return place;
+    place.kind = Place::Intermediate;
+    place.offset = arena_->take(tree_.bytes(node));
+    alive_.emplace(node, place);
+    program_.arena_bytes_ = arena_->size();
+    program_.cycles_ += device_.price_keeping(tree_.bytes(node));
+    return place;
+  }
+
+  Place read(int operand) {
+    if (operand < tree_.inputs) return {Place::Input, operand, {}, 0, 0};
+    Place place = alive_.at(operand);
+    place.is_last_use = --readers_to_come_[operand] == 0;
+    if (place.is_last_use) arena_->release(place.offset, tree_.bytes(operand));
+    return place;
+  }
+
+  std::unique_ptr<const Task> compile(int node) {
+    if (const auto fused = fusions_.find(node); fused != fusions_.end()) {
+      for (const PlanRow& row : fused->second.rows) describe(row);
+      return std::move(fused->second.task);
+    }
+    std::unique_ptr<const Task> task = device_.compile(tree_.step(node));
+    if (rows_ && !tree_.nodes[node].repeats.never()) describe(row_for(tree_, node, task->report()));
+    return task;
+  }
+
+  void describe(PlanRow row) {
+    row.live_bytes += program_.arena_bytes_;
+    rows_->push_back(std::move(row));
+  }
+
+  Program& program_;
+  const Tree& tree_;
+  const Device& device_;
+  std::vector<PlanRow>* rows_;
+  std::map<int, Fusion> fusions_;
+  std::map<int, int> stand_ins_, readers_to_come_;
+  std::map<int, Place> alive_;
+  std::optional<Arena> arena_;  // most programs have one step, and need none
+};
+
 Program::Program(const Tree& tree, const Device& device, std::vector<PlanRow>* rows)
     : is_addressed_(device.is_addressed()) {
-  std::map<int, Fusion> fusions = device.fuse(tree, rows != nullptr);
-  std::vector<int> order = unfused_order(tree, fusions);
-  const std::map<int, int> stand_ins = drop_repeats(tree, fusions, order);
-  const auto operands_of = [&](int index) {
-    const Node& node = tree.nodes[index];
-    const auto fused = fusions.find(index);
-    std::vector<int> operands =
-        fused != fusions.end() ? fused->second.inputs : std::vector{node.left, node.right};
-    std::erase(operands, -1);
-    for (int& operand : operands) operand = stand_ins.contains(operand) ? stand_ins.at(operand) : operand;
-    return operands;
-  };
-  std::optional<Arena> arena;  // most programs have one step, and need none
-  std::map<int, Place> alive;
-  std::map<int, int> readers;  // that are still to come
-  if (order.size() > 1) {
-    arena.emplace();
-    for (int index : order) {
-      for (int operand : operands_of(index)) ++readers[operand];
-    }
-  }
-  instructions_.reserve(order.size());
-  for (int index : order) {
-    const Node& node = tree.nodes[index];
-    Place result = {Place::Result, int(instructions_.size()), node.type, tree.elements(index), 0};
-    if (index != tree.root) {
-      result.kind = Place::Intermediate, result.offset = arena->take(tree.bytes(index));
-      alive.emplace(index, result);
-      arena_bytes_ = arena->size(), cycles_ += device.price_keeping(tree.bytes(index));
-    }
+  Builder(*this, tree, device, rows).build();
+}
 
-    Instruction& instruction = instructions_.emplace_back();
-    const std::vector<int> operands = operands_of(index);
-    const size_t first_row = rows ? rows->size() : 0;
-    if (const auto fused = fusions.find(index); fused != fusions.end()) {
-      instruction.task = std::move(fused->second.task);
-      if (rows) rows->insert(rows->end(), fused->second.rows.begin(), fused->second.rows.end());
-    } else {
-      instruction.task = device.compile(tree.step(index));
-      if (rows && !node.repeats.never()) rows->push_back(row_for(tree, index, instruction.task->report()));
-    }
-    for (size_t i = first_row; rows && i < rows->size(); ++i) (*rows)[i].live_bytes += arena_bytes_;
-    cycles_ += instruction.task->cycles;
-
-    instruction.places.reserve(operands.size() + 1);
-    for (int operand : operands) {
-      if (operand < tree.inputs) {
-        instruction.places.push_back({Place::Input, operand, {}, 0, 0});
-      } else {
-        Place& place = instruction.places.emplace_back(alive.at(operand));
-        if ((place.is_last_use = --readers[operand] == 0)) arena->release(place.offset, tree.bytes(operand));
-      }
-    }
-    instruction.places.push_back(result);
-  }
+void Program::list_kernels(std::vector<std::string>& names) const {
+  for (const Instruction& instruction : instructions_) instruction.task->list_kernels(names);
 }
 
 void Program::run(const Buffer* inputs, const Buffer& result, Workspace& workspace,
                   const Context& context) const {
   double since_poll = 0;
   for (const auto& [task, places] : instructions_) {
-    if (since_poll >= kCyclesWorthAPoll) context.poll(), since_poll = 0;
+    if (since_poll >= kCyclesWorthAPoll) {
+      context.poll();
+      since_poll = 0;
+    }
     Buffer few[kUsualOperands + 1];
     std::vector<Buffer> many(places.size() > std::size(few) ? places.size() : 0);
     Buffer* const buffers = many.empty() ? few : many.data();

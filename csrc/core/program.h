@@ -38,12 +38,14 @@ class Program {
 
   void run(const Buffer* inputs, const Buffer& result, Workspace& workspace, const Context& context) const;
 
+  void list_kernels(std::vector<std::string>& names) const;
   bool is_addressed() const { return is_addressed_; }
   int intermediates() const { return std::max<int>(instructions_.size(), 1) - 1; }
   int64_t arena_bytes() const { return arena_bytes_; }
   double cycles() const { return cycles_; }
 
  private:
+  class Builder;
   struct Instruction {
     std::unique_ptr<const Task> task;
     std::vector<Place> places;  // the operands', and last the result's

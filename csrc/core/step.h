@@ -15,13 +15,17 @@ struct Repeats {
   double count = 1;
   int64_t wrapped = 1;  // the same modulo 2^64, which keeps integer sums exact
 
-  void multiply(int64_t factor) { count *= factor, wrapped *= factor; }
+  void multiply(int64_t factor) {
+    count *= factor;
+    wrapped *= factor;
+  }
   bool once() const { return count == 1; }
   bool never() const { return count == 0; }  // an empty sum, whose operand must not be read
 };
 
 // What stands for a step's sum and product. The tropical ones take float32 and float64.
 enum class Semiring : uint8_t { Plain, MaxPlus, MinPlus };
+constexpr std::string_view kSemiringNames[] = {"", "max_plus", "min_plus"};
 
 // A scaled step stores alpha * sum + beta * result. If beta is 0, it does not read the result.
 struct Scaling {

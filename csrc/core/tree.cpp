@@ -8,8 +8,8 @@ constexpr double kMostProducts = 0x1p58;
 
 class Grower {
  public:
-  Grower(const Expression& expression, const Sizes& sizes, Element type)
-      : rank_(expression.rank), type_(type), holders_(expression) {
+  Grower(const Expression& expression, const Sizes& sizes, TreeTypes types)
+      : rank_(expression.rank), type_(types.working), result_type_(types.result), holders_(expression) {
     tree_.sizes = sizes;
     tree_.nodes.reserve(2 * expression.terms.size());
   }
@@ -37,9 +37,13 @@ class Grower {
 
   // With an empty sum, no operand has a say in the result.
   Tree finish_empty(size_t inputs, std::span<const int64_t> result_strides) {
-    tree_.nodes.assign(tree_.inputs = inputs, {.axes = {}, .type = type_, .fixed = true});
-    tree_.root = tree_.add(
-        {.axes = result_axes(result_strides), .type = type_, .fixed = true, .left = 0, .repeats = {0, 0}});
+    tree_.inputs = inputs;
+    tree_.nodes.assign(inputs, {.axes = {}, .type = result_type_, .fixed = true});
+    tree_.root = tree_.add({.axes = result_axes(result_strides),
+                            .type = result_type_,
+                            .fixed = true,
+                            .left = 0,
+                            .repeats = {0, 0}});
     return std::move(tree_);
   }
 
@@ -66,6 +70,7 @@ class Grower {
     if (axes.size() > tree_.nodes[last].axes.size())
       last = tree_.add({.axes = {}, .type = type_, .left = last});
     tree_.nodes[last].axes = std::move(axes);
+    tree_.nodes[last].type = result_type_;
     tree_.nodes[last].fixed = true;
     tree_.root = last;
     return std::move(tree_);
@@ -107,7 +112,7 @@ class Grower {
 
   Tree tree_;
   int rank_;
-  Element type_;
+  Element type_, result_type_;
   Holders holders_;
   Repeats repeats_;
 };
@@ -172,8 +177,8 @@ void Tree::lay_out_densely(int node) {
 }
 
 Tree grow_tree(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
-               const Path& path, Element type, std::span<const int64_t> result_strides) {
-  Grower grower(expression, sizes, type);
+               const Path& path, TreeTypes types, std::span<const int64_t> result_strides) {
+  Grower grower(expression, sizes, types);
   if (std::ranges::count(sizes, 0)) return grower.finish_empty(operands.size(), result_strides);
   for (size_t i = 0; i < operands.size(); ++i) grower.add_input(expression.terms[i], operands[i]);
   return grower.finish(path, result_strides);

@@ -51,10 +51,15 @@ struct Tree {
   void lay_out_densely(int node);
 };
 
-// The result must not be empty. Sums that involve one operand alone, conversions to `type` and the
-// repetition along expanded axes become steps of their own.
+struct TreeTypes {
+  Element result;
+  Element working = result;  // of the intermediates
+};
+
+// The result must not be empty. Sums that involve one operand alone, conversions and the repetition along
+// expanded axes become steps of their own.
 Tree grow_tree(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
-               const Path& path, Element type, std::span<const int64_t> result_strides);
+               const Path& path, TreeTypes types, std::span<const int64_t> result_strides);
 
 // One line of a printed plan.
 struct PlanRow : StepReport {

@@ -23,7 +23,8 @@ FE_INLINE void find_in_tile(const BestTerms& product, int64_t matrix, int64_t fi
     for (int i = 0; i < kRowsAtOnce; ++i) {
       const V term = factor + left[i][k];
       const auto wins = (term > best[i]) | (term != term);
-      best[i] = wins ? term : best[i], found[i] = wins ? index : found[i];
+      best[i] = wins ? term : best[i];
+      found[i] = wins ? index : found[i];
     }
   }
   FE_UNROLL

@@ -22,7 +22,7 @@ constexpr double kDotRun = 1.5;
 constexpr double kDotOutput = 5;
 constexpr double kDotTile = 30;
 constexpr double kLaneOutput = 2.5;
-constexpr double kAbreastShare = 0.8;  // of the lanes kernel's cycles, when its vectors are adjacent
+constexpr double kAdjacentShare = 0.8;  // of the lanes kernel's cycles, when its vectors are adjacent
 constexpr double kPiece = 25;
 
 // GEMM. The overheads, which decide where the sum is short, were fitted on Zen 4 with AVX-512.

@@ -56,8 +56,10 @@ class DotTiles {
     const Item* left[kDotRows];
     V sum[Columns][kDotRows];
     FE_UNROLL
-    for (int n = 0; n < Columns * kDotRows; ++n)
-      sum[n / kDotRows][n % kDotRows] = V{}, left[n % kDotRows] = strip[n % kDotRows];
+    for (int n = 0; n < Columns * kDotRows; ++n) {
+      sum[n / kDotRows][n % kDotRows] = V{};
+      left[n % kDotRows] = strip[n % kDotRows];
+    }
     const auto add_terms = [&](int64_t at, auto mask) __attribute__((always_inline)) {
       V factors[Columns];
       FE_UNROLL
@@ -78,9 +80,13 @@ class DotTiles {
         FE_UNROLL
         for (int row = 0; row < kDotRows; ++row) prefetch_to_l2(left[row] + at + line + ahead);
       }
-      add_terms(at, all), add_terms(at + E::kLanes, all);
+      add_terms(at, all);
+      add_terms(at + E::kLanes, all);
     }
-    if (at + E::kLanes <= terms) add_terms(at, all), at += E::kLanes;
+    if (at + E::kLanes <= terms) {
+      add_terms(at, all);
+      at += E::kLanes;
+    }
     if (at < terms) {  // the last vector moves back
       const auto fresh = lane_positions<V, 1>() >= repeat<V>(Real(at + E::kLanes - terms));
       add_terms(terms - E::kLanes, [&](V v) __attribute__((always_inline)) { return fresh ? v : V{}; });
@@ -175,7 +181,8 @@ std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
   auto kernel = std::make_unique<PlannedKernel<DotTilePlan> >();
   if ((kernel->swapped = side_of_rows(step) == kRight)) step.swap_operands();
   DotTilePlan& plan = kernel->plan;
-  plan.rows = longest_of(step, kLeft), plan.columns = longest_of(step, kRight);
+  plan.rows = longest_of(step, kLeft);
+  plan.columns = longest_of(step, kRight);
   Dims dims = step.dims;
   sort_by(dims, kLeft);
   for (const Dim& dim : dims) {
@@ -192,7 +199,8 @@ std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
   }
   plan.row_blocks = ceil_div(plan.rows.size, kDotBlockRows);
   for (int64_t row = 0; row < kDotBlockRows; ++row) plan.result_rows[row] = row * plan.rows.stride[kResult];
-  kernel->name = "dot tiles", kernel->loops = FE_FOR_SET(machine.isa, run_dot_tiles);
+  kernel->name = "dot tiles";
+  kernel->loops = FE_FOR_SET(machine.isa, run_dot_tiles);
   kernel->blocks = plan.row_blocks * volume(plan.outer);
   return kernel;
 }

@@ -60,8 +60,12 @@ struct Variant {
 struct Census {
   explicit Census(const Step& step) {
     for (const Dim& dim : step.dims) {
-      rows += dim.is_row(), columns += dim.is_column(), kept += dim.is_kept(), summed += dim.is_summed();
-      products *= dim.size, outputs *= dim.is_kept() ? dim.size : 1;
+      rows += dim.is_row();
+      columns += dim.is_column();
+      kept += dim.is_kept();
+      summed += dim.is_summed();
+      products *= dim.size;
+      outputs *= dim.is_kept() ? dim.size : 1;
     }
   }
   int rows = 0, columns = 0, kept = 0, summed = 0;  // dimensions
@@ -72,7 +76,8 @@ struct Family {
   bool (*applies)(const Step&, const Census&, const Machine&, Variant);
   double (*price)(const Step&, const Machine&, Variant);  // in cycles of one core, without memory traffic
   std::unique_ptr<Kernel> (*plan)(Step&, const Machine&, Variant);
-  double least_cycles = 0;  // no price is lower
+  double least_cycles = 0;      // no price is lower
+  bool skips_triangle = false;  // it does half the work for a triangular step
 };
 
 }  // namespace fasteinsum::cpu

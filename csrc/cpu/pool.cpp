@@ -11,6 +11,8 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/cores.h"
+
 namespace fasteinsum::cpu {
 namespace {
 
@@ -43,7 +45,10 @@ class Team {
     if (!turn) return work(0, workers, context);  // another call has the threads
     hire(workers - 1);
     keep_off_the_callers_core();
-    work_ = work, context_ = context, unfinished_ = workers, unclaimed_ = workers - 1;
+    work_ = work;
+    context_ = context;
+    unfinished_ = workers;
+    unclaimed_ = workers - 1;
     if (sleepers_ > 0) {
       const std::lock_guard lock(mutex_);
       for (int i = 1; i < workers; ++i) wake_.notify_one();
@@ -60,7 +65,10 @@ class Team {
     sigset_t all, before;  // signals are for the program's threads
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    const auto start = [](void* team) -> void* { return static_cast<Team*>(team)->serve(), nullptr; };
+    const auto start = [](void* team) -> void* {
+      static_cast<Team*>(team)->serve();
+      return nullptr;
+    };
     for (pthread_t thread; threads_.size() < count && pthread_create(&thread, nullptr, start, this) == 0;)
       threads_.push_back(thread);
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
@@ -71,8 +79,8 @@ class Team {
   void keep_off_the_callers_core() {
 #ifdef __linux__
     const int core = sched_getcpu();
-    cpu_set_t cores;
-    if (core == std::exchange(callers_core_, core) || sched_getaffinity(0, sizeof cores, &cores) != 0) return;
+    if (core == std::exchange(callers_core_, core)) return;
+    cpu_set_t cores = usable_cores();
     if (CPU_COUNT(&cores) > 1) CPU_CLR(core, &cores);
     for (pthread_t thread : threads_) pthread_setaffinity_np(thread, sizeof cores, &cores);
 #endif
@@ -91,7 +99,10 @@ class Team {
 
   void help() {
     for (int worker = unclaimed_; worker > 0;) {
-      if (unclaimed_.compare_exchange_weak(worker, worker - 1)) perform(worker), worker = unclaimed_;
+      if (unclaimed_.compare_exchange_weak(worker, worker - 1)) {
+        perform(worker);
+        worker = unclaimed_;
+      }
     }
   }
 
@@ -116,7 +127,8 @@ class Team {
 };
 
 // Never destroyed, since its threads outlive every static object. A forked child has none of them.
-Team* team = (pthread_atfork(nullptr, nullptr, [] { team = new Team; }), new Team);
+Team* team = new Team;
+[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { team = new Team; });
 
 }  // namespace
 

@@ -1,7 +1,7 @@
 #include "cpu/processor.h"
 
 #include "cpu/costs.h"
-#include "cpu/sliced_task.h"
+#include "cpu/fused_task.h"
 #include "cpu/symmetric_task.h"
 
 namespace fasteinsum::cpu {
@@ -12,10 +12,22 @@ constexpr int64_t kMostStepsPriced = 1 << 13;  // bounds the search for slices i
 
 }  // namespace
 
+Processor::Candidate Processor::cheapest(const Step& step, const Choice& choice) const {
+  Candidate best = {Candidate::Whole, choice.cycles};
+  if (const double cycles = SymmetricTask::price(step, choice); cycles < best.cycles)
+    best = {Candidate::Symmetric, cycles};
+  if (!outside_ || forced_) return best;
+  if (const double cycles = outside_->price(step); cycles < best.cycles) best = {Candidate::Outside, cycles};
+  return best;
+}
+
 std::unique_ptr<const Task> Processor::compile(const Step& step) const {
   const Choice choice = forced_ ? force(*forced_, step, machine_) : choose(step, machine_);
-  if (SymmetricTask::applies(step)) return std::make_unique<SymmetricTask>(step, machine_, choice);
-  return std::make_unique<KernelTask>(step, machine_, choice);
+  switch (const Candidate best = cheapest(step, choice); best.way) {
+    case Candidate::Symmetric: return std::make_unique<SymmetricTask>(step, machine_, choice);
+    case Candidate::Outside: return outside_->compile(step, best.cycles);
+    default: return std::make_unique<KernelTask>(step, machine_, choice);
+  }
 }
 
 Pricing Processor::pricing() const { return {*this, kLeastProductsForLayouts, cost::kMemoryByte}; }
@@ -32,12 +44,12 @@ std::map<int, Fusion> Processor::fuse(const Tree& tree, bool described) const {
   std::vector<bool> absorbed(tree.nodes.size());
   int64_t priced = 0;
   for (auto node = order.rbegin(); node != order.rend() && priced < kMostStepsPriced; ++node) {
-    const std::optional<Slicing> slicing =
-        absorbed[*node] ? std::nullopt : find_slicing(tree, *node, *this, priced);
-    if (!slicing) continue;
-    for (int member : slicing->members) absorbed[member] = true;
-    Fusion& fusion = fusions[*node] = {slicing->members, slicing->inputs, nullptr, {}};
-    fusion.task = std::make_unique<SlicedTask>(tree, *slicing, machine_, described ? &fusion.rows : nullptr);
+    const std::optional<FusedSteps> steps =
+        absorbed[*node] ? std::nullopt : find_fused_steps(tree, *node, *this, priced);
+    if (!steps) continue;
+    for (int member : steps->members) absorbed[member] = true;
+    Fusion& fusion = fusions[*node] = {steps->members, steps->inputs, nullptr, {}};
+    fusion.task = std::make_unique<FusedTask>(tree, *steps, machine_, described ? &fusion.rows : nullptr);
   }
   return fusions;
 }

@@ -25,7 +25,7 @@ struct alignas(kLineBytes) Block {
   static Block* map(int64_t bytes) {
     const int64_t size = round_up(bytes + sizeof(Block), kGranule);
     void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-    if (start == MAP_FAILED) throw std::bad_alloc();
+    if (start == MAP_FAILED) throw OutOfMemory("einsum: the system refused memory for a step");
     return new (start) Block{size - int64_t(sizeof(Block))};
   }
   static void unmap(Block* block) {
@@ -75,7 +75,8 @@ Shelf& own_shelf() {
     }
     ~Owner() {
       const std::lock_guard lock(shelves().mutex);
-      shelf->clear(), shelves().all.erase(shelf);
+      shelf->clear();
+      shelves().all.erase(shelf);
     }
   } owner;
   return *owner.shelf;

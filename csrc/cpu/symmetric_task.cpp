@@ -1,14 +1,15 @@
 #include "cpu/symmetric_task.h"
 
+#include <cmath>
 #include <cstring>
 
 namespace fasteinsum::cpu {
 namespace {
 
 // Measured on Zen 3.
-constexpr int64_t kLeastSide = 48, kLeastTermBytes = 512;
-constexpr double kMirrorCycles = 1;  // for each output
-constexpr int64_t kBand = 16;        // rows that are mirrored together, so that whole cache lines are read
+constexpr double kMirrorCycles = 1.5;    // for each output
+constexpr double kDiagonalColumns = 22;  // that a row computes for nothing, since tiles straddle the diagonal
+constexpr int64_t kBand = 16;  // rows that are mirrored together, so that whole cache lines are read
 
 Step triangular(Step step) {
   step.triangular = true;
@@ -44,19 +45,22 @@ auto mirror_for(Element type, bool conjugates) {
   }
 }
 
-}  // namespace
-
-bool SymmetricTask::applies(const Step& step) {
+bool is_symmetric(const Step& step) {
   if (!step.twins || step.scaled) return false;
   const Dims rows = select(step.dims, &Dim::is_row), columns = select(step.dims, &Dim::is_column);
   const auto is_alike = [](const Dim& dim) {
     return dim.is_row() || dim.is_column() || dim.stride[kLeft] == dim.stride[kRight];
   };
-  const int64_t terms = volume(select(step.dims, &Dim::is_summed));
   return rows.size() == 1 && columns.size() == 1 && rows[0].size == columns[0].size &&
-         rows[0].stride[kLeft] == columns[0].stride[kRight] && std::ranges::all_of(step.dims, is_alike) &&
-         rows[0].size >= kLeastSide &&
-         terms * bytes_of(accumulator_of(step.element[kLeft])) >= kLeastTermBytes;
+         rows[0].stride[kLeft] == columns[0].stride[kRight] && std::ranges::all_of(step.dims, is_alike);
+}
+
+}  // namespace
+
+double SymmetricTask::price(const Step& step, const Choice& choice) {
+  if (!choice.row->family->skips_triangle || !is_symmetric(step)) return INFINITY;
+  const double computed = 0.5 + kDiagonalColumns / volume(select(step.dims, &Dim::is_row));
+  return choice.cycles * computed + kMirrorCycles * footprint(step.dims, kResult);
 }
 
 SymmetricTask::SymmetricTask(const Step& step, const Machine& machine, const Choice& choice)
@@ -68,10 +72,12 @@ SymmetricTask::SymmetricTask(const Step& step, const Machine& machine, const Cho
   batch_.assign(batch.begin(), batch.end());
   Dim row = select(step.dims, &Dim::is_row)[0], column = select(step.dims, &Dim::is_column)[0];
   if (row.distance(kResult) < column.distance(kResult)) std::swap(row, column);
-  side_ = row.size, row_stride_ = row.stride[kResult], column_stride_ = column.stride[kResult];
+  side_ = row.size;
+  row_stride_ = row.stride[kResult];
+  column_stride_ = column.stride[kResult];
   const double mirroring = kMirrorCycles * footprint(step.dims, kResult);
   workers_ = std::clamp<double>(mirroring / machine.cycles_per_thread, 1, machine.threads);
-  cycles = half_.cycles + mirroring;
+  cycles = price(step, choice);
 }
 
 void SymmetricTask::run(const Buffer* operands, const Buffer& result, const Context& context) const {
@@ -81,7 +87,10 @@ void SymmetricTask::run(const Buffer* operands, const Buffer& result, const Cont
   share(pool_, tasks, workers_, 8 * workers_, [&](int64_t, int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       int64_t rest = task / bands, offset = 0;
-      for (const Dim& dim : batch_) offset += rest % dim.size * dim.stride[kResult], rest /= dim.size;
+      for (const Dim& dim : batch_) {
+        offset += rest % dim.size * dim.stride[kResult];
+        rest /= dim.size;
+      }
       mirror(result.data + offset * bytes_of(type_), side_, task % bands * kBand, row_stride_,
              column_stride_);
     }

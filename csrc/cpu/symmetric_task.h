@@ -7,8 +7,8 @@ namespace fasteinsum::cpu {
 
 class SymmetricTask final : public Task {
  public:
-  // Whether the result is symmetric or Hermitian, and its sum long enough to repay the mirroring.
-  static bool applies(const Step& step);
+  // Infinite unless the result is symmetric or Hermitian, and the chosen kernel can leave half of it out.
+  static double price(const Step& step, const Choice& choice);
   SymmetricTask(const Step& step, const Machine& machine, const Choice& choice);
 
   void run(const Buffer* operands, const Buffer& result, const Context& context) const override;

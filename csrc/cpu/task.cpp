@@ -49,7 +49,9 @@ void KernelTask::split_sum(const Machine& machine) {
   if (outputs_ > 1) total.dims.push_back({outputs_, {1, 0, 1}});
   total.dims.push_back({workers_, {outputs_, 0, 0}});
   combine_ = std::make_unique<KernelTask>(total, machine, choose(total, machine), false);
-  types_.element[kResult] = wide, types_.repeats = {}, types_.scaled = false;
+  types_.element[kResult] = wide;
+  types_.repeats = {};
+  types_.scaled = false;
 }
 
 void KernelTask::run(const Buffer* operands, const Buffer& result, const Context& context) const {
@@ -75,7 +77,8 @@ void KernelTask::run(const Buffer* operands, const Buffer& result, const Context
   const Buffer partials = {memory.data()};
   share(pool_, kernel_->pieces, workers_, workers_, [&](int64_t worker, int64_t begin, int64_t end) {
     Job part = job;
-    part.pieces = {begin, end}, part.result = partials.data + worker * bytes;
+    part.pieces = {begin, end};
+    part.result = partials.data + worker * bytes;
     run_share(part);
   });
   combine_->run(&partials, result, context);
@@ -96,7 +99,8 @@ StepReport KernelTask::report() const {
     report.sharing = {cycles, workers_, busiest_part(kernel_->blocks, workers_, grains_, weight)};
     return report;
   }
-  report.kernel += ", split sum", report.scratch_bytes += workers_ * result_bytes;
+  report.kernel += ", split sum";
+  report.scratch_bytes += workers_ * result_bytes;
   const Sharing total = combine_->report().sharing;
   const double longest =
       cycles * ceil_div(kernel_->pieces, workers_) / kernel_->pieces + total.cycles * total.busiest;

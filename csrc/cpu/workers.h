@@ -7,6 +7,8 @@
 #include <numeric>
 #include <vector>
 
+#include "cpu/float_state.h"
+
 namespace fasteinsum::cpu {
 
 // Calls work(begin, end, context) on disjoint ranges that cover [0, workers), at the same time.
@@ -23,7 +25,9 @@ void share(Pool pool, int64_t tasks, int workers, int64_t grains, const Body& bo
   if (workers <= 1) return body(0, 0, tasks);
   grains = std::min(grains, tasks);
   std::atomic<int64_t> next = workers;
+  SharedFloatState floats;
   auto work = [&](int64_t worker) {
+    const SharedFloatState::Adoption adopted(floats);
     for (int64_t grain = worker; grain < grains; grain = next++)
       body(worker, start_of(grain, tasks, grains), start_of(grain + 1, tasks, grains));
   };
@@ -40,7 +44,8 @@ template <class Weight>
 double busiest_part(int64_t tasks, int workers, int64_t grains, const Weight& weight) {
   if (workers <= 1) return 1;
   constexpr int64_t kMostSampled = 1 << 16;  // among more tasks, single ones do not matter
-  tasks = std::min(tasks, kMostSampled), grains = std::min(grains, tasks);
+  tasks = std::min(tasks, kMostSampled);
+  grains = std::min(grains, tasks);
   std::vector<double> loads(workers);
   for (int64_t grain = 0; grain < grains; ++grain) {
     double& load = *std::ranges::min_element(loads);

@@ -8,6 +8,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "engine/notes.h"
 #include "torch/operator.h"
 
 namespace fasteinsum {
@@ -18,7 +19,7 @@ using torch::autograd::variable_list;
 
 // What backward needs of an operand that it may not have saved. It travels as a list of
 // integers, since compiled autograd can handle no opaque object.
-struct Memo {
+struct OperandRecord {
   Labels term;
   // The gradient is constant along an axis that was summed alone, and summed along one that was broadcast.
   // Along the others it varies, and only they are steps' business.
@@ -46,14 +47,18 @@ struct Memo {
     }
   }
 
-  explicit Memo(const int64_t*& word) : is_complex(*word++) {
+  explicit OperandRecord(const int64_t*& word) : is_complex(*word++) {
     const int64_t axes = *word++;
-    term.reserve(axes), varying.reserve(axes);
+    term.reserve(axes);
+    varying.reserve(axes);
     for (int64_t axis = 0; axis < axes; ++axis, word += 4) {
-      term.push_back(word[0]), sizes.push_back(word[1] ? -1 : word[2]);
-      if (word[1])
-        varying.push_back(word[0]), varying_sizes.push_back(word[2]), varying_strides.push_back(word[3]);
-      else
+      term.push_back(word[0]);
+      sizes.push_back(word[1] ? -1 : word[2]);
+      if (word[1]) {
+        varying.push_back(word[0]);
+        varying_sizes.push_back(word[2]);
+        varying_strides.push_back(word[3]);
+      } else
         constant_axes.push_back(axis);
     }
   }
@@ -71,11 +76,12 @@ at::Tensor contract_any(const Expression& expression, at::TensorList operands, c
       c10::promoteTypes(operands.front().scalar_type(), operands.back().scalar_type());
   Tensors promoted;
   for (const at::Tensor& operand : operands) promoted.push_back(operand.resolve_neg().to(type));
+  note_fallback("a derivative under a mode, or with a subclass");
   // Past the dispatcher, because the vmap behind is_grads_batched has no rule for einsum itself.
   return at::native::einsum(spell(expression), promoted);
 }
 
-at::Tensor gradient_of(const Memo& own, const Memo* other, const at::Tensor& other_value,
+at::Tensor gradient_of(const OperandRecord& own, const OperandRecord* other, const at::Tensor& other_value,
                        const at::Tensor& cotangent, int rank, bool traced) {
   at::Tensor gradient = cotangent;
   if (other) {
@@ -83,9 +89,12 @@ at::Tensor gradient_of(const Memo& own, const Memo* other, const at::Tensor& oth
     std::iota(result.begin(), result.end(), 0);
     // A gradient that lies like its operand is accumulated without a copy.
     const Sizes dense = traced ? Sizes() : at::infer_dense_strides(own.varying_sizes, own.varying_strides);
+    Request request = request_on(other_value.device());
+    request.result_order = ResultOrder::Preferred;
+    request.strides = dense;
     gradient = contract_any(renumbered({std::move(result), other->term}, own.varying),
-                            {cotangent, other_value.is_complex() ? other_value.conj() : other_value},
-                            {other_value.device(), std::nullopt, Request::Layout::Preferred, dense}, traced);
+                            {cotangent, other_value.is_complex() ? other_value.conj() : other_value}, request,
+                            traced);
   } else if (!std::ranges::is_sorted(own.varying)) {
     gradient = gradient.permute(at::DimVector(own.varying.begin(), own.varying.end()));
   }
@@ -102,7 +111,13 @@ at::Tensor tangent_of(const Expression& expression, at::TensorList operands, con
     Tensors factors;
     for (size_t j = 0; j < operands.size(); ++j)
       factors.push_back(j == i ? operands[j]._fw_grad(0) : operands[j]._fw_primal(0));
-    const at::Tensor part = contract_any(expression, factors, {result.device()}, false);
+    at::Tensor part = contract_any(expression, factors, request_on(result.device()), false);
+    if (obstacle(factors))
+      part = part.clone();  // it may be one of torch's zero tensors, which cannot be changed
+    // torch also multiplies by the other operand's tangent of zeros, so its tangent has a gradient for this
+    // one.
+    if (operands.size() == 2 && !has_tangent(operands[1 - i]) && needs_gradient({operands[i]}))
+      part = part.add(operands[i]._fw_primal(0).unsqueeze(0).narrow(0, 0, 0).sum());
     total = total.defined() ? total.add(part) : part;
   }
   return total.to(result.scalar_type());
@@ -113,36 +128,31 @@ at::Tensor tangent_of(const Expression& expression, at::TensorList operands, con
 // Its name shows as the result's grad_fn. The result is there before it, so it only records.
 struct Einsum : torch::autograd::Function<Einsum> {
   static at::Tensor forward(AutogradContext* context, at::TensorList operands, const Expression* expression,
-                            const at::Tensor* result, bool traced) {
+                            const at::Tensor* result, const std::array<at::Tensor, 2>* saved, bool traced) {
     std::vector<int64_t> words;
     words.reserve(48);
     words = {expression->rank, int64_t(operands.size()), traced};
-    for (size_t i = 0; i < operands.size(); ++i) Memo::write(words, *expression, operands, i, *result);
+    for (size_t i = 0; i < operands.size(); ++i)
+      OperandRecord::write(words, *expression, operands, i, *result);
     context->saved_data["step"] = std::move(words);
     context->set_materialize_grads(false);
-    if (operands.size() == 2) {
-      const auto needed = [&](int i) {
-        if (!operands[1 - i].requires_grad()) return at::Tensor();
-        return operands[i].is_inference() ? operands[i].clone() : operands[i];  // which cannot be saved
-      };
-      context->save_for_backward({needed(0), needed(1)});
-    }
+    if (operands.size() == 2) context->save_for_backward({(*saved)[0], (*saved)[1]});
     return *result;
   }
 
   static variable_list backward(AutogradContext* context, variable_list cotangents) {
     const std::vector<int64_t> words = context->saved_data["step"].toIntVector();
     const int rank = words[0], count = words[1], traced = words[2];
-    variable_list gradients(count + 3);
+    variable_list gradients(count + 4);
     if (!cotangents[0].defined()) return gradients;
-    interpreter->poll();
+    poll_signals();
     const int64_t* word = words.data() + 3;
-    const Memo first(word);
+    const OperandRecord first(word);
     if (count == 1) {
       gradients[0] = gradient_of(first, nullptr, {}, cotangents[0], rank, traced);
       return gradients;
     }
-    const Memo second(word);
+    const OperandRecord second(word);
     const variable_list saved = context->get_saved_variables();
     if (context->needs_input_grad(0))
       gradients[0] = gradient_of(first, &second, saved[1], cotangents[0], rank, traced);
@@ -152,42 +162,73 @@ struct Einsum : torch::autograd::Function<Einsum> {
   }
 };
 
-at::Tensor contract(const Expression& expression, at::TensorList operands, const Request& request) {
-  if (is_transformed(operands)) {
-    Tensors converted;  // the operator takes no options
-    for (const at::Tensor& operand : operands)
-      converted.push_back(request.type ? operand.to(scalar_type_of(*request.type)) : operand);
-    // An equation has no way to make an axis of size 1.
-    Expression complete = expression;
-    for (int label = 0; label < expression.rank; ++label) {
-      if (std::ranges::count(expression.terms.front(), label) ||
-          std::ranges::count(expression.terms.back(), label))
-        continue;
-      complete.terms[0].push_back(label), converted[0] = converted[0].unsqueeze(-1);
-    }
-    at::Tensor result = call_operator(spell(complete), converted);
-    if (request.type) result = result.to(scalar_type_of(*request.type));
-    const bool is_exact = request.layout == Request::Layout::Exact;
-    return is_exact && at::geometry_is_contiguous(result.sizes(), request.strides) ? result.contiguous()
-                                                                                   : result;
+namespace {
+
+// The operator takes no options, and an equation has no way to make an axis of size 1.
+at::Tensor contract_by_operator(Expression expression, at::TensorList operands, const Request& request,
+                                std::array<Saving, 2> saving) {
+  Tensors converted;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    converted.push_back(request.type ? operands[i].to(scalar_type_of(*request.type)) : operands[i]);
+    if (saving[i] == Saving::Copy && converted[i].is_same(operands[i])) converted[i] = operands[i].clone();
   }
-  static const Path kNoPair, kOnePair = {{0, 1}};
-  const at::Tensor result =
-      run(*plan_part(expression, operands_of(operands), operands.size() == 2 ? kOnePair : kNoPair, request),
-          operands);
-  return needs_gradient(operands) ? Einsum::apply(operands, &expression, &result, false) : result;
+  for (int label = 0; label < expression.rank; ++label) {
+    if (std::ranges::count(expression.terms.front(), label) ||
+        std::ranges::count(expression.terms.back(), label))
+      continue;
+    expression.terms[0].push_back(label);
+    converted[0] = converted[0].unsqueeze(-1);
+  }
+  at::Tensor result = call_operator(spell(expression), converted);
+  if (request.type) result = result.to(scalar_type_of(*request.type));
+  const at::IntArrayRef strides(request.strides.data(), request.strides.size());
+  const bool wants_rows =
+      request.result_order == ResultOrder::Exact && at::geometry_is_contiguous(result.sizes(), strides);
+  return wants_rows ? result.contiguous() : result;
 }
 
-at::Tensor differentiate(const Expression& expression, at::TensorList operands, const at::Tensor& computed) {
+// Each operand is needed for the other's gradient.
+template <class Save>
+std::array<at::Tensor, 2> save_if_needed(at::TensorList operands, const Save& save) {
+  std::array<at::Tensor, 2> saved;
+  for (int i = 0; i < 2 && operands.size() == 2; ++i) {
+    if (operands[1 - i].requires_grad()) saved[i] = save(i);
+  }
+  return saved;
+}
+
+}  // namespace
+
+at::Tensor contract(const Expression& expression, at::TensorList operands, Request request,
+                    std::array<Saving, 2> saving) {
+  if (is_transformed(operands)) return contract_by_operator(expression, operands, request, saving);
+  request.may_view = false;
+  const at::Tensor result =
+      run(*plan_part(tensor_binding(), expression, TensorOperands(operands), request), operands);
+  if (!needs_gradient(operands)) return result;
+  const auto saved = save_if_needed(operands, [&](int i) { return keep(operands[i], saving[i]); });
+  return Einsum::apply(operands, &expression, &result, &saved, false);
+}
+
+at::Tensor differentiate(const Expression& expression, at::TensorList operands, const at::Tensor& computed,
+                         bool is_mapped) {
   at::Tensor result = computed;
   if (needs_gradient(operands)) {
     const bool traced = obstacle(operands);
+    // By operators, which the transforms can see. A compiler has its own way with changes in place.
+    const auto saved = save_if_needed(operands, [&](int i) {
+      if (traced) return operands[i];
+      const bool copies =
+          is_mapped || operands[i].is_inference() ||
+          !torch_reads_in_place(expression, TensorOperands(operands), {{0, 1}}, Spelling::Einsum)[i];
+      return copies ? operands[i].clone() : operands[i].alias();
+    });
     // A Function refuses both transforms and tangents, as it cannot know that they have been seen to.
     auto transforms = std::move(at::functorch::functorchTLSAccessor());
     const auto restore =
         c10::make_scope_exit([&] { at::functorch::functorchTLSAccessor() = std::move(transforms); });
     const c10::AutoFwGradMode without_tangents(false);
-    result = Einsum::apply(operands, &expression, &computed, traced);
+    result = Einsum::apply(operands, &expression, &computed, &saved, traced);
   }
   if (std::ranges::any_of(operands, has_tangent))
     result._set_fw_grad(tangent_of(expression, operands, result), 0, false);

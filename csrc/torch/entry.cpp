@@ -1,21 +1,66 @@
 #include "torch/entry.h"
 
+#include <ATen/ops/einsum_native.h>
 #include <ATen/record_function.h>
 
-#include "device/devices.h"
+#include "cpu/float_state.h"
+#include "engine/notes.h"
+#include "engine/run.h"
+#include "torch/devices.h"
 #include "torch/operator.h"
 #include "torch/stages.h"
 
 namespace fasteinsum {
 namespace {
 
-bool suits_as_result(const at::Tensor& out, const Plan& plan, at::TensorList operands) {
-  if (!may_write_into(out, operands) || out.sizes() != plan.sizes || out.numel() == 0 ||
-      out.scalar_type() != scalar_type_of(plan.type))
-    return false;
-  const bool offset_is_safe =
-      out.storage_offset() == 0 || !lowering_for(out.device().type()).needs_whole_result;
-  return plan.program->is_addressed() || (out.is_non_overlapping_and_dense() && offset_is_safe);
+bool suits_operator(at::TensorList operands, const Options& options) {
+  return !options.in_stages && operands.size() > 1 && options.keywords->order.is_automatic() && !options.type;
+}
+
+Request request_for(at::TensorList operands, const Options& options, bool in_stages) {
+  Request request = request_on(operands[0].device());
+  request.type = options.type;
+  request.scaled = options.keywords->scaling.has_value();
+  request.may_view = !options.out && !request.scaled;
+  request.semiring = options.keywords->semiring;
+  request.in_stages = in_stages;
+  request.spelling = options.spelling;
+  request.mapped = options.mapped;
+  if (options.spelling == Spelling::Tensordot) request.result_order = ResultOrder::Rows;
+  if (options.out) {
+    request.result_order = ResultOrder::Exact;
+    request.strides = operand_of(*options.out).strides;
+  }
+  return request;
+}
+
+// ATen writes only to a dense result.
+bool device_can_write(const at::Tensor& out) {
+  const Hardware hardware = hardware_of(out.device().type());
+  const bool offset_is_safe = out.storage_offset() == 0 || !lowering_for(hardware).needs_whole_result;
+  return out.numel() > 0 &&
+         (runs_natively(hardware) || (out.is_non_overlapping_and_dense() && offset_is_safe));
+}
+
+at::Tensor run_whole(const Plan& plan, at::TensorList operands, const Options& options) {
+  const at::Tensor* out = options.out;
+  if (!options.keywords->can_scale(plan.type)) return {};
+  if (out && (out->sizes() != plan.sizes || out->scalar_type() != scalar_type_of(plan.type))) return {};
+  if (out) check_storage(*out);
+  at::Tensor result = out ? *out : allocate(plan.sizes, plan.strides, plan.type, operands[0].device());
+  const std::optional<Scaling>& scaling = options.keywords->scaling;
+  if (out) out->unsafeGetTensorImpl()->bump_version();
+  run_into(plan, operands, result, scaling ? &*scaling : nullptr);
+  return result;
+}
+
+at::Tensor run_in_stages(const Plan& plan, const Tensors& operands, const Options& options,
+                         std::optional<at::ScalarType> lowered) {
+  const bool by_torch =
+      plan.original.is_faster && !lowered && std::ranges::none_of(operands, &at::Tensor::is_inference);
+  if (!by_torch) return run_stages(plan, operands, options.type, lowered);
+  note_fallback("a product with gradients, for which torch copies less");
+  return at::native::einsum(spell(*plan.expression), operands);
 }
 
 }  // namespace
@@ -23,51 +68,30 @@ bool suits_as_result(const at::Tensor& out, const Plan& plan, at::TensorList ope
 at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& options,
                   c10::function_ref<void()> before_long_work) {
   const bool transformed = is_transformed(tensors);
-  if (transformed && options.out_or_nothing) return {};
-  if (transformed && !options.in_stages && tensors.size() > 1 && options.order.is_automatic() &&
-      !options.type && !options.scaling)
+  const bool needs_one_program = options.out || options.keywords->scaling;
+  if (transformed && !needs_one_program && suits_operator(tensors, options))
     return call_operator(equation, tensors, options.mapped);
 
   RECORD_FUNCTION("fasteinsum::einsum",
                   std::vector<c10::IValue>({std::string(equation), at::TensorList(tensors)}));
   const std::optional<at::ScalarType> lowered = apply_autocast(tensors);
-  const Request request = {.device = tensors[0].device(),
-                           .type = options.type,
-                           .layout = options.contiguous || (options.scaling && tensors.size() == 1)
-                                         ? Request::Layout::Exact
-                                         : Request::Layout::Usual,
-                           .in_stages = transformed || lowered || needs_gradient(tensors),
-                           .mapped = options.mapped,
-                           .semiring = options.semiring};
-  const Operands operands = operands_of(tensors);
-  const SharedPlan plan = plan_call(equation, operands, options.order, request);
+  const bool in_stages = transformed || lowered || needs_gradient(tensors);
+  if (in_stages && needs_one_program) return {};
+  if (options.out && !(may_write_into(*options.out, tensors) && device_can_write(*options.out))) return {};
 
-  const bool has_out = options.out && plan->program && suits_as_result(*options.out, *plan, tensors);
-  if (options.out_or_nothing && !has_out) return {};
+  const SharedPlan plan = with_torchs_errors([&] {
+    return plan_call(tensor_binding(), equation, TensorOperands(tensors), options.keywords->order,
+                     request_for(tensors, options, in_stages));
+  });
   if (plan->is_view()) return view_of(*plan, tensors[0]);
-  if (!plan->program || plan->program->cycles() >= kCyclesOfLongWork) before_long_work();
-  if (!plan->program) {
-    const Scaling* scaling = options.scaling;
-    const at::Tensor result = run_stages(*plan, tensors, request, lowered);
-    return scaling ? result.mul(scalar_for(plan->type, scaling->alpha, scaling->whole_alpha)) : result;
-  }
-  if (!has_out && !options.scaling) return run(*plan, tensors);
-
-  std::optional<Scaling> scaling = options.scaling ? std::optional(*options.scaling) : std::nullopt;
-  const at::Tensor result =
-      has_out ? *options.out : allocate(plan->sizes, plan->strides, plan->type, request.device);
-  if (!has_out) scaling->beta = scaling->whole_beta = 0;
-  check_storage(result);
-  const Request into = {.device = request.device,
-                        .type = plan->type,
-                        .layout = Request::Layout::Exact,
-                        .strides = result.strides(),
-                        .semiring = options.semiring,
-                        .scaled = scaling.has_value()};
-  run_into(*plan_part(*plan->expression, operands, plan->path, into), tensors, result,
-           scaling ? &*scaling : nullptr);
-  if (has_out) result.unsafeGetTensorImpl()->bump_version();
-  return result;
+  if (in_stages || plan->program->cycles() >= kCyclesOfLongWork) before_long_work();
+  const bool watches = options.stands_in_for_torch && tensors.size() > 2 && tensors[0].is_cpu();
+  if (watches) cpu::clear_float_faults();
+  at::Tensor result =
+      in_stages ? run_in_stages(*plan, tensors, options, lowered) : run_whole(*plan, tensors, options);
+  if (!watches || !(cpu::float_faults() & FE_OVERFLOW)) return result;
+  note_fallback("an overflow");
+  return {};
 }
 
 }  // namespace fasteinsum

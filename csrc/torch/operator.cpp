@@ -7,7 +7,7 @@
 #include <torch/library.h>
 
 #include "torch/autograd.h"
-#include "torch/entry.h"
+#include "torch/observation.h"
 
 namespace fasteinsum {
 namespace {
@@ -24,10 +24,7 @@ at::Tensor compute(std::string_view equation, at::TensorList operands, int64_t m
 }
 
 bool is_one_step(const Expression& expression) {
-  const auto has_diagonal = [](const Labels& term) {
-    return std::ranges::any_of(term, [&](int label) { return std::ranges::count(term, label) > 1; });
-  };
-  return expression.terms.size() <= 2 && std::ranges::none_of(expression.terms, has_diagonal);
+  return expression.terms.size() <= 2 && std::ranges::none_of(expression.terms, has_repeats);
 }
 
 at::Tensor compute_with_derivatives(std::string_view equation, at::TensorList operands, int64_t mapped) {
@@ -37,7 +34,7 @@ at::Tensor compute_with_derivatives(std::string_view equation, at::TensorList op
   };
   if (!needs_gradient(operands) && std::ranges::none_of(operands, has_tangent)) return below_autograd();
   const auto expression = parse(equation, operands);
-  if (is_one_step(*expression)) return differentiate(*expression, operands, below_autograd());
+  if (is_one_step(*expression)) return differentiate(*expression, operands, below_autograd(), mapped > 0);
   Tensors tensors(operands.begin(), operands.end());
   return einsum(equation, tensors, {.mapped = int(mapped), .in_stages = true});
 }
@@ -51,7 +48,8 @@ at::Tensor compute_mapped(std::string_view equation, at::TensorList operands, in
     return call_operator(equation, operands, mapped);
 
   Expression expression = *parse(equation, operands);
-  ++expression.rank, ++expression.label_count;
+  ++expression.rank;
+  ++expression.label_count;
   Tensors unwrapped;
   for (Labels& term : expression.terms) {
     auto [tensor, axis] = at::functorch::unwrapTensorAtLevel(operands[unwrapped.size()], layer->layerId());

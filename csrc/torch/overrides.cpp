@@ -1,13 +1,15 @@
 #include "torch/overrides.h"
 
-#include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/einsum_native.h>
 #include <ATen/ops/einsum_ops.h>
 #include <ATen/ops/tensordot_native.h>
 #include <ATen/ops/tensordot_ops.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/jit/frontend/source_range.h>
+#include <torch/csrc/jit/runtime/interpreter.h>
 #include <torch/library.h>
 
-#include "torch/entry.h"
+#include "torch/observation.h"
 #include "torch/stages.h"
 
 namespace fasteinsum {
@@ -15,71 +17,84 @@ namespace {
 
 thread_local bool stands_aside = false;
 
-// Whatever torch might refuse stays with torch, and so does a checkpointed pass, whose recomputation might.
-bool can_take(at::TensorList operands) {
-  if (stands_aside || operands.empty() || obstacle(operands) || !operands[0].is_cpu()) return false;
+// Why torch has to run the call, or nullptr. Whatever it might refuse stays with it.
+const char* obstacle_in_dispatcher(at::TensorList operands) {
+  if (operands.empty()) return "no operands";
+  if (const char* found = obstacle_to_call(operands)) return found;
+  if (!operands[0].is_cpu()) return "a device other than the CPU, through the dispatcher";
   const auto is_like_first = [&](const at::Tensor& operand) {
     return operand.dtype() == operands[0].dtype();
   };
-  return std::ranges::all_of(operands, is_like_first) && operands[0].scalar_type() != at::kBool &&
-         !(needs_gradient(operands) && at::SavedTensorDefaultHooks::get_hooks());
+  const bool is_usual =
+      std::ranges::all_of(operands, is_like_first) && operands[0].scalar_type() != at::kBool;
+  return is_usual ? nullptr : "mixed dtypes or bools, through the dispatcher";
+}
+
+// Raises it from Python's own loop, once that runs again.
+void raise_later(python_error& raised) {
+  const auto restore = [](void* pending) {
+    const std::unique_ptr<python_error> error(static_cast<python_error*>(pending));
+    error->restore();
+    return -1;
+  };
+  Py_AddPendingCall(restore, new python_error(std::move(raised)));
+}
+
+// An undefined tensor leaves the call to torch.
+template <class Function>
+at::Tensor try_einsum(std::string_view equation, at::TensorList operands, const Options& options,
+                      const Function& original) try {
+  return observed_einsum(equation, operands, options, original);
+} catch (const Mistake&) {
+  return {};
+} catch (python_error& raised) {
+  // TorchScript would turn a KeyboardInterrupt into a RuntimeError.
+  if (torch::jit::currentCallstack().empty()) throw;
+  raise_later(raised);
+  return {};
+}
+
+at::Tensor leave_to_torch(const char* reason) {
+  note_fallback(reason);
+  return {};
+}
+
+at::Tensor try_aten_einsum(std::string_view equation, at::TensorList operands, at::OptionalIntArrayRef path) {
+  if (stands_aside) return {};
+  if (const char* found = obstacle_in_dispatcher(operands)) return leave_to_torch(found);
+  // Between its steps, torch widens narrow integers and may then refuse them.
+  if (*element_of(operands[0].scalar_type()) < Element::I64)
+    return leave_to_torch("narrow integers, through the dispatcher");
+  if (!is_plainly_spelled(equation) || (path && (path->empty() || path->size() != 2 * (operands.size() - 1))))
+    return {};
+  Keywords keywords;
+  if (path) keywords.order.kind = Order::Steps;
+  for (size_t i = 0; path && i < path->size(); i += 2)
+    keywords.order.steps.insert(keywords.order.steps.end(), {2, (*path)[i], (*path)[i + 1]});
+  const Options options = {
+      .keywords = &keywords, .spelling = Spelling::EinsumWithoutSearch, .stands_in_for_torch = true};
+  return try_einsum(equation, operands, options,
+                    [&](at::TensorList given) { return at::native::einsum(equation, given, path); });
 }
 
 at::Tensor aten_einsum(std::string_view equation, at::TensorList operands, at::OptionalIntArrayRef path) {
-  const auto by_torch = [&](at::TensorList given) { return at::native::einsum(equation, given, path); };
-  // Between its steps, torch widens narrow integers and may then refuse them.
-  if (!can_take(operands) || !is_plainly_spelled(equation) ||
-      *element_of(operands[0].scalar_type()) < Element::I64)
-    return by_torch(operands);
-  Options options;
-  if (path) {
-    if (path->size() != 2 * (operands.size() - 1) || path->empty()) return by_torch(operands);
-    options.order.kind = Order::Steps;
-    for (size_t i = 0; i < path->size(); i += 2)
-      options.order.steps.insert(options.order.steps.end(), {2, (*path)[i], (*path)[i + 1]});
-  }
-  try {
-    return observed_einsum(equation, operands, options, by_torch);
-  } catch (const Mistake&) {
-    return by_torch(operands);
-  }
+  const at::Tensor result = try_aten_einsum(equation, operands, path);
+  return result.defined() ? result : at::native::einsum(equation, operands, path);
 }
 
-// Nothing if the axes are not two lists of different ones.
-std::optional<Expression> tensordot_expression(const at::Tensor& a, const at::Tensor& b,
-                                               at::IntArrayRef a_axes, at::IntArrayRef b_axes) {
-  if (a_axes.size() != b_axes.size() || std::max(a.dim(), b.dim()) > 64) return std::nullopt;
-  constexpr int kUnset = -1;
-  const int sums = a_axes.size(), rank = a.dim() + b.dim() - 2 * sums;
-  Expression expression = {{Labels(a.dim(), kUnset), Labels(b.dim(), kUnset)}, rank, rank + sums};
-  for (int side = 0, kept = 0; side < 2; ++side) {
-    Labels& term = expression.terms[side];
-    for (int label = rank; int64_t axis : side == 0 ? a_axes : b_axes) {
-      if (axis < 0) axis += term.size();
-      if (axis < 0 || axis >= int64_t(term.size()) || std::exchange(term[axis], label++) != kUnset)
-        return std::nullopt;
-    }
-    for (int& label : term) label = label == kUnset ? kept++ : label;
-  }
-  return rank < 0 ? std::nullopt : std::optional(expression);
-}
-
-// An undefined tensor leaves the call to torch. Autocast lowers its mm even where there is no sum.
 at::Tensor try_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes,
                          at::IntArrayRef b_axes, const at::Tensor* out) {
-  if (!can_take({a, b}) || autocast_is_on(a.device().type())) return {};
-  const std::optional<Expression> expression = tensordot_expression(a, b, a_axes, b_axes);
-  const auto by_torch = [&](at::TensorList two) {
+  if (stands_aside) return {};
+  if (const char* found = obstacle_in_dispatcher({a, b})) return leave_to_torch(found);
+  // It lowers the mm even where there is no sum.
+  if (autocast_is_on(a.device().type())) return leave_to_torch("tensordot under autocast");
+  const auto expression =
+      tensordot_expression(a.dim(), b.dim(), {a_axes.data(), a_axes.size()}, {b_axes.data(), b_axes.size()});
+  if (!expression) return {};
+  const Options options = {.type = element_of(a.scalar_type()), .out = out, .spelling = Spelling::Tensordot};
+  return try_einsum(spell(*expression), {a, b}, options, [&](at::TensorList two) {
     return at::native::tensordot(two[0], two[1], a_axes, b_axes);
-  };
-  try {
-    return expression ? observed_einsum(spell(*expression), {a, b},
-                                        {.type = element_of(a.scalar_type()), .out = out, .contiguous = true},
-                                        by_torch)
-                      : at::Tensor();
-  } catch (const Mistake&) {
-    return {};
-  }
+  });
 }
 
 at::Tensor aten_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes,
@@ -91,8 +106,9 @@ at::Tensor aten_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArray
 at::Tensor& aten_tensordot_out(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes,
                                at::IntArrayRef b_axes, at::Tensor& out) {
   const bool is_simple = !obstacle({a, out}) && out.dtype() == a.dtype() && !out.requires_grad();
-  const at::Tensor result = is_simple ? try_tensordot(a, b, a_axes, b_axes, &out) : at::Tensor();
-  if (result.is_same(out)) return out;
+  if (is_simple && try_tensordot(a, b, a_axes, b_axes, &out).defined()) return out;
+  const at::Tensor result =
+      is_simple ? try_tensordot(a, b, a_axes, b_axes, nullptr) : leave_to_torch("an unusual out");
   // torch warns before it resizes an `out` that has elements.
   if (!result.defined() || (out.numel() > 0 && out.sizes() != result.sizes()))
     return at::native::tensordot_out(a, b, a_axes, b_axes, out);
@@ -124,7 +140,7 @@ void take(torch::Library& library, const char* name) {
 
 }  // namespace
 
-void stand_aside(bool on) { stands_aside = on; }
+bool stand_aside(bool on) { return std::exchange(stands_aside, on); }
 
 void override_aten(bool on) {
   static auto* const library =

@@ -1,14 +1,9 @@
 #include "torch/run.h"
 
-#include "cpu/scratch.h"
+#include "engine/run.h"
 
 namespace fasteinsum {
 namespace {
-
-// A thread keeps an arena up to this size for its next call.
-constexpr int64_t kKeptArenaBytes = 8 << 20;
-
-void poll_interpreter() { interpreter->poll(); }
 
 // Each intermediate is a tensor, so that the device's own allocator orders its uses.
 class TensorWorkspace final : public Workspace {
@@ -30,15 +25,6 @@ class TensorWorkspace final : public Workspace {
 
 }  // namespace
 
-void run_at(const Program& program, const Buffer* operands, const Buffer& result, const Scaling* scaling) {
-  const int64_t bytes = program.arena_bytes();
-  const bool keeps = bytes <= kKeptArenaBytes && !poisons_new_tensors;
-  const cpu::Scratch kept(cpu::Scratch::Intermediates, keeps ? bytes : 0);
-  const at::Tensor owned = keeps ? at::Tensor() : allocate({bytes}, {1}, Element::U8, c10::kCPU);
-  ArenaWorkspace workspace(keeps ? kept.data() : static_cast<char*>(owned.mutable_data_ptr()));
-  program.run(operands, result, workspace, {poll_interpreter, scaling});
-}
-
 void run_into(const Plan& plan, at::TensorList operands, const at::Tensor& result, const Scaling* scaling) {
   const Program& program = *plan.program;
   c10::SmallVector<Buffer, 6> buffers;
@@ -48,10 +34,13 @@ void run_into(const Plan& plan, at::TensorList operands, const at::Tensor& resul
                           ? Buffer{static_cast<char*>(const_cast<void*>(operand.const_data_ptr()))}
                           : Buffer{nullptr, &operand});
   }
-  if (program.is_addressed())
-    return run_at(program, buffers.data(), {static_cast<char*>(result.mutable_data_ptr())}, scaling);
+  const Context context = {poll_signals, scaling};
+  if (program.is_addressed()) {
+    const Buffer target = {static_cast<char*>(result.mutable_data_ptr())};
+    return with_torchs_errors([&] { run_at(program, buffers.data(), target, context); });
+  }
   TensorWorkspace workspace(program, result.device());
-  program.run(buffers.data(), {nullptr, &result}, workspace, {poll_interpreter, scaling});
+  program.run(buffers.data(), {nullptr, &result}, workspace, context);
 }
 
 at::Tensor run(const Plan& plan, at::TensorList operands) {

@@ -2,16 +2,19 @@
 
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/ops/einsum_native.h>
 
 #include "torch/autograd.h"
+#include "torch/saving.h"
 
 namespace fasteinsum {
 namespace {
 
-void lower(at::Tensor& operand, at::ScalarType type) {
-  if (operand.is_floating_point() && operand.scalar_type() != at::kDouble)
-    operand = operand.resolve_neg().to(type);
+// Returns whether that made a new tensor.
+bool lower(at::Tensor& operand, at::ScalarType type) {
+  if (!operand.is_floating_point() || operand.scalar_type() == at::kDouble || operand.scalar_type() == type)
+    return false;
+  operand = operand.resolve_neg().to(type);
+  return true;
 }
 
 // Leaves each label where it first stood, in the tensor and in `term`.
@@ -68,27 +71,36 @@ at::Tensor view_of(const Plan& plan, const at::Tensor& operand) {
   return permuted(take_diagonals(operand, term), term);
 }
 
-at::Tensor run_stages(const Plan& plan, Tensors tensors, const Request& request,
+at::Tensor run_stages(const Plan& plan, Tensors tensors, std::optional<Element> asked_type,
                       std::optional<at::ScalarType> lowered) {
+  const c10::Device device = tensors[0].device();
+  InlineVector<Saving, 12> saving;
+  choose_saving(plan.original, tensors, lowered, saving);
   for (size_t i = 0; i < tensors.size(); ++i) {
+    if (!has_repeats(plan.expression->terms[i])) continue;
     Labels term = plan.expression->terms[i];
     tensors[i] = take_diagonals(std::move(tensors[i]), term);
   }
   for (const Stage& stage : plan.stages) {
     std::array<at::Tensor, 2> pair;
+    std::array<Saving, 2> ways = {};
     const at::TensorList operands(pair.data(), stage.expression.terms.size());
-    for (size_t i = 0; i < operands.size(); ++i) pair[i] = std::move(tensors[stage.operands[i]]);
-    Request step = {request.device, plan.type, Request::Layout::Preferred};
-    if (&stage == &plan.stages.back()) step.layout = Request::Layout::Exact, step.strides = plan.strides;
-    if (lowered && !is_integer(plan.type)) {
-      step.type = request.type;
-      if (is_matrix_product(stage.expression, operands)) lower(pair[0], *lowered), lower(pair[1], *lowered);
+    for (size_t i = 0; i < operands.size(); ++i) {
+      pair[i] = std::move(tensors[stage.operands[i]]);
+      ways[i] = size_t(stage.operands[i]) < saving.size() ? saving[stage.operands[i]] : Saving::AsItIs;
     }
-    const bool by_torch =
-        stage.is_left_to_torch && !lowered && !pair[0].is_inference() && !pair[1].is_inference();
-    tensors.push_back(by_torch ? at::native::einsum(spell(stage.expression), operands)
-                               : contract(stage.expression, operands, step));
-    if (&stage != &plan.stages.back()) interpreter->poll();
+    Request step = request_on(device);
+    const bool is_last = &stage == &plan.stages.back();
+    step.type = lowered && !is_integer(plan.type) ? asked_type : plan.type;
+    step.result_order = is_last ? ResultOrder::Exact : ResultOrder::Preferred;
+    if (is_last) step.strides = plan.strides;
+    if (lowered && is_matrix_product(stage.expression, operands)) {
+      for (int i : {0, 1}) {
+        if (lower(pair[i], *lowered)) ways[i] = Saving::AsItIs;
+      }
+    }
+    tensors.push_back(contract(stage.expression, operands, step, ways));
+    if (!is_last) poll_signals();
   }
   return std::move(tensors.back());
 }

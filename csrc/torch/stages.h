@@ -12,7 +12,7 @@ bool autocast_is_on(c10::DeviceType device);
 std::optional<at::ScalarType> apply_autocast(Tensors& operands);
 
 at::Tensor view_of(const Plan& plan, const at::Tensor& operand);
-at::Tensor run_stages(const Plan& plan, Tensors operands, const Request& request,
+at::Tensor run_stages(const Plan& plan, Tensors operands, std::optional<Element> asked_type,
                       std::optional<at::ScalarType> lowered);
 
 }  // namespace fasteinsum

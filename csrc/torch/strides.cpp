@@ -86,7 +86,10 @@ DimVector elementwise_strides(const Aligned& a, const Aligned& b, const DimVecto
     for (int moving = i, other = i - 1; other >= 0; --other) {
       const int verdict = compare(order[other], order[moving]);
       if (verdict < 0) break;
-      if (verdict > 0) std::swap(order[other], order[moving]), moving = other;
+      if (verdict > 0) {
+        std::swap(order[other], order[moving]);
+        moving = other;
+      }
     }
   }
   std::ranges::reverse(order);
@@ -112,11 +115,6 @@ DimVector product_strides(const Has& in_left, const Has& in_right, const DimVect
 
 }  // namespace
 
-Sizes contiguous_strides(std::span<const int64_t> sizes) {
-  const DimVector strides = dense_strides(DimVector(sizes.begin(), sizes.end()), in_order(sizes.size()), 1);
-  return Sizes(strides.begin(), strides.end());
-}
-
 Sizes torch_strides(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
                     const Path& path) {
   const int rank = expression.rank;
@@ -131,8 +129,10 @@ Sizes torch_strides(const Expression& expression, std::span<const Operand> opera
     };
     strides = product_strides(has(a), has(b), shape, rank);
     if (strides.empty()) {
-      a.sum_from(rank), b.sum_from(rank);
-      a.resolve(operands[0]), b.resolve(operands[1]);
+      a.sum_from(rank);
+      b.sum_from(rank);
+      a.resolve(operands[0]);
+      b.resolve(operands[1]);
       strides = elementwise_strides(a, b, shape);
     }
   } else if (operands.size() > 2 && std::ranges::count(sizes, 0) == 0) {
@@ -162,52 +162,15 @@ Sizes mapped_strides(const Expression& expression, std::span<const Operand> oper
   std::vector<Sizes> shapes(operands.size());
   std::vector<Operand> samples(operands.begin(), operands.end());
   for (size_t i = 0; i < operands.size(); ++i) {
-    for (size_t axis = 0; int label : expression.terms[i])
-      shapes[i].push_back(label < mapped ? 1 : operands[i].sizes[axis]), ++axis;
+    for (size_t axis = 0; int label : expression.terms[i]) {
+      shapes[i].push_back(label < mapped ? 1 : operands[i].sizes[axis]);
+      ++axis;
+    }
     samples[i].sizes = shapes[i];
   }
   Sizes strides = torch_strides(expression, samples, one_sample, path);
   std::copy_n(outer.begin(), mapped, strides.begin());
   return strides;
-}
-
-Sizes numpy_strides(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes) {
-  constexpr size_t kMostOperands = 64;  // NumPy's
-  if (expression.rank < 2 || operands.size() > kMostOperands)
-    return contiguous_strides({sizes.data(), size_t(expression.rank)});
-  c10::SmallVector<Aligned, 2> aligned;
-  for (size_t i = 0; i < operands.size(); ++i)
-    aligned.emplace_back(expression.terms[i], operands[i], expression.label_count);
-  // 1 if every operand that has both labels has `moving` further inside, 0 if none has both, and otherwise
-  // -1.
-  const auto compare = [&](int64_t moving, int64_t other) {
-    int verdict = 0;
-    for (const Aligned& operand : aligned) {
-      const auto distance = [&](int64_t label) {
-        return operand.sizes[label] == 1 ? 0 : std::abs(operand.strides[label]);
-      };
-      if (distance(moving) == 0 || distance(other) == 0) continue;
-      if (distance(other) <= distance(moving)) return -1;
-      verdict = 1;
-    }
-    return verdict;
-  };
-  DimVector order = in_order(expression.label_count);  // outermost first
-  for (auto moving = order.rbegin() + 1; moving != order.rend(); ++moving) {
-    auto place = moving;
-    for (auto other = moving; other != order.rbegin();) {
-      const int verdict = compare(*moving, *--other);
-      if (verdict < 0) break;
-      if (verdict > 0) place = other;
-    }
-    std::rotate(place, moving, moving + 1);
-  }
-  order.erase(
-      std::remove_if(order.begin(), order.end(), [&](int64_t label) { return label >= expression.rank; }),
-      order.end());
-  const DimVector strides =
-      dense_strides(DimVector(sizes.begin(), sizes.begin() + expression.rank), order, 1);
-  return Sizes(strides.begin(), strides.end());
 }
 
 }  // namespace fasteinsum

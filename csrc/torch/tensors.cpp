@@ -1,5 +1,6 @@
 #include "torch/tensors.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/functorch/BatchedTensorImpl.h>
 #include <ATen/functorch/DynamicLayer.h>
 #include <ATen/functorch/TensorWrapper.h>
@@ -72,17 +73,15 @@ Operand operand_of(const at::Tensor& tensor) {
           tensor.is_neg()};
 }
 
-Operands operands_of(at::TensorList tensors) {
-  Operands operands;
-  for (const at::Tensor& tensor : tensors) operands.push_back(operand_of(tensor));
+TensorOperands::TensorOperands(at::TensorList tensors) {
+  for (const at::Tensor& tensor : tensors) push_back(operand_of(tensor));
   const auto storage = [&](int i) {
     return tensors[i].unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
   };
-  find_twins(operands, [&](int a, int b) {
+  find_twins(*this, [&](int a, int b) {
     return storage(a) == storage(b) && storage(a) &&
            tensors[a].storage_offset() == tensors[b].storage_offset();
   });
-  return operands;
 }
 
 bool has_tangent(const at::Tensor& tensor) {
@@ -95,6 +94,13 @@ const char* obstacle(at::TensorList tensors) {
     if (const char* found = tensor_obstacle(tensor, tensors[0].device())) return found;
   }
   return nullptr;
+}
+
+const char* obstacle_to_call(at::TensorList tensors) {
+  if (const char* found = obstacle(tensors)) return found;
+  const bool is_hooked =
+      c10::GradMode::is_enabled() && tensors.size() > 1 && at::SavedTensorDefaultHooks::get_hooks();
+  return is_hooked && (needs_gradient(tensors) || is_transformed(tensors)) ? "saved-tensor hooks" : nullptr;
 }
 
 bool is_transformed(at::TensorList tensors) {

@@ -2,18 +2,23 @@
 #pragma once
 
 #include "core/expression.h"
-#include "device/tensors.h"
+#include "torch/allocation.h"
 
 namespace fasteinsum {
 
 using Tensors = c10::SmallVector<at::Tensor, 6>;
-using Operands = c10::SmallVector<Operand, 6>;
 
 Operand operand_of(const at::Tensor& tensor);
-Operands operands_of(at::TensorList tensors);
+
+struct TensorOperands : Operands {
+  explicit TensorOperands(at::TensorList tensors);
+};
 
 // Why torch has to run a call on these itself, or nullptr.
 const char* obstacle(at::TensorList tensors);
+// The same for a call that a program makes. A hook may match what is saved with what torch would have saved,
+// as a checkpoint does with a second pass that need not be patched.
+const char* obstacle_to_call(at::TensorList tensors);
 // Whether torch.func or forward mode has to see the call, which must then go through our operator.
 bool is_transformed(at::TensorList tensors);
 bool has_tangent(const at::Tensor& tensor);

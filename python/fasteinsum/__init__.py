@@ -1,9 +1,11 @@
 """A faster, drop-in einsum for torch and NumPy."""
 
+from typing import TYPE_CHECKING
+
 from . import _array_functions
+from ._core.caches import cache_clear, cache_info
+from ._core.equation import EinsumError
 from ._einsum import einsum
-from ._equation import EinsumError
-from ._extension import cache_clear, cache_info
 from ._patch import patch, unpatch
 from ._plan import Plan, plan
 from ._report.profile import profile
@@ -25,7 +27,8 @@ __all__ = [
     "tune",
     "unpatch",
 ]
-__getattr__ = _array_functions.find
+if not TYPE_CHECKING:  # or a checker would accept any name
+    __getattr__ = _array_functions.find
 
 # Pickles and generated code then hold these names, and the private modules stay free to move.
 for _public in (einsum, EinsumError, Plan):

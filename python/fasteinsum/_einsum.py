@@ -2,70 +2,179 @@
 
 from __future__ import annotations
 
-import functools
-from typing import TYPE_CHECKING, Any
+import importlib.util
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
-from torch.compiler import is_dynamo_compiling
+import numpy
 
-from ._dispatch import dispatch
+from ._core import semirings
+from ._core.call import Call
+from ._core.entries import add_entry
+from ._core.equation import EinsumError, from_sublists, peek_arguments, tensordot_equation
+from ._core.imports import when_imported
+from ._dispatch.routes import dispatch
 from ._extension import engine
-from ._numpy import arrays
-from ._order.paths import Optimize
-from ._torch.internals import script_as_einsum
+from ._libraries import library_of
+from ._numpy.adapter import ARRAYS, Arrays
+from ._order import planner
 
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike, NDArray
+    from torch import Tensor
+    from torch import dtype as TorchDtype
+    from typing_extensions import Unpack
+
+    from ._order.paths import Optimize
+
+    Array = NDArray[Any]
+    Semiring = Literal["log", "max_plus", "min_plus"]
+
+    class _Options(TypedDict, total=False):
+        optimize: Optimize
+        memory_limit: int | str | None
+        alpha: complex
+        beta: complex
+        semiring: Semiring | None
+
+    class TensorOptions(_Options, total=False):
+        out: Tensor | None
+        out_dtype: TorchDtype | None
+
+    class ArrayOptions(_Options, total=False):
+        out: Array | None
+        out_dtype: DTypeLike | None
+
+
+_DEFAULTS: dict[str, Any] = {
+    "optimize": "auto",
+    "out": None,
+    "out_dtype": None,
+    "memory_limit": None,
+    "alpha": 1,
+    "beta": 0,
+    "semiring": None,
+}
+
+engine.set_planner(planner)
 _try_einsum = engine.try_einsum
-_ONE, _ZERO = 1, 0
+_is_compiling: Callable[[], bool] = bool  # which gives False, until torch is loaded
 
 
-def einsum_with_options(
-    *args: Any,
-    optimize: Optimize = "auto",
-    out: Any = None,
-    out_dtype: Any = None,
-    memory_limit: int | str | None = None,
-    alpha: complex = _ONE,
-    beta: complex = _ZERO,
-    semiring: str | None = None,
-) -> Any:
+@overload
+def einsum(equation: str, first: Array, /, *others: ArrayLike, **options: Unpack[ArrayOptions]) -> Array: ...
+@overload
+def einsum(equation: str, first: Tensor, /, *others: Tensor, **options: Unpack[TensorOptions]) -> Tensor: ...
+@overload
+def einsum(equation: str, operands: Sequence[Array], /, **options: Unpack[ArrayOptions]) -> Array: ...
+@overload
+def einsum(equation: str, operands: Sequence[Tensor], /, **options: Unpack[TensorOptions]) -> Tensor: ...
+@overload
+def einsum(
+    equation: str,
+    first: complex | numpy.generic | Sequence[Any],
+    /,
+    *others: ArrayLike,
+    **options: Unpack[ArrayOptions],
+) -> Array: ...
+@overload
+def einsum(first: Array, labels: Iterable[Any], /, *rest: Any, **options: Unpack[ArrayOptions]) -> Array: ...
+@overload
+def einsum(
+    first: Tensor, labels: Iterable[Any], /, *rest: Any, **options: Unpack[TensorOptions]
+) -> Tensor: ...
+
+
+def einsum(*args: Any, **options: Any) -> Any:
     """einsum(equation, *operands): everything that torch.einsum takes, and the same result.
 
     NumPy arrays give an array, by NumPy's rules.
 
-    Args:
+    Other Parameters:
         optimize: The order of three or more operands. "auto" follows torch.backends.opt_einsum, and False
             is left to right. An opt_einsum strategy's name, a PathOptimizer or a path works too.
         out: Where to write the result to. It may have any strides, and may overlap an operand.
         out_dtype: A wider dtype to compute and return, such as float32 for 16-bit operands.
         memory_limit: The most memory to use beyond operands and result, in bytes or as text like "256MiB".
-        alpha, beta: Give alpha * result + beta * out. With beta=0, what `out` holds is never read.
+        alpha: The factor of the result.
+        beta: The factor of what `out` holds, which is added. With 0, that is never read.
         semiring: "log", "max_plus" or "min_plus" in place of sums and products.
     """
-    if is_dynamo_compiling():
+    if _is_compiling():
         # Imported here because registering with Dynamo imports it, which takes about a second.
         from ._torch.compiled import trace
 
-        return trace(args, optimize, out, out_dtype, memory_limit, alpha, beta, semiring)
-    if out_dtype is None and memory_limit is None and semiring is None:
-        if out is None and alpha is _ONE and beta is _ZERO:
-            result = _try_einsum(args, optimize)
-        else:
-            result = engine.try_into(args, optimize, out, alpha, beta)
-        if result is not None:
-            return result
-    if found := arrays.split_arguments(args):
-        return arrays.dispatch(*found, optimize, out, out_dtype, memory_limit, alpha, beta, semiring)
-    return dispatch(args, optimize, out, out_dtype, memory_limit, alpha, beta, semiring)
+        return trace(_in_python, args, **options)
+    result = _try_einsum(args, options)
+    return _in_python(args, options) if result is None else result
 
 
-if TYPE_CHECKING:
-    einsum = einsum_with_options
-else:
-    # Filling in the defaults of six more keywords would take a tenth of a tiny call.
-    @functools.wraps(einsum_with_options, assigned=["__doc__"])
-    def einsum(*args, optimize="auto", **options):
-        if options or is_dynamo_compiling() or (result := _try_einsum(args, optimize)) is None:
-            return einsum_with_options(*args, optimize=optimize, **options)
-        return result
+# Filling in the defaults of real keywords would take a tenth of a tiny call.
+einsum.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [
+        inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL),
+        *(
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=x)
+            for name, x in _DEFAULTS.items()
+        ),
+    ]
+)
 
 
-script_as_einsum(einsum)
+def _in_python(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    for name in options.keys() - _DEFAULTS.keys():
+        raise TypeError(f"einsum() got an unexpected keyword argument {name!r}")
+    if len(args) < 2:
+        raise EinsumError("einsum needs an equation and an operand, or an operand and its list of labels")
+    has_equation = isinstance(args[0], str)
+    operands = args[1:] if has_equation else args[: len(args) - 1 : 2]
+    if has_equation and len(args) == 2 and isinstance(args[1], list | tuple):
+        operands = tuple(args[1])
+    if library_of(operands, also=args) is not ARRAYS:
+        from ._torch.adapter import dispatch_tensors
+
+        return dispatch_tensors(args, options)
+    equation = args[0] if has_equation else from_sublists(args)[0]
+    needs_torch = options.get("semiring") is not None and importlib.util.find_spec("torch")
+    return dispatch(Call(_ArraysThroughTensors() if needs_torch else ARRAYS, equation, operands, **options))
+
+
+class _ArraysThroughTensors(Arrays):
+    def in_semiring(self, call: Call) -> Any:
+        from ._torch.semirings.arrays import run
+
+        semirings.check(call, dtype := self.result_dtype(call))
+        return run(call, dtype)
+
+
+def _read(args: tuple[Any, ...], options: dict[str, Any]) -> Call | None:
+    equation, operands = peek_arguments(args, may_hold_list=True) or ("", ())
+    if not operands or options.keys() - _DEFAULTS.keys():
+        return None
+    if library_of(operands) is ARRAYS:
+        return Call(ARRAYS, equation, operands, **options)
+    from ._torch.adapter import read_call
+
+    call = read_call(args)
+    return call and call._replace(**options)
+
+
+add_entry(globals(), "_try_einsum", lambda args, options: einsum(*args, **options), _read)
+
+
+def _meet_torch() -> None:
+    global _is_compiling
+    from ._torch import internals
+    from ._torch.binding import LOADED
+
+    if LOADED:
+        from ._torch import patch  # noqa: F401  which also shows a profile the calls of our operator
+
+        internals.hide_from_dynamo(_in_python)
+    _is_compiling = internals.is_dynamo_compiling
+    internals.script_as_einsum(einsum)
+    internals.treat_as_constant(tensordot_equation)
+
+
+when_imported("torch", _meet_torch)

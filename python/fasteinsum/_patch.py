@@ -3,23 +3,53 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 
+from ._core.imports import when_imported
 from ._numpy import patch as numpy_patch
-from ._torch import patch as torch_patch
 
 _lock = threading.RLock()
-_patches: set[_Patch] = set()
+_patches: set[Patch] = set()
 
 
-def _keep_only(patches: set[_Patch]) -> None:
-    for library, wants in (torch_patch, lambda _: True), (numpy_patch, lambda held: held.numpy):
-        if (wanted := any(map(wants, patches))) != any(map(wants, _patches)):
-            library.set_patched(wanted)
-    _patches.clear()
-    _patches.update(patches)
+class _Target:
+    """A library that is patched while some patch wants it."""
+
+    def __init__(self, set_patched: Callable[[bool], None], is_wanted: Callable[[Patch], bool]) -> None:
+        self._set_patched, self._is_wanted, self._is_patched = set_patched, is_wanted, False
+
+    def update(self) -> None:
+        if (wanted := any(map(self._is_wanted, _patches))) != self._is_patched:
+            self._set_patched(wanted)
+            self._is_patched = wanted
 
 
-class _Patch:
+_targets = [_Target(numpy_patch.set_patched, lambda held: held.numpy)]
+
+
+def _keep_only(patches: set[Patch]) -> None:
+    global _patches
+    _patches = patches
+    for target in _targets:
+        target.update()
+
+
+def _meet_torch() -> None:
+    from ._torch.binding import LOADED
+
+    if LOADED:
+        from ._torch import internals, patch
+
+        for template in numpy_patch.TEMPLATES:
+            internals.hide_from_dynamo(template)
+        with _lock:
+            _targets.append(_Target(patch.set_patched, lambda _: True))
+            _keep_only(_patches)
+
+
+class Patch:
+    """What patch() gives. As a context manager, it ends that patch with its block."""
+
     scoped = False
 
     def __init__(self, numpy: bool) -> None:
@@ -33,16 +63,18 @@ class _Patch:
             _keep_only(_patches - {self})
 
 
-def patch(*, numpy: bool = False) -> _Patch:
+def patch(*, numpy: bool = False) -> Patch:
     """Make torch's einsum and tensordot run fasteinsum, in every thread and for every caller.
 
-    With numpy=True, the same goes for NumPy's einsum and tensordot, and pyscf's lib.einsum.
-
     It lasts until unpatch(), or until the end of `with fasteinsum.patch():`. Blocks nest and may overlap
-    across threads: a library is restored when the last one that wants it ends.
+    across threads: a library is restored when the last one that wants it ends. A library that is imported
+    later is patched then.
+
+    Args:
+        numpy: Do the same for NumPy's einsum and tensordot, and pyscf's lib.einsum.
     """
     with _lock:
-        _keep_only(_patches | {held := _Patch(bool(numpy))})
+        _keep_only(_patches | {held := Patch(bool(numpy))})
     return held
 
 
@@ -51,3 +83,6 @@ def unpatch() -> None:
     with _lock:
         blocks = {held for held in _patches if held.scoped}
         _keep_only(blocks if blocks != _patches else set())
+
+
+when_imported("torch", _meet_torch)

@@ -2,91 +2,123 @@
 
 from __future__ import annotations
 
-from typing import Any
+import importlib
+import importlib.util
+import sys
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy
-import torch
 
-from ._call import Call
-from ._einsum import einsum_with_options
-from ._equation import EinsumError, Shapes, error, parse, without_repeats
-from ._memory_limit.slicing import Slicing, find_slicing
+from ._core import dtypes, semirings
+from ._core.call import Call, Library
+from ._core.description import Outline, Problem, contiguous
+from ._core.equation import EinsumError, Shapes, error, quoting, without_repeats
+from ._core.units import format_equation, format_shapes, parse_bytes
+from ._einsum import einsum
+from ._extension import engine
+from ._libraries import is_array, is_for_torch, tensors, torch_is_loaded
+from ._memory_limit.search import Slicing, find_slicing, unsliced
+from ._numpy.adapter import ARRAYS, dtype_name
+from ._order.dtypes import result_dtype
 from ._order.formats import to_path
 from ._order.paths import Optimize, normalize
-from ._report.description import (
-    Description,
-    Layout,
-    contiguous,
-    describe,
-    label_letters,
-    layouts_of,
-    torch_dtype,
-)
-from ._report.units import format_bytes, format_count, format_equation, format_shapes, parse_bytes
-from ._semirings import steps as semirings
-from ._torch.dtypes import is_exact, promoted, result_dtype
 
-# Of the pickled state. Every later release must read every earlier number. Format 2 added the semiring.
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ._einsum import Array, Semiring
+
+# Of the pickled state. Every later release must read every earlier number.
 _FORMAT = 2
-
-
-def _as_dtype(dtype: Any) -> Any:
-    is_numpys = isinstance(dtype, numpy.dtype) or (
-        isinstance(dtype, type) and issubclass(dtype, numpy.generic)
-    )
-    return torch_dtype(dtype) if is_numpys else dtype
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 class Plan:
     """Made by fasteinsum.plan(). Call it with operands of the planned shapes, or print it.
 
     Attributes:
-        equation, shapes: As planned.
-        dtype: The result's.
+        equation: As planned.
+        shapes: As planned.
         path: The order of contraction, in opt_einsum's format.
     """
 
     equation: str
     shapes: Shapes
-    dtype: torch.dtype
     path: tuple[tuple[int, ...], ...]
-    _layouts: tuple[Layout, ...]
+    _dtype: str
+    _outlines: tuple[Outline, ...]
+    _is_for_arrays: bool
     _device: str
-    _out_dtype: torch.dtype | None
+    _out_dtype: str | None
     _memory_limit: int | None
-    _kept_dtype: torch.dtype | None
     _semiring: str | None
+    _kept_dtype: str | None
+    _prepared: object = None  # which the engine tries before __call__
+
+    @property
+    def dtype(self) -> Any:
+        """The result's. It is torch's wherever torch is installed, and otherwise NumPy's."""
+        if torch_is_loaded() or importlib.util.find_spec("torch"):
+            return getattr(importlib.import_module("torch"), self._dtype)
+        return numpy.dtype(self._dtype)
+
+    @property
+    def flops(self) -> int:
+        """The floating-point operations of one call."""
+        return self._slicing().flops
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most memory that one call uses, beyond its operands and its result."""
+        return self._slicing().peak_bytes
+
+    @overload
+    def __call__(
+        self, *operands: Array, out: Array | None = None, alpha: complex = 1, beta: complex = 0
+    ) -> Array: ...
+    @overload
+    def __call__(
+        self, *operands: Tensor, out: Tensor | None = None, alpha: complex = 1, beta: complex = 0
+    ) -> Tensor: ...
 
     def __call__(self, *operands: Any, out: Any = None, alpha: complex = 1, beta: complex = 0) -> Any:
         shapes = tuple([getattr(operand, "shape", ()) for operand in operands])
         if shapes != self.shapes:
             raise error(f"this plan is for shapes {format_shapes(self.shapes)}.", self.equation, shapes)
-        return einsum_with_options(
-            self.equation,
-            *operands,
-            optimize=self.path,
-            out=out,
-            out_dtype=self._out_dtype or (self._kept_dtype and self._keep_dtype(operands)),
-            memory_limit=self._memory_limit,
-            alpha=alpha,
-            beta=beta,
-            semiring=self._semiring,
-        )
+        options: Any = {"out": out, "alpha": alpha, "beta": beta, **self._options()}
+        if (self._out_dtype or self._kept_dtype) and is_for_torch(operands[0]):
+            torch = sys.modules["torch"]
+            planned = [getattr(torch, x.dtype) for x in self._outlines] == [x.dtype for x in operands]
+            name = self._out_dtype or (self._kept_dtype if planned else None)
+            options["out_dtype"] = name and getattr(torch, name)
+        return einsum(self.equation, *operands, **options)
 
-    def _note_dtype(self) -> None:
+    def _options(self) -> dict[str, Any]:
+        return {
+            "optimize": self.path,
+            "out_dtype": self._out_dtype,
+            "memory_limit": self._memory_limit,
+            "semiring": self._semiring,
+        }
+
+    def _finish(self) -> None:
+        self._kept_dtype = None if self._is_for_arrays else self._unusual_dtype()
+        if self._memory_limit is None and self._kept_dtype is None and self._semiring is None:
+            # A pair has only one order, so its calls share their plans with einsum's.
+            options = self._options() if len(self.shapes) > 2 else {**self._options(), "optimize": "auto"}
+            self._prepared = engine.prepare(self.equation, self.shapes, options)
+
+    def _unusual_dtype(self) -> str | None:
         """An integer dtype can depend on the path that torch takes, and on the release that made the plan."""
-        dtypes = [layout.dtype for layout in self._layouts]
-        usual = result_dtype(without_repeats(self.equation), self.shapes, dtypes, self.path)
-        can_be_asked = is_exact(self.dtype) and promoted([self.dtype, *dtypes]) == self.dtype
-        self._kept_dtype = self.dtype if can_be_asked and usual != self.dtype else None
-
-    def _keep_dtype(self, operands: tuple[torch.Tensor, ...]) -> torch.dtype | None:
-        planned = all(x.dtype == layout.dtype for x, layout in zip(operands, self._layouts, strict=True))
-        return self._kept_dtype if planned else None
+        names = [outline.dtype for outline in self._outlines]
+        if (
+            self._out_dtype
+            or not dtypes.is_exact(self._dtype)
+            or not {self._dtype, *names} <= dtypes.ITEM_BYTES.keys()
+        ):
+            return None
+        usual = result_dtype(without_repeats(self.equation), self.shapes, names, self.path)
+        can_be_asked = dtypes.promoted([self._dtype, *names]) == self._dtype
+        return self._dtype if can_be_asked and usual != self._dtype else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -94,11 +126,12 @@ class Plan:
             "semiring": self._semiring,
             "equation": self.equation,
             "shapes": self.shapes,
-            "dtype": _name(self.dtype),
-            "operand_dtypes": tuple(_name(layout.dtype) for layout in self._layouts),
+            "dtype": self._dtype,
+            "operand_dtypes": tuple(outline.dtype for outline in self._outlines),
+            "for_arrays": self._is_for_arrays,
             "path": self.path,
             "device": self._device,
-            "out_dtype": self._out_dtype and _name(self._out_dtype),
+            "out_dtype": self._out_dtype,
             "memory_limit": self._memory_limit,
         }
 
@@ -106,76 +139,60 @@ class Plan:
         if state["format"] > _FORMAT:
             raise EinsumError(f"this plan is in format {state['format']}, which needs a newer fasteinsum")
         self.equation, self.shapes, self.path = state["equation"], state["shapes"], state["path"]
-        self.dtype = getattr(torch, state["dtype"])
-        dtypes = [getattr(torch, name) for name in state["operand_dtypes"]]
-        self._layouts = tuple(map(contiguous, self.shapes, dtypes))
+        self._dtype, self._out_dtype = state["dtype"], state["out_dtype"]
+        self._outlines = tuple(map(contiguous, self.shapes, state["operand_dtypes"]))
         self._device, self._memory_limit = state["device"], state["memory_limit"]
-        self._out_dtype = state["out_dtype"] and getattr(torch, state["out_dtype"])
-        self._semiring = state.get("semiring")
-        self._note_dtype()
+        self._semiring = state.get("semiring")  # from format 2 on
+        self._is_for_arrays = state.get("for_arrays", False)  # from format 3 on
+        self._finish()
 
     def __repr__(self) -> str:
         return f"<Plan {format_equation(self.equation)} on {format_shapes(self.shapes)}>"
 
     def __str__(self) -> str:
-        from tabulate import tabulate
+        from ._report.plans import plan_as_text
 
-        slicing = self._slicing()
-        described = slicing.part if slicing else self._describe(self.path)
-        repeats = slicing.slices if slicing else 1
+        return plan_as_text(self._title(), self._slicing())
+
+    def _title(self) -> str:
         problem = f"{format_equation(self.equation)} on {format_shapes(self.shapes)}"
-        lines = [
-            f"{problem}, {_name(self.dtype)}, {self._device}"
-            + (f", {self._semiring}" if self._semiring else "")
-        ]
-        if slicing and repeats > 1:
-            letters = label_letters(parse(without_repeats(self.equation), self.shapes).names)
-            cuts = ", ".join(f"{letters[label]} by {extent}" for label, extent in slicing.extents.items())
-            lines.append(f"To keep the memory limit, these steps run {repeats} times, on slices of {cuts}.")
-        if not described.steps:
-            return "\n".join(
-                [
-                    *lines,
-                    "Nothing to compute: the result is "
-                    + ("a view." if described.is_view else "empty or zero."),
-                ]
-            )
+        return ", ".join(filter(None, [problem, self._dtype, self._device, self._semiring]))
 
-        rows = [
-            (
-                format_equation(step.equation),
-                step.kernel + (f", {step.slices} slices" if step.slices > 1 else ""),
-                " x ".join(map(str, step.batch_m_n_k)),
-                format_count(step.flops),
-                format_bytes(step.copied_bytes),
-                format_bytes(step.live_bytes + step.scratch_bytes),
-            )
-            for step in described.steps
-        ]
-        headers = ["step", "kernel", "batch x M x N x K", "FLOPs", "copied", "peak memory"]
-        lines.append(tabulate(rows, headers, disable_numparse=True, colalign=["left"] * 3 + ["right"] * 3))
-        flops = format_count(repeats * sum(step.flops for step in described.steps))
-        copied = format_bytes(repeats * sum(step.copied_bytes for step in described.steps))
-        peak = format_bytes(slicing.peak_bytes if slicing else described.peak_bytes)
-        return "\n".join(
-            [
-                *lines,
-                f"Total: {flops} FLOPs, {copied} copied, {peak} of peak memory beyond operands and result",
-            ]
+    def _library(self) -> Library:
+        needs_torch = self._device != "cpu" or (torch_is_loaded() and not self._is_for_arrays)
+        return tensors() if needs_torch else ARRAYS
+
+    def _problem(self, optimize: Any) -> Problem:
+        semiring = None if self._semiring == "log" else self._semiring
+        equation = without_repeats(self.equation)
+        return Problem(
+            self._library(), equation, self._outlines, optimize, self._out_dtype, self._device, semiring
         )
 
-    def _describe(self, optimize: Any) -> Description:
-        return describe(
-            without_repeats(self.equation), self._layouts, optimize, self._out_dtype, self._device
-        )
-
-    def _slicing(self) -> Slicing | None:
+    def _slicing(self) -> Slicing:
+        problem = self._problem(self.path)
         if self._memory_limit is None:
-            return None
-        options = self._out_dtype, self._device, self._memory_limit
-        return find_slicing(
-            without_repeats(self.equation), self._layouts, self.path, *options, False, torch.get_num_threads()
-        )
+            return unsliced(problem)
+        return find_slicing(problem, self._memory_limit, False, problem.planner.thread_count())
+
+
+engine.speed_up_calls(Plan)
+
+
+def _outlines(library: Library, given: tuple[Any, ...], dtype: str | None) -> tuple[Outline, ...]:
+    """Without a dtype, shapes get that of the first operand, or else the default."""
+    places = [n for n, x in enumerate(given) if is_array(x) or is_for_torch(x)]
+    found = dict(zip(places, library.outlines([given[n] for n in places]), strict=True))
+    default = dtypes.name_of(sys.modules["torch"].get_default_dtype()) if torch_is_loaded() else "float32"
+    dtype = dtype or (found[places[0]].dtype if places else default)
+    return tuple(
+        found[n]._replace(twin=-1 if found[n].twin < 0 else places[found[n].twin])
+        if n in found
+        else x
+        if isinstance(x, Outline)
+        else contiguous(x, dtype)
+        for n, x in enumerate(given)
+    )
 
 
 def plan(
@@ -185,47 +202,60 @@ def plan(
     out_dtype: Any = None,
     memory_limit: int | str | None = None,
     dtype: Any = None,
-    device: torch.device | str | None = None,
-    semiring: str | None = None,
+    device: Any = None,
+    semiring: Semiring | None = None,
 ) -> Plan:
     """Choose the path once, without running anything. The options are those of einsum.
 
-    A shape stands for a contiguous tensor. `dtype` and `device` apply to shapes, and default to those of
-    the first tensor given, or else to torch's default dtype on the CPU.
+    A shape stands for a contiguous operand. `dtype` and `device` apply to shapes, and default to those of
+    the first operand given, or else to torch's default dtype on the CPU.
     """
     if not isinstance(equation, str) or not operands_or_shapes:
-        raise TypeError("plan takes an equation string, and then a tensor or a shape for each operand")
-    given = [x for x in operands_or_shapes if isinstance(x, numpy.ndarray | numpy.generic)]
-    dtype, out_dtype = (None if x is None else _as_dtype(x) for x in (dtype, out_dtype))
-    layouts = iter(layouts_of(given) if given else ())
-    operands_or_shapes = tuple(
-        next(layouts).stand_in() if isinstance(x, numpy.ndarray | numpy.generic) else x
-        for x in operands_or_shapes
-    )
-    first = next((x for x in operands_or_shapes if isinstance(x, torch.Tensor)), torch.empty(0, device="cpu"))
+        raise TypeError("plan takes an equation string, and then an operand or a shape for each term")
+    first_tensor = next(filter(is_for_torch, operands_or_shapes), None)
     made = Plan()
-    made._layouts = tuple(
-        Layout.of(x) if isinstance(x, torch.Tensor) else contiguous(x, dtype or first.dtype)
-        for x in operands_or_shapes
+    made._is_for_arrays = any(map(is_array, operands_or_shapes))
+    if made._is_for_arrays and first_tensor is not None:
+        raise TypeError("plan takes tensors or arrays, and not both")
+    if device is None:
+        device = "cpu" if first_tensor is None or first_tensor.is_meta else first_tensor.device
+    made._device = str(device).partition(":")[0] if not isinstance(device, int) else "cuda"
+    made._outlines = _outlines(
+        made._library(), operands_or_shapes, None if dtype is None else dtype_name(dtype)
     )
-    made.equation, made.shapes = str(equation), tuple(layout.shape for layout in made._layouts)
-    made._device = torch.device(device or ("cpu" if first.is_meta else first.device)).type
-    made._out_dtype, made._memory_limit = (
-        out_dtype,
-        None if memory_limit is None else parse_bytes(memory_limit),
-    )
-    if out_dtype is not None:
-        Call(
-            equation, tuple(layout.stand_in() for layout in made._layouts), out_dtype=out_dtype
-        ).check_out_dtype()
+    made.equation, made.shapes = str(equation), tuple(outline.shape for outline in made._outlines)
+    made._out_dtype = None if out_dtype is None else dtype_name(out_dtype)
+    made._memory_limit = None if memory_limit is None else parse_bytes(memory_limit)
     made._semiring = semiring
-    if semiring is not None:
-        stand_ins = tuple(layout.stand_in() for layout in made._layouts)
-        semirings.check(
-            Call(equation, stand_ins, out_dtype=out_dtype, memory_limit=memory_limit, semiring=semiring)
-        )
-    described = made._describe(normalize(optimize, without_repeats(equation), made.shapes))
-    made.dtype, made.path = (out_dtype or first.dtype) if given else described.dtype, to_path(described.pairs)
-    made._note_dtype()
-    made._slicing()  # a limit that cannot be met is refused now
+    _check_options(made)
+    unique = without_repeats(equation)
+    with quoting(equation, instead_of=unique):
+        described = made._problem(normalize(optimize, unique, made.shapes)).describe()
+        made.path = to_path(described.pairs)
+        made._dtype = made._out_dtype or (_common_dtype(made) if made._is_for_arrays else described.dtype)
+        if made._memory_limit is not None:
+            made._slicing()  # a limit that cannot be met is refused now
+    made._finish()
     return made
+
+
+def _common_dtype(made: Plan, *others: str) -> str:
+    names = {*(outline.dtype for outline in made._outlines), *others}
+    if made._is_for_arrays:
+        return numpy.result_type(*names).name
+    for name in names - dtypes.ITEM_BYTES.keys():
+        raise TypeError(f"fasteinsum has no kernels for {name}")
+    return dtypes.promoted(names)
+
+
+def _check_options(made: Plan) -> None:
+    common = _common_dtype(made)
+    if made._out_dtype and _common_dtype(made, made._out_dtype) != made._out_dtype:
+        fault = f"out_dtype={made._out_dtype} must be at least as wide as the operands' {common}."
+        raise error(fault, made.equation, made.shapes)
+    if made._semiring is not None:
+        stand_ins = tuple(numpy.broadcast_to(0, shape) for shape in made.shapes)
+        call = Call(
+            ARRAYS, made.equation, stand_ins, memory_limit=made._memory_limit, semiring=made._semiring
+        )
+        semirings.check(call, made._out_dtype or common)

@@ -1,27 +1,63 @@
-"""The two functions that opt_einsum and cotengra look for in a back end, with NumPy's signatures."""
+"""The two functions that opt_einsum and cotengra look for in a back end."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-import torch
+import numpy
 
+from ._core.equation import error, tensordot_axes, tensordot_equation
 from ._einsum import einsum
-from ._equation import tensordot_equation
-from ._numpy import arrays
+from ._libraries import is_for_torch, library_of
+from ._numpy import patch as numpy_patch
 
-Axes = int | Sequence[int]
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+    from torch import Tensor
+
+    Array = NDArray[Any]
+
+Axes = int | Sequence[int | Sequence[int]]
+_Operand = TypeVar("_Operand")
 
 
-def tensordot(a: Any, b: Any, axes: int | Sequence[Axes] = 2) -> Any:
-    """Sum over the last `axes` axes of a and the first of b, or over a pair of lists of axes."""
-    if arrays.are_arrays((a, b)):
-        return arrays.tensordot(a, b, axes)
-    return einsum(tensordot_equation(a.dim(), b.dim(), axes)[0], a, b)
+@overload
+def tensordot(
+    a: Array, b: ArrayLike, axes: Axes = ..., *, dims: Axes = ..., out: Array | None = None
+) -> Array: ...
+@overload
+def tensordot(
+    a: Tensor, b: Tensor, axes: Axes = ..., *, dims: Axes = ..., out: Tensor | None = None
+) -> Tensor: ...
 
 
-def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
+def tensordot(a: Any, b: Any, axes: Any = None, *, dims: Any = None, out: Any = None) -> Any:
+    """Sum over the last `axes` axes of a and the first of b, or over a pair of lists of axes.
+
+    Args:
+        axes: As in NumPy. The default is 2.
+        dims: torch's name for `axes`.
+        out: Where to write the result to.
+    """
+    if axes is not None and dims is not None:
+        raise TypeError("tensordot takes `axes` or `dims`, which mean the same, but not both")
+    axes = axes if axes is not None else 2 if dims is None else dims
+    if is_for_torch(a) and is_for_torch(b):
+        return einsum(tensordot_equation(a.ndim, b.ndim, axes), a, b, out=out)
+    if library_of((a, b)).name != "numpy":
+        raise TypeError("tensordot takes two tensors or two arrays, and not one of each")
+    a, b = numpy.asanyarray(a), numpy.asanyarray(b)
+    equation, pairs = tensordot_equation(a.ndim, b.ndim, axes), tensordot_axes(axes)
+    for left, right in zip(*pairs, strict=True):
+        if a.shape[left] != b.shape[right]:  # where einsum would broadcast
+            raise error(f"tensordot: axes {left} and {right} differ in size.", equation, (a.shape, b.shape))
+    return numpy_patch.tensordot(a, b, pairs) if out is None else einsum(equation, a, b, out=out)
+
+
+def transpose(a: _Operand, axes: Sequence[int] | None = None) -> _Operand:
     """A view with the axes in the given order, or reversed."""
-    order = tuple(reversed(range(a.ndim)) if axes is None else axes)
-    return a.permute(order) if isinstance(a, torch.Tensor) else a.transpose(order)
+    operand: Any = a
+    order = tuple(reversed(range(operand.ndim)) if axes is None else axes)
+    view: _Operand = operand.transpose(order) if not is_for_torch(a) else operand.permute(order)
+    return view

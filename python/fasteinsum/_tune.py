@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from ._extension import LOADED, engine
+from ._core.imports import when_imported
 
 if TYPE_CHECKING:
+    import torch
+
     from ._triton.tuner import Tuner
 
 _active: set[_Tuning] = set()
@@ -22,10 +22,17 @@ def _tuner() -> Tuner:
     return Tuner()
 
 
-def _choose(record: tuple[Any, ...], device: torch.device, tf32: bool, may_tune: bool) -> Any:
+def _choose(record: dict[str, Any], device: torch.device, tf32: bool, may_tune: bool) -> Any:
     from ._triton.launches import Step
 
     return _tuner().choose(Step.of(record), device, tf32, may_tune and bool(_active))
+
+
+def _start_tuning() -> None:
+    from ._torch.binding import LOADED, binding
+
+    if LOADED:
+        binding.start_tuning(_choose)
 
 
 class _Tuning:
@@ -43,6 +50,5 @@ def tune() -> _Tuning:
     On the CPU, or without Triton, it changes nothing.
     """
     _active.add(held := _Tuning())
-    if LOADED:
-        engine.start_tuning(_choose)
+    when_imported("torch", _start_tuning)
     return held

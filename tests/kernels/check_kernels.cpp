@@ -221,7 +221,7 @@ std::set<std::string> kernels_seen;
 
 bool check(const Problem& problem, const Tensor& blank, const std::vector<Number>& want,
            const cpu::Machine& machine, const cpu::KernelRow* forced) {
-  Tree tree = grow_tree(problem.expression, problem.operands, problem.sizes, problem.path, problem.type,
+  Tree tree = grow_tree(problem.expression, problem.operands, problem.sizes, problem.path, {problem.type},
                         blank.strides);
   tree.semiring = problem.semiring, tree.nodes[tree.root].scaled = problem.scaling.has_value();
   for (Node& node : tree.nodes) node.repeats = tree.semiring == Semiring::Plain ? node.repeats : Repeats();

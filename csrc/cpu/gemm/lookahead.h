@@ -26,7 +26,8 @@ class Lookahead {
   }
 
   void aim(const void* operand, int64_t corner) {
-    corner_ = reinterpret_cast<const Real*>(static_cast<const Item*>(operand) + corner), next_ = 0;
+    corner_ = reinterpret_cast<const Real*>(static_cast<const Item*>(operand) + corner);
+    next_ = 0;
   }
 
   // The lines for a tile that can fetch `most`.

@@ -63,7 +63,8 @@ class Gemm {
 
     for (int64_t block = job_.pieces.begin; block < job_.pieces.end; ++block) {
       cover_sum(block * plan_.block_sum);
-      first_block_ = block == job_.pieces.begin, last_block_ = block + 1 == job_.pieces.end;
+      first_block_ = block == job_.pieces.begin;
+      last_block_ = block + 1 == job_.pieces.end;
       if (!right_in_place()) pack_right();
       for (int64_t row = first_row; row < last_row; row += plan_.block_rows) {
         rows_.cover(row, std::min(plan_.block_rows, last_row - row));
@@ -115,7 +116,8 @@ class Gemm {
   }
 
   void locate_group(int64_t flat) {
-    origin_ = {}, members_ = 1;
+    origin_ = {};
+    members_ = 1;
     for (size_t d = 0; d < plan_.batch.size(); ++d) {
       const Dim& dim = plan_.batch[d];
       const int64_t extent = d == 0 ? plan_.group : 1,
@@ -208,8 +210,10 @@ class Gemm {
     const Real* right = right_in_place() ? static_cast<const Real*>(job_.right) + origin(kRight, member)
                                          : packed_right_ + member * plan_.right_block;
     Tile<Real> tile;
-    tile.left_terms = left_terms_, tile.terms = ceil_div(sums_[kLeft].count * kParts, paired() ? 2 : 1);
-    tile.panel_pitch = plan_.sums[0].stride[kRight], tile.lines_per_turn = plan_.lines_per_turn;
+    tile.left_terms = left_terms_;
+    tile.terms = ceil_div(sums_[kLeft].count * kParts, paired() ? 2 : 1);
+    tile.panel_pitch = plan_.sums[0].stride[kRight];
+    tile.lines_per_turn = plan_.lines_per_turn;
 
     for (int64_t row = 0, height; row < rows.count; row += height) {
       height = strip_height(rows.count - row);
@@ -255,12 +259,16 @@ class Gemm {
       direct &= columns.runs[v * kLanes] >= kLanes;
       tile.to_columns[v] = columns.offsets[v * kLanes];
     }
-    if (direct) tile.to = store_.direct() + origin * kParts, tile.to_rows = rows;
+    if (direct) {
+      tile.to = store_.direct() + origin * kParts;
+      tile.to_rows = rows;
+    }
     return direct;
   }
 
   FE_INLINE void aim_at_spare(Tile<Real>& tile, Real* spare) const {
-    tile.to = spare, tile.to_rows = spare_rows_;
+    tile.to = spare;
+    tile.to_rows = spare_rows_;
     for (int v = 0; v < kGeometry.tile_vectors; ++v) tile.to_columns[v] = v * kLanes;
   }
 

@@ -29,7 +29,8 @@ class Table {
   bool cover(int64_t start, int64_t count) {
     if (dims_.size() == 1) shift_ = std::exchange(start, 0);
     if (start == start_ && count == count_) return false;
-    start_ = start, count_ = count;
+    start_ = start;
+    count_ = count;
     for (int i = 0; i < 2; ++i) fill(lines_[i], sides_[i], start, count);
     return true;
   }
@@ -50,7 +51,8 @@ class Table {
   void fill(Line& line, Side side, int64_t start, int64_t count) const {
     int64_t index[Dims::kCapacity], offset = 0;
     for (size_t d = 0; d < dims_.size(); ++d) {
-      index[d] = start % dims_[d].size, start /= dims_[d].size;
+      index[d] = start % dims_[d].size;
+      start /= dims_[d].size;
       offset += index[d] * dims_[d].stride[side];
     }
     int64_t* __restrict offsets = line.offsets;
@@ -59,11 +61,13 @@ class Table {
       const int64_t length = std::min(count - at, dims_[0].size - index[0]);
       for (int64_t i = 0; i < length; ++i) offsets[at + i] = offset + i * stride;
       at += length;
-      offset -= index[0] * stride, index[0] = 0;
+      offset -= index[0] * stride;
+      index[0] = 0;
       for (size_t d = 1; d < dims_.size(); ++d) {
         offset += dims_[d].stride[side];
         if (++index[d] < dims_[d].size) break;
-        offset -= index[d] * dims_[d].stride[side], index[d] = 0;
+        offset -= index[d] * dims_[d].stride[side];
+        index[d] = 0;
       }
     }
     line.count = count;

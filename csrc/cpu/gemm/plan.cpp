@@ -117,7 +117,9 @@ class Blocking {
  public:
   Blocking(const Step& step, const Machine& machine, const Roles& roles)
       : step_(step), machine_(machine), roles_(roles) {
-    b.m = volume(roles.rows), b.n = volume(roles.columns), b.k = volume(roles.sums);
+    b.m = volume(roles.rows);
+    b.n = volume(roles.columns);
+    b.k = volume(roles.sums);
     b.paired =
         machine.pairs_bfloat16 && type_ == Element::BF16 && std::min({b.m, b.n, b.k}) >= kLeastPairedSide;
     b.triangular = step.triangular && roles.rows[0].distance(kResult) > roles.columns[0].distance(kResult);
@@ -127,7 +129,8 @@ class Blocking {
     cut_sides();
     share_among_threads();
     b.block_rows = std::min(b.block_rows, b.share_rows);
-    b.row_shares = ceil_div(b.m, b.share_rows), b.column_shares = ceil_div(b.n, b.block_columns);
+    b.row_shares = ceil_div(b.m, b.share_rows);
+    b.column_shares = ceil_div(b.n, b.block_columns);
   }
 
   GemmBlocks b = {};
@@ -209,8 +212,11 @@ class Blocking {
       for (int64_t each = 1; each <= kSharesPerThread; ++each) {
         const int64_t cuts = std::max<int64_t>(1, each * threads / strips);
         const int64_t rows = std::min(most_rows, round_up(ceil_div(b.m, cuts), tile_rows_));
-        if (const double cycles = price_grid(rows, columns, threads); cycles < least)
-          least = cycles, b.share_rows = rows, b.block_columns = columns;
+        if (const double cycles = price_grid(rows, columns, threads); cycles < least) {
+          least = cycles;
+          b.share_rows = rows;
+          b.block_columns = columns;
+        }
       }
       const int64_t narrower = round_up(columns, tile_columns_) - tile_columns_;
       columns = narrower > 0 ? even_piece(b.n, narrower, tile_columns_) : 0;
@@ -364,13 +370,15 @@ std::unique_ptr<Kernel> plan_gemm(Step& step, const Machine& machine, Variant va
   kernel->copied_bytes = (plan.right_in_place ? 0 : step.bytes(kRight) * plan.row_shares) +
                          (plan.pack_left ? step.bytes(kLeft) * plan.column_shares : 0);
   kernel->name = plan.group > 1 ? "gemm, grouped" : "gemm";
-  kernel->loops = gemm_loops(machine.isa), kernel->blocks = plan.share_count(),
+  kernel->loops = gemm_loops(machine.isa);
+  kernel->blocks = plan.share_count();
+
   kernel->pieces = plan.sum_blocks;
   return kernel;
 }
 
 }  // namespace
 
-extern const Family kGemm = {gemm_applies, price_gemm, plan_gemm, cost::kGemmCall + cost::kGemmShare};
+extern const Family kGemm = {gemm_applies, price_gemm, plan_gemm, cost::kGemmCall + cost::kGemmShare, true};
 
 }  // namespace fasteinsum::cpu

@@ -70,7 +70,8 @@ void multiply_tile(const Tile<Real>& tile) {
     for (int64_t line = 0; line < tile.ahead.count; term += 2) {
       for (const int64_t last = std::min(line + tile.lines_per_turn, tile.ahead.count); line < last; ++line)
         prefetch_to_l2(tile.ahead.base + tile.ahead.offsets[line]);
-      add_term(term[0]), add_term(term[1]);
+      add_term(term[0]);
+      add_term(term[1]);
     }
   } else if constexpr (kUnrolls) {
     const int64_t turn_mask = tile.ahead.is_strip ? kAheadRows - 1 : -1,
@@ -78,12 +79,17 @@ void multiply_tile(const Tile<Real>& tile) {
     for (int64_t turn = 0; turn < tile.ahead.count; term += 2, ++turn) {
       __builtin_prefetch(tile.ahead.base + tile.ahead.offsets[turn & turn_mask] * Parts +
                          (term[0] & term_mask));
-      add_term(term[0]), add_term(term[1]);
+      add_term(term[0]);
+      add_term(term[1]);
     }
   }
   if constexpr (kUnrolls) {
-    for (; term + 3 < end; term += 4)
-      add_term(term[0]), add_term(term[1]), add_term(term[2]), add_term(term[3]);
+    for (; term + 3 < end; term += 4) {
+      add_term(term[0]);
+      add_term(term[1]);
+      add_term(term[2]);
+      add_term(term[3]);
+    }
   }
   for (; term != end; ++term) add_term(*term);
 

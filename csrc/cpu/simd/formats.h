@@ -52,6 +52,9 @@ struct Format<Element::C128> : PlainFormat<double, double, 2> {};
 
 template <>
 struct Format<Element::Bool> : PlainFormat<uint8_t, int32_t> {
+  // Any byte but 0 is true. Pillow's masks hold 255.
+  static FE_INLINE Real widen(Stored x) { return x != 0; }
+  static FE_INLINE Vector<Real> load(const Stored* from) { return (PlainFormat::load(from) != 0) & 1; }
   static FE_INLINE Stored narrow(Real x) { return x != 0; }
   static FE_INLINE void store(Stored* to, Vector<Real> v) { PlainFormat::store(to, (v != 0) & 1); }
 };

@@ -137,7 +137,7 @@ class Stream {
   }
 
   static FE_INLINE typename Loops::Function choose_loop(const StreamPlan& plan, bool unary) {
-    if (plan.reach == Reach::Row || plan.reach == Reach::Abreast) return Loops::adjacent_for(plan);
+    if (plan.reach == Reach::Row || plan.reach == Reach::Adjacent) return Loops::adjacent_for(plan);
     if (plan.form == Form::Lanes) return Loops::lanes_for(plan.access[kLeft], plan.access[kRight]);
     return unary ? Loops::template elements_for<true>(plan) : Loops::template elements_for<false>(plan);
   }

@@ -99,7 +99,10 @@ struct StreamLoops {
                              Right == Access::Contiguous ? E::load(right + at) : first);
       };
       int64_t at = 0;
-      for (; at + 2 * kLanes <= piece.run; at += 2 * kLanes) multiply(at), multiply(at + kLanes);
+      for (; at + 2 * kLanes <= piece.run; at += 2 * kLanes) {
+        multiply(at);
+        multiply(at + kLanes);
+      }
       if (at + kLanes < piece.run) multiply(at);
       if (at < piece.run) multiply(piece.run - kLanes);
     }
@@ -156,7 +159,10 @@ struct StreamLoops {
       const Item* left = piece.left + row->offset[kLeft];
       Item* result = piece.direct + row->offset[kResult];
       for (int64_t rest = whole + (back[kResult] != 0); rest > 0; --rest, left += step[kLeft]) {
-        if (rest == 1) left -= back[kLeft], result -= back[kResult];
+        if (rest == 1) {
+          left -= back[kLeft];
+          result -= back[kResult];
+        }
         const V window = E::load(left);
         for (int64_t i = 0; i < spread; ++i, result += kLanes)
           store_product<Right>(piece, result, permute_words(window, words[i]), rights[i]);
@@ -191,7 +197,8 @@ struct StreamLoops {
         store_product<Right>(piece, result, left.get(), right.get());
       }
       if (back[kResult] == 0) continue;
-      left.from -= back[kLeft], right.from -= back[kRight];
+      left.from -= back[kLeft];
+      right.from -= back[kRight];
       store_product<Right>(piece, result - back[kResult], left.get(), right.get());
     }
   }
@@ -241,7 +248,7 @@ struct StreamLoops {
 
   // The same for a contiguous left operand and adjacent vectors, which share their addresses and a broadcast.
   template <Access Right>
-  static void abreast(const Piece& given) {
+  static void adjacent(const Piece& given) {
     const Piece piece = given;
     const auto* terms = piece.plan.terms.data();
     Real* sums = piece.sums;
@@ -254,8 +261,9 @@ struct StreamLoops {
       int64_t t = 0;
       do {
         const Item *left = lefts + terms[t][kLeft], *right = rights + terms[t][kRight];
-        if (piece.ahead[kLeft]) prefetch_abreast(left + piece.ahead[kLeft]);
-        if (Right == Access::Contiguous && piece.ahead[kRight]) prefetch_abreast(right + piece.ahead[kRight]);
+        if (piece.ahead[kLeft]) prefetch_adjacent(left + piece.ahead[kLeft]);
+        if (Right == Access::Contiguous && piece.ahead[kRight])
+          prefetch_adjacent(right + piece.ahead[kRight]);
         FE_UNROLL
         for (int i = 0; i < kEntriesAtOnce; ++i) {
           sum[i].add(E::load(left + i * kLanes),
@@ -275,7 +283,7 @@ struct StreamLoops {
     }
   }
 
-  static FE_INLINE void prefetch_abreast(const Item* from) {
+  static FE_INLINE void prefetch_adjacent(const Item* from) {
     FE_UNROLL
     for (size_t at = 0; at < kEntriesAtOnce * kLanes; at += kLineBytes / sizeof(Item))
       prefetch_to_l2(from + at);
@@ -403,7 +411,7 @@ struct StreamLoops {
       constexpr Access kNext = Right == Access::Contiguous ? Access::Broadcast : Access::Absent;
       if (plan.access[kRight] != Right) return adjacent_for<kNext>(plan);
     }
-    return plan.reach == Reach::Row ? &rows<Right> : &abreast<Right>;
+    return plan.reach == Reach::Row ? &rows<Right> : &adjacent<Right>;
   }
 
   template <bool Unary>

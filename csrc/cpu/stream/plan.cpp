@@ -77,7 +77,7 @@ Reach reach_of(const Step& step, const std::array<Access, 3>& access, const Dims
   }
   if (only_multiplies(step, kept)) return Reach::Row;
   const bool fills = length >= stretch && round_up(length, stretch) <= kMostOverlap * round_up(length, lanes);
-  return fills ? Reach::Abreast : Reach::Vector;
+  return fills ? Reach::Adjacent : Reach::Vector;
 }
 
 Dims ordered_kept(const Step& step, Side lead) {
@@ -131,89 +131,140 @@ class Locality {
   std::array<bool, 3> large_, reused_;
 };
 
-// Cuts the kept dimensions into blocks of about `target` entries, and lists one block's entries.
-void plan_blocks(StreamPlan& plan, const Step& step, const Dims& kept, const Locality& locality,
-                 int64_t lanes, int64_t target) {
-  const bool scaled = step.scaled;
-  const LaneGroup group = lanes > 1 ? lane_group(step, kept, lanes) : LaneGroup{};
-  std::vector<Loop>& loops = plan.blocks;
-  loops.reserve(kept.size() + 1);
-  for (int i = group.whole; i < kept.size(); ++i) loops.push_back({kept[i].size, 1, 1, kept[i].stride});
-  if (loops.empty()) loops.push_back({1, 1, 1, {}});
-  Loop& across = loops[0];
-  // A multiple of this extent is a whole number of vectors.
-  const int64_t stretch = plan.reach == Reach::Abreast ? kEntriesAtOnce * lanes : lanes;
-  const int64_t exact = stretch / std::gcd(stretch, group.period);
-  across.extent = std::min(across.size, exact);
+// Cuts the kept dimensions into blocks, and lists one block's entries.
+class BlockPlanner {
+ public:
+  BlockPlanner(StreamPlan& plan, const Step& step, const Machine& machine, const Dims& kept, int64_t lanes)
+      : plan_(plan),
+        step_(step),
+        kept_(kept),
+        locality_(step, machine),
+        lanes_(lanes),
+        group_(lanes > 1 ? lane_group(step, kept, lanes) : LaneGroup{}),
+        stretch_(plan.reach == Reach::Adjacent ? kEntriesAtOnce * lanes : lanes),
+        exact_(stretch_ / std::gcd(stretch_, group_.period)) {}
 
-  const auto entry_count = [&] {
-    int64_t count = round_up(group.period * across.extent, stretch) / lanes;
-    for (size_t i = 1; i < loops.size(); ++i) count *= loops[i].extent;
+  void plan(int64_t wanted_entries) {
+    list_loops();
+    widen_block(wanted_entries);
+    count_blocks();
+    plan_.entries.reserve(round_up(std::min<int64_t>(entry_count(), kMaxEntries), kEntriesAtOnce));
+    if (plan_.reach == Reach::Cycles) plan_cycles();
+    list_entries_across();
+    repeat_entries_along_other_loops();
+    pad_entries();
+    std::erase_if(plan_.blocks, [](const Loop& loop) { return loop.count == 1; });
+    std::ranges::sort(plan_.blocks, {}, [&](const Loop& loop) { return remoteness(loop); });
+  }
+
+ private:
+  // The loop that the vectors run along.
+  Loop& across() const { return plan_.blocks[0]; }
+
+  std::pair<bool, int64_t> remoteness(const Loop& loop) const {
+    return {loop.extent == loop.size, locality_.distance(loop)};
+  }
+
+  int64_t entry_count() const {
+    int64_t count = round_up(group_.period * across().extent, stretch_) / lanes_;
+    for (size_t i = 1; i < plan_.blocks.size(); ++i) count *= plan_.blocks[i].extent;
     return count;
-  };
-  const auto nearer = [&](const Loop& a, const Loop& b) {
-    return std::pair(a.extent == a.size, locality.distance(a)) <
-           std::pair(b.extent == b.size, locality.distance(b));
-  };
-  if (volume(kept) <= target) {
-    for (Loop& loop : loops) loop.extent = loop.size;
-  }
-  while (entry_count() < target) {
-    Loop& loop = *std::ranges::min_element(loops, nearer);
-    if (loop.extent == loop.size) break;
-    loop.extent = std::min(loop.size, 2 * loop.extent);
-  }
-  plan.block_count = 1;
-  for (Loop& loop : loops) {
-    loop.extent = even_piece(loop.size, loop.extent, &loop == &across ? exact : 1);
-    plan.block_count *= loop.count = ceil_div(loop.size, loop.extent);
   }
 
-  std::vector<StreamPlan::Entry>& entries = plan.entries;
-  entries.reserve(round_up(std::min<int64_t>(entry_count(), kMaxEntries), kEntriesAtOnce));
-  const bool by_rows = plan.reach == Reach::Row, by_cycles = plan.reach == Reach::Cycles;
-  const int64_t positions = group.period * (by_cycles ? exact : across.extent);
-  if (by_cycles) {
-    plan.cycles.whole = across.extent / exact;
+  void list_loops() {
+    plan_.blocks.reserve(kept_.size() + 1);
+    for (int i = group_.whole; i < kept_.size(); ++i)
+      plan_.blocks.push_back({kept_[i].size, 1, 1, kept_[i].stride});
+    if (plan_.blocks.empty()) plan_.blocks.push_back({1, 1, 1, {}});
+    across().extent = std::min(across().size, exact_);
+  }
+
+  void widen_block(int64_t wanted_entries) {
+    if (volume(kept_) <= wanted_entries) {
+      for (Loop& loop : plan_.blocks) loop.extent = loop.size;
+    }
+    while (entry_count() < wanted_entries) {
+      Loop& nearest =
+          *std::ranges::min_element(plan_.blocks, {}, [&](const Loop& loop) { return remoteness(loop); });
+      if (nearest.extent == nearest.size) break;
+      nearest.extent = std::min(nearest.size, 2 * nearest.extent);
+    }
+  }
+
+  void count_blocks() {
+    plan_.block_count = 1;
+    for (Loop& loop : plan_.blocks) {
+      loop.extent = even_piece(loop.size, loop.extent, &loop == &across() ? exact_ : 1);
+      loop.count = ceil_div(loop.size, loop.extent);
+      plan_.block_count *= loop.count;
+    }
+  }
+
+  void plan_cycles() {
+    const Loop& loop = across();
+    plan_.cycles.whole = loop.extent / exact_;
     for (Side side : kSides) {
-      plan.cycles.step[side] = exact * across.stride[side];
-      plan.cycles.back[side] = (round_up(across.extent, exact) - across.extent) * across.stride[side];
+      plan_.cycles.step[side] = exact_ * loop.stride[side];
+      plan_.cycles.back[side] = (round_up(loop.extent, exact_) - loop.extent) * loop.stride[side];
     }
     const int64_t window =
-        span_of(DimSpan(kept.begin(), group.whole), kLeft) + (exact - 1) * across.stride[kLeft];
-    if (window <= lanes && across.stride[kRight] == 0) plan.cycles.spread = positions / lanes;
+        span_of(DimSpan(kept_.begin(), group_.whole), kLeft) + (exact_ - 1) * loop.stride[kLeft];
+    if (window <= lanes_ && loop.stride[kRight] == 0) plan_.cycles.spread = group_.period * exact_ / lanes_;
   }
-  if (by_rows) plan.run = positions;
-  plan.period = group.period, plan.entries_overlap = positions % stretch != 0;
-  for (int64_t position = 0, end = round_up(positions, stretch); position < (by_rows ? 1 : end);
-       position += lanes) {
-    const int64_t start = position < end - stretch ? position : position - (end - positions);
-    const int64_t index = group.period == 1 ? start : start / group.period,
-                  phase = start - index * group.period;
-    StreamPlan::Entry entry = {{}, phase * lanes};
-    for (Side side : kSides) {
-      entry.offset[side] =
-          index * across.stride[side] + (plan.access[side] == Access::Contiguous ? phase : 0);
-    }
-    entries.push_back(entry);
-    if (scaled)
-      plan.lanes.push_back({start, position < end - stretch ? start : std::max(start, end - stretch)});
-  }
-  for (size_t i = 1; i < loops.size(); ++i) {
-    const size_t stride = loops[i].entry_stride = entries.size();
-    for (size_t copy = 0; copy < stride * (loops[i].extent - 1); ++copy) {
-      entries.push_back(entries[copy]);
-      if (scaled) plan.lanes.push_back(StreamPlan::Lanes(plan.lanes[copy]));
-      for (Side side : kSides) entries.back().offset[side] += loops[i].stride[side];
-    }
-  }
-  const bool few = plan.form != Form::Lanes && volume(kept) <= 2;
-  if (!few && !by_rows && !by_cycles)
-    entries.resize(round_up(entries.size(), kEntriesAtOnce), StreamPlan::Entry(entries.back()));
 
-  std::erase_if(loops, [](const Loop& loop) { return loop.count == 1; });
-  std::ranges::sort(loops, nearer);
-}
+  void list_entries_across() {
+    const int64_t positions = group_.period * (plan_.reach == Reach::Cycles ? exact_ : across().extent);
+    const int64_t end = round_up(positions, stretch_), last_stretch = end - stretch_;
+    const bool by_rows = plan_.reach == Reach::Row;
+    if (by_rows) plan_.run = positions;
+    plan_.period = group_.period;
+    plan_.entries_overlap = positions != end;
+    for (int64_t position = 0; position < (by_rows ? 1 : end); position += lanes_) {
+      const bool moves_back = position >= last_stretch;
+      const int64_t start = moves_back ? position - (end - positions) : position;
+      plan_.entries.push_back(entry_at(start));
+      if (step_.scaled) plan_.lanes.push_back({start, moves_back ? std::max(start, last_stretch) : start});
+    }
+  }
+
+  StreamPlan::Entry entry_at(int64_t position) const {
+    const int64_t index = group_.period == 1 ? position : position / group_.period;
+    const int64_t phase = position - index * group_.period;
+    StreamPlan::Entry entry = {{}, phase * lanes_};
+    for (Side side : kSides)
+      entry.offset[side] =
+          index * across().stride[side] + (plan_.access[side] == Access::Contiguous ? phase : 0);
+    return entry;
+  }
+
+  void repeat_entries_along_other_loops() {
+    for (Loop& loop : std::span(plan_.blocks).subspan(1)) {
+      loop.entry_stride = plan_.entries.size();
+      for (int64_t copy = 0; copy < loop.entry_stride * (loop.extent - 1); ++copy) {
+        plan_.entries.push_back(plan_.entries[copy]);
+        if (step_.scaled) plan_.lanes.push_back(StreamPlan::Lanes(plan_.lanes[copy]));
+        for (Side side : kSides) plan_.entries.back().offset[side] += loop.stride[side];
+      }
+    }
+  }
+
+  // Most loops take kEntriesAtOnce entries at a time.
+  void pad_entries() {
+    const bool few = plan_.form != Form::Lanes && volume(kept_) <= 2;
+    if (few || plan_.reach == Reach::Row || plan_.reach == Reach::Cycles) return;
+    plan_.entries.resize(round_up(plan_.entries.size(), kEntriesAtOnce),
+                         StreamPlan::Entry(plan_.entries.back()));
+  }
+
+  StreamPlan& plan_;
+  const Step& step_;
+  const Dims& kept_;
+  const Locality locality_;
+  const int64_t lanes_;
+  const LaneGroup group_;
+  const int64_t stretch_;  // the positions that are located together
+  const int64_t exact_;    // a multiple of this extent is a whole number of stretches
+};
 
 void plan_lane_offsets(StreamPlan& plan, const Step& step, const Dims& kept, int64_t lanes) {
   const auto [whole, period] = lane_group(step, kept, lanes);
@@ -327,7 +378,7 @@ double price_lanes(const Step& step, const Machine& machine, Variant variant) {
   const int64_t positions = period * kept[whole].size;
   const double vectors = round_up(outputs / positions * ceil_div(positions, lanes), kEntriesAtOnce);
   const double term = cost::vector_term(machine.geometry(), type, cycles_to(kLeft) + cycles_to(kRight));
-  const double share = reach == Reach::Vector ? 1 : cost::kAbreastShare;
+  const double share = reach == Reach::Vector ? 1 : cost::kAdjacentShare;
   const double vector = share * (terms * term + pieces * cost::kLaneOutput) + cycles_to(kResult);
   return vectors * vector + pieces * cost::kPiece;
 }
@@ -407,13 +458,15 @@ std::unique_ptr<Kernel> plan_stream(Step& step, const Machine& machine, Variant 
     plan_pieces(plan, sums, 0, far ? kFarStreams : kTermsPerRegister * (few_outputs ? 4 : 1));
   }
   if (Kind == Form::Lanes) {
-    plan_blocks(plan, step, kept, Locality(step, machine), lanes, vectors_in_a_block(plan, kept, lanes));
+    BlockPlanner(plan, step, machine, kept, lanes).plan(vectors_in_a_block(plan, kept, lanes));
     plan_lane_offsets(plan, step, kept, lanes);
   } else {
-    plan_blocks(plan, step, kept, Locality(step, machine), 1, elements_in_a_block(plan, step, kept));
+    BlockPlanner(plan, step, machine, kept, 1).plan(elements_in_a_block(plan, step, kept));
   }
   kernel->name = Kind == Form::Scalar ? "scalar" : Kind == Form::Dot ? "dot" : "lanes";
-  kernel->loops = stream_loops(machine.isa), kernel->blocks = plan.block_count,
+  kernel->loops = stream_loops(machine.isa);
+  kernel->blocks = plan.block_count;
+
   kernel->pieces = plan.piece_count;
   return kernel;
 }

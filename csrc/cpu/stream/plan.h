@@ -35,9 +35,9 @@ constexpr bool has_pattern(Access how) { return how == Access::Window || how == 
 // Lanes: how much of the result one entry locates.
 enum class Reach : uint8_t {
   Vector,
-  Abreast,  // the first of each kEntriesAtOnce locates them all, since they are adjacent
-  Row,      // `run` elements, in a step without a sum
-  Cycles,   // likewise, a vector in each cycle of a row whose lanes repeat their pattern
+  Adjacent,  // the first of each kEntriesAtOnce locates them all, since they are adjacent
+  Row,       // `run` elements, in a step without a sum
+  Cycles,    // likewise, a vector in each cycle of a row whose lanes repeat their pattern
 };
 
 constexpr int kEntriesAtOnce = 4;  // independent sums, which hide the latency of an FMA

@@ -7,12 +7,10 @@ import re
 from pathlib import Path
 from typing import NoReturn
 
-import torch
-
-from .._equation import Shapes
-from .._report.description import Layout, contiguous
-from .._report.units import printable
-from .._torch.dtypes import DTYPES
+from .._core.description import Outline, contiguous
+from .._core.dtypes import ITEM_BYTES
+from .._core.equation import Shapes
+from .._core.units import printable
 
 _BRACKETED_OR_WORD = re.compile(r"(?:torch\.Size\()?[(\[][^()\[\]]*[)\]]\)?|[^\s(\[]+|\S")
 _SIZES = re.compile(r"([0-9]{1,18}(,[0-9]{1,18})*,?)?")
@@ -46,20 +44,20 @@ def parse_shapes(words: list[str]) -> Shapes:
     return tuple(shapes)
 
 
-def _parse_operands(words: list[str], dtype: torch.dtype) -> list[Layout]:
+def _parse_operands(words: list[str], dtype: str) -> list[Outline]:
     """A colon after a shape brings its strides: 16x40:1x16 is a transposed matrix."""
-    layouts: list[Layout] = []
+    outlines: list[Outline] = []
     for place, part in enumerate(" ".join(words).split(":")):
         shapes = parse_shapes([part])
         if place:
-            if not (layouts and shapes and len(shapes[0]) == len(layouts[-1].shape)):
+            if not (outlines and shapes and len(shapes[0]) == len(outlines[-1].shape)):
                 raise UsageError("after a shape and a colon, give one stride for each axis: 16x40:1x16")
-            layouts[-1], shapes = layouts[-1]._replace(strides=shapes[0]), shapes[1:]
-        layouts += [contiguous(shape, dtype) for shape in shapes]
-    return layouts
+            outlines[-1], shapes = outlines[-1]._replace(strides=shapes[0]), shapes[1:]
+        outlines += [contiguous(shape, dtype) for shape in shapes]
+    return outlines
 
 
-def read_contraction(arguments: argparse.Namespace) -> tuple[str, list[Layout]]:
+def read_contraction(arguments: argparse.Namespace) -> tuple[str, list[Outline]]:
     if arguments.equation.rstrip().endswith("-"):
         raise UsageError("put the equation in quotes: the shell took its '>' as a redirection")
     if not "".join(arguments.shapes).strip(", \t\r\n"):
@@ -67,20 +65,18 @@ def read_contraction(arguments: argparse.Namespace) -> tuple[str, list[Layout]]:
     return arguments.equation, _parse_operands(arguments.shapes, arguments.dtype)
 
 
-def dtype(name: str) -> torch.dtype:
+def dtype(name: str) -> str:
     short = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
     name = name.strip().lower().removeprefix("torch.")
-    found = vars(torch).get(short.get(name, name))
-    if not isinstance(found, torch.dtype) or found not in DTYPES:
-        known = ", ".join(sorted(str(each).removeprefix("torch.") for each in DTYPES))
-        raise argparse.ArgumentTypeError(f"{name!r} is not one of {known}")
+    if (found := short.get(name, name)) not in ITEM_BYTES:
+        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(sorted(ITEM_BYTES))}")
     return found
 
 
-def device(name: str) -> torch.device:
+def device(name: str) -> str:
     if not re.fullmatch(r"(cpu|cuda|mps|xpu)(:(0|[1-9][0-9]?))?", name := name.strip().lower()):
         raise argparse.ArgumentTypeError(f"{name!r} is not one of cpu, cuda, mps, xpu")
-    return torch.device(name)
+    return name
 
 
 def output_file(name: str) -> Path:
@@ -105,8 +101,6 @@ def add_common(parser: argparse.ArgumentParser, plot: str) -> None:
     parser.add_argument(
         "shapes", nargs="*", metavar="SHAPE", help="one for each operand: 16x40, or with strides 16x40:1x16"
     )
-    parser.add_argument("--dtype", type=dtype, default=torch.float32, help="default: float32")
-    parser.add_argument(
-        "--device", type=device, default=torch.device("cpu"), help="cpu (default), cuda, mps or xpu"
-    )
+    parser.add_argument("--dtype", type=dtype, default="float32", help="default: float32")
+    parser.add_argument("--device", type=device, default="cpu", help="cpu (default), cuda, mps or xpu")
     parser.add_argument("--plot", type=plot_file, metavar="FILE", help=f"draw {plot} in a .png, .svg or .pdf")

@@ -1,32 +1,31 @@
-"""Check and time a contraction, or a built-in set, beside torch and the peers that are installed."""
+"""Check and time a contraction, or a built-in set, beside the peers that are installed."""
 
 from __future__ import annotations
 
 import argparse
-import functools
 import json
 import math
+import os
 import statistics
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
-import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
-from .._call import Call
+from .._core.description import Outline, contiguous
+from .._core.dtypes import is_exact
+from .._core.equation import Shapes
+from .._core.units import format_equation, format_seconds, format_shapes
 from .._einsum import einsum
-from .._equation import Shapes
 from .._plan import plan
-from .._report.description import Layout, contiguous
 from .._report.profile import profile
-from .._report.units import format_equation, format_seconds, format_shapes
-from .._torch import pairwise
-from .._torch.dtypes import is_exact
 from .._tune import tune
 from . import info, peers
 from .arguments import UsageError, add_common, output_file, read_contraction
+from .workbench import Workbench, timings, workbench
 
 _BUILT_IN: list[tuple[str, Shapes]] = [
     ("bid,bjd->bij", ((16, 1024, 80), (16, 1024, 80))),  # attention scores
@@ -52,74 +51,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", nargs="?", const="-", type=output_file, metavar="FILE", help=json_help)
 
 
-def _operands(layouts: list[Layout], arguments: argparse.Namespace) -> list[torch.Tensor]:
-    options: dict[str, Any] = {"dtype": arguments.dtype, "generator": torch.Generator().manual_seed(0)}
-    operands = []
-    for layout in layouts:
-        size = (layout.span,)
-        memory = (
-            torch.randint(0, 2, size, **options) if is_exact(layout.dtype) else torch.randn(size, **options)
-        )
-        operand = memory.to(arguments.device).as_strided(layout.shape, layout.strides)
-        operands.append(operand.requires_grad_(arguments.backward))
-    return operands
-
-
-def _relative_error(equation: str, operands: list[torch.Tensor]) -> tuple[float, bool]:
-    """Against torch on the CPU, in a wider type; and whether that is within rounding."""
-    ours = peers.bind("fasteinsum", equation, operands)
-    result = ours().detach().cpu()
-    if is_exact(result.dtype):
-        expected = pairwise.run(Call(equation, tuple(x.cpu() for x in operands), out_dtype=torch.int64))
-        return float(wrong := not torch.equal(result, expected.to(result.dtype))), not wrong
-    # Double precision is affordable for a small result, which is also where sums are longest.
-    wide = torch.promote_types(result.dtype, torch.float64 if result.numel() < 4096 else torch.float32)
-    widened = tuple(x.detach().to("cpu", wide).requires_grad_(x.requires_grad) for x in operands)
-    theirs = functools.partial(pairwise.run, Call(equation, widened, out_dtype=wide))
-    pairs = [(result, theirs().detach())]
-    if operands[0].requires_grad:
-        pairs += zip(
-            peers.with_backward(ours, operands)(), peers.with_backward(theirs, widened)(), strict=True
-        )
-    errors = [(got.cpu() - want).norm() / want.norm().clamp_min(1e-30) for got, want in pairs]
-    error = float(torch.stack(errors).max())
-    return error, error <= max(
-        1e-3 if wide.itemsize > result.dtype.itemsize else 0, 4 * math.sqrt(torch.finfo(result.dtype).eps)
-    )
-
-
-def _measure(
-    equation: str, layouts: list[Layout], names: list[str], arguments: argparse.Namespace, progress: Any
+def measure(
+    bench: Workbench, equation: str, outlines: list[Outline], names: list[str], progress: Any
 ) -> dict[str, Any]:
-    operands = _operands(layouts, arguments)
+    operands = bench.operands(outlines)
     with profile() as recorded:
         einsum(equation, *operands)
-    error, right = _relative_error(equation, operands)
+    error, right = bench.check(equation, operands)
     calls, skipped = {}, {}
     for name in names:
         try:
-            call = peers.bind(name, equation, operands)
-            calls[name] = peers.with_backward(call, operands) if arguments.backward else call
+            calls[name] = bench.timed(peers.bind(name, equation, operands), operands)
             calls[name]()
         except Exception as refusal:  # each peer has gaps of its own, and its own exceptions
             calls.pop(name, None)
             skipped[name] = f"{type(refusal).__name__}: {refusal}".partition("\n")[0]
-    timings: dict[str, list[float]] = {name: [] for name in calls}
+    times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(_ROUNDS):  # they take turns, so that a disturbance meets them all
         for name, call in calls.items():
             progress.set_description(f"{format_equation(equation, 24)} {name}")
             time.sleep(0.1)  # until the last peer's threads have stopped spinning
-            timings[name] += peers.timings(call, arguments.device, _ROUND_SECONDS)
+            times[name] += timings(call, bench.synchronize, _ROUND_SECONDS)
         progress.update()
     return {
         "equation": equation,
-        "shapes": tuple(layout.shape for layout in layouts),
-        "strides": [layout.strides for layout in layouts],
+        "shapes": tuple(outline.shape for outline in outlines),
+        "strides": [outline.strides for outline in outlines],
         "kernel": recorded.records[0].kernel,
         "right": right,
         "relative_error": error if math.isfinite(error) else None,
-        "seconds": {name: min(found) for name, found in timings.items()},
-        "spread": {name: statistics.median(found) / min(found) - 1 for name, found in timings.items()},
+        "seconds": {name: min(found) for name, found in times.items()},
+        "spread": {name: statistics.median(found) / min(found) - 1 for name, found in times.items()},
         "skipped": skipped,
     }
 
@@ -156,6 +118,35 @@ def _warn_of_noise(results: list[dict[str, Any]]) -> None:
         )
 
 
+def write_whole(file: Path, text: str) -> None:
+    """If writing fails, what the file held is still there."""
+    if file.exists() and not file.is_file():  # such as /dev/stdout
+        file.write_text(text, encoding="utf-8")
+        return
+    file = file.resolve()
+    draft = file.with_name(f".{file.name}.{os.getpid()}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _plot(results: list[dict[str, Any]], arguments: argparse.Namespace) -> None:
+    from .plots import draw_speedups
+
+    speedups = {
+        format_equation(result["equation"], 40): {
+            name: seconds / result["seconds"]["fasteinsum"]
+            for name, seconds in result["seconds"].items()
+            if name != "fasteinsum"
+        }
+        for result in results
+    }
+    title = f"Speed-up of fasteinsum over each peer ({arguments.dtype}, {arguments.device})"
+    draw_speedups(speedups, title, arguments.plot)
+
+
 def run(arguments: argparse.Namespace) -> None:
     built_in = [
         (equation, [contiguous(shape, arguments.dtype) for shape in shapes]) for equation, shapes in _BUILT_IN
@@ -163,41 +154,25 @@ def run(arguments: argparse.Namespace) -> None:
     cases = built_in if arguments.equation is None else [read_contraction(arguments)]
     if arguments.backward and is_exact(arguments.dtype):
         raise UsageError("--backward needs a floating-point or complex --dtype")
-    if not torch.get_device_module(arguments.device).is_available():
-        raise UsageError(f"this torch has no {arguments.device.type} device")
-    for equation, layouts in cases:  # a mistake shows before anything is allocated
-        plan(equation, *(layout.stand_in() for layout in layouts))
+    bench = workbench(arguments.device, arguments.backward)
+    for equation, outlines in cases:  # a mistake shows before anything is allocated
+        plan(equation, *outlines)
     if arguments.tune:
         tune()
-    names = ["fasteinsum", *(peers.ON_TENSORS if arguments.backward else peers.installed(arguments.device))]
+    names = ["fasteinsum", *peers.installed(bench)]
     with tqdm(total=len(cases) * _ROUNDS, leave=False, disable=None) as progress:
-        results = [_measure(*case, names, arguments, progress) for case in cases]
+        results = [measure(bench, *case, names, progress) for case in cases]
 
-    setting = {"device": str(arguments.device), "dtype": str(arguments.dtype).removeprefix("torch.")}
-    report = json.dumps(
-        {**setting, "backward": arguments.backward, "info": info.facts(), "cases": results}, indent=1
-    )
-    print(report if str(arguments.json) == "-" else _table(results, names))
-    _warn_of_noise(results)
+    setting = {name: getattr(arguments, name) for name in ("device", "dtype", "backward")}
+    report = json.dumps({**setting, "info": info.facts(), "cases": results}, indent=1)
+    # The files come first, and the verdict in any case, since the table's reader may have gone.
     if arguments.json and str(arguments.json) != "-":
-        arguments.json.write_text(report + "\n")
+        write_whole(arguments.json, report + "\n")
     if arguments.plot:
-        from .plots import draw_speedups
-
-        speedups = {
-            format_equation(result["equation"], 40): {
-                name: seconds / result["seconds"]["fasteinsum"]
-                for name, seconds in result["seconds"].items()
-                if name != "fasteinsum"
-            }
-            for result in results
-        }
-        draw_speedups(
-            speedups,
-            "Speed-up of fasteinsum over each peer ({dtype}, {device})".format(**setting),
-            arguments.plot,
-        )
-    if not all(result["right"] for result in results):
-        sys.exit(
-            "fasteinsum bench: a result differs from torch's by more than rounding, or overflows its dtype"
-        )
+        _plot(results, arguments)
+    try:
+        print(report if str(arguments.json) == "-" else _table(results, names))
+        _warn_of_noise(results)
+    finally:
+        if not all(result["right"] for result in results):
+            sys.exit("fasteinsum bench: a result is off by more than rounding, or overflows its dtype")

@@ -14,22 +14,16 @@ from .._triton import cuda
 from .._triton.launches import Dim, Step, stream_launches, tile_launches
 from .._triton.recipes import Platform, recipe_for
 from .._triton.trial import Trial
+from .check_arrays import CONTRACTIONS
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64
-_CONTRACTIONS: dict[str, list[tuple[int, ...]]] = {
-    "bihd,bjhd->bhij": [(2, 70, 3, 40), (2, 33, 3, 40)],
-    "nij,njk->nik": [(5000, 3, 3), (5000, 3, 3)],
-    "ka,kb->ab": [(40_000, 17), (40_000, 16)],
-    "iij,k,jk->ki": [(20, 20, 9), (31,), (9, 31)],
-    "i,j->ji": [(300,), (77,)],
-}
 _MOST_SECONDS = 45
 
 
 def _contractions(device: torch.device, dtype: torch.dtype) -> bool:
     """Results and gradients, against torch on the CPU in double precision."""
     generator, right = torch.Generator().manual_seed(0), True
-    for equation, shapes in _CONTRACTIONS.items():
+    for equation, shapes in CONTRACTIONS.items():
         operands = [torch.randn(shape, dtype=dtype, generator=generator) for shape in shapes]
         outcomes = []
         for function, place in (einsum, device), (original_einsum, torch.promote_types(dtype, torch.float64)):

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import argparse
 
-import torch
-
-from .._equation import parse, without_repeats
+from .._core.description import label_letters
+from .._core.dtypes import ITEM_BYTES
+from .._core.equation import parse, without_repeats
+from .._core.units import format_bytes, format_count, format_equation, format_seconds
 from .._order.formats import to_pairs
 from .._order.network import Network, Pairs
 from .._order.paths import follow_torch_flags, torchs_pairs
 from .._plan import Plan, plan
-from .._report.description import label_letters
 from .._report.estimate import estimate_seconds
-from .._report.units import format_bytes, format_count, format_equation, format_seconds
 from .._tune import tune
-from .arguments import add_common, dtype, read_contraction
+from .arguments import UsageError, add_common, dtype, read_contraction
+from .workbench import load_torch
 
 _MOST_STEPS = 6
 
@@ -36,10 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _time(planned: Plan) -> str:
     if planned._device != "cpu":
         return f"Time: there is no model of {planned._device}. `fasteinsum bench` measures it."
-    slicing = planned._slicing()
-    described = slicing.part if slicing else planned._describe(planned.path)
-    seconds = estimate_seconds(described, planned._layouts, slicing.slices if slicing else 1)
-    return f"Time: about {format_seconds(seconds)} on {torch.get_num_threads()} thread(s), by the cost model"
+    seconds, threads = estimate_seconds(planned._slicing()), planned._library().thread_count()
+    return f"Time: about {format_seconds(seconds)} on {threads} thread(s), by the cost model"
 
 
 def _paths(planned: Plan) -> list[str]:
@@ -58,7 +56,7 @@ def _paths(planned: Plan) -> list[str]:
         terms = [map(spell, step) for step in steps[:_MOST_STEPS]]
         order = "  ".join(format_equation("{},{}->{}".format(*step), 30) for step in terms)
         products = sum(network.elements(left | right) for left, right, _ in steps)
-        largest = max(network.elements(result) for *_, result in steps[:-1]) * planned.dtype.itemsize
+        largest = max(network.elements(result) for *_, result in steps[:-1]) * ITEM_BYTES[planned._dtype]
         more = f" and {len(steps) - len(terms)} more" * (len(steps) > len(terms))
         return (
             f"{order}{more} ({format_count(products)} products, largest intermediate {format_bytes(largest)})"
@@ -71,14 +69,23 @@ def _paths(planned: Plan) -> list[str]:
     ]
 
 
-def run(arguments: argparse.Namespace) -> None:
-    equation, layouts = read_contraction(arguments)
-    if arguments.tune and arguments.device.type == "cuda" and torch.cuda.is_available():
+def _start_tuning() -> None:
+    import torch
+
+    if torch.cuda.is_available():
         torch.cuda.init()
         tune()
+
+
+def run(arguments: argparse.Namespace) -> None:
+    equation, outlines = read_contraction(arguments)
+    if not load_torch() and arguments.device != "cpu":
+        raise UsageError("devices other than the CPU need torch, which is not installed")
+    if arguments.tune and arguments.device.startswith("cuda"):
+        _start_tuning()
     planned = plan(
         equation,
-        *(layout.stand_in() for layout in layouts),
+        *outlines,
         optimize={"false": False, "true": True}.get(arguments.optimize.lower(), arguments.optimize),
         out_dtype=arguments.out_dtype,
         memory_limit=arguments.memory_limit,

@@ -6,45 +6,74 @@ import argparse
 import platform
 import sys
 from importlib import metadata
+from typing import Any
 
-import torch
 from tabulate import tabulate
 
 from .. import __version__
-from .._extension import BUILT_WITH, LOADED, ROUTE, WHY_NOT_LOADED, engine
-from .._report.units import format_bytes
-from . import check
+from .._core.units import format_bytes
+from .._extension import ROUTE, engine, torch_bindings
+from .workbench import load_torch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--check", action="store_true", help="also test the devices, in under a minute")
 
 
-def facts() -> dict[str, str]:
+def _torchs_facts() -> dict[str, str]:
+    import torch
+
+    from .._torch.binding import LOADED, WHY_NOT_LOADED
+
     found = {
-        "fasteinsum": __version__,
-        "extension": "loaded" if LOADED else f"not loaded: {WHY_NOT_LOADED}",
-        "built with torch": BUILT_WITH or "none",
         "torch": str(torch.__version__),
-        "opt_einsum": metadata.version("opt_einsum"),
-        "numpy": metadata.version("numpy"),
-        "python": platform.python_version(),
-        "platform": platform.platform(),
+        "extension": "loaded" if LOADED else f"not loaded: {WHY_NOT_LOADED}",
         "CPU route": ROUTE if LOADED else "torch.einsum",
         "threads": str(torch.get_num_threads()),
         "accelerator": str(torch.accelerator.current_accelerator(check_available=True) or "none"),
     }
     if torch.cuda.is_available():
         found["GPU"] = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
-    found["triton"] = next((package.version for package in metadata.distributions(name="triton")), "none")
-    if LOADED:
-        found["instruction set"], *caches = engine.machine()
-        found["caches assumed"] = ", ".join(f"L{n} {format_bytes(size)}" for n, size in enumerate(caches, 1))
-    return found
+    return found | {
+        "triton": next((package.version for package in metadata.distributions(name="triton")), "none")
+    }
+
+
+def facts() -> dict[str, str]:
+    without_torch = {
+        "torch": "none",
+        "extension": "loaded"
+        if engine.SUITS_PROCESSOR
+        else "not loaded: it has no kernels for this processor",
+    }
+    libraries = _torchs_facts() if load_torch() else without_torch
+    machine: Any = engine.machine()
+    return {
+        "fasteinsum": __version__,
+        "built with torch": ", ".join(torch_bindings()) or "none",
+        **libraries,
+        "opt_einsum": metadata.version("opt_einsum"),
+        "numpy": metadata.version("numpy"),
+        "threads for arrays": str(engine.thread_count()),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "instruction set": machine["instruction_set"],
+        "caches assumed": ", ".join(f"L{n} {format_bytes(machine[f'l{n}'])}" for n in (1, 2, 3)),
+    }
+
+
+def _check() -> dict[str, str]:
+    from . import check_arrays
+
+    if not load_torch():
+        return check_arrays.outcomes()
+    from . import check
+
+    return check_arrays.outcomes() | check.outcomes()
 
 
 def run(arguments: argparse.Namespace) -> None:
-    checked = check.outcomes() if arguments.check else {}
-    print(tabulate((facts() | checked).items(), tablefmt="plain", disable_numparse=True))
-    if (checked and not LOADED) or any(outcome.startswith("FAILED") for outcome in checked.values()):
+    found, checked = facts(), _check() if arguments.check else {}
+    print(tabulate((found | checked).items(), tablefmt="plain", disable_numparse=True))
+    if (checked and found["extension"] != "loaded") or any(x.startswith("FAILED") for x in checked.values()):
         sys.exit(1)

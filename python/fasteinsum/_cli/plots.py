@@ -8,12 +8,13 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from .._equation import bind, without_repeats
+from .._core.description import label_letters
+from .._core.dtypes import ITEM_BYTES
+from .._core.equation import bind, without_repeats
+from .._core.units import format_bytes, format_count, format_equation, format_shapes
 from .._order.formats import to_pairs
 from .._order.network import Network
 from .._plan import Plan
-from .._report.description import label_letters
-from .._report.units import format_bytes, format_count, format_equation, format_shapes
 
 # An equation is text: nothing in it is TeX. The salt makes a redrawn SVG differ only where its figures do.
 _STYLE = {"text.parse_math": False, "svg.hashsalt": "fasteinsum", "font.size": 9}
@@ -74,7 +75,7 @@ def draw_tree(plan: Plan, file: Path) -> None:
     ]
     for left, right, result in network.steps(pairs):
         name = format_equation("".join(letters[label] for label in sorted(result)), 20) or "scalar"
-        memory = format_bytes(network.elements(result) * plan.dtype.itemsize)
+        memory = format_bytes(network.elements(result) * ITEM_BYTES[plan._dtype])
         texts.append(f"{name}\n{memory}\n{format_count(network.elements(left | right))} products")
 
     places, count = _positions(pairs), len(plan.shapes)

@@ -7,6 +7,7 @@ import atexit
 import builtins
 import importlib.machinery
 import os
+import pkgutil
 import runpy
 import sys
 import sysconfig
@@ -43,9 +44,20 @@ def _fresh_main() -> types.ModuleType:
     return main
 
 
+def _forget_modules_in(folder: str) -> None:
+    """A module of the program's own must win over one of its name that we have imported."""
+    ours = {name.partition(".")[0] for name in sys.modules} - {"__main__", "fasteinsum"}
+    for name in ours & {module.name for module in pkgutil.iter_modules([folder])}:
+        origin = getattr(sys.modules.get(name), "__file__", None)
+        if origin and not os.path.realpath(origin).startswith(os.path.join(os.path.realpath(folder), name)):
+            for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == name]:
+                del sys.modules[loaded]
+
+
 def _search_first(folder: str) -> None:
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = folder
+        _forget_modules_in(folder or os.getcwd())
 
 
 def _run_as_main(module: str, alter_argv: bool) -> None:
@@ -69,6 +81,7 @@ def _start_script(target: str, main: types.ModuleType) -> None:
     path = os.path.abspath(target)
     if os.path.isdir(path) or zipfile.is_zipfile(path):
         sys.path[0] = path
+        _forget_modules_in(path)
         return _run_as_main("__main__", alter_argv=False)
     _search_first(os.path.dirname(os.path.realpath(path)))
     loader = importlib.machinery.SourceFileLoader("__main__", path)
@@ -100,7 +113,9 @@ def run(parser: argparse.ArgumentParser, words: list[str]) -> None:
     patch(numpy=not arguments.no_numpy)
     if arguments.tune:
         tune()
-    # Until now this thread has done little but import torch.
+    if arguments.compare or arguments.profile:
+        import tabulate  # noqa: F401  before a module of the program's can stand in for one that it needs
+    # Until now this thread has done little but start Python and import NumPy.
     reports = [Comparison(time.thread_time())] * arguments.compare + [profile()] * arguments.profile
     for report in reports:
         atexit.register(print, report.__enter__(), file=sys.stderr)

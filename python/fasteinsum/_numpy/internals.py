@@ -1,16 +1,13 @@
-"""The Python functions behind NumPy's C dispatchers."""
+"""The functions behind NumPy's C dispatchers."""
 
 from __future__ import annotations
 
 import importlib
-import inspect
 
-import numpy
+from .._core.swap import copy_of
 
-from .._swap import copy_of
-
-_CORE = "numpy.core" if numpy.__version__.startswith("1.") else "numpy._core"
-EINSUM = inspect.unwrap(importlib.import_module(f"{_CORE}.einsumfunc").einsum)
-TENSORDOT = inspect.unwrap(importlib.import_module(f"{_CORE}.numeric").tensordot)
-# Their code in functions of their own, which patching does not touch.
+_einsums = importlib.import_module("numpy._core.einsumfunc")
+EINSUM = _einsums.einsum.__wrapped__
+TENSORDOT = importlib.import_module("numpy._core.numeric").tensordot.__wrapped__
 original_einsum, original_tensordot = copy_of(EINSUM), copy_of(TENSORDOT)
+plain_einsum = _einsums.c_einsum  # all that numpy.einsum calls without `optimize`

@@ -2,94 +2,103 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import importlib.machinery
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy
 
-from .._call import Call
-from .._equation import EinsumError
+from .._core.call import Call
+from .._core.entries import add_entry
+from .._core.imports import stop_waiting, when_imported
+from .._core.swap import Swap, copy_of, template
 from .._extension import engine
-from .._report.profile import observe
-from .._swap import Swap, copy_of
-from . import arrays
+from .adapter import ARRAYS
 
 _MODULE = "pyscf.lib.numpy_helper"
+_ACCUMULATION = {"out", "alpha", "beta"}
+_NOT_FOR_DYNAMO = "_torchdynamo_disable"  # which would trace into the template, and fail at its module
 _swaps: list[Swap] = []
+_original: Callable[..., Any]
 
 
-def _einsum(
-    module: Any, original: Any, equation: Any, tensors: tuple[Any, ...], options: dict[str, Any]
-) -> Any:
-    # With more than two operands, pyscf itself ignores `out` and the factors.
-    known = {"optimize", "out", "alpha", "beta"} if len(tensors) == 2 else {"optimize"}
-    if len(tensors) < 2 or not isinstance(equation, str) or options.keys() - known:
-        return original(equation, *tensors, **options)
-    tensors = tuple(map(numpy.asarray, tensors))  # as pyscf does, for its tagged arrays and HDF5 data sets
-    out, threads = options.get("out"), module._np_helper.get_omp_threads()  # what lib.num_threads() sets
-    if not options.keys() & {"alpha", "beta"}:
-        result = engine.try_numpy((equation, *tensors), out, arrays.ROWS, threads)
-        if result is not None:
-            return result
-    if equation.isascii() and engine.is_spelled_for_numpy(equation):
-        beta = 0 if out is None else options.get("beta", 0)
-        call = Call(equation, tensors, out=out, alpha=options.get("alpha", 1), beta=beta)
-        call = call._replace(
-            original=functools.partial(
-                original, equation, **{name: options[name] for name in options.keys() & {"optimize"}}
-            )
-        )
-        if reason := arrays.obstacle([*tensors, *([] if out is None else [out])]):
-            return observe(call, lambda _: original(equation, *tensors, **options), reason)
-        with contextlib.suppress(EinsumError):
-            call, ours = (
-                call.with_plain_factors(),
-                functools.partial(arrays.run, layout=arrays.ROWS, threads=threads),
-            )
-            return arrays.deliver(call, arrays.scale_and_run(call, ours, None))
-    return original(equation, *tensors, **options)
+def _heeds_accumulation(module: Any) -> bool:
+    """Older releases take these keywords and ignore them, and pytblis has rules of its own."""
+    code = getattr(getattr(module, "contract", None), "__code__", None)
+    takes_them = code is not None and set(code.co_varnames[: code.co_argcount]) >= _ACCUMULATION
+    return takes_them and getattr(module, "EINSUM_BACKEND", None) != "pytblis"
 
 
+def _try_einsum(equation: Any, tensors: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """None leaves the call to pyscf, whose own calls of NumPy are patched too."""
+    module = sys.modules[_MODULE]
+    keywords = {name: value for name, value in options.items() if name != "optimize"}
+    # With more than two operands, pyscf ignores `out` and the factors.
+    if keywords and not (
+        keywords.keys() <= _ACCUMULATION and len(tensors) == 2 and _heeds_accumulation(module)
+    ):
+        return None
+    # Whether a result without axes is a scalar or an array depends on pyscf's release and back end.
+    if (
+        len(tensors) < 2
+        or not isinstance(equation, str)
+        or "->" not in equation
+        or equation.rstrip().endswith("->")
+    ):
+        return None
+    for factor in keywords.keys() - {"out"}:
+        keywords[factor] = numpy.asarray(keywords[factor]).tolist()
+    threads = module._np_helper.get_omp_threads()  # what lib.num_threads() sets
+    return engine.try_pyscf((equation, *tensors), keywords, threads)
+
+
+@template
 def einsum(scripts: Any, *tensors: Any, **kwargs: Any) -> Any:
-    hooks: Any = "HOOKS"
-    return hooks.run(scripts, tensors, kwargs)
+    here: Any = "THIS MODULE"
+    result = here._try_einsum(scripts, tensors, kwargs)
+    return here._original(scripts, *tensors, **kwargs) if result is None else result
 
 
-def _patch(module: types.ModuleType) -> None:
-    function = getattr(module, "einsum", None)
+def _read(equation: Any, tensors: tuple[Any, ...], options: dict[str, Any]) -> Call | None:
+    if not (isinstance(equation, str) and tensors):
+        return None
+    others = {name: value for name, value in options.items() if name not in _ACCUMULATION}
+    original = functools.partial(_original, equation, **others)
+    return Call(
+        ARRAYS,
+        equation,
+        tensors,
+        original=original,
+        **{name: options[name] for name in options.keys() & _ACCUMULATION},
+    )
+
+
+add_entry(
+    globals(),
+    "_try_einsum",
+    lambda equation, tensors, options: einsum(equation, *tensors, **options),
+    _read,
+)
+
+
+
+def _patch() -> None:
+    global _original
+    function = getattr(sys.modules[_MODULE], "einsum", None)
     if isinstance(function, types.FunctionType) and not function.__closure__ and not _swaps:
-        _swaps.append(Swap(function, einsum, run=functools.partial(_einsum, module, copy_of(function))))
+        _original = copy_of(function)
+        _swaps.append(Swap(function, einsum))
         _swaps[0].set(True)
-
-
-class _Finder:
-    """Patches the module once it has been imported."""
-
-    @classmethod
-    def find_spec(cls, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == _MODULE else None
-        if spec:
-
-            def execute_and_patch(module: types.ModuleType) -> None:
-                del spec.loader.exec_module
-                spec.loader.exec_module(module)
-                if cls in sys.meta_path:
-                    _patch(module)
-
-            spec.loader.exec_module = execute_and_patch
-        return spec  # type: ignore[no-any-return]
+        vars(function)[_NOT_FOR_DYNAMO] = True
 
 
 def set_patched(on: bool) -> None:
     if on:
-        sys.meta_path.insert(0, _Finder)
-        if _MODULE in sys.modules:
-            _patch(sys.modules[_MODULE])
-        return
-    sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not _Finder]
+        return when_imported(_MODULE, _patch)
+    stop_waiting(_MODULE)
     while _swaps:
-        _swaps.pop().set(False)
+        swap = _swaps.pop()
+        swap.set(False)
+        vars(swap.function).pop(_NOT_FOR_DYNAMO, None)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy
 
-from .._caches import cached
+from .._core.caches import cached
 from .network import Network, Pairs, price_step
 
 MOST_OPERANDS = 12

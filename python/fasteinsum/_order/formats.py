@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 from collections.abc import Callable, Sequence
 
-from .._equation import Shapes, bind, error
+from .._core.equation import Shapes, bind, error
 from .network import Pairs
 
 # opt_einsum's format: positions in a list that loses each step's operands and gains its result at the end.

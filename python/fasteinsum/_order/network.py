@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .._equation import Shapes, bind
+from .._core.equation import Shapes, bind
 
 Labels = frozenset[int]
 # Operands count from 0, and each pair's result takes the next number.

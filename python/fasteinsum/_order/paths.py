@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any, NamedTuple, TypeAlias
+from collections import ChainMap
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-import opt_einsum.paths
-import torch
-
-from .._caches import cached
-from .._equation import Shapes, error
+from .._core.caches import cached
+from .._core.equation import MAX_OPERANDS, Shapes, error
 from . import search
 from .formats import Path, search_with, to_pairs
 from .network import Network, Pairs
 from .strategies import STRATEGIES
 
-Optimize: TypeAlias = bool | str | Path | opt_einsum.paths.PathOptimizer | None
+
+class Tree(Protocol):
+    """Such as cotengra's."""
+
+    def get_path(self) -> Any: ...
+
+
+Optimize: TypeAlias = bool | str | Path | Callable[..., Any] | Tree | None
 
 _MOST_OPERANDS_UNPRICED = 14
 # Away from our kernels the path is torch's, unless it is priced this high and ours this many times lower.
@@ -32,6 +38,9 @@ class Proposal(NamedTuple):
 
 _search_once = cached(search_with)
 
+# The dicts that hold torch.backends.opt_einsum's flags, once torch is loaded. The first with a flag counts.
+flag_scopes: list[dict[str, Any]] = []
+
 
 def normalize(optimize: Any, equation: str, shapes: Shapes) -> bool | str | Path:
     """Leaves False, a strategy's name or a path of plain tuples: what the engine's cache can compare."""
@@ -44,17 +53,23 @@ def normalize(optimize: Any, equation: str, shapes: Shapes) -> bool | str | Path
         return search(optimize, equation, shapes) if len(shapes) > 2 else False
     try:
         steps = [step for step in optimize if not (isinstance(step, str) and step == "einsum_path")]
-        return tuple(tuple(map(operator.index, step)) for step in steps)
+        path = tuple(tuple(map(operator.index, step)) for step in steps)
     except TypeError:
         raise TypeError(
             f"optimize must be a bool, a strategy's name, a path or a PathOptimizer, not {optimize!r:.80}"
         ) from None
+    if any(abs(position) > MAX_OPERANDS for step in path for position in step):
+        to_pairs(path, equation, shapes)  # which refuses it, where the engine could not even read it
+    return path
 
 
 def follow_torch_flags(optimize: bool | str | Path) -> bool | str | Path:
     """What "auto" stands for under torch.backends.opt_einsum."""
-    flags: Any = torch.backends.opt_einsum
-    return (flags.enabled and flags.strategy) if optimize == "auto" else optimize
+    if optimize != "auto":
+        return optimize
+    flags = ChainMap(*flag_scopes, {"enabled": True, "strategy": "auto"})
+    chosen: bool | str = flags["enabled"] and flags["strategy"]
+    return chosen
 
 
 def _automatic(equation: str, shapes: Shapes, native: bool) -> Proposal:
@@ -71,6 +86,8 @@ def _automatic(equation: str, shapes: Shapes, native: bool) -> Proposal:
 
 
 def _by_strategy(name: str, equation: str, shapes: Shapes, least_size: int = 1) -> Pairs:
+    import opt_einsum.paths  # here, since many programs never need it, and it takes a while
+
     try:
         theirs = opt_einsum.paths.get_path_fn(name)
     except KeyError:

@@ -11,8 +11,6 @@ import math
 import random
 from typing import Any
 
-from opt_einsum import paths
-
 from .exhaustive import MOST_OPERANDS, exhaustive
 from .network import Network, Pairs
 
@@ -34,6 +32,8 @@ def left_to_right(count: int) -> Pairs:
 
 
 def greedy(network: Network, cost: Any = "memory-removed") -> Pairs:
+    from opt_einsum import paths
+
     # opt_einsum compares all operands that share a label, in pairs. One that thousands share is a batch.
     crowded = {label for label, count in network.holders().items() if count > 100}
     sizes = dict(enumerate(network.sizes))

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from opt_einsum.paths import dynamic_programming
-
-from .._equation import MAX_OPERANDS, Shapes, bind
+from .._core.equation import MAX_OPERANDS, Shapes, bind
 from . import search
 from .exhaustive import MOST_OPERANDS, exhaustive
 from .formats import search_with, to_pairs
@@ -51,6 +49,8 @@ def _thorough(equation: str, shapes: Shapes) -> Pairs:
         return _fewest_flops(equation, shapes)
     network = Network.of(equation, shapes).summed_alone()
     if _is_sparse(network):
+        from opt_einsum.paths import dynamic_programming
+
         return to_pairs(search_with(dynamic_programming, equation, shapes), equation, shapes)
     return search.refined(network, search.shortlist(network, _THOROUGH_MICROSECONDS)[0])
 

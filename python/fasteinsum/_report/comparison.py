@@ -6,10 +6,10 @@ import statistics
 import time
 from typing import Any
 
-from .._call import Call
-from .profile import Profile, Record, identify, seconds_of
-from .trial import Trial, try_original
-from .units import format_seconds
+from .._core.call import Call, Stopwatch
+from .._core.units import format_seconds
+from .profile import Profile, Record, elapsed_in, identify, seconds_of
+from .trial import Sample, try_original
 
 _MOST_SAMPLING = 0.25  # of the program's own time, beyond the first call of each site
 
@@ -27,15 +27,13 @@ class Comparison(Profile):
     def __init__(self, seconds_before: float) -> None:
         """The program has taken that long to start, and would have without us."""
         super().__init__()
-        self._seconds = self._seconds_before = seconds_before
-        self._trials: dict[Record, list[Trial]] = {}
+        self._seconds = seconds_before
+        self._trials: dict[Record, list[Sample]] = {}
         self._next_sample: dict[Record, int] = {}
         self._sampled_sites: set[tuple[str, str]] = set()
         self._sampling_seconds = 0.0
-        self._has_tensors = False
 
-    def _after(self, record: Record, call: Call, result: Any) -> None:
-        self._has_tensors |= hasattr(result, "grad_fn")
+    def _after(self, record: Record, call: Call, result: Any, stopwatch: Stopwatch) -> None:
         has_time = self._sampling_seconds <= _MOST_SAMPLING * self._wall_seconds()
         is_due = record.count >= self._next_sample.get(record, 0) and has_time
         if record.fallback or not (is_due or record._site not in self._sampled_sites):
@@ -45,7 +43,7 @@ class Comparison(Profile):
         start = time.perf_counter()
         # A first trial alone would stand for every later call, page faults and all.
         for _ in range(1 if record in self._trials else 2):
-            if trial := try_original(call, result):
+            if trial := try_original(call, result, stopwatch):
                 self._trials.setdefault(record, []).append(trial)
         self._sampling_seconds += time.perf_counter() - start
 
@@ -70,7 +68,7 @@ class Comparison(Profile):
             "ours": format_seconds(ours),
             "gain": f"{original / ours:.2f}x" if trials else "-",
             "difference": f"{max(differences):.1e}" if differences else "-",
-            "share": f"{ours / wall:.1%}",
+            "share": f"{elapsed_in(site) / wall:.1%}",
             "calls": str(sum(record.count for record in site)),
             "sampled": str(len(trials)),
             **identify(site),
@@ -78,14 +76,8 @@ class Comparison(Profile):
         }
 
     def _summary(self, sites: list[list[Record]], wall: float) -> str:
-        original, ours = sum(map(self._original_seconds, sites)), sum(map(seconds_of, sites))
+        ours = sum(map(elapsed_in, sites))
+        original = sum(self._original_seconds(site) * elapsed_in(site) / seconds_of(site) for site in sites)
         before = wall - ours + original
-        lines = [f"Contractions: {_both(original, ours)}"]
-        if not self._has_tensors:
-            start = format_seconds(self._seconds_before)
-            lines.append(
-                f"Both times below include {start} to import torch, which NumPy alone does not need."
-            )
-        return "\n".join(
-            [*lines, f"Whole program: {_both(before, wall)}, an estimated gain of {before / wall:.2f}x"]
-        )
+        gain = f"an estimated gain of {before / wall:.2f}x"
+        return f"Contractions: {_both(original, ours)}\nWhole program: {_both(before, wall)}, {gain}"

@@ -5,27 +5,24 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from .._call import Call
-from .._equation import Shapes
-from .._extension import cache_info, engine
-from .._torch.internals import next_node_number
-from .backward import clock, time_backward
-from .description import describe, layouts_of
+from .._core.call import Call, Stopwatch
+from .._core.entries import set_observer
+from .._core.equation import Shapes
+from .._core.units import format_equation, format_seconds, format_shapes, printable
+from .._extension import engine
 from .sources import Source, find_source
-from .units import format_equation, format_seconds, format_shapes, printable
+
+if TYPE_CHECKING:
+    from .._extension import _engine
 
 _MOST_ROWS_PRINTED = 40
-_CPU = torch.device("cpu")
 
-_Result = TypeVar("_Result")
 
 _lock = threading.Lock()
 _active: list[Profile] = []
-_thread = threading.local()
+_observed_threads: set[int] = set()  # that are in a call, or are recording one
 
 
 class Record:
@@ -38,6 +35,7 @@ class Record:
         self.kernel, self.fallback = kernel, fallback
         self.count, self.seconds, self.cache_misses = 0, 0.0, 0
         self.backward_count, self.backward_seconds = 0, 0.0
+        self._overlap = 0.0  # the part of `seconds` that calls in other threads account for
         # Code that nobody wrote has no lines of its own, so there the equation tells its sites apart.
         self._site = printable(str(source)), equation if source.through else ""
 
@@ -49,6 +47,11 @@ class Record:
 
 def seconds_of(records: Sequence[Record]) -> float:
     return sum(record.seconds + record.backward_seconds for record in records)
+
+
+def elapsed_in(records: Sequence[Record]) -> float:
+    """Where threads were in calls at once, each has only its share of the time that passed."""
+    return seconds_of(records) - sum(record._overlap for record in records)
 
 
 def _first_of(texts: list[str]) -> str:
@@ -76,14 +79,14 @@ class Profile:
     def __enter__(self) -> Profile:
         with _lock:
             _active.append(self)
-            engine.divert(_observe_operator)
+            set_observer(_observe)
             self._opened = self._opened or time.perf_counter()
         return self
 
     def __exit__(self, *exception: object) -> None:
         with _lock:
             _active.remove(self)
-            engine.divert(_observe_operator if _active else None)
+            set_observer(_observe if _active else None)
             if self not in _active:
                 self._seconds, self._opened = self._wall_seconds(), None
 
@@ -96,8 +99,7 @@ class Profile:
         if not by_site:
             return "No call reached fasteinsum. Other libraries' calls do so only under fasteinsum.patch()."
         sites = sorted(by_site.values(), key=seconds_of, reverse=True)
-        # Calls in several threads at once can add up to more than the time that passed.
-        wall = max(self._wall_seconds(), seconds_of(self.records))
+        wall = max(self._wall_seconds(), elapsed_in(self.records))
         rows = [self._row(site, wall) for site in sites[:_MOST_ROWS_PRINTED]]
         figures = list(rows[0]).index("source")
         alignment = ["right"] * figures + ["left"] * (len(rows[0]) - figures)
@@ -115,7 +117,7 @@ class Profile:
         return {
             "time": format_seconds(sum(record.seconds for record in site)),
             "backward": format_seconds(backward) if backward else "-",
-            "share": f"{seconds_of(site) / wall:.1%}",
+            "share": f"{elapsed_in(site) / wall:.1%}",
             "calls": str(sum(record.count for record in site)),
             "misses": str(sum(record.cache_misses for record in site)),
             **identify(site),
@@ -125,11 +127,11 @@ class Profile:
         }
 
     def _summary(self, sites: list[list[Record]], wall: float) -> str:
-        seconds, calls = sum(map(seconds_of, sites)), sum(record.count for site in sites for record in site)
+        seconds, calls = sum(map(elapsed_in, sites)), sum(record.count for site in sites for record in site)
         share = f"{seconds / wall:.1%} of {format_seconds(wall)}"
         return f"Total: {format_seconds(seconds)} in {calls} call(s), {share}"
 
-    def _after(self, record: Record, call: Call, result: Any) -> None:
+    def _after(self, record: Record, call: Call, result: Any, stopwatch: Stopwatch) -> None:
         """What a subclass does once a call has been recorded. Its time counts as that of recording."""
 
 
@@ -138,65 +140,68 @@ def profile() -> Profile:
     return Profile()
 
 
-def _kernels(call: Call, device: torch.device) -> str:
-    out_dtype = call.out_dtype if isinstance(call.operands[0], torch.Tensor) else None
-    described = describe(call.equation, layouts_of(call.operands), call.optimize, out_dtype, str(device))
-    return " + ".join(dict.fromkeys(step.kernel for step in described.steps)) or (
-        "view" if described.is_view else "zeros"
-    )
-
-
-def _observe_operator(
-    equation: str, operands: list[torch.Tensor], run: Callable[[], Any], original: Callable[[Any], Any]
-) -> None:
-    call = Call(equation, tuple(operands), original=lambda *others: original(others))
-    observe(call, lambda _: run(), None, by_dispatcher=True)
-
-
-def observe(
-    call: Call, route: Callable[[Call], _Result], fallback: str | None, by_dispatcher: bool = False
-) -> _Result:
-    """Runs the call, and records it in every open profile."""
-    # A mode or a subclass may hand the call back to us, and it still counts once.
-    if (
-        not _active
-        or getattr(_thread, "observing", False)
-        or any(getattr(x, "is_nested", False) for x in call.operands)
-    ):
-        return route(call)
-    _thread.observing = True
+def _observe(
+    read: Callable[..., Call | None],
+    whole: Callable[..., Any],
+    fast: Callable[..., Any],
+    by_dispatcher: bool,
+    *arguments: Any,
+) -> Any:
+    """Runs a call as its caller would have, and records it in every open profile."""
+    thread = threading.get_ident()
+    # The call comes past here again on its way in, and perhaps once more from a mode or a subclass.
+    if thread in _observed_threads or (call := read(*arguments)) is None:
+        return fast(*arguments)
+    _observed_threads.add(thread)
     try:
-        return _run_and_record(call, route, fallback, by_dispatcher)
-    finally:
-        _thread.observing = False
-
-
-def _run_and_record(
-    call: Call, route: Callable[[Call], _Result], fallback: str | None, by_dispatcher: bool
-) -> _Result:
-    first = call.operands[0]
-    is_tensor = isinstance(first, torch.Tensor)
-    device = first.device if is_tensor and fallback is None else _CPU
-    first_node, misses, start = next_node_number(), cache_info().misses, clock(device)
-    result = route(call)
-    end, misses = clock(device), cache_info().misses - misses
-    if result is None:  # the dispatcher's call failed, and raises by itself
+        stopwatch, company = call.library.stopwatch(call), len(_observed_threads)
+        engine.open_notes()
+        start = stopwatch.now()
+        try:
+            result = whole(*arguments)
+            end = stopwatch.now()
+        finally:
+            notes = engine.close_notes()
+        if result is not None:  # or else the dispatcher's call has failed, or goes on to torch
+            own_share = 2 / (company + len(_observed_threads))
+            _record(
+                call,
+                result,
+                stopwatch,
+                notes,
+                end - start,
+                own_share,
+                find_source(call.equation, by_dispatcher),
+            )
+            for active in set(_active):
+                active._seconds -= (time.perf_counter() - end) * own_share
         return result
+    finally:
+        _observed_threads.discard(thread)
 
-    source, shapes, profiles = find_source(call.equation, by_dispatcher), call.shapes, dict.fromkeys(_active)
-    key = source, call.equation, shapes, first.dtype, fallback
-    for active in profiles:
-        if key not in active._records:
-            kernel = f"{'torch' if is_tensor else 'numpy'}.einsum" if fallback else _kernels(call, device)
-            with _lock:
-                active._records.setdefault(key, Record(source, call.equation, shapes, kernel, fallback))
+
+def _record(
+    call: Call,
+    result: Any,
+    stopwatch: Stopwatch,
+    notes: _engine.Notes,
+    seconds: float,
+    own_share: float,
+    source: Source,
+) -> None:
+    is_ours = notes["is_planned"] or call.semiring is not None
+    fallback = notes["fallback"] or (None if is_ours else "a mode, a subclass or an unusual form")
+    kernels = " + ".join(dict.fromkeys(notes["kernels"])) or "none"
+    kernel, shapes = f"{call.library.name}.einsum" if fallback else kernels, call.shapes
+    key = source, call.equation, shapes, getattr(call.operands[0], "dtype", None), fallback
+    for active in set(_active):
         with _lock:
+            if key not in active._records:
+                active._records[key] = Record(source, call.equation, shapes, kernel, fallback)
             record = active._records[key]
             record.count += 1
-            record.seconds += end - start
-            record.cache_misses += misses
-        time_backward(result, first_node, record._add_backward)
-        active._after(record, call, result)
-    for active in profiles:
-        active._seconds -= time.perf_counter() - end
-    return result
+            record.seconds += seconds
+            record._overlap += seconds * (1 - own_share)
+            record.cache_misses += notes["misses"]
+        stopwatch.watch_backward(result, record._add_backward)
+        active._after(record, call, result, stopwatch)

@@ -10,14 +10,12 @@ import types
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
-
 # These only pass on someone else's contraction.
 _CARRIERS = re.compile(
     r"(fasteinsum|torch|numpy|einops|opt_einsum|opt_einsum_fx|cotengra|autoray|quimb|tensorly|contextlib"
     r"|pyscf\.lib\.numpy_helper)(\.|$)"
 )
-_TORCH_FOLDER = torch.__path__[0] + os.sep  # which also names code that it generates, outside any module
+
 _WRAPPER_NAMES = re.compile(r"_*(einsum|tensordot|contract|wrapper|wrapped)")
 _MOST_WRAPPERS = 4
 _TYPED_IN = "<stdin", "<ipython", "<python-input"
@@ -33,6 +31,12 @@ class Source(NamedTuple):
 
 def _module(frame: types.FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
+
+
+def _is_generated_by_torch(code: types.CodeType) -> bool:
+    """Such code belongs to no module, but is named after a file of torch's."""
+    torch = sys.modules.get("torch")
+    return torch is not None and code.co_filename.startswith(torch.__path__[0] + os.sep)
 
 
 def _programs_frames() -> Iterator[types.FrameType]:
@@ -66,7 +70,7 @@ def find_source(equation: str, by_dispatcher: bool) -> Source:
             through = _called_from(module)
         if not written and module.startswith("torch._inductor"):
             through = "compiled"
-        if _CARRIERS.match(module) or code.co_filename.startswith(_TORCH_FOLDER):
+        if _CARRIERS.match(module) or _is_generated_by_torch(code):
             continue
         if code.co_filename.startswith("<") and not code.co_filename.startswith(_TYPED_IN):
             if not written and (module != "__main__" or "__file__" in last.f_globals):

@@ -1,1 +1,3 @@
-"""Everything that depends on how torch works inside."""
+"""Everything that needs torch. It is imported when torch is, and never before."""
+
+import torch  # noqa: F401  First, since importing it imports the modules of this package.

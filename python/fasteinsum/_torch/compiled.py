@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy
 import torch
 
-from .._call import Call, split_arguments
-from .._dispatch import dispatch
-from .._equation import LETTERS, tensordot_equation, without_repeats
-from .._extension import LOADED
+from .._core import dtypes, scaling
+from .._core.call import Call
+from .._core.equation import LETTERS, tensordot_equation, without_repeats
 from .._order.paths import normalize
 from . import internals, pairwise
-from .dtypes import DTYPES
+from .adapter import TENSORS, dispatch_tensors, split_arguments
+from .binding import LOADED
 from .internals import original_einsum, size_hint
 
-_dispatch_eagerly = torch.compiler.disable(dispatch)
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def einsum_in_graph(*args: Any, optimize: Any = "auto", out_dtype: torch.dtype | None = None) -> torch.Tensor:
+def einsum_in_graph(*args: Any, **options: Any) -> torch.Tensor:
     """Dynamo records this as one call, and later stages trace it to standard ATen operators."""
-    return dispatch(args, optimize, None, out_dtype)
+    return dispatch_tensors(args, options)
 
 
 def _suits_torch(args: tuple[Any, ...]) -> bool:
@@ -35,32 +39,31 @@ def _suits_torch(args: tuple[Any, ...]) -> bool:
     return args[1].dtype == args[-1].dtype and all(c in LETTERS + ",.-> " for c in args[0])
 
 
-def trace(
-    args: tuple[Any, ...],
-    optimize: Any,
-    out: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
-    memory_limit: Any,
-    alpha: Any,
-    beta: Any,
-    semiring: str | None,
-) -> torch.Tensor:
-    """Dynamo traces this in place of a call to fasteinsum.einsum."""
-    result: torch.Tensor
-    if memory_limit is not None or callable(optimize) or semiring is not None or (out is None and beta != 0):
-        result = _dispatch_eagerly(args, optimize, out, out_dtype, memory_limit, alpha, beta, semiring)
-        return result
-    if out_dtype is None and _suits_torch(args):
+def _has_array(args: Sequence[Any]) -> bool:
+    return any(isinstance(x, numpy.ndarray) or (isinstance(x, list | tuple) and _has_array(x)) for x in args)
+
+
+def trace(in_python: Callable[..., Any], args: tuple[Any, ...], /, **options: Any) -> Any:
+    """Dynamo traces this in place of a call to fasteinsum.einsum. `in_python` runs one outside the graph."""
+    out, beta = options.get("out"), options.get("beta", 0)
+    traced = {name: value for name, value in options.items() if name in ("optimize", "out_dtype", "alpha")}
+    others = [value for name, value in options.items() if name not in traced and name not in ("out", "beta")]
+    needs_python = any(value is not None for value in others) or callable(options.get("optimize"))
+    if needs_python or _has_array(args) or (out is None and beta != 0):
+        return _outside_graph(in_python, args, options)
+    if traced.get("out_dtype") is None and traced.get("alpha", 1) == 1 and _suits_torch(args):
         result = torch.einsum(*args)
     else:
-        result = einsum_in_graph(*args, optimize=optimize, out_dtype=out_dtype)
-    if alpha != 1:
-        result = result * alpha
+        result = einsum_in_graph(*args, **traced)
     if out is None:
         return result
     if out.shape == result.shape and out.dtype == result.dtype:
         return out.copy_(result.clone() if beta == 0 else result + beta * out)
-    return Call(*split_arguments(args), out=out, beta=beta).deliver(result)
+    return _outside_graph(_store, args, out, beta, result)
+
+
+def _store(args: tuple[Any, ...], out: torch.Tensor, beta: Any, result: torch.Tensor) -> Any:
+    return scaling.store(Call(TENSORS, *split_arguments(args), out=out, beta=beta), result)
 
 
 def _result_like(equation: str, operands: Sequence[torch.Tensor], mapped: int = 0) -> torch.Tensor:
@@ -107,27 +110,25 @@ def _suit_kernels(operands: Sequence[torch.Tensor]) -> bool:
     return all(
         type(x).__name__ in plain
         and x.device.type == "cpu"
-        and x.dtype in DTYPES
+        and dtypes.name_of(x.dtype) in dtypes.ITEM_BYTES
         and x.layout == torch.strided
         and not internals.is_wrapped(x)
         for x in operands
     )
 
 
-def einsum_on_kernels(
-    *args: Any, optimize: Any = "auto", out_dtype: torch.dtype | None = None
-) -> torch.Tensor:
+def einsum_on_kernels(*args: Any, **options: Any) -> Any:
     equation, operands = split_arguments(args)
     if not _suit_kernels(operands) or without_repeats(equation) != equation:
-        return dispatch(args, optimize, None, out_dtype)
-    call = Call(equation, operands, normalize(optimize, equation, ()), out_dtype=out_dtype)
-    call.check_out_dtype()
-    return pairwise.run(call, _contract_pair)
+        return dispatch_tensors(args, options)
+    call = scaling.with_checked_factors(TENSORS.checked(Call(TENSORS, equation, operands, **options)))
+    call = call._replace(optimize=normalize(call.optimize, equation, ()))
+    return scaling.deliver(call, scaling.only_plain(lambda plain: pairwise.run(plain, _contract_pair)))
 
 
 def tensordot_on_kernels(a: torch.Tensor, b: torch.Tensor, dims: Any = 2, out: Any = None) -> Any:
     if out is None and isinstance(dims, int | list | tuple) and a.dtype == b.dtype and _suit_kernels([a, b]):
-        equation = tensordot_equation(a.dim(), b.dim(), dims)[0]
+        equation = tensordot_equation(a.dim(), b.dim(), dims)
         if equation.isascii() and _is_pure_product(equation.replace("->", ",").split(","), (a, b)):
             return _contract_pair(equation, a, b).contiguous()
     return internals.TORCH_TENSORDOT(a, b, dims, out)

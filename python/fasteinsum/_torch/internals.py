@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import gc
-import inspect
+import traceback
 import types
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
-from .._swap import copy_of
+from .._core.swap import copy_of
 
 
 def _torchs_own(name: str) -> types.FunctionType:
@@ -25,8 +26,11 @@ def _torchs_own(name: str) -> types.FunctionType:
 
 
 TORCH_EINSUM, TORCH_TENSORDOT = map(_torchs_own, ["einsum", "tensordot"])
-# Its code in a function of its own, which patching does not touch.
+
 original_einsum: Callable[..., torch.Tensor] = copy_of(TORCH_EINSUM)
+is_dynamo_compiling: Callable[[], bool] = getattr(
+    getattr(torch, "compiler", None), "is_dynamo_compiling", bool
+)
 
 
 def opt_einsum_flag_scopes() -> tuple[dict[str, Any], ...]:
@@ -49,11 +53,17 @@ def script_as_einsum(function: Callable[..., Any]) -> None:
     torch.jit._builtins._register_builtin(function, "aten::einsum")
 
 
-def hide_from_dynamo(code: types.CodeType) -> None:
-    """Dynamo then compiles neither this code's frames nor those that they call. This does not import it."""
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Dynamo then compiles neither its frames nor those that they call. This does not import it."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    
+
+
+def treat_as_constant(function: Callable[..., Any]) -> None:
+    """Dynamo then calls it while it traces, and keeps the result."""
+    vars(function)["_dynamo_marked_constant"] = True
 
 
 def size_hint(size: Any) -> int:
@@ -63,26 +73,30 @@ def size_hint(size: Any) -> int:
     return 64 if size.node.hint is None else int(size.node.hint)
 
 
-class CheckpointPlace(NamedTuple):
-    region: Any  # one object for a checkpointed call and its recomputations
-    position: int  # how many tensors this pass has saved so far
-    recomputing: bool
+def likely_shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Asking adds no guard, and torch.jit.trace neither records it nor warns of it."""
+    if (tracing := torch._C._get_tracing_state()) is None:
+        return tuple(map(size_hint, tensor.shape))
+    torch._C._set_tracing_state(None)
+    try:
+        return tuple(tensor.shape)
+    finally:
+        torch._C._set_tracing_state(tracing)
 
 
-def checkpoint_place() -> CheckpointPlace | None:
-    """Where we are inside a non-reentrant torch.utils.checkpoint, if in one."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    if not hooks or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
-        return None
-    pack = inspect.unwrap(hooks[0])
-    captured = {
-        name: cell.cell_contents
-        for name, cell in zip(pack.__code__.co_freevars, pack.__closure__, strict=True)
-    }
-    if "frame" in captured:
-        return CheckpointPlace(captured["frame"], len(captured["frame"].weak_holders), False)
-    region = captured["target_frame_ref"]()
-    return CheckpointPlace(region, region.recomp_counter[captured["gid"]], True)
+def promoted(tensors: Iterable[torch.Tensor]) -> torch.dtype:
+    return functools.reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
+
+
+def start_of(tensor: torch.Tensor) -> object:
+    """Equal for two tensors that begin at one place in one storage."""
+    if is_wrapped(tensor) or tensor.layout != torch.strided:
+        return id(tensor)
+    return tensor.untyped_storage()._cdata, tensor.storage_offset()
+
+
+def may_be_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view() or tensor.is_inference() or is_wrapped(tensor)
 
 
 def is_wrapped(tensor: torch.Tensor) -> bool:
@@ -118,17 +132,28 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> 
     )
 
 
-_compile_with_inductor: Any = torch._TorchCompileInductorWrapper.__call__
+@functools.cache
+def _inductors_own_call() -> Any:
+    return torch._TorchCompileInductorWrapper.__call__
+
+
+def _compiles_for_this_process(wrapper: Any) -> bool:
+    """What is compiled ahead of time may be loaded by a process that lacks our operator."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    is_saved = torch._dynamo.config.caching_precompile or any(
+        frame.f_globals.get("__name__") == "torch._dynamo.aot_compile" for frame in frames
+    )
+    return type(wrapper) is torch._TorchCompileInductorWrapper and not is_saved
 
 
 def precede_inductor(rewrite: Callable[[torch.fx.GraphModule], None] | None) -> None:
     """Lets a function change each graph that plain torch.compile hands to Inductor, or ends that."""
+    own_call = _inductors_own_call()
 
     def compile_rewritten(self: Any, graph: torch.fx.GraphModule, *args: Any, **options: Any) -> Any:
-        # A subclass compiles ahead of time, for a process that may not have our operator.
-        if rewrite and type(self) is torch._TorchCompileInductorWrapper:
+        if rewrite and _compiles_for_this_process(self):
             rewrite(graph)
-        return _compile_with_inductor(self, graph, *args, **options)
+        return own_call(self, graph, *args, **options)
 
     wrapper: Any = torch._TorchCompileInductorWrapper
-    wrapper.__call__ = compile_rewritten if rewrite else _compile_with_inductor
+    wrapper.__call__ = compile_rewritten if rewrite else own_call

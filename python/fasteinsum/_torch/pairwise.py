@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import torch
 
-from .._call import Call
-from .._equation import LETTERS, parse, spell
+from .._core.call import Call
+from .._core.dtypes import is_exact
+from .._core.equation import LETTERS, parse, spell
 from .._order import paths
 from .._order.network import Network
-from .dtypes import is_exact, result_dtype
 from .internals import original_einsum
 
 
@@ -19,7 +19,8 @@ def run(call: Call, contract: Callable[..., torch.Tensor] = original_einsum) -> 
     equation, operands, shapes, out_dtype = call.equation, call.operands, call.shapes, call.out_dtype
     parsed, optimize = parse(equation, shapes), paths.follow_torch_flags(call.optimize)
     (pairs,), contiguous = paths.propose(equation, shapes, optimize, native=False)
-    dtype = out_dtype or result_dtype(equation, shapes, [x.dtype for x in operands], optimize)
+    name = call.library.result_dtype(call._replace(optimize=optimize))
+    dtype = getattr(torch, name)
     # torch has no product of bool matrices, and a count of true terms is safe in a float.
     counted = torch.float32 if dtype == torch.bool and len(parsed.names) > parsed.rank else dtype
     # Some of torch's conversions drop a lazy negation.
@@ -35,4 +36,4 @@ def run(call: Call, contract: Callable[..., torch.Tensor] = original_einsum) -> 
         tensors[number] = part if counted == dtype else part.sign()
     result: torch.Tensor = tensors[number].contiguous() if contiguous else tensors[number]
     # Autocast may have lowered a float, which stays so unless a dtype was asked for.
-    return result.to(dtype) if result.dtype != dtype and (out_dtype or is_exact(dtype)) else result
+    return result.to(dtype) if result.dtype != dtype and (out_dtype or is_exact(name)) else result

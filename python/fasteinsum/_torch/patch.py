@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .._dispatch import dispatch
-from .._equation import EinsumError, without_repeats
-from .._extension import LOADED, engine
-from .._swap import Swap
+from .._core.call import Call
+from .._core.entries import add_entry, observe_operator
+from .._core.equation import EinsumError, can_read_twice, without_repeats
+from .._core.swap import Swap, template
+from .adapter import TENSORS, dispatch_tensors, read_call
+from .binding import binding
 from .internals import TORCH_EINSUM, forget_dispatch, hide_from_dynamo, original_einsum, precede_inductor
 
 
@@ -18,7 +21,7 @@ def _dispatch_as_torch(args: tuple[Any, ...]) -> torch.Tensor:
     """Under the patch, what torch.einsum refuses as a mistake gets torch's own message."""
     try:
         if _has_torchs_form(args):
-            return dispatch(args)
+            return dispatch_tensors(args, {})
     except EinsumError as ours:
         try:
             return original_einsum(*args)
@@ -27,14 +30,13 @@ def _dispatch_as_torch(args: tuple[Any, ...]) -> torch.Tensor:
     return original_einsum(*args)
 
 
-hide_from_dynamo(_dispatch_as_torch.__code__)
-
-
 def _has_torchs_form(args: tuple[Any, ...]) -> bool:
     """No output label is repeated, and sublists hold no label but whole numbers."""
     if args and isinstance(args[0], str):
         return without_repeats(args[0]) == args[0]
     sublists = [*args[1::2], *args[len(args) - len(args) % 2 :]]
+    if not all(map(can_read_twice, sublists)):
+        return False
     try:
         numbers = [[operator.index(label) for label in labels if label is not ...] for labels in sublists]
     except TypeError:
@@ -43,14 +45,28 @@ def _has_torchs_form(args: tuple[Any, ...]) -> bool:
     return not repeats and all(number >= 0 for labels in numbers for number in labels)
 
 
+_try_einsum = binding.try_torch
+
+
+@template
 def einsum(*args: Any) -> Any:
-    hooks: Any = "HOOKS"
-    result = hooks.fast(args, "auto")
-    return hooks.slow(args) if result is None else result
+    here: Any = "THIS MODULE"
+    result = here._try_einsum(args)
+    if result is NotImplemented:
+        return here.original_einsum(*args)
+    return here._dispatch_as_torch(args) if result is None else result
 
 
-_EINSUM = Swap(TORCH_EINSUM, einsum, fast=engine.try_tensors, slow=_dispatch_as_torch)
-hide_from_dynamo(_EINSUM.code)
+def _observe(
+    equation: str, operands: list[torch.Tensor], run: Callable[[], Any], original: Callable[[Any], Any]
+) -> None:
+    observe_operator(Call(TENSORS, equation, tuple(operands), original=lambda *others: original(others)), run)
+
+
+add_entry(globals(), "_try_einsum", lambda args: einsum(*args), read_call)
+binding.set_observer(_observe)
+hide_from_dynamo(einsum)
+_EINSUM = Swap(TORCH_EINSUM, einsum)
 
 
 def _use_kernels(graph: torch.fx.GraphModule) -> None:
@@ -61,7 +77,6 @@ def _use_kernels(graph: torch.fx.GraphModule) -> None:
 
 def set_patched(on: bool) -> None:
     _EINSUM.set(on)
-    if LOADED:
-        engine.override_aten(on)
-        forget_dispatch()
-        precede_inductor(_use_kernels if on else None)
+    binding.override_aten(on)
+    forget_dispatch()
+    precede_inductor(_use_kernels if on else None)

@@ -7,16 +7,16 @@ the label, and is a partial sum if not.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .._call import Call
-from .._equation import Equation, bind
-from .dtypes import is_exact, result_dtype
+from .._core.call import Call
+from .._core.description import contiguous_strides
+from .._core.dtypes import is_exact
+from .._core.equation import Equation, bind
 
 
 class _Scheme(NamedTuple):
@@ -84,11 +84,11 @@ def run(call: Call, contract: Callable[[Call], torch.Tensor]) -> torch.Tensor:
         shards.append(shard.wait() if hasattr(shard, "wait") and not shard.requires_grad else shard)
 
     # A shard of length 1 looks like a broadcast, so the dtype is settled from the whole operands.
-    dtype = result_dtype(call.equation, call.shapes, [x.dtype for x in operands], call.optimize)
+    dtype = call.library.result_dtype(call)
     out_dtype = call.out_dtype or (dtype if is_exact(dtype) else None)
-    local = contract(Call(call.equation, tuple(shards), call.optimize, None, out_dtype))
+    local = contract(call._replace(operands=tuple(shards), out_dtype=out_dtype))
     # Every process must state the same strides, whatever the lengths of its shards.
     shape = sizes[: parsed.rank]
-    strides = tuple(math.prod(size or 1 for size in shape[axis + 1 :]) for axis in range(parsed.rank))
+    strides = contiguous_strides(shape)
     placements = [scheme.result for scheme in schemes]
     return DTensor.from_local(local.contiguous(), mesh, placements, shape=torch.Size(shape), stride=strides)

@@ -44,11 +44,9 @@ class Step(NamedTuple):
     conjugated: tuple[bool, ...] = (False, False)
 
     @classmethod
-    def of(cls, record: tuple[Any, ...]) -> Step:
-        dims, dtype, unary, conjugated = record
-        return cls(
-            tuple(Dim(size, tuple(strides)) for size, strides in dims), dtype, unary, tuple(conjugated)
-        )
+    def of(cls, record: dict[str, Any]) -> Step:
+        dims = tuple(Dim(dim["size"], tuple(dim["strides"])) for dim in record["dims"])
+        return cls(dims, record["dtype"], record["unary"], tuple(record["conjugated"]))
 
     @property
     def kept(self) -> Axis:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from .._extension import engine
+from .._torch.binding import binding
 from .launches import LEFT, RESULT, RIGHT, SIDES, Step
 from .recipes import Recipe
 
@@ -47,7 +47,7 @@ class Trial:
     def bind(self, recipe: Recipe | None) -> Callable[[], None]:
         """ATen's way, without a recipe."""
         return functools.partial(
-            engine.bind_step(self.step, recipe, self.device), *self.operands, self.result
+            binding.bind_step(self.step, recipe, self.device), *self.operands, self.result
         )
 
     def _outcome(self, recipe: Recipe | None) -> torch.Tensor:

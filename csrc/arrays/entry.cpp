@@ -1,0 +1,123 @@
+#include "arrays/entry.h"
+
+#include "arrays/binding.h"
+#include "arrays/operands.h"
+#include "arrays/results.h"
+#include "engine/advice.h"
+#include "engine/host.h"
+#include "engine/planning.h"
+#include "engine/run.h"
+
+namespace fasteinsum::arrays {
+namespace {
+
+Outcome decline(const char* obstacle) { return {.obstacle = obstacle}; }
+
+// Null if it names none.
+py::object dtype_from(PyObject* given) {
+  PyArray_Descr* dtype = nullptr;
+  if (!PyArray_DescrConverter(given, &dtype)) PyErr_Clear();
+  return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(dtype));
+}
+
+bool can_convert(const Arrays& arrays, PyArray_Descr* dtype, NPY_CASTING casting) {
+  return std::ranges::all_of(arrays.all(), [&](PyArrayObject* array) {
+    return PyArray_DESCR(array) == dtype ||
+           PyArray_CanCastTypeTo(PyArray_DESCR(array), dtype, std::min(casting, NPY_SAFE_CASTING));
+  });
+}
+
+ResultOrder result_order_for(const Arrays& arrays, const Manner& manner) {
+  const auto all_have = [&](int flag) {
+    return std::ranges::all_of(arrays.all(),
+                               [&](PyArrayObject* array) { return PyArray_CHKFLAGS(array, flag); });
+  };
+  switch (manner.order) {
+    case 'C': return ResultOrder::Rows;
+    case 'F': return ResultOrder::Columns;
+    case 'A': return all_have(NPY_ARRAY_F_CONTIGUOUS) ? ResultOrder::Columns : ResultOrder::Rows;
+    default:
+      return manner.prefers_rows && all_have(NPY_ARRAY_C_CONTIGUOUS) ? ResultOrder::Rows : ResultOrder::Usual;
+  }
+}
+
+Outcome run(const Plan& plan, const Arrays& arrays, py::object result, const Keywords& keywords) {
+  const Buffer target = {PyArray_BYTES(as_array(result))};
+  GilRelease gil;
+  if (plan.program->cycles() >= kCyclesOfLongWork) gil.release();
+  cpu::clear_float_faults();
+  run_at(*plan.program, arrays.buffers.data(), target,
+         {poll_signals, keywords.scaling ? &*keywords.scaling : nullptr});
+  return {.result = std::move(result), .float_faults = cpu::float_faults()};
+}
+
+Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& arrays, PyArray_Descr* dtype) {
+  const Keywords& keywords = call.keywords;
+  PyArrayObject* const out = as_array(keywords.out);
+  Request request = {
+      .threads = std::max(std::min(thread_count(), manner.most_threads), 1),
+      .type = element_of(dtype),
+      .result_order = result_order_for(arrays, manner),
+      .may_view = !out && !keywords.scaling && PyArray_DESCR(arrays.all()[0])->type_num == dtype->type_num,
+      .scaled = keywords.scaling.has_value(),
+      .semiring = keywords.semiring};
+  int64_t out_strides[NPY_MAXDIMS];
+  if (out) {
+    count_strides(out, out_strides);
+    request.result_order = ResultOrder::Exact;
+    request.strides = {out_strides, sizes_of(out).size()};
+  }
+  const SharedPlan plan = plan_call(binding(), call.equation, arrays.operands, keywords.order, request);
+  if (plan->is_view()) return {view_of(*plan->expression, arrays.all()[0])};
+  if (out && !std::ranges::equal(sizes_of(out), plan->sizes)) return decline("an out of another shape");
+  return run(*plan, arrays, out ? owned(Py_NewRef(out)) : allocate_result(*plan, dtype), keywords);
+}
+
+}  // namespace
+
+Outcome einsum(const Call& call, const Manner& manner) {
+  const Keywords& keywords = call.keywords;
+  if (!suits_processor()) return decline("no kernels for this processor");
+  if (keywords.out && !PyArray_Check(keywords.out)) return decline("an out that is no array");
+  Arrays arrays;
+  if (!arrays.take(call.operands)) return decline("an operand that is no array");
+  if (const char* found = arrays.obstacle()) return decline(found);
+
+  PyArrayObject* const out = as_array(keywords.out);
+  const py::object chosen = keywords.dtype ? dtype_from(keywords.dtype) : arrays.promoted_dtype();
+  PyArray_Descr* const dtype = as_dtype(chosen);
+  if (!dtype || !element_of(dtype)) return decline("a dtype or byte order without kernels");
+  if (!can_convert(arrays, dtype, manner.casting))
+    return decline("a conversion that loses something, or that casting= forbids");
+  if (!keywords.can_scale(*element_of(dtype))) return decline("a factor that the dtype cannot hold");
+  if (out && !(PyArray_EquivTypes(PyArray_DESCR(out), dtype) && may_write_into(out, arrays)))
+    return decline("an out that has another dtype, or overlaps");
+
+  PyArrayObject* const first = arrays.all()[0];
+  if (call.operands.size() == 1 && !is_addressable(first) && !out && !keywords.scaling &&
+      PyArray_EquivTypes(PyArray_DESCR(first), dtype)) {
+    // The kernels would read a copy, and a view of that would lose what is written to it.
+    if (py::object view = try_view(call)) return {std::move(view)};
+  }
+  arrays.read(dtype);
+  if (!call.has_its_shapes(arrays.operands)) return decline("other shapes than the plan's");
+  return plan_and_run(call, manner, arrays, dtype);
+}
+
+py::object try_view(const Call& call) {
+  Arrays arrays;
+  if (!arrays.take(call.operands)) return {};
+  arrays.read_sizes();
+  const auto expression = parse(binding(), call.equation, arrays.operands);
+  Sizes sizes;
+  const bool is_view = expression->only_reorders() && bind_sizes(*expression, arrays.operands, sizes);
+  return is_view && call.has_its_shapes(arrays.operands) ? view_of(*expression, arrays.all()[0])
+                                                         : py::object();
+}
+
+py::object deliver(Outcome&& outcome, const Keywords& keywords) {
+  if (!outcome.result) return py::none();
+  return keywords.out ? std::move(outcome.result) : owned(PyArray_Return(as_array(outcome.result.release())));
+}
+
+}  // namespace fasteinsum::arrays

@@ -1,0 +1,207 @@
+// The module that needs no torch: arrays, and the engine's own state.
+// python/fasteinsum/_extension/_engine.pyi documents each function.
+#include <pybind11/stl.h>
+
+#include "arrays/binding.h"
+#include "arrays/originals.h"
+#include "arrays/own_calls.h"
+#include "engine/caches.h"
+#include "engine/host.h"
+#include "engine/notes.h"
+#include "engine/pages.h"
+#include "python/description.h"
+
+namespace fasteinsum {
+
+void throw_python_error() { throw py::error_already_set(); }
+
+namespace arrays {
+namespace {
+
+using py::literals::operator""_a;
+
+// Gives a new reference, or null with the error set.
+template <class Body>
+PyObject* for_python(const Body& body) {
+  try {
+    return body().release().ptr();
+  } catch (py::error_already_set& raised) {
+    raised.restore();
+  } catch (const OutOfMemory& refusal) {
+    PyErr_SetString(PyExc_MemoryError, refusal.what());
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& failure) {
+    PyErr_SetString(PyExc_RuntimeError, failure.what());
+  }
+  return nullptr;
+}
+
+// `Kinds` has a letter for each argument: t for a tuple, d for a dict, and o for any object.
+template <py::object (*Function)(Objects), char... Kinds>
+PyObject* fast(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  const auto is_of_kind = [](char kind, PyObject* object) {
+    return kind == 'o' || (kind == 't' ? PyTuple_Check(object) : PyDict_Check(object));
+  };
+  const Objects given(arguments, count);
+  if (!std::ranges::equal(std::array{Kinds...}, given, is_of_kind))
+    return PyErr_Format(PyExc_TypeError, "wrong arguments");
+  return for_python([&] { return Function(given); });
+}
+
+py::object fast_einsum(Objects given) { return try_einsum(items_of(given[0]), given[1]); }
+py::object fast_numpy(Objects given) {
+  return numpy_einsum(items_of(given[0]), given[1], given[2], given[3]);
+}
+py::object fast_tensordot(Objects given) { return numpy_tensordot(given[0], given[1], given[2]); }
+py::object fast_pyscf(Objects given) {
+  return pyscf_einsum(items_of(given[0]), given[1], whole_number_of(given[2]).value_or(1));
+}
+
+// Python calls an instance through this slot, which skips the frame of Plan.__call__ when it can. Dynamo
+// still finds that method, and traces it.
+PyObject* call_plan(PyObject* plan, PyObject* operands, PyObject* keywords) {
+  return for_python([&] {
+    static PyObject *const kPrepared = PyUnicode_InternFromString("_prepared"),
+                           *const kCall = PyUnicode_InternFromString("__call__");
+    const py::object capsule = owned(PyObject_GetAttr(plan, kPrepared));
+    if (PyCapsule_CheckExact(capsule.ptr())) {
+      const auto* prepared = static_cast<const Prepared*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
+      if (py::object result = prepared->try_call(items_of(operands), keywords); !result.is_none())
+        return result;
+    }
+    const py::object method = owned(PyObject_GetAttr(plan, kCall));
+    PyObject* result = nullptr;
+    unless_exiting([&] { result = PyObject_Call(method.ptr(), operands, keywords); });
+    return owned(result);
+  });
+}
+
+py::capsule prepare(std::string equation, std::vector<Sizes> shapes, py::dict keywords) {
+  return py::capsule(new Prepared(std::move(equation), std::move(shapes), std::move(keywords)),
+                     [](void* prepared) { delete static_cast<Prepared*>(prepared); });
+}
+
+py::object checked_einsum(std::string_view equation, const py::tuple& operands, const py::dict& given,
+                          char order) try {
+  Keywords keywords;
+  if (!keywords.read(given.ptr())) return py::none();
+  return deliver(einsum({equation, items_of(operands.ptr()), keywords}, {.order = order}), keywords);
+} catch (const Mistake& mistake) {
+  raise_as_einsum_error(mistake);
+}
+
+std::optional<std::string> tensordot_equation(int left_rank, int right_rank, const Sizes& left_axes,
+                                              const Sizes& right_axes) {
+  const auto expression = tensordot_expression(left_rank, right_rank, left_axes, right_axes);
+  return expression ? std::optional(spell(*expression)) : std::nullopt;
+}
+
+py::dict closed_notes() {
+  const Notes notes = close_notes();
+  std::vector<std::string> kernels;
+  for (const auto& plan : notes.plans) {
+    if (plan->program) plan->program->list_kernels(kernels);
+    if (plan->is_view()) kernels.push_back("view");
+  }
+  return py::dict("is_planned"_a = !notes.plans.empty(), "kernels"_a = kernels, "misses"_a = notes.misses,
+                  "fallback"_a = notes.fallback);
+}
+
+template <class Table, class Name>
+int position_in(const Table& table, std::string_view name, Name name_of_row, const char* complaint) {
+  const auto found = std::ranges::find(table, name, name_of_row);
+  if (found == std::end(table)) throw py::value_error(complaint);
+  return found - std::begin(table);
+}
+
+cpu::Machine machine_from(const py::dict& processor) {
+  cpu::Machine machine = host_machine();
+  machine.isa = cpu::Isa(position_in(cpu::kInstructionSets, processor["instruction_set"].cast<std::string>(),
+                                     &cpu::InstructionSet::name, "there is no such instruction set"));
+  machine.caches = {processor["l1"].cast<int64_t>(), processor["l2"].cast<int64_t>(),
+                    processor["l3"].cast<int64_t>()};
+  machine.pairs_bfloat16 = false;
+  return machine;
+}
+
+void set_switches(bool aten_on_cpu, const std::optional<std::string>& kernel,
+                  const std::optional<std::string>& lower_as, bool aten_leads,
+                  const std::optional<py::dict>& processor) {
+  Switches chosen = {.aten_on_cpu = aten_on_cpu, .aten_leads = aten_leads};
+  if (kernel)
+    chosen.forced =
+        &cpu::kKernels[position_in(cpu::kKernels, *kernel, &cpu::KernelRow::name, "there is no such kernel")];
+  if (lower_as)
+    chosen.lower_as =
+        Hardware(position_in(kHardwareNames, *lower_as, std::identity(), "there is no such device"));
+  if (processor) chosen.processor = machine_from(*processor);
+  switches() = chosen;
+  clear_caches();
+}
+
+void define_calls(py::module_& module) {
+  define_fast(module, "try_einsum", fast<fast_einsum, 't', 'd'>);
+  define_fast(module, "try_numpy", fast<fast_numpy, 't', 'o', 'o', 'd'>);
+  define_fast(module, "try_tensordot", fast<fast_tensordot, 'o', 'o', 'o'>);
+  define_fast(module, "try_pyscf", fast<fast_pyscf, 't', 'd', 'o'>);
+  module.def("einsum", checked_einsum, "equation"_a, "operands"_a, "keywords"_a, "order"_a = 'K');
+  module.def("describe",
+             [](std::string_view equation, const py::sequence& operands, const py::dict& keywords) {
+               return describe(binding(), equation, operands, keywords, {.threads = thread_count()});
+             });
+  module.def("prepare", prepare);
+  module.def("speed_up_calls",
+             [](const py::type& plan) { reinterpret_cast<PyTypeObject*>(plan.ptr())->tp_call = call_plan; });
+  module.def("tensordot_equation", tensordot_equation);
+  module.def("set_tensor_entry", [](const py::capsule& entry) {
+    set_tensor_entry(reinterpret_cast<Entry>(entry.get_pointer()));
+  });
+  module.def("set_planner", set_planner);
+}
+
+void define_state(py::module_& module) {
+  module.def("set_profiled", set_profiled);
+  module.def("open_notes", open_notes);
+  module.def("close_notes", closed_notes);
+  module.def("note_fallback", note_fallback);
+  module.def("count_fallbacks", count_fallbacks);
+  module.def("set_switches", set_switches, "aten_on_cpu"_a, "kernel"_a = py::none(),
+             "lower_as"_a = py::none(), "aten_leads"_a = false, "processor"_a = py::none());
+  module.def("poison_new_tensors", [](bool on) { poisons_new_memory = on; });
+  module.def("pause_page_reuse", pause_page_reuse);
+  module.def("cache_clear", clear_caches);
+  module.def("cache_info", [] {
+    const CacheInfo info = caches().calls.info();
+    return py::dict("hits"_a = info.hits, "misses"_a = info.misses, "maxsize"_a = info.maxsize,
+                    "currsize"_a = info.currsize);
+  });
+  module.def("thread_count", thread_count);
+  module.def("machine", [] {
+    const cpu::Machine machine = host_machine();
+    return py::dict("instruction_set"_a = cpu::kInstructionSets[int(machine.isa)].name,
+                    "l1"_a = machine.caches.l1, "l2"_a = machine.caches.l2, "l3"_a = machine.caches.l3);
+  });
+  py::list kernels;
+  for (const cpu::KernelRow& row : cpu::kKernels) kernels.append(row.name);
+  module.attr("KERNELS") = kernels;
+  module.attr("SUITS_PROCESSOR") = suits_processor();
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_engine, module) {
+  if (_import_array() < 0) throw py::error_already_set();
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const OutOfMemory& refusal) {
+      PyErr_SetString(PyExc_MemoryError, refusal.what());
+    }
+  });
+  define_calls(module);
+  define_state(module);
+}
+
+}  // namespace arrays
+}  // namespace fasteinsum

@@ -1,0 +1,39 @@
+// NumPy's C interface, and its dtypes as the engine's element types.
+#pragma once
+
+#include "python/arguments.h"
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#include <numpy/arrayobject.h>
+
+namespace fasteinsum::arrays {
+
+inline PyArrayObject* as_array(py::handle object) { return reinterpret_cast<PyArrayObject*>(object.ptr()); }
+inline PyArray_Descr* as_dtype(py::handle object) { return reinterpret_cast<PyArray_Descr*>(object.ptr()); }
+
+// Sums of unsigned integers have the bits of signed ones.
+inline std::optional<Element> element_of(const PyArray_Descr* dtype) {
+  if (!PyArray_ISNBO(dtype->byteorder)) return std::nullopt;
+  switch (dtype->type_num) {
+    case NPY_BOOL: return Element::Bool;
+    case NPY_UBYTE: return Element::U8;
+    case NPY_BYTE: return Element::I8;
+    case NPY_SHORT:
+    case NPY_USHORT: return Element::I16;
+    case NPY_INT:
+    case NPY_UINT: return Element::I32;
+    case NPY_LONG:
+    case NPY_ULONG:
+    case NPY_LONGLONG:
+    case NPY_ULONGLONG: return Element::I64;
+    case NPY_HALF: return Element::F16;
+    case NPY_FLOAT: return Element::F32;
+    case NPY_DOUBLE: return Element::F64;
+    case NPY_CFLOAT: return Element::C64;
+    case NPY_CDOUBLE: return Element::C128;
+    default: return std::nullopt;
+  }
+}
+
+}  // namespace fasteinsum::arrays

@@ -1,0 +1,115 @@
+#include "arrays/operands.h"
+
+#include <bit>
+
+namespace fasteinsum::arrays {
+namespace {
+
+static_assert(sizeof(npy_intp) == sizeof(int64_t));
+
+// The addresses of its first byte, and of the one after its last.
+std::pair<char*, char*> bounds_of(PyArrayObject* array) {
+  char *first = PyArray_BYTES(array), *end = first + PyArray_ITEMSIZE(array);
+  for (int axis = 0; axis < PyArray_NDIM(array); ++axis) {
+    const int64_t reach = std::max<int64_t>(PyArray_DIM(array, axis) - 1, 0) * PyArray_STRIDE(array, axis);
+    (reach < 0 ? first : end) += reach;
+  }
+  return {first, end};
+}
+
+// The kernels would widen its bits as those of a signed number.
+bool is_misread_as(PyArrayObject* array, PyArray_Descr* dtype) {
+  const auto element = element_of(PyArray_DESCR(array));
+  return PyArray_ISUNSIGNED(array) && element != Element::U8 && element != element_of(dtype);
+}
+
+}  // namespace
+
+Arrays::~Arrays() {
+  for (PyArrayObject* array : arrays_) Py_DECREF(array);
+}
+
+bool Arrays::take(Objects objects) {
+  for (PyObject* object : objects) {
+    PyObject* array = PyArray_Check(object) ? Py_NewRef(object) : PyArray_FROM_O(object);
+    if (!array && !PyErr_ExceptionMatches(PyExc_Exception)) throw_python_error();
+    if (!array) {
+      PyErr_Clear();
+      return false;
+    }
+    arrays_.push_back(as_array(array));
+  }
+  return true;
+}
+
+const char* Arrays::obstacle() const {
+  for (PyArrayObject* array : arrays_) {
+    if (element_of(PyArray_DESCR(array))) continue;
+    if (PyArray_ISBYTESWAPPED(array)) return "another byte order";
+    return PyArray_ISOBJECT(array) ? "an array of objects" : "a dtype without kernels";
+  }
+  return nullptr;
+}
+
+py::object Arrays::promoted_dtype() const {
+  InlineVector<PyArray_Descr*, 8> dtypes;
+  for (PyArrayObject* array : arrays_) dtypes.push_back(PyArray_DESCR(array));
+
+  if (size_t(std::ranges::count(dtypes, dtypes[0])) == dtypes.size()) return owned(Py_NewRef(dtypes[0]));
+  return owned(PyArray_ResultType(0, nullptr, dtypes.size(), dtypes.data()));
+}
+
+void Arrays::read_sizes() {
+  for (PyArrayObject* array : arrays_) operands.push_back({sizes_of(array), {}, Element::U8, false, false});
+}
+
+void Arrays::read(PyArray_Descr* dtype) {
+  size_t axes = 0;
+  for (PyArrayObject*& array : arrays_) {
+    axes += PyArray_NDIM(array);
+    if (is_addressable(array) && !is_misread_as(array, dtype)) continue;
+    Py_INCREF(dtype);
+    py::object copy = owned(PyArray_NewLikeArray(array, NPY_KEEPORDER, dtype, false));
+    if (PyArray_CopyInto(as_array(copy), array) != 0) throw_python_error();
+    Py_DECREF(std::exchange(array, as_array(copy.release())));
+  }
+  // Planning may run Python, and another thread could then give an array a new shape.
+  int64_t* next = numbers_.extend(2 * axes);
+  for (PyArrayObject* array : arrays_) {
+    const size_t rank = PyArray_NDIM(array);
+    std::ranges::copy(sizes_of(array), next);
+    count_strides(array, next + rank);
+    operands.push_back({{next, rank}, {next + rank, rank}, *element_of(PyArray_DESCR(array)), false, false});
+    buffers.push_back({PyArray_BYTES(array)});
+    next += 2 * rank;
+  }
+  find_twins(operands, [&](int a, int b) { return buffers[a].data == buffers[b].data; });
+}
+
+bool is_addressable(PyArrayObject* array) {
+  int64_t strides = 0;
+  for (int axis = 0; axis < PyArray_NDIM(array); ++axis)
+    strides |= PyArray_DIM(array, axis) > 1 ? PyArray_STRIDE(array, axis) : 0;
+  return PyArray_ISALIGNED(array) && (strides & (PyArray_ITEMSIZE(array) - 1)) == 0;
+}
+
+void count_strides(PyArrayObject* array, int64_t* strides) {
+  const int shift = std::countr_zero(uint64_t(PyArray_ITEMSIZE(array)));
+  for (int axis = 0; axis < PyArray_NDIM(array); ++axis) strides[axis] = PyArray_STRIDE(array, axis) >> shift;
+}
+
+bool may_write_into(PyArrayObject* out, const Arrays& operands) {
+  if (!PyArray_ISWRITEABLE(out) || !is_addressable(out)) return false;
+  const auto bounds = bounds_of(out);
+  const auto overlaps = [&](PyArrayObject* operand) {
+    const auto [first, end] = bounds_of(operand);
+    return first < bounds.second && bounds.first < end;
+  };
+  int64_t strides[NPY_MAXDIMS];
+  count_strides(out, strides);
+  return std::ranges::none_of(operands.all(), overlaps) &&
+         (PyArray_IS_C_CONTIGUOUS(out) ||
+          has_distinct_elements({sizes_of(out), {strides, sizes_of(out).size()}, Element::U8, false, false}));
+}
+
+}  // namespace fasteinsum::arrays

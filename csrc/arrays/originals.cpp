@@ -1,0 +1,171 @@
+#include "arrays/originals.h"
+
+#include "arrays/operands.h"
+#include "cpu/float_state.h"
+#include "engine/notes.h"
+
+namespace fasteinsum::arrays {
+namespace {
+
+constexpr const char* kUnusualForm = "arguments that the original may read differently";
+
+py::object pass_on(const char* reason) {
+  note_fallback(reason);
+  return py::none();
+}
+
+bool is_spelled_for_numpy(std::string_view equation) {
+  // It does not sum the axes of an ellipsis that the output leaves out.
+  const size_t arrow = equation.find('>');
+  const bool drops_ellipsis =
+      equation.find('.') < arrow && arrow != equation.npos && equation.find('.', arrow) == equation.npos;
+  return is_plainly_spelled(equation) && !drops_ellipsis;
+}
+
+bool errstate_heeds(int faults) {
+  if (!faults) return false;
+  const py::object state = owned(try_calling(py::module_::import("numpy").attr("geterr")));
+  const auto heeds = [&](int fault, const char* name) {
+    return (faults & fault) && text_of(state[name].ptr()) != "ignore";
+  };
+  return heeds(FE_OVERFLOW, "over") || heeds(FE_UNDERFLOW, "under") || heeds(FE_INVALID, "invalid");
+}
+
+// How the original computes, which decides when the processor's flags matter.
+enum class Arithmetic {
+  TermByTerm,  // with no intermediate to overflow or underflow, and silently
+  InPairs,     // in an order of its own, and under numpy.errstate
+};
+
+bool original_may_differ(const Outcome& outcome, size_t operands, Arithmetic arithmetic) {
+  if (outcome.float_faults & FE_OVERFLOW) return true;
+  if (arithmetic == Arithmetic::InPairs) return errstate_heeds(outcome.float_faults);
+  // The intermediates of float16 are float32, so there it is the result that underflowed.
+  return (outcome.float_faults & FE_UNDERFLOW) && operands > 2 &&
+         PyArray_TYPE(as_array(outcome.result)) != NPY_HALF;
+}
+
+// Its result is null if the call has been passed on.
+Outcome stand_in(const Call& call, const Manner& manner, Arithmetic arithmetic) try {
+  Outcome outcome = einsum(call, manner);
+  const bool can_run_again = !call.keywords.scaling || call.keywords.scaling->beta == 0.0;
+  if (outcome.result && can_run_again && original_may_differ(outcome, call.operands.size(), arithmetic))
+    outcome = {.obstacle = "an overflow, an underflow or an invalid operation"};
+  if (outcome.obstacle) note_fallback(outcome.obstacle);
+  return outcome;
+} catch (const Mistake&) {
+  return {};
+}
+
+bool read_optimize(PyObject* optimize, Order& order) {
+  if (PyBool_Check(optimize)) return true;
+  if (const auto name = text_of(optimize)) return name == "greedy" || name == "optimal";
+  if (!is_sequence(optimize) || items_of(optimize).size() < 2 ||
+      text_of(items_of(optimize)[0]) != "einsum_path")
+    return false;
+  const std::optional<Order> path = path_from(items_of(optimize).subspan(1));
+  if (path) order = *path;
+  return path.has_value();
+}
+
+bool read_keyword(std::string_view name, PyObject* value, Keywords& keywords, Manner& manner) {
+  if (name == "dtype") {
+    keywords.dtype = value == Py_None ? nullptr : value;
+    return true;
+  }
+  const std::string_view text = text_of(value).value_or("");
+  if (name == "order") {
+    manner.order = text.size() == 1 ? std::toupper(text[0]) : '?';
+    return std::string_view("CFAK").find(manner.order) != text.npos;
+  }
+  manner.casting = text == "no" ? NPY_NO_CASTING : text == "equiv" ? NPY_EQUIV_CASTING : NPY_SAFE_CASTING;
+  return name == "casting" &&
+         (manner.casting != NPY_SAFE_CASTING || text == "safe" || text == "same_kind" || text == "unsafe");
+}
+
+// With `optimize`, NumPy calls the methods of a subclass, and may return one.
+bool stays_plain(PyObject* operand) {
+  if (!PyArray_Check(operand) || PyArray_CheckExact(operand)) return true;
+  static PyObject* const kMemmap = py::object(py::module_::import("numpy").attr("memmap")).release().ptr();
+  return Py_IS_TYPE(operand, reinterpret_cast<PyTypeObject*>(kMemmap));
+}
+
+bool read_axes(PyObject* given, InlineVector<int64_t, 8>& axes) {
+  if (PyRange_Check(given) && PyObject_Length(given) <= NPY_MAXDIMS)
+    return read_axes(owned(PySequence_List(given)).ptr(), axes);
+  for (PyObject* item : is_sequence(given) ? items_of(given) : Objects(&given, 1)) {
+    const std::optional<int64_t> axis = whole_number_of(item);
+    if (!axis) return false;
+    axes.push_back(*axis);
+  }
+  return true;
+}
+
+// Nothing if NumPy might refuse the axes. Unlike an einsum, it broadcasts none.
+std::optional<Expression> tensordot_of(PyArrayObject* a, PyArrayObject* b, PyObject* axes) {
+  InlineVector<int64_t, 8> left, right;
+  if (const std::optional<int64_t> count = whole_number_of(axes)) {
+    if (*count < 0 || *count > NPY_MAXDIMS) return std::nullopt;
+    for (int64_t axis = 0; axis < *count; ++axis) {
+      left.push_back(axis - *count);
+      right.push_back(axis);
+    }
+  } else if (!is_sequence(axes) || items_of(axes).size() != 2 || !read_axes(items_of(axes)[0], left) ||
+             !read_axes(items_of(axes)[1], right)) {
+    return std::nullopt;
+  }
+  std::optional<Expression> expression = tensordot_expression(PyArray_NDIM(a), PyArray_NDIM(b), left, right);
+  const auto size = [](PyArrayObject* array) {
+    return [array](int64_t axis) { return PyArray_DIM(array, axis < 0 ? axis + PyArray_NDIM(array) : axis); };
+  };
+  return expression && std::ranges::equal(left, right, {}, size(a), size(b)) ? expression : std::nullopt;
+}
+
+}  // namespace
+
+py::object numpy_einsum(Objects args, PyObject* out, PyObject* optimize, PyObject* given) try {
+  constexpr size_t kMostOperands = NPY_MAXARGS - 2;
+  const bool in_pairs = optimize != Py_False;
+  const Spelled spelled(args);
+  Keywords keywords = {.out = out == Py_None ? nullptr : out};
+  Manner manner = {.prefers_rows = in_pairs && spelled.operands.size() > 1};
+  if (!spelled.is_read() || !is_spelled_for_numpy(spelled.equation) ||
+      !read_optimize(optimize, keywords.order) || (!in_pairs && spelled.operands.size() > kMostOperands))
+    return pass_on(kUnusualForm);
+  PyObject *name, *value;
+  for (Py_ssize_t position = 0; PyDict_Next(given, &position, &name, &value);) {
+    if (!read_keyword(text_of(name).value_or(""), value, keywords, manner)) return pass_on(kUnusualForm);
+  }
+  if (in_pairs && !std::ranges::all_of(spelled.operands, stays_plain))
+    return pass_on("an array subclass, with optimize");
+  const Call call = {spelled.equation, spelled.operands, keywords};
+  // Of one operand without a sum, NumPy gives a view whatever the dtype.
+  if (keywords.dtype && !keywords.out && call.operands.size() == 1 && try_view(call))
+    return pass_on("a view, with a dtype");
+  const Arithmetic arithmetic = in_pairs ? Arithmetic::InPairs : Arithmetic::TermByTerm;
+  return deliver(stand_in(call, manner, arithmetic), keywords);
+} catch (const Mistake&) {
+  return py::none();
+}
+
+py::object numpy_tensordot(PyObject* a, PyObject* b, PyObject* axes) {
+  Arrays arrays;
+  if (!arrays.take(std::array{a, b})) return pass_on("an operand that is no array");
+  const std::optional<Expression> expression = tensordot_of(arrays.all()[0], arrays.all()[1], axes);
+  if (!expression) return pass_on(kUnusualForm);
+  const Objects operands(reinterpret_cast<PyObject* const*>(arrays.all().data()), 2);
+  const Outcome outcome = stand_in({spell(*expression), operands, {}}, {.order = 'C'}, Arithmetic::InPairs);
+  return outcome.result ? outcome.result : py::none();
+}
+
+py::object pyscf_einsum(Objects args, PyObject* given, int threads) {
+  const Spelled spelled(args);
+  Keywords keywords;
+  if (!spelled.is_read() || !is_spelled_for_numpy(spelled.equation) || !keywords.read(given))
+    return pass_on(kUnusualForm);
+  const Manner manner = {.order = 'C', .most_threads = threads};
+  return deliver(stand_in({spelled.equation, spelled.operands, keywords}, manner, Arithmetic::InPairs),
+                 keywords);
+}
+
+}  // namespace fasteinsum::arrays

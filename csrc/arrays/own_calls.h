@@ -1,0 +1,28 @@
+// The fast way in for fasteinsum.einsum and for a Plan, on arrays and on tensors.
+#pragma once
+
+#include "arrays/entry.h"
+
+namespace fasteinsum::arrays {
+
+// The binding for tensors hands its entry over once torch is loaded.
+void set_tensor_entry(Entry entry);
+
+// None if Python has to look at the call.
+py::object try_einsum(Objects args, PyObject* keywords);
+
+// What a Plan has fixed, read once.
+class Prepared {
+ public:
+  Prepared(std::string equation, std::vector<Sizes> shapes, py::dict keywords);
+  // The `keywords` of the call may be null.
+  py::object try_call(Objects operands, PyObject* keywords) const;
+
+ private:
+  std::string equation_;
+  std::vector<Sizes> shapes_;
+  py::dict given_;  // which `keywords_` borrows from
+  Keywords keywords_;
+};
+
+}  // namespace fasteinsum::arrays

@@ -1,0 +1,21 @@
+// The caches that both bindings share.
+#pragma once
+
+#include "engine/binding.h"
+#include "engine/cache.h"
+
+namespace fasteinsum {
+
+struct Caches {
+  Cache<Expression> expressions{1024};
+  Cache<Advice> advice{1024};
+  Cache<Plan> calls{2048};  // one hit or miss for each call
+  Cache<Plan> parts{2048};  // of stages and gradients
+};
+
+Caches& caches();
+
+// Forgets every plan, and returns spare memory to the system.
+void clear_caches();
+
+}  // namespace fasteinsum

@@ -1,0 +1,77 @@
+#include "engine/host.h"
+
+#include <cstdlib>
+
+#include "cpu/cores.h"
+#include "cpu/pool.h"
+#include "cpu/sets.h"
+
+namespace fasteinsum {
+namespace {
+
+cpu::Isa widest_of_processor() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq"))
+    return cpu::Isa::Avx512;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return cpu::Isa::Avx2;
+#endif
+  return cpu::Isa::Portable;
+}
+
+// Portable if none is built.
+cpu::Isa widest_built(cpu::Isa most) {
+  while (most > cpu::Isa::Portable && !cpu::is_built(most)) most = cpu::Isa(int(most) - 1);
+  return most;
+}
+
+// Intel's processors have the instruction too, but run it no faster than two multiply-adds.
+bool pairs_bfloat16([[maybe_unused]] cpu::Isa isa) {
+#ifdef __x86_64__
+  return isa == cpu::Isa::Avx512 && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+cpu::Machine machine_with(cpu::Isa isa) {
+  return {isa, cpu::detect_caches(), 1, cpu::run_on_own_threads, pairs_bfloat16(isa)};
+}
+
+cpu::Machine& own_machine() {
+  static cpu::Machine machine = machine_with(widest_built(widest_of_processor()));
+  return machine;
+}
+
+int threads_without_torch() {
+  static const int kThreads = [] {
+    const char* setting = std::getenv("OMP_NUM_THREADS");
+    const int asked = setting ? std::atoi(setting) : 0;
+    return asked > 0 ? asked : cpu::count_usable_cores();
+  }();
+  return kThreads;
+}
+
+int (*count_threads)() = threads_without_torch;
+
+}  // namespace
+
+bool poisons_new_memory = false;
+
+int host_threads() { return count_threads(); }
+cpu::Machine host_machine() { return own_machine().with_threads(host_threads()); }
+bool suits_processor() { return cpu::is_built(own_machine().isa); }
+
+bool follow_torch(cpu::Isa widest, int (*threads)()) {
+  count_threads = threads;
+  const cpu::Isa isa = widest_built(widest);
+  if (cpu::is_built(isa)) own_machine() = machine_with(isa);
+  return cpu::is_built(isa);
+}
+
+Switches& switches() {
+  static Switches current;
+  return current;
+}
+
+}  // namespace fasteinsum

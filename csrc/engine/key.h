@@ -1,0 +1,49 @@
+// What a cache looks a value up by: the bytes of everything that the value depends on.
+#pragma once
+
+#include <string_view>
+
+#include "engine/request.h"
+
+namespace fasteinsum {
+
+// Every list carries its length, so that different calls never spell the same key.
+class Key {
+ public:
+  template <class... Parts>
+  void add(const Parts&... parts) {
+    (add_part(parts), ...);
+  }
+  std::string_view bytes() const { return {bytes_.data(), bytes_.size()}; }
+
+ private:
+  template <class Part>
+  void add_part(const Part& part) {
+    if constexpr (std::is_scalar_v<Part>) {
+      std::memcpy(bytes_.extend(sizeof part), &part, sizeof part);
+    } else if constexpr (std::is_scalar_v<typename Part::value_type>) {
+      add_part(uint32_t(part.size()));
+      bytes_.append(reinterpret_cast<const char*>(part.data()), part.size() * sizeof part[0]);
+    } else {
+      add_part(uint32_t(part.size()));
+      for (const auto& item : part) add_part(item);
+    }
+  }
+  void add_part(const Operand& operand) {
+    add(operand.type, operand.conjugated, operand.negated, int8_t(operand.twin), operand.sizes,
+        operand.strides);
+  }
+  void add_part(const Order& order) {
+    add(order.kind, order.is_automatic());
+    if (!order.is_automatic()) add(order.strategy, order.steps);
+  }
+  void add_part(const Request& request) {
+    add(request.hardware, request.device_index, request.threads, request.type.has_value(),
+        request.type.value_or(Element::Bool), request.result_order, request.strides, request.may_view,
+        request.scaled, request.semiring, request.in_stages, request.spelling, request.mapped);
+  }
+
+  InlineVector<char, 768> bytes_;
+};
+
+}  // namespace fasteinsum

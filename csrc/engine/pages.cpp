@@ -1,0 +1,141 @@
+#include "engine/pages.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "core/dims.h"
+
+namespace fasteinsum {
+namespace {
+
+constexpr size_t kGranule = 64 << 10;  // a multiple of every small page size
+
+constexpr size_t kMostSpareBytes = 256 << 20;
+// glibc keeps freed blocks up to this size too. Larger ones the system may take back whenever it needs to.
+constexpr size_t kLargestFirmBlock = 32 << 20;
+
+thread_local bool reuse_is_paused = false;
+
+struct Block {
+  void* start;
+  size_t bytes;
+  bool reusable;
+};
+
+// Under such a limit, spare pages would make some other allocation of the process fail.
+bool memory_is_limited() {
+  return std::ranges::any_of(std::array{RLIMIT_AS, RLIMIT_DATA}, [](auto resource) {
+    rlimit limit;
+    return getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+  });
+}
+
+// Its start is null if the system refuses.
+Block map_block(size_t bytes) {
+  char* mapped = static_cast<char*>(
+      mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0));
+  if (mapped == MAP_FAILED) return {};
+  const size_t lead = -reinterpret_cast<uintptr_t>(mapped) % kHugePage;
+  if (lead > 0) munmap(mapped, lead);
+  munmap(mapped + lead + bytes, kHugePage - lead);
+#ifdef MADV_HUGEPAGE
+  madvise(mapped + lead, bytes, MADV_HUGEPAGE);
+#endif
+  return {mapped + lead, bytes, !reuse_is_paused && bytes <= kMostSpareBytes};
+}
+
+class PagePool {
+ public:
+  // Never destroyed, since tensors may outlive every static object.
+  static PagePool& instance() {
+    static PagePool* const pool = [] {
+      const auto unlock = [] { instance().mutex_.unlock(); };
+      pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+      return new PagePool;
+    }();
+    return *pool;
+  }
+
+  void release_spare() {
+    const std::lock_guard lock(mutex_);
+    trim_to(0);
+  }
+
+  size_t size_of(void* start) {
+    const std::lock_guard lock(mutex_);
+    return in_use_.at(start).bytes;
+  }
+
+  void* take(size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    // The most recently freed block is the likeliest to be in cache.
+    const auto fits = [&](const Block& block) {
+      return block.bytes >= bytes && block.bytes <= bytes + bytes / 4;
+    };
+    const auto found = reuse_is_paused ? spare_.rend() : std::find_if(spare_.rbegin(), spare_.rend(), fits);
+    // A block too large to keep suggests that memory is tight.
+    if (bytes > kMostSpareBytes) trim_to(0);
+    Block block;
+    if (found == spare_.rend()) {
+      block = map_or_throw(bytes);
+    } else {
+      block = *found;
+      spare_bytes_ -= block.bytes;
+      spare_.erase(std::next(found).base());
+    }
+    return in_use_.emplace(block.start, block).first->first;
+  }
+
+  void give_back(void* start) {
+    const std::lock_guard lock(mutex_);
+    const Block block = in_use_.extract(start).mapped();
+    if (!block.reusable || memory_is_limited()) return void(munmap(block.start, block.bytes));
+    if (block.bytes > kLargestFirmBlock) madvise(block.start, block.bytes, MADV_FREE);
+    trim_to(kMostSpareBytes - block.bytes);
+    spare_.push_back(block);
+    spare_bytes_ += block.bytes;
+  }
+
+ private:
+  Block map_or_throw(size_t bytes) {
+    if (const Block block = map_block(bytes); block.start) return block;
+    trim_to(0);
+    if (const Block block = map_block(bytes); block.start) return block;
+    throw OutOfMemory(
+        "einsum: cannot allocate " + std::to_string(bytes >> 20) +
+        " MiB. If that is the result, it is too large; if not, pass memory_limit= or a better path");
+  }
+
+  void trim_to(size_t bytes) {
+    while (spare_bytes_ > bytes) {
+      munmap(spare_.front().start, spare_.front().bytes);
+      spare_bytes_ -= spare_.front().bytes;
+      spare_.erase(spare_.begin());
+    }
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<void*, Block> in_use_;
+  std::vector<Block> spare_;  // oldest first
+  size_t spare_bytes_ = 0;
+};
+
+}  // namespace
+
+void* take_pages(size_t bytes) { return PagePool::instance().take(round_up(bytes, kGranule)); }
+void give_back_pages(void* start) { PagePool::instance().give_back(start); }
+size_t size_of_pages(void* start) { return PagePool::instance().size_of(start); }
+
+void release_spare_pages() { PagePool::instance().release_spare(); }
+
+bool pause_page_reuse(bool paused) { return std::exchange(reuse_is_paused, paused); }
+
+}  // namespace fasteinsum

@@ -1,0 +1,22 @@
+// Memory for large results and intermediates on the CPU. Having the system fault in and zero fresh pages
+// takes longer than most steps do, so these blocks lie on huge pages, and a bounded amount of freed ones is
+// used again.
+#pragma once
+
+#include <cstddef>
+
+namespace fasteinsum {
+
+constexpr size_t kHugePage = 2 << 20;
+
+// For kHugePage bytes or more. It throws OutOfMemory if the system refuses.
+void* take_pages(size_t bytes);
+void give_back_pages(void* start);
+size_t size_of_pages(void* start);
+
+void release_spare_pages();
+
+// While paused, this thread's blocks go back to the system when they are freed. Returns the old setting.
+bool pause_page_reuse(bool paused);
+
+}  // namespace fasteinsum

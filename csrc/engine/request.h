@@ -1,0 +1,56 @@
+// All that a plan depends on, apart from the equation and the operands.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "core/expression.h"
+#include "core/step.h"
+
+namespace fasteinsum {
+
+enum class Hardware : uint8_t { Cpu, Cuda, Mps, Xpu };
+constexpr std::string_view kHardwareNames[] = {"cpu", "cuda", "mps", "xpu"};
+
+// The `optimize` option.
+struct Order {
+  enum Kind : uint8_t { LeftToRight, Strategy, Steps } kind = Strategy;
+  std::string_view strategy = "auto";
+  std::vector<int64_t> steps = {};  // in opt_einsum's format: each one's length, and its positions
+
+  bool is_automatic() const { return kind == Strategy && strategy == "auto"; }
+};
+
+// How the result is to lie in memory.
+enum class ResultOrder : uint8_t {
+  Usual,      // as the operands' library would have it
+  Rows,       // contiguous
+  Columns,    // the reverse of that
+  Exact,      // by the request's strides, or contiguous if they do not fit
+  Preferred,  // the same, unless another order is much cheaper
+};
+
+// The function that a call stands in for, which decides what that would have saved for backward.
+enum class Spelling : uint8_t {
+  Einsum,
+  EinsumWithoutSearch,  // as in TorchScript, which goes from left to right
+  Tensordot,
+};
+
+struct Request {
+  Hardware hardware = Hardware::Cpu;
+  int8_t device_index = -1;
+  int threads = 1;                             // on the CPU
+  std::optional<Element> type = std::nullopt;  // if not the one that torch gives
+  ResultOrder result_order = ResultOrder::Usual;
+  std::span<const int64_t> strides = {};
+  bool may_view = true;  // the result may share the memory of a single operand
+  bool scaled = false;
+  Semiring semiring = Semiring::Plain;
+  bool in_stages = false;
+  Spelling spelling = Spelling::Einsum;
+  int mapped = 0;             // how many leading axes of the result are vmap's
+  bool is_described = false;  // and will not run
+};
+
+}  // namespace fasteinsum

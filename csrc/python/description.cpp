@@ -1,0 +1,60 @@
+#include "python/description.h"
+
+#include <pybind11/stl.h>
+
+#include <list>
+
+#include "engine/planning.h"
+#include "python/arguments.h"
+
+namespace fasteinsum {
+namespace {
+
+using py::literals::operator""_a;
+
+Element element_from(py::handle dtype) {
+  const std::string name = dtype.cast<std::string>();
+  if (const auto element = element_named(name)) return *element;
+  throw py::type_error("fasteinsum has no kernels for " + name);
+}
+
+py::dict record_of(const PlanRow& row) {
+  return py::dict(
+      "terms"_a = row.terms, "kernel"_a = row.kernel, "batch_m_n_k"_a = py::tuple(py::cast(row.batch_m_n_k)),
+      "slices"_a = row.slices, "launches"_a = row.launches, "copied_bytes"_a = row.copied_bytes,
+      "live_bytes"_a = row.live_bytes, "scratch_bytes"_a = row.scratch_bytes, "cycles"_a = row.sharing.cycles,
+      "threads"_a = row.sharing.threads, "busiest"_a = row.sharing.busiest);
+}
+
+}  // namespace
+
+py::dict describe(const Binding& binding, std::string_view equation, const py::sequence& records,
+                  const py::dict& given, Request request) try {
+  std::list<Sizes> numbers;  // that the operands point to
+  std::vector<Operand> operands;
+  for (py::handle record : records) {
+    operands.push_back({.sizes = numbers.emplace_back(record.attr("shape").cast<Sizes>()),
+                        .strides = numbers.emplace_back(record.attr("strides").cast<Sizes>()),
+                        .type = element_from(record.attr("dtype")),
+                        .conjugated = record.attr("conjugated").cast<bool>(),
+                        .negated = false,
+                        .twin = record.attr("twin").cast<int>()});
+  }
+  Keywords keywords;
+  if (!keywords.read(given.ptr()))
+    throw py::type_error("optimize must be False, a strategy's name or a path");
+  if (keywords.dtype) request.type = element_from(keywords.dtype);
+  request.semiring = keywords.semiring;
+  request.is_described = true;
+
+  std::vector<PlanRow> rows;
+  const SharedPlan plan = describe_call(binding, equation, operands, keywords.order, request, rows);
+  py::list steps;
+  for (const PlanRow& row : rows) steps.append(record_of(row));
+  return py::dict("steps"_a = steps, "pairs"_a = plan->path, "strides"_a = plan->strides,
+                  "dtype"_a = name_of(plan->type), "is_view"_a = plan->is_view());
+} catch (const Mistake& mistake) {
+  raise_as_einsum_error(mistake);
+}
+
+}  // namespace fasteinsum

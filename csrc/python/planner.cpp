@@ -1,0 +1,102 @@
+#include "python/planner.h"
+
+#include <pybind11/stl.h>
+
+#include <chrono>
+
+#include "python/arguments.h"
+
+namespace fasteinsum {
+namespace {
+
+py::handle planner, flag_scopes;
+
+py::tuple shapes_of(std::span<const Operand> operands) {
+  py::tuple shapes(operands.size());
+  for (size_t i = 0; i < operands.size(); ++i)
+    shapes[i] = py::tuple(py::cast(Sizes(operands[i].sizes.begin(), operands[i].sizes.end())));
+  return shapes;
+}
+
+py::object optimize_from(const Order& order) {
+  if (order.kind == Order::LeftToRight) return py::bool_(false);
+  if (order.kind == Order::Strategy) return py::str(order.strategy);
+  py::list steps;
+  for (auto word = order.steps.begin(); word != order.steps.end(); word += 1 + *word)
+    steps.append(py::tuple(py::cast(Sizes(word + 1, word + 1 + *word))));
+  return py::tuple(steps);
+}
+
+template <class... Arguments>
+py::object ask(const char* question, const Arguments&... arguments) {
+  const py::object error = planner.attr("EinsumError");
+  PyObject* answer = try_calling(planner.attr(question), arguments...);
+  if (!answer && PyErr_ExceptionMatches(error.ptr()))
+    throw Mistake(py::str(py::error_already_set().value()).cast<std::string>());
+  return owned(answer);
+}
+
+}  // namespace
+
+Expression PythonBinding::parse(std::string_view equation, std::span<const Operand> operands) const {
+  const GilHold held;
+  const py::object parsed = ask("parse", equation, shapes_of(operands));
+  return {parsed.attr("terms").cast<std::vector<Labels>>(), parsed.attr("rank").cast<int>(),
+          int(py::len(parsed.attr("names")))};
+}
+
+Advice PythonBinding::advise(std::string_view equation, std::span<const Operand> operands, const Order& order,
+                             bool native) const {
+  const GilHold held;
+  py::list dtypes;
+  for (const Operand& operand : operands) dtypes.append(name_of(operand.type));
+  const py::object advice =
+      ask("advise", equation, shapes_of(operands), dtypes, optimize_from(order), native);
+  return {advice.attr("paths").cast<std::vector<Path>>(), advice.attr("contiguous").cast<bool>(),
+          element_named(advice.attr("dtype").cast<std::string>()).value()};
+}
+
+bool PythonBinding::add_search_settings(Key& key) const {
+  const GilHold held;
+  static PyObject* const kNames[] = {PyUnicode_InternFromString("enabled"),
+                                     PyUnicode_InternFromString("strategy")};
+  bool is_ours = true;
+  for (PyObject* scope : items_of(flag_scopes.ptr())) {
+    for (PyObject* name : kNames) {
+      PyObject* const value = PyDict_GetItem(scope, name);
+      const bool is_on = !value || PyObject_IsTrue(value);
+      const std::string_view text = value ? text_of(value).value_or("") : "";
+      key.add(value != nullptr, is_on, text);
+      is_ours &= is_on && (text.empty() || text == "auto");
+    }
+  }
+  return is_ours;
+}
+
+void set_planner(py::object module) {
+  planner = module.release();
+  flag_scopes = py::object(planner.attr("flag_scopes")).release();
+}
+
+Path torchs_path(std::string_view equation, std::span<const Operand> operands) {
+  const GilHold held;
+  return ask("torchs_path", equation, shapes_of(operands)).cast<Path>();
+}
+
+void raise_as_einsum_error(const Mistake& mistake) {
+  PyErr_SetString(planner.attr("EinsumError").ptr(), mistake.what());
+  throw_python_error();
+}
+
+void poll_signals() {
+  // Taking the GIL can mean a wait of 5 ms.
+  constexpr std::chrono::milliseconds kInterval(100);
+  thread_local std::chrono::steady_clock::time_point next;
+  const auto now = std::chrono::steady_clock::now();
+  if (now < next) return;
+  next = now + kInterval;
+  const GilHold held;
+  if (PyErr_CheckSignals() != 0) throw_python_error();
+}
+
+}  // namespace fasteinsum

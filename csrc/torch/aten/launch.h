@@ -1,0 +1,45 @@
+// Runs one step through ATen, on views of the tensors that hold its operands and its result.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+#include "core/device.h"
+#include "torch/aten/matmul_plan.h"
+
+namespace fasteinsum::aten {
+
+// A buffer's object is an at::Tensor. Without one, its address is in the CPU's memory.
+class Launch final : public Task {
+ public:
+  Launch(const Step& step, const DeviceTraits& device);
+
+  void run(const Buffer* operands, const Buffer& result, const Context& context) const override;
+  StepReport report() const override { return report_; }
+
+ private:
+  // result = alpha * sum + beta * result
+  struct Factors {
+    at::Scalar alpha, beta;
+
+    bool reads() const { return !beta.equal(0); }
+    void scale(const at::Tensor& sum) const;
+    const at::Tensor& scale_old(const at::Tensor& result) const;
+    void store(const at::Tensor& sum, const at::Tensor& result) const;
+  };
+
+  at::Tensor tensor_at(const Buffer& buffer, Side side) const;
+  void run(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result,
+           const Factors& factors) const;
+  void multiply_matrices(std::array<at::Tensor, 3> tensors, const Factors& factors) const;
+
+  StepTypes types_;
+  std::vector<Dim> dims_;  // the kept ones first, in the result's order, so that a view of it is contiguous
+  int kept_;
+  bool resolves_conjugates_, avoids_zero_beta_;
+  std::optional<MatmulPlan> matmul_;
+  StepReport report_;
+};
+
+}  // namespace fasteinsum::aten

@@ -1,0 +1,100 @@
+#include "torch/binding.h"
+
+#include <ATen/Parallel.h>
+
+#include "engine/advice.h"
+#include "torch/devices.h"
+#include "torch/saving.h"
+#include "torch/strides.h"
+
+namespace fasteinsum {
+namespace {
+
+constexpr int kTorchsLabels = 52;
+
+Path left_to_right(int operands) {
+  Path path;
+  for (int next = 1; next < operands; ++next) path.push_back({next == 1 ? 0 : operands + next - 2, next});
+  return path;
+}
+
+// torch keeps its permuted copies for backward, and permutes a cotangent once for both gradients. Our steps
+// would each copy anew, which only pays where they are known to be faster.
+bool torch_may_copy_less(const Plan& staged, std::span<const Operand> operands, const Request& request) {
+  if (operands.size() != 2 || runs_natively(request.hardware)) return false;
+  Plan plan = {staged.expression, staged.path, staged.sizes, staged.strides, staged.type};
+  const aten::DeviceTraits traits = lowering_for(request.hardware);
+  const auto is_usual = [&](const Operand& operand) { return operand.type == plan.type && !operand.negated; };
+  if (traits.least_gain == 1 || may_use_triton(request.hardware) ||
+      request.result_order != ResultOrder::Usual || is_integer(plan.type) ||
+      plan.expression->label_count > kTorchsLabels || !std::ranges::all_of(operands, is_usual))
+    return false;
+  Sizes sizes;
+  bind_sizes(*plan.expression, operands, sizes);
+  std::vector<PlanRow> rows;
+  plan.compile(operands, sizes, aten::Library(traits), true, &rows);
+  const auto has_sum = [](const PlanRow& row) { return row.terms.size() == 3 && row.batch_m_n_k[3] > 1; };
+  const auto is_one_call = [](const PlanRow& row) { return row.launches == 1; };
+  return std::ranges::any_of(rows, has_sum) &&
+         !(std::ranges::all_of(rows, is_one_call) && plan.strides == contiguous_strides(plan.sizes));
+}
+
+struct TensorBinding final : PythonBinding {
+  Sizes usual_strides(const Plan& plan, std::span<const Operand> operands, const Sizes& sizes,
+                      const Request& request) const override {
+    return request.mapped ? mapped_strides(*plan.expression, operands, sizes, plan.path, request.mapped)
+                          : torch_strides(*plan.expression, operands, sizes, plan.path);
+  }
+  bool has_strides_for_any_path() const override { return false; }
+
+  OriginalSteps original_steps(std::string_view equation, const Plan& plan, std::span<const Operand> operands,
+                               const Order& order, const Request& request) const override {
+    const bool is_known = operands.size() <= 2 || !order.is_automatic();
+    if (!is_known && !is_plainly_spelled(equation)) return {};
+    OriginalSteps original;
+    if (is_known)
+      original.path = plan.path;
+    else
+      original.path = request.spelling == Spelling::Einsum ? torchs_path(equation, operands)
+                                                           : left_to_right(operands.size());
+    original.reads_in_place =
+        torch_reads_in_place(*plan.expression, operands, original.path, request.spelling);
+    // Under vmap, torch's batching rules make copies of their own.
+    if (request.mapped) original.reads_in_place.assign(operands.size(), false);
+    original.is_faster = torch_may_copy_less(plan, operands, request);
+    return original;
+  }
+
+  bool runs_natively(Hardware hardware) const override { return fasteinsum::runs_natively(hardware); }
+  std::unique_ptr<const Device> device_for(const Request& request) const override {
+    return fasteinsum::device_for(request);
+  }
+  void add_device_settings(Key& key, const Request& request) const override {
+    if (may_use_triton(request.hardware)) key.add(switches().tuning_epoch, allows_tf32());
+  }
+};
+
+}  // namespace
+
+const Binding& tensor_binding() {
+  static const TensorBinding kBinding;
+  return kBinding;
+}
+
+Request request_on(c10::Device device) {
+  return {.hardware = hardware_of(device.type()),
+          .device_index = device.index(),
+          .threads = device.is_cpu() ? at::get_num_threads() : 1};
+}
+
+std::shared_ptr<const Expression> parse(std::string_view equation, at::TensorList tensors) {
+  int64_t rank = 0;
+  for (const at::Tensor& tensor : tensors) rank = std::max(rank, tensor.dim());
+  const at::DimVector ones(rank, 1);
+  Operands operands;
+  for (const at::Tensor& tensor : tensors)
+    operands.push_back({{ones.data(), size_t(tensor.dim())}, {}, Element::F32, false, false});
+  return parse(tensor_binding(), equation, operands);
+}
+
+}  // namespace fasteinsum

@@ -1,0 +1,32 @@
+// What is kept of an operand for backward.
+//
+// torch's einsum saves a view of an operand if its matrix product can read that, and otherwise a copy.
+// Programs lean on this without knowing: they change the operand in place before backward, or rebind its
+// `.data`.
+#pragma once
+
+#include "core/plan.h"
+#include "engine/request.h"
+#include "torch/tensors.h"
+
+namespace fasteinsum {
+
+enum class Saving : uint8_t {
+  AsItIs,  // nobody else has the tensor
+  View,    // a change in place makes backward raise, as in torch
+  Copy,
+};
+
+// For each operand, whether torch's step on this path takes a view of it.
+std::vector<bool> torch_reads_in_place(const Expression& expression, std::span<const Operand> operands,
+                                       const Path& path, Spelling spelling);
+
+// A view of each operand that torch would save a view of, and a copy of every other. Under autocast, torch's
+// products read copies of the `lowered` type.
+void choose_saving(const OriginalSteps& original, at::TensorList operands,
+                   std::optional<at::ScalarType> lowered, InlineVector<Saving, 12>& saving);
+
+// The tensor to save. It has the operand's place in the graph, so that higher derivatives reach that.
+at::Tensor keep(const at::Tensor& operand, Saving saving);
+
+}  // namespace fasteinsum

@@ -1,0 +1,61 @@
+// Launches kernels that Triton has compiled, with no Python, CUDA toolkit or CUDA header on the way.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <functional>
+#include <optional>
+
+#include "torch/aten/library.h"
+
+namespace fasteinsum::triton {
+
+// python/fasteinsum/_triton/recipes.py makes these three, and says what each field is.
+struct Driver {
+  uintptr_t context, get_context, push_context, pop_context, get_stream, launch;
+};
+
+struct KernelCall {
+  uintptr_t function;
+  unsigned programs, pieces, threads, shared_bytes;
+  std::vector<int64_t> numbers;
+  int null_pointers;
+};
+
+struct Recipe {
+  std::string name;
+  Driver driver;
+  std::vector<KernelCall> calls;
+  int64_t partial_bytes;
+};
+
+// A buffer's object is an at::Tensor.
+class Launcher final : public Task {
+ public:
+  // `unaligned` runs the step where a tensor does not start at a multiple of 16 bytes, as the kernels assume.
+  Launcher(Recipe recipe, bool unary, std::unique_ptr<const Task> unaligned);
+
+  void run(const Buffer* operands, const Buffer& result, const Context& context) const override;
+  StepReport report() const override;
+
+ private:
+  void launch(const KernelCall& call, std::array<const void*, 3> tensors, void* stream) const;
+
+  Recipe recipe_;
+  bool unary_;
+  std::unique_ptr<const Task> unaligned_;
+};
+
+// ATen, except for the steps that a recipe has been proven on.
+class Gpu final : public aten::Library {
+ public:
+  using Chooser = std::function<std::optional<Recipe>(const Step&)>;
+  Gpu(const aten::DeviceTraits& traits, Chooser choose) : Library(traits), choose_(std::move(choose)) {}
+
+  std::unique_ptr<const Task> compile(const Step& step) const override;
+
+ private:
+  Chooser choose_;
+};
+
+}  // namespace fasteinsum::triton

@@ -1,0 +1,52 @@
+"""The ways in, and how a profile gets between them and the engine.
+
+Each public or patched function begins by handing its arguments to a fast function, which it finds among its
+globals. A profile puts its observer there while it is open, so calls cost nothing more at other times.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .._extension import engine
+from .call import Call
+
+
+
+class Entry(NamedTuple):
+    scope: dict[str, Any]
+    name: str  # of the fast function in that scope. The next three take the same arguments.
+    fast: Callable[..., Any]
+    whole: Callable[..., Any]  # runs the call as its caller did
+    read: Callable[..., Call | None]  # leaves them as they are
+
+
+# observer(read, whole, fast, by_dispatcher, *arguments) gives the result of `whole` or of `fast`.
+Observer = Callable[..., Any]
+
+_entries: list[Entry] = []
+_observer: Observer | None = None
+
+
+def add_entry(scope: dict[str, Any], name: str, whole: Callable[..., Any], read: Callable[..., Any]) -> None:
+    _entries.append(Entry(scope, name, scope[name], whole, read))
+    set_observer(_observer)
+
+
+def set_observer(observer: Observer | None) -> None:
+    global _observer
+    _observer = observer
+    for entry in _entries:
+        observed = observer and functools.partial(observer, entry.read, entry.whole, entry.fast, False)
+        entry.scope[entry.name] = observed or entry.fast
+    engine.set_profiled(observer is not None)
+
+
+def observe_operator(call: Call, run: Callable[[], Any]) -> None:
+    """Runs a call that has come through torch's dispatcher."""
+    if observer := _observer:
+        observer(lambda: call, run, run, True)
+    else:
+        run()

@@ -1,0 +1,1 @@
+"""The one dispatcher, for tensors and arrays."""

@@ -1,0 +1,43 @@
+"""Finds a route for each call that the engine's fast entry leaves to Python. No route leads back here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._core import scaling, semirings
+from .._core.call import Call
+from .._core.equation import MAX_EQUATION_LENGTH, parse, quoting, repeated_axes, without_repeats
+from .._order.paths import normalize
+
+
+def dispatch(call: Call) -> Any:
+    call = scaling.with_checked_factors(call.library.checked(call))
+    if (unique := without_repeats(call.equation)) == call.equation:
+        return _run(call)
+    # A label that the output repeats puts the result on a diagonal.
+    with quoting(call.equation, instead_of=unique):
+        result = _run(call._replace(equation=unique, out=None, beta=0))
+    axes = repeated_axes(call.equation, result.ndim)
+    result = call.library.spread(result, axes, semirings.zero_of(call.semiring))
+    return result if call.out is None else scaling.store(call, result)
+
+
+def _run(call: Call) -> Any:
+    if not call.equation.isascii() or len(call.equation) > MAX_EQUATION_LENGTH:
+        parse(
+            call.equation, call.shapes
+        )  # the engine cannot even read some characters, and would copy it all
+    if call.has_options:
+        call = call._replace(optimize=normalize(call.optimize, call.equation, call.shapes))
+    return scaling.deliver(call, route_for(call))
+
+
+def route_for(call: Call) -> scaling.Route:
+    library = call.library
+    if call.semiring is not None:
+        return scaling.only_plain(library.in_semiring)
+    if call.memory_limit is not None:
+        return library.in_slices
+    if obstacle := library.obstacle(call):
+        return scaling.only_plain(lambda plain: library.by_original(plain, obstacle))
+    return library.on_engine

@@ -1,0 +1,84 @@
+"""csrc/arrays/module.cpp. Keywords are those of fasteinsum.einsum, and dtypes go by their names."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, TypedDict
+
+KERNELS: list[str]
+SUITS_PROCESSOR: bool  # if not, running a kernel would crash
+
+class Description(TypedDict):
+    steps: list[dict[str, Any]]  # the fields of _core.description.Step, with `terms` for the first two
+    pairs: list[list[int]]
+    strides: list[int]
+    dtype: str
+    is_view: bool
+
+class Notes(TypedDict):
+    is_planned: bool
+    kernels: list[str]
+    misses: int
+    fallback: str  # why the original ran the call, if it did
+
+class Machine(TypedDict):
+    instruction_set: str
+    l1: int  # the bytes of each cache that blocking assumes
+    l2: int
+    l3: int
+
+def try_einsum(args: tuple[Any, ...], keywords: dict[str, Any], /) -> Any:
+    """The whole of an ordinary call, on tensors too. None means that Python has to look at it."""
+
+def try_numpy(args: tuple[Any, ...], out: object, optimize: object, keywords: dict[str, Any], /) -> Any:
+    """numpy.einsum. None means that the original has to run the call, as for the next two."""
+
+def try_tensordot(a: object, b: object, axes: object, /) -> Any: ...
+def try_pyscf(args: tuple[Any, ...], keywords: dict[str, Any], threads: int, /) -> Any: ...
+def einsum(equation: str, operands: tuple[Any, ...], keywords: dict[str, Any], order: str = "K") -> Any:
+    """On arrays. It raises for a mistake, and gives None if it cannot write `out` or apply the factors."""
+
+def describe(equation: str, outlines: Sequence[object], keywords: dict[str, Any], /) -> Description:
+    """Plans for arrays, without running."""
+
+def prepare(equation: str, shapes: Sequence[Sequence[int]], keywords: dict[str, Any], /) -> object:
+    """What a Plan keeps as `_prepared`."""
+
+def speed_up_calls(plan_class: type, /) -> None:
+    """Calling an instance then tries its `_prepared` call before __call__."""
+
+def tensordot_equation(
+    left_rank: int, right_rank: int, left_axes: Sequence[int], right_axes: Sequence[int], /
+) -> str | None: ...
+def set_tensor_entry(entry: object, /) -> None: ...
+def set_planner(planner: ModuleType, /) -> None: ...
+def set_profiled(on: bool, /) -> None: ...
+def open_notes() -> None:
+    """While a profile is open, starts to note what this thread's calls do."""
+
+def close_notes() -> Notes: ...
+def note_fallback(reason: str, /) -> None: ...
+def count_fallbacks() -> int:
+    """How many calls the original has had to run, in C++ and in Python."""
+
+def set_switches(
+    aten_on_cpu: bool,
+    kernel: str | None = None,
+    lower_as: str | None = None,
+    aten_leads: bool = False,
+    processor: Machine | None = None,
+) -> None:
+    """Chooses the route. Tests can force a CPU kernel, which runs or raises, or another device's lowering.
+
+    Plans for another `processor` can be described, but must not run.
+    """
+
+def poison_new_tensors(on: bool, /) -> None: ...
+def pause_page_reuse(paused: bool, /) -> bool:
+    """Whether this thread's large blocks go straight back to the system. Returns the old setting."""
+
+def cache_clear() -> None: ...
+def cache_info() -> dict[str, int]: ...
+def thread_count() -> int:
+    """For a call on arrays."""
+
+def machine() -> Machine: ...

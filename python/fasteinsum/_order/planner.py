@@ -1,0 +1,41 @@
+"""What the engine asks about a call that it has no plan for. csrc/python/planner.cpp looks these names up."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .._core.equation import EinsumError, Shapes, bind, parse
+from .dtypes import result_dtype
+from .network import Pairs
+from .paths import flag_scopes, follow_torch_flags, propose, torchs_pairs
+
+__all__ = ["EinsumError", "advise", "flag_scopes", "parse", "torchs_path"]
+
+_MANY_OPERANDS = 1000
+
+
+class Advice(NamedTuple):
+    paths: list[Pairs]  # of which the engine keeps the cheapest
+    contiguous: bool
+    dtype: str  # the one that torch gives
+
+
+def advise(equation: str, shapes: Shapes, dtypes: Sequence[str], optimize: Any, native: bool) -> Advice:
+    bind(equation, shapes)
+    optimize = follow_torch_flags(optimize)
+    # A search makes many containers and no cycles. Collecting would visit every object of the process.
+    pauses = len(shapes) > _MANY_OPERANDS and gc.isenabled()
+    try:
+        if pauses:
+            gc.disable()
+        proposal = propose(equation, shapes, optimize, native)
+    finally:
+        if pauses:
+            gc.enable()
+    return Advice(*proposal, result_dtype(equation, shapes, dtypes, optimize))
+
+
+def torchs_path(equation: str, shapes: Shapes) -> Pairs:
+    return torchs_pairs(equation, shapes, follow_torch_flags("auto"))

@@ -1,0 +1,50 @@
+"""A plan as a table of its steps."""
+
+from __future__ import annotations
+
+from tabulate import tabulate
+
+from .._core.description import label_letters
+from .._core.equation import parse
+from .._core.units import format_bytes, format_count, format_equation
+from .._memory_limit.search import Slicing
+
+_HEADERS = ["step", "kernel", "batch x M x N x K", "FLOPs", "copied", "peak memory"]
+
+
+def _rows(slicing: Slicing) -> list[list[str]]:
+    return [
+        [
+            format_equation(step.equation),
+            step.kernel + (f", {step.slices} slices" if step.slices > 1 else ""),
+            " x ".join(map(str, step.batch_m_n_k)),
+            format_count(step.flops),
+            format_bytes(step.copied_bytes),
+            format_bytes(step.live_bytes + step.scratch_bytes),
+        ]
+        for step in slicing.part.steps
+    ]
+
+
+def _cuts(slicing: Slicing) -> list[str]:
+    if slicing.slices == 1:
+        return []
+    letters = label_letters(parse(slicing.problem.equation, slicing.problem.shapes).names)
+    cuts = ", ".join(f"{letters[label]} by {extent}" for label, extent in slicing.extents.items())
+    return [f"To keep the memory limit, these steps run {slicing.slices} times, on slices of {cuts}."]
+
+
+def _total(slicing: Slicing) -> str:
+    if not slicing.part.steps:
+        return "Nothing to compute: the result is " + (
+            "a view." if slicing.part.is_view else "empty or zero."
+        )
+    copied = format_bytes(slicing.slices * sum(step.copied_bytes for step in slicing.part.steps))
+    peak = f"{format_bytes(slicing.peak_bytes)} of peak memory beyond operands and result"
+    return f"Total: {format_count(slicing.flops)} FLOPs, {copied} copied, {peak}"
+
+
+def plan_as_text(title: str, slicing: Slicing) -> str:
+    rows, alignment = _rows(slicing), ["left"] * 3 + ["right"] * 3
+    table = [tabulate(rows, _HEADERS, disable_numparse=True, colalign=alignment)] if rows else []
+    return "\n".join([title, *_cuts(slicing), *table, _total(slicing)])

@@ -1,0 +1,102 @@
+"""`memory_limit=` on tensors: autocast, and a backward pass that keeps the limit too."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._core import dtypes
+from .._core.call import Call
+from .._memory_limit.run import cut, part_of, run_in_slices, slicing_for, windows, without_spare_pages
+from .._memory_limit.search import Slicing
+from .binding import binding
+from .internals import without_function_modes
+
+
+def _forward(call: Call, slicing: Slicing) -> Any:
+    if not torch.is_autocast_enabled(call.operands[0].device.type):
+        return run_in_slices(call._replace(out_dtype=slicing.whole.dtype), slicing, slicing.whole.dtype)
+    # What autocast lowers depends on the device and the steps, so ask a tiny corner of the problem.
+    corner = part_of(call, slicing, dict.fromkeys(range(len(slicing.sizes)), slice(0, 2)))
+    dtype = call.library.on_engine(corner._replace(out=None, alpha=1, beta=0)).dtype
+    return run_in_slices(call, slicing, dtypes.name_of(dtype))
+
+
+@without_spare_pages()
+def _backward(
+    call: Call, slicing: Slicing, autocast: dict[str, Any], cotangent: torch.Tensor, needed: Sequence[bool]
+) -> list[torch.Tensor | None]:
+    # A 16-bit sum of many slices would stall.
+    gradients = {
+        n: torch.zeros_like(x, dtype=getattr(torch, slicing.gradient_dtype(n, dtypes.name_of(x.dtype))))
+        for n, x in enumerate(call.operands)
+        if needed[n]
+    }
+    higher_order = torch.is_grad_enabled()
+    for kept, summed in itertools.product(windows(slicing, kept=True), windows(slicing, kept=False)):
+        window = kept | summed
+        with torch.enable_grad(), torch.autocast(**autocast):
+            part = part_of(call, slicing, window)
+            result = call.library.on_engine(part)
+        seed = cut(cotangent, range(slicing.rank), window)
+        found = torch.autograd.grad(
+            result, [part.operands[n] for n in gradients], seed, create_graph=higher_order
+        )
+        for n, piece in zip(gradients, found, strict=True):
+            cut(gradients[n], slicing.terms[n], window).add_(piece)
+        del result, found, piece
+    return [gradients.get(n) for n in range(len(call.operands))]
+
+
+class SlicedEinsum(torch.autograd.Function):
+    """Saves the operands alone, and recomputes each slice when its gradient is wanted."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, slicing: Slicing, *operands: torch.Tensor) -> Any:
+        device = operands[0].device.type
+        ctx.call, ctx.slicing = call, slicing
+        ctx.autocast = {
+            "device_type": device,
+            "dtype": torch.get_autocast_dtype(device),
+            "enabled": torch.is_autocast_enabled(device),
+        }
+        ctx.save_for_backward(*operands)
+        return _forward(call._replace(operands=operands), slicing)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        call = ctx.call._replace(operands=ctx.saved_tensors)
+        return (
+            None,
+            None,
+            *_backward(call, ctx.slicing, ctx.autocast, cotangents[0], ctx.needs_input_grad[2:]),
+        )
+
+
+def run(call: Call) -> Any:
+    # A function mode, such as a default device, has no say in how a limit is kept.
+    with without_function_modes(), without_spare_pages():
+        # Hooks are no obstacle, since torch has no such call whose saving we must match.
+        with torch.no_grad():
+            are_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in call.operands)
+            obstacle = binding.obstacle(call.operands) if are_plain else "a tensor subclass"
+        if not obstacle and binding.is_transformed(call.operands):
+            obstacle = "a torch.func transform or forward mode"
+        if obstacle:
+            raise call.error(f"memory_limit cannot be kept with {obstacle}.")
+        learns = torch.is_grad_enabled() and any(operand.requires_grad for operand in call.operands)
+        slicing = slicing_for(
+            call, in_stages=learns or torch.is_autocast_enabled(call.operands[0].device.type)
+        )
+        if not slicing.extents:
+            return call.library.on_engine(call._replace(optimize=slicing.path))
+        if not learns:
+            return _forward(call, slicing)
+        if call.out is not None or call.is_scaled:
+            return None
+        # An alias keeps its memory when the operand's `.data` is rebound, and autograd refuses inference tensors.
+        saved = [x.clone() if x.is_inference() else x.view_as(x) for x in call.operands]
+        return SlicedEinsum.apply(call._replace(operands=()), slicing, *saved)  # type: ignore[no-untyped-call]

@@ -1,0 +1,51 @@
+"""How plans share their work among more threads than a test machine has."""
+
+import pytest
+import torch
+
+from common import each, on_engine
+from fasteinsum import einsum
+from helpers import MM, close, rand
+from suites import SUITES, Case, load
+from threads import PROCESSORS, THREADS, model
+
+
+@pytest.fixture(autouse=True)
+def _native(switch):
+    switch(aten_on_cpu=False)
+
+
+@each("processor", PROCESSORS)
+@each("count", THREADS)
+def test_large_cases_are_shared_evenly(count, processor):
+    found = {case.name: model(case, processor, count) for suite in SUITES for case in load(suite)}
+    large = {name: sharing for name, sharing in found.items() if sharing.is_large}
+    assert len(large) >= 20
+    assert {name: s for name, s in large.items() if s.busiest > 1.25 or s.repacking > 0.3} == {}
+
+
+@each("count", THREADS)
+def test_small_cases_take_few_threads(count):
+    assert model(Case("", MM, [[16, 16], [16, 16]], "float32"), "Zen 3", count).threads == 1
+    few = model(Case("", MM, [[96, 96], [96, 96]], "float32"), "Zen 3", count)
+    assert 1 < few.threads < 16 and few.busiest >= count / few.threads
+
+
+@each("count", [3, 16, 37])
+@each("m, k, n", [(301, 70, 523), (7, 600, 2000), (2000, 600, 9), (60, 40_000, 70), (3, 300_000, 2)])
+def test_results_on_many_threads(m, k, n, count, threads):
+    a, b, total = rand(m, k), rand(k, n), rand(m, n)
+    want = a @ b
+    threads(count)
+    with on_engine():
+        close(einsum(MM, a, b), want)
+    close(einsum(MM, a, b, out=total.clone(), alpha=2, beta=-1), 2 * want - total)
+
+
+@each("transposed", [False, True])
+def test_a_plain_complex_product_is_right_whoever_runs_it(transposed):
+    a, b, total = (rand(130, 130, dtype=torch.complex128) for _ in range(3))
+    a = a.T if transposed else a
+    close(einsum("ij,jk->ki", a, b), (a @ b).T)
+    close(einsum(MM, a, b.conj()), a @ b.conj())
+    close(einsum(MM, a, b, out=total.clone().T, alpha=2j, beta=0.5), 2j * a @ b + 0.5 * total.T)

@@ -1,0 +1,76 @@
+"""The layers of docs/architecture.md: each folder uses only those before it."""
+
+import ast
+import re
+
+from common import ROOT, each
+
+# What each folder of csrc may include, of ours and of other libraries.
+ENGINE = {"core", "cpu", "engine"}
+MAY_INCLUDE = {
+    "core": {"core"},
+    "cpu": {"core", "cpu"},
+    "engine": ENGINE,
+    "python": ENGINE | {"python", "<Python>"},
+    "arrays": ENGINE | {"python", "arrays", "<Python>", "<NumPy>"},
+    "torch": ENGINE | {"python", "torch", "<Python>", "<torch>"},
+}
+LIBRARIES = {"Python.h": "<Python>", "pybind11": "<Python>", "numpy": "<NumPy>"}
+LIBRARIES |= dict.fromkeys(["ATen", "c10", "torch"], "<torch>")
+
+TOP = "the top modules"
+PACKAGES = [
+    "_extension",
+    "_core",
+    "_order",
+    "_memory_limit",
+    "_dispatch",
+    "_numpy",
+    "_torch",
+    "_triton",
+    "_report",
+    TOP,
+    "_cli",
+]
+MAY_IMPORT_TORCH = {"_torch", "_triton", "_cli"}
+SOURCE = ROOT / "python/fasteinsum"
+
+
+def test_every_folder_has_its_place():
+    assert {folder.name for folder in (ROOT / "csrc").iterdir()} == MAY_INCLUDE.keys()
+    assert {file.parent.name for file in SOURCE.glob("*/__init__.py")} == set(PACKAGES) - {TOP}
+
+
+@each("folder", MAY_INCLUDE)
+def test_includes(folder):
+    text = "".join(file.read_text() for file in (ROOT / "csrc" / folder).rglob("*.*"))
+    ours = set(re.findall(r'#include "(\w+)/', text))
+    others = {LIBRARIES[name] for name in re.findall(r"#include <([\w.]+)", text) if name in LIBRARIES}
+    assert ours and ours | others <= MAY_INCLUDE[folder]
+
+
+def imports_of(file):
+    """Absolute names, without those that only a type checker reads."""
+    package, pending = ["fasteinsum", *file.relative_to(SOURCE).parts[:-1]], [ast.parse(file.read_text())]
+    for node in pending:  # grows as it goes
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else []
+            yield from (".".join([*base, *filter(None, [node.module, alias.name])]) for alias in node.names)
+        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+            pending += ast.iter_child_nodes(node)
+
+
+@each("package", PACKAGES)
+def test_imports(package):
+    files = (
+        set(SOURCE.glob("*.py")) - {SOURCE / "__main__.py"}
+        if package == TOP
+        else (SOURCE / package).rglob("*.py")
+    )
+    names = [name.split(".") for file in files for name in imports_of(file)]
+    used = {name[1] if name[1] in PACKAGES else TOP for name in names if name[0] == "fasteinsum"}
+    assert used <= set(PACKAGES[: PACKAGES.index(package) + 1])
+    assert package in MAY_IMPORT_TORCH or not any(name[0] == "torch" for name in names)
+    assert package != "_torch" or "_numpy" not in used

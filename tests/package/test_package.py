@@ -1,0 +1,94 @@
+"""Importing the package, and the examples in its docs."""
+
+import re
+import shutil
+from pathlib import Path
+
+import torch
+
+import fasteinsum
+from common import ROOT, each, falls_back, python
+from fasteinsum._torch.binding import binding
+
+
+def test_import_patches_nothing_and_loads_nothing_heavy():
+    script = """
+import sys, torch
+code = torch.einsum.__code__
+import fasteinsum
+assert torch.einsum.__code__ is code
+print({"torch._dynamo", "matplotlib", "tabulate", "sympy", "torch.distributed.tensor"} & set(sys.modules))
+"""
+    assert python("-c", script).stdout.strip() == "set()"
+
+
+def copy_package(to):
+    """Returns the copy's binding for this torch."""
+    shutil.copytree(Path(fasteinsum.__file__).parent, to / "fasteinsum")
+    return to / "fasteinsum/_extension" / Path(binding.__file__).parent.name
+
+
+def test_another_torch_warns_once_and_falls_back(tmp_path):
+    folder_of_ours = copy_package(tmp_path)
+    folder_of_ours.rename(folder_of_ours.with_name("torch_1_99"))
+    script = """
+import torch, fasteinsum
+x = torch.ones(2, 2)
+with fasteinsum.patch():
+    print(torch.einsum("ij,jk->", x, x).item())
+print(fasteinsum.einsum("ij,jk,kl->", x, x, x, optimize=False).item())
+"""
+    done = python("-c", script, cwd=tmp_path)
+    assert done.stdout.split() == ["8.0", "16.0"]
+    assert done.stderr.count("built for torch 1.99") == 1 and "pip install" in done.stderr
+    checked = python("-m", "fasteinsum", "info", "--check", cwd=tmp_path, check=False)
+    assert checked.returncode == 1 and "not loaded" in checked.stdout and "native" not in checked.stdout
+
+
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()
+]
+
+
+@falls_back
+@each("page", PAGES, ids=lambda page: page.name)
+def test_examples_in_the_docs_run(page):
+    names = {}
+    try:
+        for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+            exec(compile(block, page.name, "exec"), names)
+    finally:
+        fasteinsum.unpatch()
+
+
+def test_each_release_of_torch_gets_its_own_binding(tmp_path):
+    folder_of_ours = copy_package(tmp_path)
+    shutil.copytree(folder_of_ours, folder_of_ours.with_name("torch_2_99"))
+    script = """
+import sys, torch
+torch.__version__ = sys.argv[1]
+import fasteinsum
+print(fasteinsum._extension._C.__file__, fasteinsum.plan("i", (2,)))
+"""
+    for version, folder in (
+        (torch.__version__.rsplit(".", 1)[0] + ".99", folder_of_ours.name),
+        ("2.99.0", "torch_2_99"),
+    ):
+        done = python("-W", "error::UserWarning", "-c", script, version, cwd=tmp_path)
+        assert done.stdout.startswith(str(folder_of_ours.with_name(folder)))
+
+
+def test_a_narrower_processor_runs_our_kernels_or_warns(monkeypatch):
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    script = """
+import numpy, torch, fasteinsum
+fasteinsum.patch(numpy=True)
+for library in torch, numpy:
+    print(library.einsum("ij,jk->", *[library.ones((40, 40))] * 2).item())
+print(fasteinsum.cache_info().misses)
+"""
+    done = python("-c", script)
+    warned = done.stderr.count("FASTEINSUM_KERNELS=all")
+    assert (warned, done.stdout.split()) in [
+        (n, ["64000.0", "64000.0", calls]) for n, calls in [(0, "2"), (1, "1")]
+    ]

@@ -1,0 +1,96 @@
+"""fasteinsum run --compare."""
+
+import time
+
+import numpy as np
+import pytest
+import torch
+
+import fasteinsum
+from common import calls_so_far, each, falls_back, python
+from fasteinsum._core.call import Call
+from fasteinsum._core.entries import observe_operator
+from fasteinsum._numpy.adapter import ARRAYS
+from fasteinsum._report import comparison
+from fasteinsum._report.trial import Sample, try_original
+from fasteinsum._torch.adapter import TENSORS
+from helpers import INF, MM, NAN, operands
+
+PROGRAM = """
+import numpy, torch
+from torch.utils.checkpoint import checkpoint
+torch.manual_seed(0), numpy.random.seed(0)
+w = torch.randn(20, 20, requires_grad=True)
+w.register_hook(lambda gradient: print("hook"))
+for _ in range(3):
+    x = torch.nn.functional.dropout(torch.randn(5, 20))
+    y = checkpoint(lambda x: torch.einsum("bi,ij,jk->bk", x, w, w).tanh(), x, use_reentrant=False)
+    torch.tensordot(y, w, 1).sum().backward()
+    print(torch.func.vmap(torch.func.grad(lambda v: torch.einsum("i,ij,j", v, w, v)))(x).tolist())
+    a = numpy.random.rand(4, 4)
+    print(numpy.einsum("ij,jk->ik", a, a, out=a).tolist(), numpy.tensordot(a, a), numpy.einsum("ii->i", a))
+print(w.grad.tolist(), w._version, torch.rand(1), numpy.random.rand())
+"""
+
+
+def test_the_program_is_not_disturbed():
+    plain, compared = (
+        python("-m", "fasteinsum", "run", *flag, "-c", PROGRAM) for flag in ([], ["--compare"])
+    )
+    assert compared.stdout == plain.stdout
+    header, _, *rows, _, last = compared.stderr.splitlines()
+    assert header.split()[:5] == ["original", "ours", "gain", "difference", "share"]
+    assert last.startswith("Whole program") and last.endswith("x")
+    for line in 9, 10, 11, 13:
+        cells = next(row for row in rows if f"<string>:{line} " in row).split()
+        assert float(cells[5]) < 1e-4 and int(cells[8]) > 0  # the difference, and the samples
+
+
+@falls_back
+@each("function", [lambda a, b: torch.einsum(MM, a, b), lambda a, b: torch.tensordot(a, b, 1)])
+def test_samples_are_few_and_run_the_real_original(function):
+    a, b = operands(MM, grad=True)
+    with fasteinsum.patch(), comparison.Comparison(1e9) as compared:
+        before = calls_so_far()
+        for _ in range(300):
+            function(a, b).sum().backward()
+        assert calls_so_far() - before == 300
+    (trials,) = compared._trials.values()
+    assert 5 < len(trials) < 20 and all(trial.backward_seconds > 0 for trial in trials)
+
+
+def test_the_estimate_adds_up(monkeypatch):
+    """Each of our calls takes 1 s, and the original's 3 s, of a program that takes 10 s more."""
+    now, trials = [0], iter([Sample(3, 0, 0.25)] * 2)
+
+    def tried(call, result, stopwatch):
+        now[0] += 3
+        return next(trials, None)
+
+    monkeypatch.setattr(time, "perf_counter", lambda: 1 + now[0])
+    monkeypatch.setattr(comparison, "try_original", tried)
+    with comparison.Comparison(10) as compared:
+        for n in range(10):
+            call = Call(TENSORS, "i->", (x := torch.ones(1 + n // 2),))
+            observe_operator(call, lambda: now.insert(0, now[0] + 1) or fasteinsum.einsum("i->", x))
+    row, *_, last = str(compared).splitlines()[2:]
+    assert row.split()[:8] == ["30", "s", "10", "s", "3.00x", "2.5e-01", "50.0%", "10"]
+    assert last == "Whole program: about 40 s without fasteinsum, 20 s with it, an estimated gain of 2.00x"
+
+
+@each("library", [torch.tensor, np.array])
+@each(
+    "ours, theirs, difference",
+    [
+        ([1, 4], [2, 4], 0.25),
+        ([NAN, INF, 1], [NAN, INF, 2], 0.5),
+        ([NAN], [1.0], INF),
+        ([True], [False], 1),
+        ([], [], 0),
+    ],
+)
+def test_the_difference(library, ours, theirs, difference):
+    call = Call(ARRAYS if library is np.array else TENSORS, "i->i", (library(theirs),), original=lambda x: x)
+    assert try_original(call, library(ours), call.library.stopwatch(call)).difference == pytest.approx(
+        difference
+    )

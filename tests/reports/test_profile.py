@@ -1,0 +1,124 @@
+"""fasteinsum.profile, and our name in torch's profiler."""
+
+import re
+import sys
+import time
+
+import opt_einsum
+import torch
+
+import fasteinsum
+from common import each, falls_back
+from fasteinsum import einsum
+from helpers import MM, operands, steps_of, whole
+
+
+@falls_back
+def test_profile_records_each_distinct_call():
+    a, b, large = whole(3, 4), whole(4, 5), whole(200, 200)
+    fasteinsum.cache_clear()
+    with fasteinsum.profile() as recorded, fasteinsum.patch():
+        line = sys._getframe().f_lineno
+        for _ in range(3):
+            torch.einsum(MM, a, b)
+        einsum("ij,kj->ik", large, large)
+        torch.func.functionalize(lambda row: einsum("j,jk->k", row, b))(a[0])
+    einsum(MM, a, b)
+    records = {record.equation: record for record in recorded.records}
+    assert (records[MM].count, records[MM].cache_misses, records[MM].fallback) == (3, 1, None)
+    assert records[MM].source.endswith(f"test_profile.py:{line + 2}")
+    assert records["ij,kj->ik"].kernel == " + ".join(
+        step.kernel for step in steps_of("ij,kj->ik", large, large)
+    )
+    assert "functionalize" in records["j,jk->k"].fallback
+    text = str(recorded)
+    assert sorted(records, key=text.rindex) == sorted(records, key=lambda eq: -records[eq].seconds)
+
+
+def test_calls_have_a_name_in_torch_profiler():
+    with torch.profiler.profile(record_shapes=True) as trace:
+        einsum(MM, *operands(MM))
+    assert [event.name for event in trace.events()].count("fasteinsum::einsum") == 1
+
+
+def test_profile_survives_odd_folders_and_file_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with fasteinsum.profile() as recorded:
+        exec(compile("einsum(MM, *operands(MM))", "a\x1b[31m.py", "exec"))
+    assert "a?[31m.py:1" in str(recorded)
+
+
+class Sub(torch.Tensor):
+    pass
+
+
+def rows_of(recorded):
+    header, _, *rows, _ = str(recorded).splitlines()
+    return [dict(zip(header.split(), re.split(r"  +", row.strip()))) for row in rows]
+
+
+def test_a_site_has_one_row_whatever_its_shapes():
+    with fasteinsum.profile() as recorded:
+        for n in range(1, 51):
+            einsum(MM, whole(n, 4), whole(4, 5))
+    (row,) = rows_of(recorded)
+    assert row["calls"] == "50" and row["shapes"].endswith("(+49)") and row["backward"] == "-"
+    assert 0 < float(row["share"].rstrip("%")) <= 100 and len(recorded.records) == 50
+
+
+@falls_back
+@each("wrap", [lambda x: x, lambda x: x.as_subclass(Sub)], ids=["ours", "torch"])
+def test_backward_is_charged_to_its_own_call(wrap, monkeypatch):
+    a, b, c = map(wrap, operands("ij,jk,kl", grad=True))
+    now = [0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now.append(now[-1] + 1) or now[-1])
+    with fasteinsum.profile() as recorded:
+        used = einsum("ij,jk,kl->il", einsum("ij,ij->ij", a, a).sin(), b, c)
+        einsum(MM, a, b)
+
+    for _ in range(2):
+        used.sum().backward(retain_graph=True)
+    found = {r.equation: (r.backward_count, r.backward_seconds) for r in recorded.records}
+    assert found[MM] == (0, 0) and found["ij,ij->ij"][0] == found["ij,jk,kl->il"][0] == 2
+    assert 2 <= found["ij,ij->ij"][1] < found["ij,jk,kl->il"][1]
+
+
+def checked(equation, *tensors):
+    return einsum(equation, *tensors)
+
+
+def contract(labels, tensor):
+    return einsum(labels + "->", tensor)
+
+
+def test_the_source_is_the_users_line_and_no_wrappers():
+    a, b = operands(MM)
+    with fasteinsum.profile() as recorded, fasteinsum.patch():
+        line = sys._getframe().f_lineno
+        checked("ij,jk->ki", a, b)
+        contract("ij", a)
+        opt_einsum.contract(MM, a, b)
+    assert sorted(int(r.source.split("test_profile.py:")[1]) - line for r in recorded.records) == [1, 2, 3]
+
+
+def two_products(a, b):
+    return torch.einsum("ij,jk->ik", a, b).sum() + torch.einsum("ij,jk->ki", a, b).sum()
+
+
+@falls_back  # while it is traced
+@each(
+    "convert, kind",
+    [(torch.jit.script, "TorchScript"), (torch.fx.symbolic_trace, "generated"), (torch.compile, "compiled")],
+)
+def test_code_that_nobody_wrote_is_named_by_its_caller(convert, kind):
+    a, b = operands(MM)
+    with fasteinsum.patch():
+        converted = convert(two_products)
+        converted(a, b)
+        with fasteinsum.profile() as recorded:
+            converted(a, b)
+    rows = rows_of(recorded)
+    assert len(rows) == 2 and all(
+        re.search(rf"test_profile.py:\d+ \({kind}\)", row["source"]) for row in rows
+    )

@@ -1,0 +1,244 @@
+"""The ATen route: what it launches and copies, and how it steers around each device's faults."""
+
+import random
+
+import pytest
+import torch
+
+from common import SEED, each, python
+from copies import count_work
+from fasteinsum import EinsumError, einsum
+from helpers import (
+    KINDS,
+    MM,
+    VIEWS,
+    by_numpy,
+    c64,
+    c128,
+    f16,
+    f32,
+    meta,
+    operands,
+    oracle,
+    rand,
+    same,
+    shapes_of,
+    steps_of,
+    warm,
+    whole,
+)
+from random_problems import random_problem, random_tensor
+from suites import load
+
+
+@pytest.fixture(autouse=True)
+def _aten(switch):
+    switch(aten_on_cpu=True)
+
+
+def launched(eq, *ops):
+    return count_work(lambda: einsum(eq, *ops))
+
+
+@each("size", [3, 24])
+@each("eq", ["abc,eb->aec", "jk,ijkl->il", "ikj,kjl->il", "bid,bjd->bij"])
+def test_nothing_is_copied(eq, size, device):
+    ops = [torch.ones([size] * len(term), device=device) for term in eq.split("->")[0].split(",")]
+    assert launched(eq, *ops).copied_bytes == 0
+
+
+def test_only_the_smaller_operand_is_copied(device):
+    large, small = torch.ones(90, 70, 80, device=device), torch.ones(80, 70, 4, device=device)
+    assert launched("ijk,kjl->il", large, small).copied_bytes == small.nbytes
+
+
+@each(
+    "eq, kernels",
+    [
+        ("i,j->ij", ["mul"]),
+        ("ij,ij->ij", ["mul"]),
+        ("ij,->ij", ["mul"]),
+        (MM, ["mm"]),
+        ("b i d, b j d -> b i j", ["bmm"]),  # a sum after this bmm once cost MPS a factor of 50
+        ("ijl,jk->ik", ["sum", "mm"]),
+    ],
+)
+def test_only_the_needed_kernels_are_launched(eq, kernels, device):
+    ops = [t.to(device) for t in operands(eq.replace(" ", ""), f32)]
+    assert launched(eq, *ops).kernels == kernels
+
+
+def test_an_axis_of_size_1_is_never_summed():
+    assert launched("ij,jk->ik", rand(3, 1), rand(1, 4)).kernels == ["mul"]
+    assert launched("ijl,jk->ik", rand(3, 4, 1), rand(4, 5)).kernels == ["mm"]
+
+
+def test_an_expanded_axis_is_never_materialised():
+    weights = rand(1, 1, 30, 40).expand(5, 6, 30, 40)
+    assert launched("abij,abjk->abik", rand(5, 6, 20, 30), weights).copied_bytes == 0
+
+
+def test_a_short_loop_avoids_a_large_copy():
+    q = meta(2, 512, 8, 64)
+    (step,) = steps_of("bihd,bjhd->bhij", q, q)
+    assert (step.kernel, step.copied_bytes) == ("bmm, 2 calls", 0)
+
+
+def test_mps_resolves_lazy_conjugates():
+    a = meta(4, 8, 8, dtype=c64)
+    copied = [steps_of("bij,bjk->bik", a, a.conj().mT, device=d)[0].copied_bytes for d in ("cuda", "mps")]
+    assert copied == [0, a.nbytes]
+
+
+def products(eq, *ops, **options):
+    """The result, and the shapes and strides of the operands of each matrix product."""
+    pytest.importorskip("torch", minversion="2.12")  # whose profiler first reports strides
+    with torch.profiler.profile(record_shapes=True) as trace:
+        result = einsum(eq, *ops, **options)
+    events = [
+        event
+        for event in trace.events()
+        if event.cpu_parent and event.cpu_parent.name == "fasteinsum::einsum"
+    ]
+    names = [event.name for event in events]
+    assert not {"aten::baddbmm_", "aten::addmm_"} & set(names)
+    return result, [e.structured_input_strides[:2] for e in events if e.name in ("aten::mm", "aten::bmm")]
+
+
+@each("dtype", [f32, f16], ids=str)
+@each("side, length, calls", [(16, 32766, 1), (16, 32767, 2), (16, 100_000, 4), (15, 100_000, 1)])
+def test_mps_splits_long_sums_of_wide_matrices(side, length, calls, dtype, switch):
+    a, b = whole(2, side, length, top=3).to(dtype), whole(2, length, 16, top=3).to(dtype)
+    assert steps_of("bij,bjk->bik", a, b, device="cuda")[0].launches == 1
+    switch(aten_on_cpu=True, lower_as="mps")
+    got, strides = products("bij,bjk->bik", a, b)
+    same(got, (a.double() @ b.double()).to(dtype))  # so the parts were not rounded
+    assert len(strides) == calls and all(
+        left[0] == side * left[1] <= side * -(-length // calls) for left, _ in strides
+    )
+
+
+def test_mps_gets_complex_operands_short_and_contiguous(switch):
+    switch(aten_on_cpu=True, lower_as="mps")
+    for length, pieces in [(9, [9]), (5000, [1667, 1667, 1666])]:
+        a, b = whole(length, 3, dtype=c64), whole(4, length, dtype=c64)
+        got, strides = products("ji,kj->ik", a, b)
+        same(got, a.T @ b.T)
+        assert strides == [[[terms, 1], [4, 1]] for terms in pieces]
+
+
+def test_mps_gets_huge_tensors_whole_and_contiguous():
+    q = meta(288, 4096, 64)
+    steps = [steps_of("bid,bjd->bij", q, q, device=device)[0] for device in ("cuda", "mps")]
+    assert [(step.kernel, step.copied_bytes) for step in steps] == [("bmm", 0), ("bmm", q.nbytes)]
+    with pytest.raises(EinsumError, match="2\\^32"):
+        steps_of("bij,bjd->bid", meta(288, 4096, 4096), q, device="mps")
+
+
+def test_mps_gets_one_call_and_no_batch_of_stride_0(switch):
+    switch(aten_on_cpu=True, lower_as="mps")
+    for eq in ["abc,eb->aec", "bihd,bjhd->bhij", "ikj,kjl->il"]:
+        ops = [whole(*[20] * len(term)) for term in eq.split("->")[0].split(",")]
+        ((left, right),) = products(eq, *ops)[1]
+        assert 0 not in left + right
+
+
+def test_mps_never_gets_an_out_that_is_strided_or_has_an_offset(switch):
+    switch(aten_on_cpu=True, lower_as="mps")
+    a, b = whole(64, 3, 64), whole(3, 64, 64)
+    for eq, out in [("ibj,bjk->ibk", torch.empty(64, 3, 64)), ("ibj,bjk->bik", torch.empty(4, 64, 64)[1:])]:
+        assert count_work(lambda: einsum(eq, a, b, out=out)).copied_bytes == out.nbytes
+        same(out, oracle(eq, a, b))
+
+
+def test_cuda_converts_where_its_widening_bmm_is_refused(switch):
+    switch(aten_on_cpu=True, lower_as="cuda")  # the CPU has none either
+    q = torch.full((2, 4, 64), 200.0, dtype=f16)
+    assert einsum("bid,bjd->bij", q, q, out_dtype=f32).eq(2_560_000).all()
+
+
+@each(
+    "eq, shapes",
+    [
+        ("nctw,nkctv->kvw", [(32, 64, 300, 25), (32, 3, 64, 300, 25)]),
+        ("bclhn,bclhp->bchpn", [(8, 4, 256, 24, 128), (8, 4, 256, 24, 64)]),
+        ("bhij,bjhd->bihd", [(4, 8, 1024, 1024), (4, 1024, 8, 80)]),
+    ],
+)
+def test_a_gpu_gets_no_calls_too_small_to_fill_it(eq, shapes):
+    (step,) = steps_of(eq, *[meta(*shape) for shape in shapes], device="cuda")
+    assert step.kernel == ("mm" if eq.endswith("kvw") else "bmm")
+
+
+def test_float16_overflow_uses_a_widening_bmm_where_there_is_one():
+    q = meta(4, 64, 64, dtype=f16)
+    copied = [
+        steps_of("bid,bjd->bij", q, q, out_dtype=f32, device=d)[0].copied_bytes for d in ("cuda", "mps")
+    ]
+    assert copied == [0, 4 * q.nbytes]
+
+
+@each("lowering", ["cuda", "mps"])
+def test_other_devices_lowerings_are_right(lowering, switch):
+    switch(aten_on_cpu=True, lower_as=lowering)
+    rng = random.Random(SEED)
+    for _ in range(200):
+        eq, shapes, explicit, _ = random_problem(rng, 100_000)
+        ops = [random_tensor(rng, shape, c128, True)[0] for shape in shapes]
+        same(einsum(eq, *ops), by_numpy(explicit, *ops))
+
+
+def test_never_copies_more_than_torch():
+    for case in load("tiny") + load("reported") + load("dtypes")[:5]:
+        ops = case.operands("cpu")
+        theirs = count_work(lambda: oracle(case.equation, *ops))
+        assert launched(case.equation, *ops).copied_bytes <= theirs.copied_bytes, case.name
+
+
+@each("eq", KINDS + VIEWS)
+def test_autocast_gives_the_dtype_that_torch_gives_on_the_device(eq, device):
+    ops = [t.to(device) for t in operands(eq, f32)]
+    with torch.autocast(device):
+        assert einsum(eq, *ops).dtype == oracle(eq, *ops).dtype
+
+
+def test_cuda_graph_captures_a_cached_plan(device):
+    if device != "cuda":
+        pytest.skip("needs --device cuda")
+    eq = "bij,jk,kl->bli"
+    ops = [whole(*shape).cuda() for shape in shapes_of(eq)]
+    warm(eq, *ops)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = einsum(eq, *ops)
+    ops[0].add_(1)
+    graph.replay()
+    same(out, oracle(eq, *ops))
+
+
+def test_environment_variable_selects_the_route():
+    script = "import fasteinsum; print(fasteinsum.plan('ij,jk', (64, 64), (64, 64)))"
+    assert " mm " in python("-c", script, env={"FASTEINSUM_ENGINE": "aten"}).stdout
+
+
+@each(
+    "eq",
+    [
+        "bihd,bjhd->bhij",
+        "bhij,bjhd->bihd",
+        "nkctv,kvw->nctw",
+        "bclhn,bclhp->bchpn",
+        "bij,bjk->bik",
+        "bij,jk->bik",
+    ],
+)
+def test_with_backward_a_gpu_copies_and_launches_no_more_than_torch(eq, switch):
+    switch(aten_on_cpu=True, lower_as="cuda")
+    ops = [
+        rand(*[9 + "bihdjnkctvwlp".index(c) for c in term], dtype=f32, grad=True)
+        for term in eq.split("->")[0].split(",")
+    ]
+    seed = torch.ones_like(oracle(eq, *ops), memory_format=torch.contiguous_format)
+    ours, theirs = (
+        count_work(lambda: torch.autograd.grad(fn(eq, *ops), ops, seed)) for fn in (einsum, oracle)
+    )
+    assert ours.copied_bytes <= theirs.copied_bytes and len(ours.kernels) <= len(theirs.kernels)

@@ -1,0 +1,177 @@
+"""Small random programs give the same with the patch as without it."""
+
+import contextlib
+import random
+
+import numpy as np
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import fasteinsum
+from common import FUZZ, SEED, each, falls_back, on_engine, python, slow
+from fasteinsum import einsum
+from helpers import close, f64, shares_memory
+
+LETTERS = "abcde"
+
+
+def draw_operand(rng, shape):
+    """In any order in memory, and sometimes with gaps or a broadcast."""
+    order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.4 else list(range(len(shape)))
+    step = 2 if shape and rng.random() < 0.15 else 1
+    stored = [1 if rng.random() < 0.08 else shape[axis] for axis in order]
+    leaf = torch.randn([*stored, step], dtype=f64, requires_grad=rng.random() < 0.7)
+    memory = leaf * 1
+    return (
+        leaf,
+        memory,
+        memory[..., 0].permute([order.index(axis) for axis in range(len(shape))]).expand(shape),
+    )
+
+
+def draw_einsum(rng):
+    size = {letter: rng.choice([1, 2, 3, 3, 4]) for letter in LETTERS}
+    terms = [
+        "".join(rng.choices(LETTERS, k=rng.randint(0, 3))) for _ in range(rng.choice([1, 2, 2, 2, 3, 4]))
+    ]
+    present = sorted(set("".join(terms)))
+    output = "".join(rng.sample(present, rng.randint(0, len(present))))
+    numbers = lambda term: [ord(letter) - ord("a") for letter in term]
+    equation, sublist = ",".join(terms) + "->" + output, rng.choice([list, tuple, iter])
+    call = rng.choice(
+        [
+            lambda *xs: torch.einsum(equation, *xs),
+            lambda *xs: torch.einsum(equation, list(xs)),
+            lambda *xs: torch.ops.aten.einsum(equation, xs),
+            lambda *xs: torch.einsum(
+                *(y for x, t in zip(xs, terms) for y in (x, sublist(numbers(t)))), sublist(numbers(output))
+            ),
+        ]
+    )
+    return call, [[size[letter] for letter in term] for term in terms]
+
+
+def draw_tensordot(rng):
+    left, right = ([rng.randint(2, 3) for _ in range(rng.randint(1, 3))] for _ in range(2))
+    count = rng.randint(0, min(len(left), len(right)))
+    axes = rng.sample(range(len(left)), count), rng.sample(range(len(right)), count)
+    for a, b in zip(*axes):
+        right[b] = left[a]
+    return lambda a, b: torch.tensordot(a, b, axes), [left, right]
+
+
+def outcome_of(seed, draw, patch):
+    """All that a program can see."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    call, shapes = draw(rng)
+    leaves, memories, operands = zip(*[draw_operand(rng, shape) for shape in shapes])
+    hooks, edit = (
+        rng.choice([None, None, None, "checkpoint", "cpu"]),
+        rng.choice([None, "in place", "in place", "rebind"]),
+    )
+    forward, backward = rng.choice([(True, True), (True, True), (True, False), (False, True)])
+    with (
+        patch() if forward else contextlib.nullcontext(),
+        torch.autograd.graph.save_on_cpu() if hooks == "cpu" else contextlib.nullcontext(),
+    ):
+        result = (
+            checkpoint(call, *operands, use_reentrant=False) if hooks == "checkpoint" else call(*operands)
+        )
+    seen = {
+        "values": result.detach().clone(),
+        "learns": result.requires_grad,
+        "aliases": [shares_memory(result, memory) for memory in memories],
+        "strides": [
+            stride for stride, size in zip(result.stride(), result.shape) if size > 1 and len(shapes) < 3
+        ],
+    }
+    loss, edited = result.clone().sin().sum(), rng.randrange(len(shapes))
+    if edit == "in place":
+        memories[edited].mul_(2)
+    elif edit == "rebind":
+        operands[edited].data = torch.zeros_like(operands[edited])
+    if loss.requires_grad:
+        with patch() if backward else contextlib.nullcontext():
+            try:
+                seen["gradients"] = torch.autograd.grad(loss, [leaf for leaf in leaves if leaf.requires_grad])
+            except RuntimeError as refusal:
+                assert "modified by an inplace operation" in str(refusal)
+    return seen
+
+
+@falls_back  # under hooks
+@each("draw", [draw_einsum, draw_tensordot])
+def test_random_programs(draw):
+    count, refused_by_both, refused_by_torch = int(600 * FUZZ), 0, 0
+    with on_engine(count // 3):
+        for seed in range(SEED * count, (SEED + 1) * count):
+            want, got = (
+                outcome_of(seed, draw, contextlib.nullcontext),
+                outcome_of(seed, draw, fasteinsum.patch),
+            )
+            # Where torch refuses a change in place, we may not have needed the operand at all.
+            if want["learns"] and "gradients" not in want:
+                refused_by_torch += 1
+                refused_by_both += got.pop("gradients", None) is None
+            close(got, want, msg=lambda text: f"seed {seed}: {text}")
+    assert refused_by_both > 0.7 * refused_by_torch > 0
+
+
+def test_any_byte_but_zero_is_true():
+    mask = torch.from_numpy(np.full((40, 40), 255, "u1").view(bool))
+    with fasteinsum.patch():
+        assert torch.einsum("ij->", mask) == 1600
+    assert einsum("ij,jk->ik", mask, torch.ones(40, 40)).eq(40).all()
+
+
+def test_small_results_are_aligned_as_torchs_are():
+    results = [einsum("i,j", torch.ones(n), torch.ones(3)) for n in range(1, 120)]
+    assert {result.data_ptr() % 64 for result in results} == {0}
+
+
+@falls_back
+def test_an_overflow_on_our_path_leaves_the_call_to_torch():
+    kernel, u = torch.full((100, 100), 1e-30), torch.full((100,), 1e25)
+    with fasteinsum.patch():
+        close(torch.ops.aten.einsum("ij,j,j->i", [kernel, u, u]), torch.full((100,), 1e22))
+
+
+def test_threads_take_the_callers_flush_mode(threads):
+    threads(2)
+    x = np.full((1500, 1500), 1e-20, "f4")
+    try:
+        torch.set_flush_denormal(True)
+        assert not einsum("ij,ij->ij", x, x).any()
+    finally:
+        torch.set_flush_denormal(False)
+    assert all(einsum("ij,ij->ij", x, x).all() for _ in range(5))
+
+
+def test_a_device_that_multiplies_by_a_zero_beta_gives_no_nan(switch):
+    switch(aten_on_cpu=True, lower_as="mps")
+    q = torch.randn(4, 32, 16)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(
+            "baddbmm_", lambda c, a, b, *, beta=1, alpha=1: c.copy_(beta * c + alpha * (a @ b)), "CPU"
+        )
+        got = einsum("bid,bjd->bij", q, q, alpha=0.25, out=torch.full((4, 32, 32), torch.nan))
+    close(got, q @ q.mT / 4)
+
+
+@slow
+def test_ctrl_c_inside_torchscript_stays_a_keyboard_interrupt():
+    script = """
+import signal, string, time, torch, fasteinsum
+equation = ",".join(string.ascii_letters[i : i + 2] for i in range(30))
+unit = torch.jit.CompilationUnit(f"def f(xs: List[Tensor]):\\n  return torch.einsum('{equation}', xs)\\n")
+fasteinsum.patch()
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+try:
+    xs = [torch.randn(900, 900) / 30 for _ in range(30)]
+    signal.setitimer(signal.ITIMER_REAL, 0.05)
+    unit.f(xs), time.sleep(5)
+except BaseException as raised:
+    print(type(raised).__name__)
+"""
+    assert python("-c", script).stdout.strip() == "KeyboardInterrupt"
