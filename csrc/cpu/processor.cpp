@@ -1,5 +1,7 @@
 #include "cpu/processor.h"
 
+#include <cmath>
+
 #include "cpu/costs.h"
 #include "cpu/fused_task.h"
 #include "cpu/symmetric_task.h"
@@ -14,7 +16,8 @@ constexpr int64_t kMostStepsPriced = 1 << 13;  // bounds the search for slices i
 
 Processor::Candidate Processor::cheapest(const Step& step, const Choice& choice) const {
   Candidate best = {Candidate::Whole, choice.cycles};
-  if (const double cycles = SymmetricTask::price(step, choice); cycles < best.cycles)
+  // A forced kernel is tested on every symmetric step that it can halve.
+  if (const double cycles = SymmetricTask::price(step, choice); cycles < (forced_ ? INFINITY : best.cycles))
     best = {Candidate::Symmetric, cycles};
   if (!outside_ || forced_) return best;
   if (const double cycles = outside_->price(step); cycles < best.cycles) best = {Candidate::Outside, cycles};

@@ -50,6 +50,7 @@ def _meet_torch() -> None:
 class Patch:
     """What patch() gives. As a context manager, it ends that patch with its block."""
 
+    numpy: bool
     scoped = False
 
     def __init__(self, numpy: bool) -> None:

@@ -1,11 +1,13 @@
 """Threads, forks and pickles."""
 
 import copy
+import os
 import pickle
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 from common import each, linux, python
@@ -103,3 +105,18 @@ assert os.wait()[1] == 0
 call()
 """
     python("-c", script)
+
+
+@linux
+def test_our_threads_use_every_core_when_openmp_binds_its_own():
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two cores")
+    script = """
+import os, numpy, torch, fasteinsum
+torch.set_num_threads(2)
+before, a = set(os.listdir("/proc/self/task")), numpy.ones((600, 600))
+fasteinsum.einsum("ij,jk", a, a)
+(ours,) = set(os.listdir("/proc/self/task")) - before
+print(len(os.sched_getaffinity(int(ours)) - os.sched_getaffinity(0)))
+"""
+    assert int(python("-c", script, env={"OMP_PROC_BIND": "true"}).stdout) > 0

@@ -35,12 +35,18 @@ def kernels(eq, *ops):
         ("abj,cdj->abcd", (7, 9, 200)),
     ],
 )
-def test_gram_matrices(eq, shape, dtype, count, threads):
+def test_gram_matrices(eq, shape, dtype, count, threads, switch):
+    switch(aten_on_cpu=False, kernel="gemm")
     threads(count)
     x = whole(*shape, dtype=dtype)
     for left, right in (x, x), (x, x.conj()), (x.conj(), x):
         assert kernels(eq, left, right)[-1].endswith("symmetric")
         same(einsum(eq, left, right), oracle(eq, left, right))
+
+
+def test_half_of_a_gram_matrix_is_computed_where_that_is_cheaper():
+    large, thin = whole(500, 500), whole(500, 4)
+    assert [kernels("ij,kj->ik", x, x)[-1].endswith("symmetric") for x in (large, thin)] == [True, False]
 
 
 def test_a_gram_matrix_in_16_bits_and_into_strided_memory():

@@ -92,3 +92,16 @@ print(fasteinsum.cache_info().misses)
     assert (warned, done.stdout.split()) in [
         (n, ["64000.0", "64000.0", calls]) for n, calls in [(0, "2"), (1, "1")]
     ]
+
+
+def test_a_binding_that_fails_to_load_warns_and_leaves_the_arrays_on(tmp_path):
+    (file,) = copy_package(tmp_path).glob("_C*")
+    file.write_bytes(file.read_bytes().replace(b"_wrap_outputs", b"_wrap_outputz"))
+    script = """
+import numpy, torch, fasteinsum
+fasteinsum.patch(numpy=True)
+print(*[library.einsum("i,i", *[library.ones(3)] * 2).item() for library in (torch, numpy)])
+print(fasteinsum.cache_info().misses)
+"""
+    done = python("-c", script, cwd=tmp_path)
+    assert done.stdout.split() == ["3.0", "3.0", "1"] and done.stderr.count("does not fit torch") == 1

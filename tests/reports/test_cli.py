@@ -1,7 +1,9 @@
 """The command line."""
 
 import json
+import os
 import re
+import subprocess
 import sys
 
 import pytest
@@ -10,7 +12,7 @@ import torch
 import fasteinsum
 from common import each, falls_back, python
 from fasteinsum import einsum
-from fasteinsum._cli import main, peers
+from fasteinsum._cli import bench, main, peers, workbench
 from fasteinsum._cli.arguments import parse_shapes
 from fasteinsum._extension import engine
 from helpers import MM
@@ -79,8 +81,8 @@ def test_bench_checks_and_times(command, tmp_path, monkeypatch):
     )
     assert " ok " in table and (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
 
-    monkeypatch.setattr(peers, "einsum", lambda *args: 2 * einsum(*args))
-    with pytest.raises(SystemExit, match="differs"):
+    monkeypatch.setattr(workbench, "einsum", lambda *args: 2 * einsum(*args))
+    with pytest.raises(SystemExit, match="off by more"):
         command("bench", MM, "8x9", "9x7")
 
 
@@ -113,8 +115,8 @@ def test_bench_takes_strides_and_backward(command, monkeypatch):
     assert [(x.stride(), x.requires_grad) for x in seen[-1]] == [((1, 8), True), ((0, 2), True)]
     assert case["right"] and list(case["spread"]) == ["fasteinsum", "torch", "opt_einsum"]
 
-    monkeypatch.setattr(peers, "einsum", lambda *args: 2 * einsum(*args) - einsum(*args).detach())
-    with pytest.raises(SystemExit, match="differs"):  # only in its gradients
+    monkeypatch.setattr(workbench, "einsum", lambda *args: 2 * einsum(*args) - einsum(*args).detach())
+    with pytest.raises(SystemExit, match="off by more"):  # only in its gradients
         command(*words)
 
 
@@ -122,7 +124,7 @@ def test_bench_takes_strides_and_backward(command, monkeypatch):
 @each("timings, spread, warns", [([1, 1.05, 1.1], "(5%)", False), ([1, 1.5, 2], "(50%)", True)])
 def test_bench_shows_the_spread_and_warns_of_noise(timings, spread, warns, monkeypatch, capsys):
     monkeypatch.setattr(peers, "installed", lambda device: ["torch"])
-    monkeypatch.setattr(peers, "timings", lambda *_: timings)
+    monkeypatch.setattr(bench, "timings", lambda *_: timings)
     monkeypatch.setattr(sys, "argv", ["fasteinsum", "bench", MM, "2x2", "2x2"])
     main()
     printed = capsys.readouterr()
@@ -226,3 +228,25 @@ def test_run_takes_a_console_script(tmp_path):
     )
     done = python("-m", "fasteinsum", "run", "--profile", "pytest", "-q", cwd=tmp_path, check=False)
     assert done.returncode == 1 and "1 failed" in done.stdout and "test_it.py:2" in done.stderr
+
+
+def test_bench_writes_its_json_though_the_tables_reader_has_gone(tmp_path):
+    read, write = os.pipe()
+    os.close(read)
+    words = "-u", "-m", "fasteinsum", "bench", "i,i", "4", "4", "--backward", "--json", tmp_path / "b.json"
+    subprocess.run([sys.executable, *words], stdout=write, check=True)
+    assert json.loads((tmp_path / "b.json").read_text())["cases"][0]["right"]
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path):
+    (file := tmp_path / "b.json").write_text("old")
+    with pytest.raises(UnicodeError):
+        bench.write_whole(file, "\ud800")
+    assert file.read_text() == "old" and list(tmp_path.iterdir()) == [file]
+
+
+@each("module", ["statistics", "argparse"])
+def test_run_finds_the_programs_own_module_first(module, tmp_path):
+    (tmp_path / f"{module}.py").write_text("OWNER = 'program'")
+    (tmp_path / "main.py").write_text(f"import numpy, {module}; print({module}.OWNER)")
+    assert python("-m", "fasteinsum", "run", "--compare", tmp_path / "main.py").stdout == "program\n"

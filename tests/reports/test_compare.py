@@ -1,6 +1,7 @@
 """fasteinsum run --compare."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from fasteinsum._core.call import Call
 from fasteinsum._core.entries import observe_operator
 from fasteinsum._numpy.adapter import ARRAYS
 from fasteinsum._report import comparison
+from fasteinsum._report.profile import elapsed_in, seconds_of
 from fasteinsum._report.trial import Sample, try_original
 from fasteinsum._torch.adapter import TENSORS
 from helpers import INF, MM, NAN, operands
@@ -41,7 +43,8 @@ def test_the_program_is_not_disturbed():
     header, _, *rows, _, last = compared.stderr.splitlines()
     assert header.split()[:5] == ["original", "ours", "gain", "difference", "share"]
     assert last.startswith("Whole program") and last.endswith("x")
-    for line in 9, 10, 11, 13:
+    assert "saved-tensor hooks" in next(row for row in rows if "<string>:9 " in row)
+    for line in 10, 11, 13:
         cells = next(row for row in rows if f"<string>:{line} " in row).split()
         assert float(cells[5]) < 1e-4 and int(cells[8]) > 0  # the difference, and the samples
 
@@ -94,3 +97,26 @@ def test_the_difference(library, ours, theirs, difference):
     assert try_original(call, library(ours), call.library.stopwatch(call)).difference == pytest.approx(
         difference
     )
+
+
+def test_calls_in_several_threads_count_as_the_time_that_passed():
+    a, start = np.ones((500, 500)), time.perf_counter()
+    with fasteinsum.patch(numpy=True), comparison.Comparison(0) as compared, ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: np.tensordot(a, a, 1).sum(), range(80)))
+    passed = time.perf_counter() - start
+    assert elapsed_in(compared.records) < passed < seconds_of(compared.records)
+
+
+@falls_back
+def test_the_time_of_a_call_includes_all_that_the_patch_adds(monkeypatch):
+    now = [0]
+
+    class Slow:
+        def __array__(self, *options, **more):
+            now[0] += 1  # before the engine is reached
+            return np.ones(2)
+
+    monkeypatch.setattr(time, "perf_counter", lambda: 1 + now[0])
+    with fasteinsum.patch(numpy=True), fasteinsum.profile() as recorded:
+        np.einsum(Slow(), [0], np.ones(2), [0])
+    assert recorded.records[0].seconds == 1

@@ -5,6 +5,7 @@ import sys
 import time
 
 import opt_einsum
+import pytest
 import torch
 
 import fasteinsum
@@ -22,7 +23,7 @@ def test_profile_records_each_distinct_call():
         for _ in range(3):
             torch.einsum(MM, a, b)
         einsum("ij,kj->ik", large, large)
-        torch.func.functionalize(lambda row: einsum("j,jk->k", row, b))(a[0])
+        einsum("j,jk->k", a[0].to("meta"), b.to("meta"))
     einsum(MM, a, b)
     records = {record.equation: record for record in recorded.records}
     assert (records[MM].count, records[MM].cache_misses, records[MM].fallback) == (3, 1, None)
@@ -30,7 +31,7 @@ def test_profile_records_each_distinct_call():
     assert records["ij,kj->ik"].kernel == " + ".join(
         step.kernel for step in steps_of("ij,kj->ik", large, large)
     )
-    assert "functionalize" in records["j,jk->k"].fallback
+    assert "not dense" in records["j,jk->k"].fallback
     text = str(recorded)
     assert sorted(records, key=text.rindex) == sorted(records, key=lambda eq: -records[eq].seconds)
 
@@ -122,3 +123,34 @@ def test_code_that_nobody_wrote_is_named_by_its_caller(convert, kind):
     assert len(rows) == 2 and all(
         re.search(rf"test_profile.py:\d+ \({kind}\)", row["source"]) for row in rows
     )
+
+
+def test_a_default_device_hands_the_call_back_to_the_engine():
+    with torch.device("cpu"), fasteinsum.patch(), fasteinsum.profile() as recorded:
+        torch.einsum(MM, *operands(MM))
+    assert [record.fallback for record in recorded.records] == [None]
+
+
+@falls_back
+def test_a_pair_that_a_gpu_leaves_to_torch_shows_as_torchs(switch):
+    switch(aten_on_cpu=True, lower_as="cuda")
+    with fasteinsum.profile() as recorded:
+        einsum("bihd,bjhd->bhij", *operands("bihd,bjhd", grad=True))
+    assert "copies less" in recorded.records[0].fallback
+
+
+@falls_back
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+def test_a_profile_adds_no_warning_to_a_trace():
+    with fasteinsum.patch(), fasteinsum.profile() as recorded:
+        torch.jit.trace(lambda a: torch.einsum("ij,jk", a, a), whole(3, 3), check_trace=False)
+    assert recorded.records[0].shapes == ((3, 3), (3, 3))
+
+
+def test_a_printed_plan_names_the_kernel_that_runs(switch):
+    switch(aten_on_cpu=False, aten_leads=True)
+    x = whole(300, 400)
+    for ops, options in [((x.numpy(), x.numpy()), {}), ((x, x), {"semiring": "max_plus"}), ((x, x + 1), {})]:
+        with fasteinsum.profile() as recorded:
+            einsum("ij,kj->ik", *ops, **options)
+        assert f" {recorded.records[0].kernel}  " in str(fasteinsum.plan("ij,kj->ik", *ops, **options))

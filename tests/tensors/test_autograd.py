@@ -99,6 +99,7 @@ def test_unusual_cotangent(name):
 
 
 @each("how", ["is_grads_batched", "vmap", "dual", "subclass"])
+@falls_back
 def test_cotangent_that_is_not_a_plain_tensor(how):
     """The forward call saw ordinary tensors, so backward needs its own check."""
     a, b = operands(MM, grad=True)
@@ -212,6 +213,7 @@ def test_dual_tensors_look_plain_but_carry_a_tangent(eq, mode):
 
 
 @each("eq", [MM, "bij,bjk->kbi", "ij,ij->ij", "ij,jk,kl->il"])
+@falls_back
 def test_backward_uses_what_saved_tensor_hooks_return(eq):
     """Offloading hooks give back the same values with other strides."""
     ops = [t.detach().mT.contiguous().mT.requires_grad_() for t in operands(eq)]
@@ -224,13 +226,17 @@ def test_backward_uses_what_saved_tensor_hooks_return(eq):
     close(grads(out, ops), want)
 
 
-def test_saves_the_operands_themselves_and_only_those_needed():
+@falls_back
+def test_hooks_see_what_torch_would_save():
     a, b = rand(3, 4, 5, grad=True), rand(5, 6, 4, grad=True)
-    for ops, want in [((a, b), [a, b]), ((a, b.detach()), [b])]:
+
+    def scenario(fn):
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-            einsum("ijk,klj->li", *ops)
-        assert [(t.data_ptr(), t.stride()) for t in saved] == [(t.data_ptr(), t.stride()) for t in want]
+            fn("ijk,klj->li", a, b), fn("ijk,klj->li", a, b.detach())
+        return saved
+
+    agree(scenario)
 
 
 def test_backward_computes_only_what_is_asked_for(route):

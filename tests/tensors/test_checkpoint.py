@@ -23,6 +23,7 @@ def checkpointed(fn, around=contextlib.nullcontext, **options):
 
 
 @each("reentrant", [False, True])
+@falls_back
 def test_checkpoint(reentrant):
     agree(lambda fn: checkpointed(fn, use_reentrant=reentrant))
 

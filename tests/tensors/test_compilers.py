@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fasteinsum
-from common import calls_so_far, each, falls_back
+from common import calls_so_far, each, falls_back, python, slow
 from fasteinsum import einsum
 from helpers import MM, TORCH_EINSUM, close, f64, grads, operands, rand, same
 
@@ -210,3 +210,37 @@ def test_code_that_was_compiled_under_the_patch_is_not_served_without_it():
         with fasteinsum.patch() if patched else contextlib.nullcontext():
             close(torch.compile(lambda a, b: torch.einsum(MM, a, b))(*ops), ops[0] @ ops[1])
         assert calls_so_far() - before == patched
+
+
+@falls_back
+@pytest.mark.filterwarnings("ignore")
+@each("name", ["einsum", "tensordot", "pyscf", "ours"])
+def test_compiled_code_can_reach_the_patched_numpy(name):
+    import numpy
+    from pyscf import lib
+
+    a = numpy.ones((3, 3))
+    call = {
+        "einsum": lambda: numpy.einsum(MM, a, a, order="F"),
+        "tensordot": lambda: numpy.linalg.tensordot(a, a, axes=1),
+        "pyscf": lambda: lib.einsum(MM, a, a),
+        "ours": lambda: einsum(MM, a, a),
+    }[name]
+    torch._dynamo.reset()
+    with fasteinsum.patch(numpy=True):
+        tensor, array = torch.compile(lambda x: (x + 1, call()), backend="eager")(torch.zeros(1))
+    assert tensor == 1 and type(array) is numpy.ndarray and (array == 3).all()
+
+
+@slow
+def test_code_that_is_compiled_ahead_of_time_loads_without_us(tmp_path):
+    if not hasattr(torch.compiler, "load_compiled_function"):
+        pytest.skip("this torch has no aot_compile")
+    (tmp_path / "model.py").write_text("import torch\ndef f(a): return torch.einsum('ij,jk->ik', a, a)\n")
+    start = "import torch, model; a = torch.ones(6, 6)\n"
+    save = """import fasteinsum; fasteinsum.patch()
+torch._dynamo.config.enable_aot_compile = True
+torch.compile(model.f, fullgraph=True).aot_compile(((a,), {})).save_compiled_function("f.pt")"""
+    load = "assert torch.compiler.load_compiled_function(open('f.pt', 'rb'))(a).equal(a @ a)"
+    for script in save, load:
+        python("-c", start + script, cwd=tmp_path)

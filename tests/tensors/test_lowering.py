@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from common import SEED, each, python
+from common import SEED, each, falls_back, python
 from copies import count_work
 from fasteinsum import EinsumError, einsum
 from helpers import (
@@ -216,7 +216,7 @@ def test_cuda_graph_captures_a_cached_plan(device):
 
 
 def test_environment_variable_selects_the_route():
-    script = "import fasteinsum; print(fasteinsum.plan('ij,jk', (64, 64), (64, 64)))"
+    script = "import torch, fasteinsum; print(fasteinsum.plan('ij,jk', (64, 64), (64, 64)))"
     assert " mm " in python("-c", script, env={"FASTEINSUM_ENGINE": "aten"}).stdout
 
 
@@ -231,6 +231,7 @@ def test_environment_variable_selects_the_route():
         "bij,jk->bik",
     ],
 )
+@falls_back
 def test_with_backward_a_gpu_copies_and_launches_no_more_than_torch(eq, switch):
     switch(aten_on_cpu=True, lower_as="cuda")
     ops = [

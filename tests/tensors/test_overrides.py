@@ -73,6 +73,7 @@ X = whole(3, 3)
     ],
 )
 @pytest.mark.filterwarnings("ignore:An output with one or more")
+@falls_back
 def test_odd_calls_give_torchs_outcome(call):
     want = outcome(call)
     with fasteinsum.patch():

@@ -18,7 +18,7 @@ def torchrun(script, processes):
 
 @each("processes", [2, 4], ids=["1-D mesh", "2-D mesh"])
 def test_placements_values_and_gradients(processes):
-    assert torchrun("tests/tensors/sharded_worker.py", processes).count("checked") == processes
+    assert torchrun("tests/sharded_worker.py", processes).count("checked") == processes
 
 
 def test_example():

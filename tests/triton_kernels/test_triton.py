@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fasteinsum
-from common import FUZZ, SEED, each, python
+from common import FUZZ, SEED, each, falls_back, python
 from fasteinsum import _tune, einsum
 from fasteinsum._cli import check
 from fasteinsum._torch.binding import binding
@@ -274,6 +274,7 @@ def test_choices_are_kept_on_disk(gpu, tmp_path):
     assert launches_in_a_new_process() > 1 and len(list(tmp_path.iterdir())) == 2
 
 
+@falls_back
 def test_the_check_reports_a_faulty_device(gpu, monkeypatch):
     monkeypatch.setattr(check, "_DTYPES", [f16])
     assert check.outcomes() == dict.fromkeys(

@@ -59,9 +59,8 @@ class ArrayBench:
         expected = numpy.einsum("".join(equation.split()), *(x.astype(wide) for x in operands), optimize=True)
         if result.dtype.kind in "biu":
             return float(wrong := not numpy.array_equal(result, expected)), not wrong
-        error = numpy.linalg.norm((result - expected).ravel()) / max(
-            numpy.linalg.norm(numpy.ravel(expected)), 1e-30
-        )
+        size = float(numpy.linalg.norm(numpy.ravel(expected)))
+        error = numpy.linalg.norm((result - expected).ravel()) / max(size, 1e-30)
         return _verdict([float(error)], float(numpy.finfo(result.dtype).eps), wide == result.dtype)
 
     def timed(self, call: Timed, operands: Sequence[Any]) -> Timed:

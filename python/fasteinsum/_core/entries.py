@@ -14,7 +14,6 @@ from .._extension import engine
 from .call import Call
 
 
-
 class Entry(NamedTuple):
     scope: dict[str, Any]
     name: str  # of the fast function in that scope. The next three take the same arguments.

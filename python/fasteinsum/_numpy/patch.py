@@ -21,7 +21,7 @@ from .internals import EINSUM, TENSORDOT, original_einsum, original_tensordot, p
 @cached
 def _gives_an_array(equation: str, shapes: tuple[tuple[int, ...], ...], optimize: Any) -> bool:
     """With `optimize`, NumPy's path and its release decide whether a result without axes is an array."""
-    stand_ins = [numpy.broadcast_to(0.0, shape) for shape in shapes]
+    stand_ins: list[Any] = [numpy.broadcast_to(0.0, shape) for shape in shapes]
     path = numpy.einsum_path(
         equation, *stand_ins, optimize=list(optimize) if type(optimize) is tuple else optimize
     )[0]

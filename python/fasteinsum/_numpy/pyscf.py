@@ -83,7 +83,6 @@ add_entry(
 )
 
 
-
 def _patch() -> None:
     global _original
     function = getattr(sys.modules[_MODULE], "einsum", None)

@@ -67,7 +67,7 @@ def follow_torch_flags(optimize: bool | str | Path) -> bool | str | Path:
     """What "auto" stands for under torch.backends.opt_einsum."""
     if optimize != "auto":
         return optimize
-    flags = ChainMap(*flag_scopes, {"enabled": True, "strategy": "auto"})
+    flags = ChainMap[str, Any](*flag_scopes, {"enabled": True, "strategy": "auto"})
     chosen: bool | str = flags["enabled"] and flags["strategy"]
     return chosen
 

@@ -58,7 +58,6 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    
 
 
 def treat_as_constant(function: Callable[..., Any]) -> None:
@@ -77,11 +76,11 @@ def likely_shape(tensor: torch.Tensor) -> tuple[int, ...]:
     """Asking adds no guard, and torch.jit.trace neither records it nor warns of it."""
     if (tracing := torch._C._get_tracing_state()) is None:
         return tuple(map(size_hint, tensor.shape))
-    torch._C._set_tracing_state(None)
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         return tuple(tensor.shape)
     finally:
-        torch._C._set_tracing_state(tracing)
+        torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
 
 
 def promoted(tensors: Iterable[torch.Tensor]) -> torch.dtype:

@@ -97,6 +97,6 @@ def run(call: Call) -> Any:
             return _forward(call, slicing)
         if call.out is not None or call.is_scaled:
             return None
-        # An alias keeps its memory when the operand's `.data` is rebound, and autograd refuses inference tensors.
+        # A view keeps its memory when `.data` is rebound, and autograd refuses inference tensors.
         saved = [x.clone() if x.is_inference() else x.view_as(x) for x in call.operands]
         return SlicedEinsum.apply(call._replace(operands=()), slicing, *saved)  # type: ignore[no-untyped-call]
