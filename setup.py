@@ -7,6 +7,7 @@ FASTEINSUM_KERNELS  "all" for every instruction set, and not only this processor
 FASTEINSUM_WERROR   makes warnings errors
 """
 
+import compileall
 import os
 import re
 import shlex
@@ -21,7 +22,7 @@ from setuptools.command.build_ext import build_ext
 
 OLDEST, NEWEST = (2, 11), (2, 14)
 SUPPORTED_TORCH = f"torch>={OLDEST[0]}.{OLDEST[1]},<{NEWEST[0]}.{NEWEST[1] + 1}"
-REQUIREMENTS = ["numpy>=2", "opt_einsum>=3.4", "tabulate>=0.9", "tqdm"]
+REQUIREMENTS = ["cotengra>=0.7", "numpy>=2", "opt_einsum>=3.4", "tabulate>=0.9", "tqdm"]
 TORCHES = os.environ.get("FASTEINSUM_TORCHES")
 FETCHED = TORCHES not in (None, "", "none")
 PACKAGE = "fasteinsum._extension"
@@ -195,6 +196,7 @@ class Build(build_ext):
         for extension in self.extensions:
             Path("python", *extension.name.split(".")[:-1]).mkdir(parents=True, exist_ok=True)
         super().copy_extensions_to_source()
+        compileall.compile_dir("python", quiet=1)  # as an installer would, so that the first import is quick
 
 
 torches = sorted(Path(TORCHES).resolve().glob("*/torch")) if FETCHED else [] if TORCHES else installed_torch()

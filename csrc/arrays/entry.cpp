@@ -5,8 +5,10 @@
 #include "arrays/results.h"
 #include "engine/advice.h"
 #include "engine/host.h"
+#include "engine/memory.h"
 #include "engine/planning.h"
 #include "engine/run.h"
+#include "python/slicer.h"
 
 namespace fasteinsum::arrays {
 namespace {
@@ -41,14 +43,25 @@ ResultOrder result_order_for(const Arrays& arrays, const Manner& manner) {
   }
 }
 
-Outcome run(const Plan& plan, const Arrays& arrays, py::object result, const Keywords& keywords) {
+// Python may compute between two slices of one call, and so clear the processor's own flags.
+thread_local int faults_of_slices = 0;
+
+Outcome run(const Plan& plan, const Arrays& arrays, py::object result, const Call& call) {
   const Buffer target = {PyArray_BYTES(as_array(result))};
+  const std::optional<Scaling>& scaling = call.keywords.scaling;
   GilRelease gil;
   if (plan.program->cycles() >= kCyclesOfLongWork) gil.release();
   cpu::clear_float_faults();
-  run_at(*plan.program, arrays.buffers.data(), target,
-         {poll_signals, keywords.scaling ? &*keywords.scaling : nullptr});
+  run_at(*plan.program, arrays.buffers.data(), target, scaling ? &*scaling : nullptr, poll_signals);
+  if (call.is_checked) faults_of_slices |= cpu::float_faults();
   return {.result = std::move(result), .float_faults = cpu::float_faults()};
+}
+
+bool ran_in_slices(const Call& call, const Manner& manner, const Arrays& arrays, py::handle result) {
+  py::list operands;
+  for (PyArrayObject* array : arrays.all()) operands.append(reinterpret_cast<PyObject*>(array));
+  faults_of_slices = 0;
+  return !ask_slicer(call.equation, operands, call.keywords, result, manner.original).is_none();
 }
 
 Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& arrays, PyArray_Descr* dtype) {
@@ -70,7 +83,11 @@ Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& array
   const SharedPlan plan = plan_call(binding(), call.equation, arrays.operands, keywords.order, request);
   if (plan->is_view()) return {view_of(*plan->expression, arrays.all()[0])};
   if (out && !std::ranges::equal(sizes_of(out), plan->sizes)) return decline("an out of another shape");
-  return run(*plan, arrays, out ? owned(Py_NewRef(out)) : allocate_result(*plan, dtype), keywords);
+  py::object result = out ? owned(Py_NewRef(out)) : allocate_result(*plan, dtype);
+  if (manner.sees_to_memory && may_need_slices(*plan, manner.original) &&
+      ran_in_slices(call, manner, arrays, result))
+    return {.result = std::move(result), .float_faults = faults_of_slices};
+  return run(*plan, arrays, std::move(result), call);
 }
 
 }  // namespace
@@ -99,7 +116,9 @@ Outcome einsum(const Call& call, const Manner& manner) {
     // The kernels would read a copy, and a view of that would lose what is written to it.
     if (py::object view = try_view(call)) return {std::move(view)};
   }
-  arrays.read(dtype);
+  if (manner.original && arrays.bytes_to_copy() > std::min(kUnaskedBytes, patch_limit()))
+    return decline("a large array that is not aligned");
+  arrays.read();
   if (!call.has_its_shapes(arrays.operands)) return decline("other shapes than the plan's");
   return plan_and_run(call, manner, arrays, dtype);
 }

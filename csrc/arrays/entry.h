@@ -11,6 +11,8 @@ struct Manner {
   bool prefers_rows = false;  // order K then gives a contiguous result from contiguous operands
   NPY_CASTING casting = NPY_SAFE_CASTING;
   int most_threads = INT32_MAX;
+  const char* original = nullptr;  // as for ask_slicer
+  bool sees_to_memory = true;      // unless Python has
 };
 
 struct Outcome {

@@ -5,11 +5,15 @@
 #include "arrays/binding.h"
 #include "arrays/originals.h"
 #include "arrays/own_calls.h"
+#include "cpu/costs.h"
 #include "engine/caches.h"
 #include "engine/host.h"
+#include "engine/memory.h"
 #include "engine/notes.h"
 #include "engine/pages.h"
+#include "engine/run.h"
 #include "python/description.h"
+#include "python/slicer.h"
 
 namespace fasteinsum {
 
@@ -54,8 +58,8 @@ py::object fast_numpy(Objects given) {
   return numpy_einsum(items_of(given[0]), given[1], given[2], given[3]);
 }
 py::object fast_tensordot(Objects given) { return numpy_tensordot(given[0], given[1], given[2]); }
-py::object fast_pyscf(Objects given) {
-  return pyscf_einsum(items_of(given[0]), given[1], whole_number_of(given[2]).value_or(1));
+py::object fast_library(Objects given) {
+  return library_einsum(items_of(given[0]), given[1], whole_number_of(given[2]).value_or(1));
 }
 
 // Python calls an instance through this slot, which skips the frame of Plan.__call__ when it can. Dynamo
@@ -83,10 +87,12 @@ py::capsule prepare(std::string equation, std::vector<Sizes> shapes, py::dict ke
 }
 
 py::object checked_einsum(std::string_view equation, const py::tuple& operands, const py::dict& given,
-                          char order) try {
+                          bool sees_to_memory) try {
   Keywords keywords;
   if (!keywords.read(given.ptr())) return py::none();
-  return deliver(einsum({equation, items_of(operands.ptr()), keywords}, {.order = order}), keywords);
+  return deliver(einsum({equation, items_of(operands.ptr()), keywords, nullptr, true},
+                        {.sees_to_memory = sees_to_memory}),
+                 keywords);
 } catch (const Mistake& mistake) {
   raise_as_einsum_error(mistake);
 }
@@ -144,8 +150,8 @@ void define_calls(py::module_& module) {
   define_fast(module, "try_einsum", fast<fast_einsum, 't', 'd'>);
   define_fast(module, "try_numpy", fast<fast_numpy, 't', 'o', 'o', 'd'>);
   define_fast(module, "try_tensordot", fast<fast_tensordot, 'o', 'o', 'o'>);
-  define_fast(module, "try_pyscf", fast<fast_pyscf, 't', 'd', 'o'>);
-  module.def("einsum", checked_einsum, "equation"_a, "operands"_a, "keywords"_a, "order"_a = 'K');
+  define_fast(module, "try_library", fast<fast_library, 't', 'd', 'o'>);
+  module.def("einsum", checked_einsum, "equation"_a, "operands"_a, "keywords"_a, "sees_to_memory"_a);
   module.def("describe",
              [](std::string_view equation, const py::sequence& operands, const py::dict& keywords) {
                return describe(binding(), equation, operands, keywords, {.threads = thread_count()});
@@ -158,6 +164,7 @@ void define_calls(py::module_& module) {
     set_tensor_entry(reinterpret_cast<Entry>(entry.get_pointer()));
   });
   module.def("set_planner", set_planner);
+  module.def("set_slicer", set_slicer);
 }
 
 void define_state(py::module_& module) {
@@ -170,6 +177,11 @@ void define_state(py::module_& module) {
              "lower_as"_a = py::none(), "aten_leads"_a = false, "processor"_a = py::none());
   module.def("poison_new_tensors", [](bool on) { poisons_new_memory = on; });
   module.def("pause_page_reuse", pause_page_reuse);
+  module.def("set_patch_limit", set_patch_limit);
+  py::class_<Progress>(module, "Progress")
+      .def(py::init())
+      .def_property_readonly("cycles", [](const Progress& done) { return done.load(); });
+  module.def("count_progress_in", count_progress_in);
   module.def("cache_clear", clear_caches);
   module.def("cache_info", [] {
     const CacheInfo info = caches().calls.info();
@@ -185,6 +197,12 @@ void define_state(py::module_& module) {
   py::list kernels;
   for (const cpu::KernelRow& row : cpu::kKernels) kernels.append(row.name);
   module.attr("KERNELS") = kernels;
+  module.attr("UNASKED_BYTES") = kUnaskedBytes;
+  using namespace cpu::cost::rough;
+  module.attr("COSTS") =
+      py::dict("matrix_product"_a = kMatrixProduct, "streamed_product"_a = kStreamedProduct,
+               "cached_element"_a = kCachedElement, "uncached_element"_a = kUncachedElement,
+               "cache_elements"_a = kCacheElements);
   module.attr("SUITS_PROCESSOR") = suits_processor();
 }
 

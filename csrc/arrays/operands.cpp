@@ -17,12 +17,6 @@ std::pair<char*, char*> bounds_of(PyArrayObject* array) {
   return {first, end};
 }
 
-// The kernels would widen its bits as those of a signed number.
-bool is_misread_as(PyArrayObject* array, PyArray_Descr* dtype) {
-  const auto element = element_of(PyArray_DESCR(array));
-  return PyArray_ISUNSIGNED(array) && element != Element::U8 && element != element_of(dtype);
-}
-
 }  // namespace
 
 Arrays::~Arrays() {
@@ -63,14 +57,18 @@ void Arrays::read_sizes() {
   for (PyArrayObject* array : arrays_) operands.push_back({sizes_of(array), {}, Element::U8, false, false});
 }
 
-void Arrays::read(PyArray_Descr* dtype) {
+int64_t Arrays::bytes_to_copy() const {
+  int64_t bytes = 0;
+  for (PyArrayObject* array : arrays_) bytes += is_addressable(array) ? 0 : PyArray_NBYTES(array);
+  return bytes;
+}
+
+void Arrays::read() {
   size_t axes = 0;
   for (PyArrayObject*& array : arrays_) {
     axes += PyArray_NDIM(array);
-    if (is_addressable(array) && !is_misread_as(array, dtype)) continue;
-    Py_INCREF(dtype);
-    py::object copy = owned(PyArray_NewLikeArray(array, NPY_KEEPORDER, dtype, false));
-    if (PyArray_CopyInto(as_array(copy), array) != 0) throw_python_error();
+    if (is_addressable(array)) continue;
+    py::object copy = owned(PyArray_NewCopy(array, NPY_KEEPORDER));
     Py_DECREF(std::exchange(array, as_array(copy.release())));
   }
   // Planning may run Python, and another thread could then give an array a new shape.
@@ -80,6 +78,7 @@ void Arrays::read(PyArray_Descr* dtype) {
     std::ranges::copy(sizes_of(array), next);
     count_strides(array, next + rank);
     operands.push_back({{next, rank}, {next + rank, rank}, *element_of(PyArray_DESCR(array)), false, false});
+    operands.end()[-1].is_unsigned = PyArray_ISUNSIGNED(array);
     buffers.push_back({PyArray_BYTES(array)});
     next += 2 * rank;
   }

@@ -19,9 +19,9 @@ class Arrays {
   const char* obstacle() const;
   py::object promoted_dtype() const;
 
-  // Fills in the two lists. An array that the kernels cannot read as this `dtype` is first replaced by a
-  // copy.
-  void read(PyArray_Descr* dtype);
+  // Fills in the two lists. An array that is not addressable is first replaced by a copy.
+  void read();
+  int64_t bytes_to_copy() const;
   // The same with nothing but the sizes.
   void read_sizes();
 

@@ -46,7 +46,8 @@ bool original_may_differ(const Outcome& outcome, size_t operands, Arithmetic ari
 }
 
 // Its result is null if the call has been passed on.
-Outcome stand_in(const Call& call, const Manner& manner, Arithmetic arithmetic) try {
+Outcome stand_in(const Call& call, Manner manner, Arithmetic arithmetic) try {
+  manner.original = arithmetic == Arithmetic::InPairs ? "numpy in pairs" : "term by term";
   Outcome outcome = einsum(call, manner);
   const bool can_run_again = !call.keywords.scaling || call.keywords.scaling->beta == 0.0;
   if (outcome.result && can_run_again && original_may_differ(outcome, call.operands.size(), arithmetic))
@@ -158,7 +159,7 @@ py::object numpy_tensordot(PyObject* a, PyObject* b, PyObject* axes) {
   return outcome.result ? outcome.result : py::none();
 }
 
-py::object pyscf_einsum(Objects args, PyObject* given, int threads) {
+py::object library_einsum(Objects args, PyObject* given, int threads) {
   const Spelled spelled(args);
   Keywords keywords;
   if (!spelled.is_read() || !is_spelled_for_numpy(spelled.equation) || !keywords.read(given))

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "core/tree.h"
+#include "core/watch.h"
 
 namespace fasteinsum {
 
@@ -16,8 +17,15 @@ struct Buffer {
 
 // What may differ between two runs of one plan, apart from the tensors.
 struct Context {
-  void (*poll)() = [] {};  // called between steps; it may throw
   const Scaling* scaling = nullptr;
+  Watch* watch = nullptr;  // of a long run
+
+  bool should_stop() const { return watch && watch->should_stop(); }
+};
+
+// The bytes that running something takes, beyond its operands and its result.
+struct Footprint {
+  int64_t intermediates = 0, scratch = 0;
 };
 
 // Immutable, and holds no pointer to data.
@@ -29,6 +37,7 @@ class Task {
   virtual void list_kernels(std::vector<std::string>& names) const { names.push_back(report().kernel); }
 
   double cycles = 0;  // of one core, or what stands for them on the device
+  Footprint memory;
 };
 
 // Several steps as one task.

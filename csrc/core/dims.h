@@ -107,6 +107,32 @@ int64_t least_stride(DimSpan dims, Side side);
 // How many consecutive elements of one tensor the leading dimensions address in order.
 int64_t leading_run(DimSpan dims, Side side);
 
+// Walks through all the indices of some dimensions, innermost first, and keeps their offsets.
+class Odometer {
+ public:
+  Odometer(DimSpan dims, int64_t flat) : dims_(dims) {
+    for (size_t d = 0; d < dims.size(); ++d) {
+      index_[d] = flat % dims[d].size;
+      flat /= dims[d].size;
+      for (Side side : kSides) offset[side] += index_[d] * dims[d].stride[side];
+    }
+  }
+  void advance() {
+    for (size_t d = 0; d < dims_.size(); ++d) {
+      const int64_t move = ++index_[d] < dims_[d].size ? 1 : 1 - dims_[d].size;
+      for (Side side : kSides) offset[side] += move * dims_[d].stride[side];
+      if (move == 1) return;
+      index_[d] = 0;
+    }
+  }
+
+  Offsets offset = {};
+
+ private:
+  DimSpan dims_;
+  int64_t index_[Dims::kCapacity];
+};
+
 // Sorts by one tensor's strides, with the dimensions that it lacks last.
 void sort_by(Dims& dims, Side side);
 // Joins every two dimensions of which one continues the other in all three tensors.

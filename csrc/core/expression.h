@@ -40,7 +40,8 @@ struct Operand {
   std::span<const int64_t> sizes, strides;
   Element type;
   bool conjugated, negated;
-  int twin = -1;  // an earlier operand of its type that starts at the same address
+  int twin = -1;             // an earlier operand of its type that starts at the same address
+  bool is_unsigned = false;  // an array's: it matters only when the integers are converted
 };
 
 using Operands = InlineVector<Operand, 6>;

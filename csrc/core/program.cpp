@@ -103,6 +103,9 @@ class Program::Builder {
     for (int operand : operands) instruction.places.push_back(read(operand));
     instruction.places.push_back(result);
     program_.cycles_ += instruction.task->cycles;
+    Footprint& most = program_.of_tasks_;
+    most.intermediates = std::max(most.intermediates, instruction.task->memory.intermediates);
+    most.scratch = std::max(most.scratch, instruction.task->memory.scratch);
     program_.instructions_.push_back(std::move(instruction));
   }
 
@@ -165,7 +168,7 @@ void Program::run(const Buffer* inputs, const Buffer& result, Workspace& workspa
   double since_poll = 0;
   for (const auto& [task, places] : instructions_) {
     if (since_poll >= kCyclesWorthAPoll) {
-      context.poll();
+      if (context.should_stop()) return;
       since_poll = 0;
     }
     Buffer few[kUsualOperands + 1];

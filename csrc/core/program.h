@@ -36,12 +36,14 @@ class Program {
   // Adds a description to `rows`, if given.
   Program(const Tree& tree, const Device& device, std::vector<PlanRow>* rows = nullptr);
 
+  // It returns early if the context says to stop.
   void run(const Buffer* inputs, const Buffer& result, Workspace& workspace, const Context& context) const;
 
   void list_kernels(std::vector<std::string>& names) const;
   bool is_addressed() const { return is_addressed_; }
   int intermediates() const { return std::max<int>(instructions_.size(), 1) - 1; }
   int64_t arena_bytes() const { return arena_bytes_; }
+  Footprint footprint() const { return {arena_bytes_ + of_tasks_.intermediates, of_tasks_.scratch}; }
   double cycles() const { return cycles_; }
 
  private:
@@ -54,6 +56,7 @@ class Program {
   std::vector<Instruction> instructions_;
   bool is_addressed_ = false;
   int64_t arena_bytes_ = 0;
+  Footprint of_tasks_;  // the most that any one takes
   double cycles_ = 0;
 };
 

@@ -39,7 +39,8 @@ struct StepTypes {
   bool unary = false;  // no right operand: a sum, a copy or a conversion
   Repeats repeats = {};
   Semiring semiring = Semiring::Plain;
-  bool scaled = false;  // by the Scaling that each run brings
+  bool scaled = false;       // by the Scaling that each run brings
+  bool is_unsigned = false;  // a conversion reads the bits of its operand so, whatever its type says
 
   void swap_operands() {
     std::swap(element[kLeft], element[kRight]);

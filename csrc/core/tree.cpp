@@ -19,7 +19,8 @@ class Grower {
                  .type = operand.type,
                  .conjugated = operand.conjugated,
                  .fixed = true,
-                 .twin = operand.twin};
+                 .twin = operand.twin,
+                 .is_unsigned = operand.is_unsigned};
     node.axes.reserve(term.size());
     for (size_t axis = 0; axis < term.size(); ++axis) {
       if (operand.sizes[axis] == 1 || operand.strides[axis] == 0) continue;
@@ -140,6 +141,7 @@ Step Tree::step(int index) const {
     if (node.stride_of(label) == 0) step.dims.push_back({sizes[label], {stride, right.stride_of(label), 0}});
   }
   step.scaled = node.scaled;
+  step.is_unsigned = step.unary && left.is_unsigned && left.type != node.type && left.type != Element::U8;
   step.twins = !step.unary && first_twin(node.left) == first_twin(node.right);
   if (!step.unary || step.dims.size() > int(node.axes.size()))
     step.semiring = semiring;  // a copy is the same in all

@@ -21,8 +21,9 @@ struct Node {
   int left = -1, right = -1;
   Repeats repeats = {};
   bool scaled = false;
-  int64_t whole_bytes = 0;  // as in Step
-  int twin = -1;            // of an input, as in Operand
+  int64_t whole_bytes = 0;   // as in Step
+  int twin = -1;             // of an input, as in Operand
+  bool is_unsigned = false;  // likewise
 
   bool is_input() const { return left < 0; }
   int64_t stride_of(int label) const {

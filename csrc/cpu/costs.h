@@ -49,4 +49,14 @@ constexpr double vector_term(const Geometry& geometry, Element type, double load
   return std::max(loads + widening, is_complex(type) ? 2.0 : multiply_add(geometry, type));
 }
 
+// Rough costs of float32, by which Python shortlists paths before any step is planned.
+namespace rough {
+constexpr double kLanes = 8;
+constexpr double kMatrixProduct = 0.6 / kLanes;  // a multiply-add, and its share of packing and storing
+constexpr double kStreamedProduct = (2 * kLoad + 0.8) / kLanes;
+constexpr double kCachedElement = 5 * kCachedByte;
+constexpr double kUncachedElement = 7.5 * kMemoryByte;  // which is written and read again
+constexpr double kCacheElements = 1 << 20;
+}  // namespace rough
+
 }  // namespace fasteinsum::cpu::cost

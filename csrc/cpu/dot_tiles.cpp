@@ -14,7 +14,8 @@ class DotTiles {
   static void run(const DotTilePlan& plan, const Job& job) {
     if constexpr (has_dot_tiles(Type)) {
       const Store<Type> store(job);
-      for (int64_t block = job.blocks.begin; block < job.blocks.end; ++block)
+      for (int64_t block = job.blocks.begin;
+           block < job.blocks.end && !(block % 256 == 0 && job.should_stop()); ++block)
         run_block(plan, job, store, block);
     }
   }

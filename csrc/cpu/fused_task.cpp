@@ -6,7 +6,6 @@ namespace fasteinsum::cpu {
 namespace {
 
 constexpr int64_t kSliceGrainsPerWorker = 8;
-constexpr double kCyclesBetweenPolls = 1e8;
 
 struct Core final : Processor {
   explicit Core(const Machine& machine) : Processor(machine.with_threads(1)) {}
@@ -15,9 +14,24 @@ struct Core final : Processor {
 
 }  // namespace
 
-FusedTask::FusedTask(const Tree& tree, const FusedSteps& steps, const Machine& machine,
+FusedTask::FusedTask(const Tree& tree, const FusedSteps& steps, const Processor& processor,
                      std::vector<PlanRow>* rows)
-    : pool_(machine.pool), count_(steps.count(tree)), workers_(std::min<int64_t>(machine.threads, count_)) {
+    : pool_(processor.machine().pool),
+      count_(steps.count(tree)),
+      workers_(std::min<int64_t>(processor.machine().threads, count_)) {
+  list_cuts(tree, steps);
+  const Core core(processor.machine());
+  const auto [label, extent] = steps.cuts.back();
+  const Tree slice = steps.slice(tree, extent, core);
+  full_ = Program(slice, core, rows);
+  if (const int64_t rest = tree.sizes[label] % extent) last_.emplace(steps.slice(tree, rest, core), core);
+  cycles = count_ * full_.cycles();
+  if (steps.cut_a_sum) plan_totals(tree, slice, steps.members[0], processor);
+  memory = {workers_ * (full_.arena_bytes() + total_bytes_), workers_ * full_.footprint().scratch};
+  if (rows) describe(*rows);
+}
+
+void FusedTask::list_cuts(const Tree& tree, const FusedSteps& steps) {
   std::vector<int> tensors = steps.inputs;
   tensors.push_back(steps.members[0]);
   for (auto cut = steps.cuts.rbegin(); cut != steps.cuts.rend(); ++cut) {
@@ -27,34 +41,47 @@ FusedTask::FusedTask(const Tree& tree, const FusedSteps& steps, const Machine& m
       cuts_.back().byte_strides.push_back(node.stride_of(cut->label) * cut->extent * bytes_of(node.type));
     }
   }
-  const Core core(machine);
-  const auto [label, extent] = steps.cuts.back();
-  full_ = Program(steps.slice(tree, extent, core), core, rows);
-  if (const int64_t rest = tree.sizes[label] % extent) last_.emplace(steps.slice(tree, rest, core), core);
-  cycles = count_ * full_.cycles();
-  if (!rows) return;
+}
+
+void FusedTask::plan_totals(const Tree& tree, const Tree& slice, int root, const Processor& processor) {
+  const Node &result = tree.nodes[root], &total = slice.nodes[slice.root];
+  total_bytes_ = round_up(slice.bytes(slice.root), kLineBytes);
+  Step step;
+  step.element = {total.type, total.type, result.type};
+  step.unary = true;
+  step.repeats = result.repeats;
+  step.scaled = result.scaled;
+  for (const Axis& axis : result.axes)
+    step.dims.push_back({tree.sizes[axis.label], {total.stride_of(axis.label), 0, axis.stride}});
+  if (workers_ > 1) step.dims.push_back({workers_, {total_bytes_ / bytes_of(total.type), 0, 0}});
+  fuse(step.dims);
+  add_totals_ = processor.compile(step);
+  cycles += add_totals_->cycles;
+}
+
+void FusedTask::describe(std::vector<PlanRow>& rows) const {
   const double last = last_ ? last_->cycles() / full_.cycles() : 1;
-  const double busiest = busiest_part(count_, workers_, workers_ * kSliceGrainsPerWorker, [&](int64_t slice) {
-    return (slice + 1) % cuts_[0].count == 0 ? last : 1;
-  });
-  for (PlanRow& row : *rows) {
+  const auto weight = [&](int64_t slice) { return (slice + 1) % cuts_[0].count == 0 ? last : 1; };
+  const double busiest =
+      busiest_part(count_, workers_, workers_ * (add_totals_ ? 1 : kSliceGrainsPerWorker), weight);
+  for (PlanRow& row : rows) {
     row.slices = count_;
     row.copied_bytes *= count_;
     row.scratch_bytes *= workers_;
-
-    row.live_bytes *= workers_;
+    row.live_bytes = workers_ * (row.live_bytes + total_bytes_);
     row.sharing = {row.sharing.cycles * count_, workers_, busiest};
   }
 }
 
 void FusedTask::run_slices(const Buffer* operands, const Buffer& result, Context context,
                            Range slices) const {
-  context.poll = Context().poll;
   const Scratch arena(Scratch::SliceIntermediates,
                       std::max(full_.arena_bytes(), last_ ? last_->arena_bytes() : 0));
   ArenaWorkspace workspace(arena.data());
   std::vector<Buffer> parts(cuts_[0].byte_strides.size());
-  for (int64_t slice = slices.begin; slice < slices.end; ++slice) {
+  Scaling onto_total;
+  if (add_totals_) context.scaling = &onto_total;
+  for (int64_t slice = slices.begin; slice < slices.end && !context.should_stop(); ++slice) {
     std::copy_n(operands, parts.size() - 1, parts.begin());
     parts.back() = result;
     for (int64_t rest = slice; const Cut& cut : cuts_) {
@@ -63,18 +90,22 @@ void FusedTask::run_slices(const Buffer* operands, const Buffer& result, Context
     }
     const Program& program = last_ && slice % cuts_[0].count == cuts_[0].count - 1 ? *last_ : full_;
     program.run(parts.data(), parts.back(), workspace, context);
+    onto_total = {.beta = 1, .whole_beta = 1};
   }
 }
 
 void FusedTask::run(const Buffer* operands, const Buffer& result, const Context& context) const {
-  const int64_t round = workers_ * std::max<int64_t>(1, kCyclesBetweenPolls / full_.cycles());
-  for (int64_t first = 0; first < count_; first += round) {
-    if (first > 0) context.poll();
-    share(pool_, std::min(round, count_ - first), workers_, workers_ * kSliceGrainsPerWorker,
-          [&](int64_t, int64_t begin, int64_t end) {
-            run_slices(operands, result, context, {first + begin, first + end});
-          });
+  if (!add_totals_) {
+    return share(
+        pool_, count_, workers_, workers_ * kSliceGrainsPerWorker,
+        [&](int64_t, int64_t begin, int64_t end) { run_slices(operands, result, context, {begin, end}); });
   }
+  const Scratch sums(Scratch::SliceTotals, workers_ * total_bytes_);
+  const Buffer totals = {sums.data()};
+  share(pool_, count_, workers_, workers_, [&](int64_t worker, int64_t begin, int64_t end) {
+    run_slices(operands, {totals.data + worker * total_bytes_}, context, {begin, end});
+  });
+  if (!context.should_stop()) add_totals_->run(&totals, result, context);
 }
 
 }  // namespace fasteinsum::cpu

@@ -6,8 +6,9 @@ namespace fasteinsum::cpu {
 namespace {
 
 constexpr size_t kMostMembers = 48;  // bounds the search on long chains
-constexpr size_t kLabelsTried = 3;
+constexpr size_t kKeptLabelsTried = 3, kSummedLabelsTried = 2;
 constexpr double kSliceCycles = 150;
+constexpr int64_t kMostTotalBytes = 16 << 20;  // of all threads together, where slices cut a sum
 
 double price_members(const Tree& tree, const std::vector<int>& members, int root, const Device& device) {
   double cycles = 0;
@@ -19,6 +20,7 @@ double price_members(const Tree& tree, const std::vector<int>& members, int root
 FusedSteps gather_members(const Tree& tree, int root, int label) {
   FusedSteps steps;
   steps.members = {root};
+  steps.cut_a_sum = tree.nodes[root].stride_of(label) == 0;
   for (size_t i = 0; i < steps.members.size(); ++i) {
     const Node& node = tree.nodes[steps.members[i]];
     for (int child : {node.left, node.right}) {
@@ -31,12 +33,23 @@ FusedSteps gather_members(const Tree& tree, int root, int label) {
   return steps;
 }
 
-// Cuts `label`, and then the root's other labels from the outside in, until intermediates fit in `room`.
+// The labels that a step sums, with their strides in its larger operand.
+std::vector<Axis> summed_axes(const Tree& tree, int index) {
+  const Node& node = tree.nodes[index];
+  const bool right_is_larger = node.right >= 0 && tree.elements(node.right) > tree.elements(node.left);
+  std::vector<Axis> axes = tree.nodes[right_is_larger ? node.right : node.left].axes;
+  std::erase_if(axes, [&](const Axis& axis) { return node.stride_of(axis.label) != 0; });
+  return axes;
+}
+
+// Cuts `label`, and then the root's other labels of its kind from the outside in, until intermediates fit in
+// `room`.
 bool choose_cuts(FusedSteps& steps, const Tree& tree, int label, int64_t room, const Machine& machine) {
+  const int root = steps.members[0];
   const std::span<const int> inner = std::span(steps.members).subspan(1);
   int64_t largest = 0;
   for (int node : inner) largest = std::max(largest, tree.bytes(node));
-  std::vector<Axis> axes = tree.nodes[steps.members[0]].axes;
+  std::vector<Axis> axes = steps.cut_a_sum ? summed_axes(tree, root) : tree.nodes[root].axes;
   std::ranges::sort(axes, std::greater{},
                     [&](const Axis& axis) { return std::pair(axis.label == label, axis.distance()); });
 
@@ -51,6 +64,55 @@ bool choose_cuts(FusedSteps& steps, const Tree& tree, int label, int64_t room, c
     wanted = ceil_div(wanted, size);
   }
   return wanted <= 2 || steps.cuts.back().extent > 1;
+}
+
+// Of the axes that a large operand of the root has: the outermost, which makes the most contiguous slices,
+// and then the longest, which make the finest.
+void add_labels_to_try(std::vector<Axis> axes, size_t most, const Tree& tree, const std::vector<int>& large,
+                       Labels& labels) {
+  std::erase_if(axes, [&](const Axis& axis) {
+    return std::ranges::none_of(large,
+                                [&](int child) { return tree.nodes[child].stride_of(axis.label) != 0; });
+  });
+  if (axes.empty()) return;
+  std::ranges::sort(axes, std::greater{}, &Axis::distance);
+  std::ranges::stable_sort(axes.begin() + 1, axes.end(), std::greater{},
+                           [&](const Axis& axis) { return tree.sizes[axis.label]; });
+  for (size_t i = 0; i < std::min(axes.size(), most); ++i) labels.push_back(axes[i].label);
+}
+
+// Slices add to a total by scaling, which bools and semirings do not have.
+bool can_cut_sum(const Tree& tree, int root, const Machine& machine) {
+  const Element type = tree.nodes[root].type;
+  return tree.semiring == Semiring::Plain && type != Element::Bool &&
+         machine.threads * tree.elements(root) * bytes_of(accumulator_of(type)) <= kMostTotalBytes;
+}
+
+// A cut through the cache lines of a tensor fetches them once for every slice.
+double price_broken_lines(const Tree& slice, const FusedSteps::Cut& last) {
+  double cycles = 0;
+  for (int outer = 0; outer <= slice.root; ++outer) {
+    const Node& node = slice.nodes[outer];
+    if (node.whole_bytes <= slice.bytes(outer)) continue;  // it is not cut
+    const int64_t item = bytes_of(node.type);
+    int64_t least = kLineBytes;
+    for (const Axis& kept : node.axes) least = std::min(least, kept.distance() * item);
+    const int64_t run = least == item && node.stride_of(last.label) == 1 ? last.extent * item : kLineBytes;
+    const double waste = std::max(double(least) / item, double(kLineBytes) / run) - 1;
+    cycles += waste * slice.bytes(outer) * cost::kMemoryByte;
+  }
+  return cycles;
+}
+
+double price_slices(const FusedSteps& steps, const Tree& tree, const Processor& processor) {
+  const FusedSteps::Cut& last = steps.cuts.back();
+  const Tree slice = steps.slice(tree, last.extent, processor);
+  double each = price_members(slice, slice.order(), slice.root, processor) +
+                kSliceCycles * steps.members.size() + price_broken_lines(slice, last);
+  if (steps.cut_a_sum)
+    each += cost::kCachedByte * slice.bytes(slice.root) + processor.price_keeping(slice.bytes(slice.root));
+  const int64_t size = tree.sizes[last.label];
+  return each * round_up(steps.count(tree), processor.machine().threads) * size / round_up(size, last.extent);
 }
 
 }  // namespace
@@ -76,9 +138,16 @@ Tree FusedSteps::slice(const Tree& tree, int64_t last_extent, const Processor& p
     node.fixed = position <= part.root;
     node.twin = -1;  // their slices may start apart
     if (node.fixed) node.whole_bytes = tree.bytes(index);
-    for (int* child : {&node.left, &node.right}) {
+    for (int* child : {&node.left, &node.right})
       *child = position < part.root || *child < 0 ? -1 : std::ranges::find(old, *child) - old.begin();
-    }
+  }
+  if (cut_a_sum) {
+    Node& total = part.nodes[part.root];
+    total.type = accumulator_of(total.type);
+    total.repeats = {};
+    total.scaled = true;
+    std::ranges::sort(total.axes, std::greater{}, &Axis::distance);
+    part.lay_out_densely(part.root);
   }
   choose_layouts(part, processor.pricing());
   return part;
@@ -87,54 +156,25 @@ Tree FusedSteps::slice(const Tree& tree, int64_t last_extent, const Processor& p
 std::optional<FusedSteps> find_fused_steps(const Tree& tree, int root, const Processor& processor,
                                            int64_t& priced) {
   const Machine& machine = processor.machine();
-  const Node& node = tree.nodes[root];
-  const auto is_large = [&](int child) {
-    return child >= tree.inputs && tree.bytes(child) > machine.caches.l2;
-  };
-  if (!is_large(node.left) && !is_large(node.right)) return std::nullopt;
-
-  std::vector<Axis> axes = node.axes;
-  std::erase_if(axes, [&](const Axis& axis) {
-    const auto holds = [&](int child) {
-      return is_large(child) && tree.nodes[child].stride_of(axis.label) != 0;
-    };
-    return !holds(node.left) && !holds(node.right);
-  });
-  std::ranges::sort(axes, std::greater{}, &Axis::distance);
-  // The outermost label makes the most contiguous slices, and the longest labels the finest.
-  if (!axes.empty())
-    std::ranges::stable_sort(axes.begin() + 1, axes.end(), std::greater{},
-                             [&](const Axis& axis) { return tree.sizes[axis.label]; });
-  axes.resize(std::min(axes.size(), kLabelsTried));
+  std::vector<int> large;
+  for (int child : {tree.nodes[root].left, tree.nodes[root].right}) {
+    if (child >= tree.inputs && tree.bytes(child) > machine.caches.l2) large.push_back(child);
+  }
+  if (large.empty()) return std::nullopt;
+  Labels labels;
+  add_labels_to_try(tree.nodes[root].axes, kKeptLabelsTried, tree, large, labels);
+  if (can_cut_sum(tree, root, machine))
+    add_labels_to_try(summed_axes(tree, root), kSummedLabelsTried, tree, large, labels);
 
   std::optional<FusedSteps> best;
   double most_saved = 0;
-  for (const Axis& axis : axes) {
-    FusedSteps steps = gather_members(tree, root, axis.label);
+  for (int label : labels) {
+    FusedSteps steps = gather_members(tree, root, label);
     priced += steps.members.size();
     const double whole = price_members(tree, steps.members, root, processor);
     for (int64_t room : {machine.caches.l2 / 4, machine.caches.l2 * 2, machine.caches.l2 * 8}) {
-      if (!choose_cuts(steps, tree, axis.label, room, machine)) continue;
-      const FusedSteps::Cut& last = steps.cuts.back();
-      const Tree part = steps.slice(tree, last.extent, processor);
-      const int64_t count = steps.count(tree), size = tree.sizes[last.label];
-      double cycles =
-          price_members(part, part.order(), part.root, processor) + kSliceCycles * steps.members.size();
-      // A cut through the cache lines of a tensor fetches them once for every slice.
-      for (int outer = 0; outer <= part.root; ++outer) {
-        int64_t least = kLineBytes;
-        for (const Axis& kept : part.nodes[outer].axes)
-          least = std::min(least, kept.distance() * bytes_of(part.nodes[outer].type));
-        const int64_t run =
-            least == bytes_of(part.nodes[outer].type) && part.nodes[outer].stride_of(last.label) == 1
-                ? last.extent * least
-                : kLineBytes;
-        const double waste =
-            std::max(double(least) / bytes_of(part.nodes[outer].type), double(kLineBytes) / run) - 1;
-        cycles += waste * part.bytes(outer) * cost::kMemoryByte;
-      }
-      const double uneven = double(round_up(count, machine.threads)) * size / round_up(size, last.extent);
-      if (const double saved = whole - cycles * uneven; saved > most_saved) {
+      if (!choose_cuts(steps, tree, label, room, machine)) continue;
+      if (const double saved = whole - price_slices(steps, tree, processor); saved > most_saved) {
         most_saved = saved;
         best = steps;
       }

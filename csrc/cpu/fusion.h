@@ -13,8 +13,9 @@ struct FusedSteps {
     int64_t extent;  // 1 for all but the last cut
   };
   std::vector<Cut> cuts;
-  std::vector<int> members;  // the nodes that are computed in slices; the first keeps every cut label
+  std::vector<int> members;  // the nodes that are computed in slices
   std::vector<int> inputs;   // the nodes that they read whole
+  bool cut_a_sum = false;    // the first member sums every cut label. Otherwise it keeps them all.
 
   int64_t count(const Tree& tree) const;
   // The members as a tree of their own, for a slice with this extent along the last cut.

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "core/step.h"
+#include "core/watch.h"
 #include "cpu/machine.h"
 
 namespace fasteinsum::cpu {
@@ -22,6 +23,9 @@ struct Job {
   Range pieces;  // of the sum
   char* scratch;
   const Scaling* scaling;  // if the step is scaled, and then each output must be stored exactly once
+  Watch* watch;            // if the step is long
+
+  bool should_stop() const { return watch && watch->should_stop(); }
 };
 
 // A step as one kernel has planned it.
@@ -78,6 +82,7 @@ struct Family {
   std::unique_ptr<Kernel> (*plan)(Step&, const Machine&, Variant);
   double least_cycles = 0;      // no price is lower
   bool skips_triangle = false;  // it does half the work for a triangular step
+  bool reads_unsigned = false;
 };
 
 }  // namespace fasteinsum::cpu

@@ -52,7 +52,7 @@ std::map<int, Fusion> Processor::fuse(const Tree& tree, bool described) const {
     if (!steps) continue;
     for (int member : steps->members) absorbed[member] = true;
     Fusion& fusion = fusions[*node] = {steps->members, steps->inputs, nullptr, {}};
-    fusion.task = std::make_unique<FusedTask>(tree, *steps, machine_, described ? &fusion.rows : nullptr);
+    fusion.task = std::make_unique<FusedTask>(tree, *steps, *this, described ? &fusion.rows : nullptr);
   }
   return fusions;
 }

@@ -78,6 +78,7 @@ SymmetricTask::SymmetricTask(const Step& step, const Machine& machine, const Cho
   const double mirroring = kMirrorCycles * footprint(step.dims, kResult);
   workers_ = std::clamp<double>(mirroring / machine.cycles_per_thread, 1, machine.threads);
   cycles = price(step, choice);
+  memory = half_.memory;
 }
 
 void SymmetricTask::run(const Buffer* operands, const Buffer& result, const Context& context) const {

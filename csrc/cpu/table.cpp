@@ -6,14 +6,15 @@
 
 namespace fasteinsum::cpu {
 
-extern const Family kScalar, kDot, kDotTiles, kLanes, kGemm;
+extern const Family kScalar, kDot, kDotTiles, kLanes, kGemm, kConvert;
 
 namespace {
 
 constexpr int64_t kTiny = 96, kSmall = 4096;
 
 constexpr KernelRow kRows[] = {
-    {"scalar", &kScalar, {}, 0},  // applies to every step
+    {"scalar", &kScalar, {}, 0},  // applies to every step but a conversion of unsigned integers
+    {"convert", &kConvert, {}, 0},
     {"dot", &kDot, {}, kTiny},
     {"dot tiles", &kDotTiles, {}, kSmall},
     {"lanes", &kLanes, {kResult}, kTiny},
@@ -24,6 +25,11 @@ constexpr KernelRow kRows[] = {
     {"gemm by operand", &kGemm, {kRight}, kSmall},
     {"gemm swapped by operand", &kGemm, {kRight, true}, kSmall},
 };
+
+bool applies(const KernelRow& row, const Step& step, const Census& census, const Machine& machine) {
+  return (!step.is_unsigned || row.family->reads_unsigned) &&
+         row.family->applies(step, census, machine, row.variant);
+}
 
 double traffic(const Step& step) {
   return cost::kCachedByte * (step.bytes(kLeft) + step.bytes(kRight) + step.bytes(kResult));
@@ -38,7 +44,7 @@ Choice choose(const Step& step, const Machine& machine) {
   Choice best = {nullptr, INFINITY};
   for (const KernelRow& row : kRows) {
     if (census.products <= row.least_products || best.cycles < row.family->least_cycles) continue;
-    if (!row.family->applies(step, census, machine, row.variant)) continue;
+    if (!applies(row, step, census, machine)) continue;
     if (const double cycles = row.family->price(step, machine, row.variant); cycles < best.cycles)
       best = {&row, cycles};
   }
@@ -46,7 +52,7 @@ Choice choose(const Step& step, const Machine& machine) {
 }
 
 Choice force(const KernelRow& row, const Step& step, const Machine& machine) {
-  if (!row.family->applies(step, Census(step), machine, row.variant))
+  if (!applies(row, step, Census(step), machine))
     throw std::invalid_argument(std::string("the kernel '") + row.name + "' does not apply to a step");
   return {&row, row.family->price(step, machine, row.variant) + traffic(step)};
 }

@@ -10,6 +10,7 @@ constexpr double kGrainCycles = 2e6;
 constexpr int64_t kGrainsPerWorker = 16;
 constexpr int64_t kSplitSumBytes = 1 << 20;
 constexpr double kMostImbalance = 1.2;
+constexpr double kCyclesWorthWatching = 2e7;
 
 alignas(16) constexpr char kZero[16] = {};  // in every element type
 
@@ -28,6 +29,8 @@ KernelTask::KernelTask(Step step, const Machine& machine, const Choice& choice, 
   if (splits) split_sum(machine);
   const int64_t least_grains = step.triangular ? kGrainsPerWorker : 1;  // since its blocks are unequal
   grains_ = workers_ * std::clamp<int64_t>(cycles / workers_ / kGrainCycles, least_grains, kGrainsPerWorker);
+  memory.scratch =
+      workers_ * (kernel_->scratch_bytes + (splits ? outputs_ * bytes_of(types_.element[kResult]) : 0));
 }
 
 bool KernelTask::should_split_sum(const Step& step) const {
@@ -64,27 +67,31 @@ void KernelTask::run(const Buffer* operands, const Buffer& result, const Context
                    {0, kernel_->blocks},
                    {0, kernel_->pieces},
                    nullptr,
-                   types_.scaled ? context.scaling : nullptr};
+                   types_.scaled ? context.scaling : nullptr,
+                   cycles >= kCyclesWorthWatching ? context.watch : nullptr};
   if (!combine_) {
     return share(pool_, kernel_->blocks, workers_, grains_, [&](int64_t, int64_t begin, int64_t end) {
       Job part = job;
       part.blocks = {begin, end};
       run_share(part);
+      if (context.watch) context.watch->advance(cycles * (end - begin) / kernel_->blocks);
     });
   }
   const int64_t bytes = outputs_ * bytes_of(types_.element[kResult]);
-  const Scratch memory(Scratch::PartialSums, workers_ * bytes);
-  const Buffer partials = {memory.data()};
+  const Scratch sums(Scratch::PartialSums, workers_ * bytes);
+  const Buffer partials = {sums.data()};
   share(pool_, kernel_->pieces, workers_, workers_, [&](int64_t worker, int64_t begin, int64_t end) {
     Job part = job;
     part.pieces = {begin, end};
     part.result = partials.data + worker * bytes;
     run_share(part);
+    if (context.watch) context.watch->advance(cycles / workers_);
   });
   combine_->run(&partials, result, context);
 }
 
 void KernelTask::run_share(Job job) const {
+  if (job.should_stop()) return;
   const Scratch packing(Scratch::Packing, kernel_->scratch_bytes);
   job.scratch = packing.data();
   kernel_->run(job);

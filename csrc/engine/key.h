@@ -12,7 +12,12 @@ class Key {
  public:
   template <class... Parts>
   void add(const Parts&... parts) {
-    (add_part(parts), ...);
+    if constexpr ((std::is_scalar_v<Parts> && ...)) {
+      char* to = bytes_.extend((sizeof parts + ...));
+      ((to = std::copy_n(reinterpret_cast<const char*>(&parts), sizeof parts, to)), ...);
+    } else {
+      (add_part(parts), ...);
+    }
   }
   std::string_view bytes() const { return {bytes_.data(), bytes_.size()}; }
 
@@ -20,7 +25,7 @@ class Key {
   template <class Part>
   void add_part(const Part& part) {
     if constexpr (std::is_scalar_v<Part>) {
-      std::memcpy(bytes_.extend(sizeof part), &part, sizeof part);
+      add(part);
     } else if constexpr (std::is_scalar_v<typename Part::value_type>) {
       add_part(uint32_t(part.size()));
       bytes_.append(reinterpret_cast<const char*>(part.data()), part.size() * sizeof part[0]);
@@ -30,8 +35,10 @@ class Key {
     }
   }
   void add_part(const Operand& operand) {
-    add(operand.type, operand.conjugated, operand.negated, int8_t(operand.twin), operand.sizes,
-        operand.strides);
+    add(operand.type, operand.conjugated, operand.negated, operand.is_unsigned, int8_t(operand.twin),
+        uint32_t(operand.sizes.size()));
+    for (size_t axis = 0; axis < operand.sizes.size(); ++axis)
+      add(operand.sizes[axis], operand.strides[axis]);
   }
   void add_part(const Order& order) {
     add(order.kind, order.is_automatic());
@@ -39,8 +46,9 @@ class Key {
   }
   void add_part(const Request& request) {
     add(request.hardware, request.device_index, request.threads, request.type.has_value(),
-        request.type.value_or(Element::Bool), request.result_order, request.strides, request.may_view,
-        request.scaled, request.semiring, request.in_stages, request.spelling, request.mapped);
+        request.type.value_or(Element::Bool), request.result_order, request.may_view, request.scaled,
+        request.semiring, request.in_stages, request.spelling, request.mapped);
+    if (request.result_order >= ResultOrder::Exact) add(request.strides);
   }
 
   InlineVector<char, 768> bytes_;

@@ -2,6 +2,7 @@
 
 #include "engine/advice.h"
 #include "engine/caches.h"
+#include "engine/memory.h"
 #include "engine/notes.h"
 
 namespace fasteinsum {
@@ -83,6 +84,20 @@ std::shared_ptr<Plan> plan_along_cheapest(const Problem& problem, const std::vec
   return request.in_stages || rows ? plan_along(problem, best->path, request, rows) : best;
 }
 
+// Backward needs all the intermediates, and their gradients. Slices would not help, since they cost a second
+// pass.
+std::shared_ptr<Plan> within_originals_memory(const Problem& problem, std::shared_ptr<Plan> staged,
+                                              const Request& request) {
+  const auto bytes = [&](const Path& path) {
+    return intermediate_bytes(*staged, problem.operands, problem.sizes, path);
+  };
+  const Path& theirs = staged->original.path;
+  if (theirs.size() < 2 || 2 * (bytes(staged->path) - bytes(theirs)) <= kUnaskedBytes) return staged;
+  std::shared_ptr<Plan> plan = plan_along(problem, theirs, request);
+  plan->original = staged->original;
+  return plan;
+}
+
 SharedPlan make_plan(const Binding& binding, std::string_view equation, std::span<const Operand> operands,
                      const Order& order, Request request, std::vector<PlanRow>* rows) {
   Problem problem = {binding, parse(binding, equation, operands), operands};
@@ -95,9 +110,9 @@ SharedPlan make_plan(const Binding& binding, std::string_view equation, std::spa
     request.result_order = ResultOrder::Rows;
   if (!request.type) request.type = advice->type;
   const std::shared_ptr<Plan> plan = plan_along_cheapest(problem, advice->paths, request, rows);
-  if (!plan->stages.empty())
-    plan->original = binding.original_steps(equation, *plan, operands, order, request);
-  return plan;
+  if (plan->stages.empty()) return plan;
+  plan->original = binding.original_steps(equation, *plan, operands, order, request);
+  return within_originals_memory(problem, plan, request);
 }
 
 }  // namespace

@@ -132,6 +132,7 @@ bool Keywords::read(PyObject* keywords) {
     if (name == "alpha") return assign(alpha_kind, read_factor(value, given.alpha, given.whole_alpha));
     if (name == "beta") return assign(beta_kind, read_factor(value, given.beta, given.whole_beta));
     if (name == "semiring") return assign(semiring, semiring_from(value));
+    if (name == "progress") return value == Py_False;
     if (name != "out" && name != "out_dtype") return name == "memory_limit" && value == Py_None;
     (name == "out" ? out : dtype) = value == Py_None ? nullptr : value;
     return true;

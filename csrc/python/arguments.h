@@ -60,6 +60,7 @@ struct Call {
   Objects operands;
   const Keywords& keywords;
   const std::vector<Sizes>* shapes = nullptr;  // that a Plan was made for
+  bool is_checked = false;                     // Python has seen to the operands and the keywords
 
   bool has_its_shapes(std::span<const Operand> read) const;
 };

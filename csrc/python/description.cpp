@@ -14,7 +14,9 @@ using py::literals::operator""_a;
 
 Element element_from(py::handle dtype) {
   const std::string name = dtype.cast<std::string>();
-  if (const auto element = element_named(name)) return *element;
+  // Sums of unsigned integers have the bits of signed ones.
+  const bool is_unsigned = name.starts_with("uint") && name != "uint8";
+  if (const auto element = element_named(name.substr(is_unsigned))) return *element;
   throw py::type_error("fasteinsum has no kernels for " + name);
 }
 
@@ -38,7 +40,8 @@ py::dict describe(const Binding& binding, std::string_view equation, const py::s
                         .type = element_from(record.attr("dtype")),
                         .conjugated = record.attr("conjugated").cast<bool>(),
                         .negated = false,
-                        .twin = record.attr("twin").cast<int>()});
+                        .twin = record.attr("twin").cast<int>(),
+                        .is_unsigned = record.attr("dtype").cast<std::string>().starts_with("u")});
   }
   Keywords keywords;
   if (!keywords.read(given.ptr()))

@@ -18,15 +18,6 @@ py::tuple shapes_of(std::span<const Operand> operands) {
   return shapes;
 }
 
-py::object optimize_from(const Order& order) {
-  if (order.kind == Order::LeftToRight) return py::bool_(false);
-  if (order.kind == Order::Strategy) return py::str(order.strategy);
-  py::list steps;
-  for (auto word = order.steps.begin(); word != order.steps.end(); word += 1 + *word)
-    steps.append(py::tuple(py::cast(Sizes(word + 1, word + 1 + *word))));
-  return py::tuple(steps);
-}
-
 template <class... Arguments>
 py::object ask(const char* question, const Arguments&... arguments) {
   const py::object error = planner.attr("EinsumError");
@@ -71,6 +62,15 @@ bool PythonBinding::add_search_settings(Key& key) const {
     }
   }
   return is_ours;
+}
+
+py::object optimize_from(const Order& order) {
+  if (order.kind == Order::LeftToRight) return py::bool_(false);
+  if (order.kind == Order::Strategy) return py::str(order.strategy);
+  py::list steps;
+  for (auto word = order.steps.begin(); word != order.steps.end(); word += 1 + *word)
+    steps.append(py::tuple(py::cast(Sizes(word + 1, word + 1 + *word))));
+  return py::tuple(steps);
 }
 
 void set_planner(py::object module) {

@@ -22,6 +22,7 @@ class PythonBinding : public Binding {
 // Takes the module behind the door. The reference is never dropped.
 void set_planner(py::object module);
 
+py::object optimize_from(const Order& order);
 Path torchs_path(std::string_view equation, std::span<const Operand> operands);
 
 // Makes a Mistake Python's EinsumError.

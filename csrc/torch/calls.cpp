@@ -72,7 +72,8 @@ const char* python_obstacle(Objects operands) {
                                 : obstacle_to_call(tensors_of(operands));
 }
 
-py::object call_from_python(const Call& call, bool is_checked) {
+py::object call_from_python(const Call& call, bool sees_to_memory) {
+  const bool is_checked = call.is_checked;
   const Keywords& keywords = call.keywords;
   if (!is_checked && has_override(call.operands)) return py::none();
   if (keywords.out && !THPVariable_CheckExact(keywords.out)) return py::none();
@@ -80,7 +81,8 @@ py::object call_from_python(const Call& call, bool is_checked) {
   if (!is_checked && obstacle_to_call(tensors)) return py::none();
   if (call.shapes && !call.has_its_shapes(TensorOperands(tensors))) return py::none();
   Options options = {.keywords = &keywords,
-                     .out = keywords.out ? &THPVariable_Unpack(keywords.out) : nullptr};
+                     .out = keywords.out ? &THPVariable_Unpack(keywords.out) : nullptr,
+                     .sees_to_memory = sees_to_memory};
   if (keywords.dtype) {
     options.type = element_from(keywords.dtype, is_checked || call.shapes);
     if (!options.type || !(is_checked || holds_operands(*options.type, tensors))) return py::none();

@@ -2,12 +2,17 @@
 
 #include <ATen/ops/einsum_native.h>
 #include <ATen/record_function.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "cpu/float_state.h"
+#include "engine/memory.h"
 #include "engine/notes.h"
 #include "engine/run.h"
+#include "python/slicer.h"
 #include "torch/devices.h"
 #include "torch/operator.h"
+#include "torch/saving.h"
 #include "torch/stages.h"
 
 namespace fasteinsum {
@@ -42,7 +47,22 @@ bool device_can_write(const at::Tensor& out) {
          (runs_natively(hardware) || (out.is_non_overlapping_and_dense() && offset_is_safe));
 }
 
-at::Tensor run_whole(const Plan& plan, at::TensorList operands, const Options& options) {
+bool asks_slicer(const Plan& plan, const Options& options) {
+  return options.sees_to_memory && may_need_slices(plan, options.stands_in_for_torch);
+}
+
+// No tensor if the call should run whole after all.
+at::Tensor run_in_slices(std::string_view equation, at::TensorList operands, const Options& options,
+                         const at::Tensor& out) {
+  const char* searches = options.spelling == Spelling::Einsum ? "torch" : "torch in order";
+  const GilHold held;
+  const py::object result = ask_slicer(equation, py::cast(operands.vec()), *options.keywords, py::cast(out),
+                                       options.stands_in_for_torch ? searches : nullptr);
+  return result.is_none() ? at::Tensor() : result.cast<at::Tensor>();
+}
+
+at::Tensor run_whole(std::string_view equation, const Plan& plan, at::TensorList operands,
+                     const Options& options) {
   const at::Tensor* out = options.out;
   if (!options.keywords->can_scale(plan.type)) return {};
   if (out && (out->sizes() != plan.sizes || out->scalar_type() != scalar_type_of(plan.type))) return {};
@@ -50,12 +70,22 @@ at::Tensor run_whole(const Plan& plan, at::TensorList operands, const Options& o
   at::Tensor result = out ? *out : allocate(plan.sizes, plan.strides, plan.type, operands[0].device());
   const std::optional<Scaling>& scaling = options.keywords->scaling;
   if (out) out->unsafeGetTensorImpl()->bump_version();
+  if (asks_slicer(plan, options) && run_in_slices(equation, operands, options, result).defined())
+    return result;
   run_into(plan, operands, result, scaling ? &*scaling : nullptr);
   return result;
 }
 
-at::Tensor run_in_stages(const Plan& plan, const Tensors& operands, const Options& options,
-                         std::optional<at::ScalarType> lowered) {
+at::Tensor run_in_stages(std::string_view equation, const Plan& plan, const Tensors& operands,
+                         const Options& options, std::optional<at::ScalarType> lowered) {
+  if (asks_slicer(plan, options) && !is_transformed(operands)) {
+    // Slices save every operand, and torch might have saved none.
+    InlineVector<Saving, 12> saving;
+    choose_saving(plan.original, operands, lowered, saving);
+    Tensors kept;
+    for (size_t i = 0; i < operands.size(); ++i) kept.push_back(keep(operands[i], saving[i]));
+    if (at::Tensor result = run_in_slices(equation, kept, options, {}); result.defined()) return result;
+  }
   const bool by_torch =
       plan.original.is_faster && !lowered && std::ranges::none_of(operands, &at::Tensor::is_inference);
   if (!by_torch) return run_stages(plan, operands, options.type, lowered);
@@ -87,8 +117,8 @@ at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& op
   if (in_stages || plan->program->cycles() >= kCyclesOfLongWork) before_long_work();
   const bool watches = options.stands_in_for_torch && tensors.size() > 2 && tensors[0].is_cpu();
   if (watches) cpu::clear_float_faults();
-  at::Tensor result =
-      in_stages ? run_in_stages(*plan, tensors, options, lowered) : run_whole(*plan, tensors, options);
+  at::Tensor result = in_stages ? run_in_stages(equation, *plan, tensors, options, lowered)
+                                : run_whole(equation, *plan, tensors, options);
   if (!watches || !(cpu::float_faults() & FE_OVERFLOW)) return result;
   note_fallback("an overflow");
   return {};

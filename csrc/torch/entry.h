@@ -23,6 +23,7 @@ struct Options {
   bool in_stages = false;  // even where the operator could take the whole call
   // Declines if a step overflows, since on torch's own path none might.
   bool stands_in_for_torch = false;
+  bool sees_to_memory = true;  // unless Python has
 };
 
 // Does just what the options ask for, or returns no tensor and leaves `out` as it was. The operands must have

@@ -7,6 +7,7 @@
 #include "cpu/best_terms.h"
 #include "engine/caches.h"
 #include "python/description.h"
+#include "python/slicer.h"
 #include "torch/calls.h"
 #include "torch/devices.h"
 #include "torch/host.h"
@@ -38,7 +39,7 @@ PyObject* for_python(const Body& body) {
 }
 
 PyObject* tensor_entry(const Call& call) {
-  return for_python([&] { return call_from_python(call, false); });
+  return for_python([&] { return call_from_python(call, true); });
 }
 
 PyObject* try_torch(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
@@ -46,10 +47,11 @@ PyObject* try_torch(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   return for_python([&] { return torch_einsum(items_of(arguments[0])); });
 }
 
-py::object checked_einsum(std::string_view equation, const py::tuple& operands, const py::dict& given) try {
+py::object checked_einsum(std::string_view equation, const py::tuple& operands, const py::dict& given,
+                          bool sees_to_memory) try {
   Keywords keywords;
   if (!keywords.read(given.ptr())) return py::none();
-  return call_from_python({equation, items_of(operands.ptr()), keywords}, true);
+  return call_from_python({equation, items_of(operands.ptr()), keywords, nullptr, true}, sees_to_memory);
 } catch (const Mistake& mistake) {
   raise_as_einsum_error(mistake);
 }
@@ -98,6 +100,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("stand_aside", stand_aside);
   module.def("set_observer", set_observer);
   module.def("set_planner", set_planner);
+  module.def("set_slicer", set_slicer);
   module.def("start_tuning", triton::start_tuning);
   module.def("bind_step", triton::bind_step);
   module.def("end_idle_threads", end_idle_threads);

@@ -91,7 +91,10 @@ at::Tensor try_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArrayR
   const auto expression =
       tensordot_expression(a.dim(), b.dim(), {a_axes.data(), a_axes.size()}, {b_axes.data(), b_axes.size()});
   if (!expression) return {};
-  const Options options = {.type = element_of(a.scalar_type()), .out = out, .spelling = Spelling::Tensordot};
+  const Options options = {.type = element_of(a.scalar_type()),
+                           .out = out,
+                           .spelling = Spelling::Tensordot,
+                           .stands_in_for_torch = true};
   return try_einsum(spell(*expression), {a, b}, options, [&](at::TensorList two) {
     return at::native::tensordot(two[0], two[1], a_axes, b_axes);
   });

@@ -34,13 +34,13 @@ void run_into(const Plan& plan, at::TensorList operands, const at::Tensor& resul
                           ? Buffer{static_cast<char*>(const_cast<void*>(operand.const_data_ptr()))}
                           : Buffer{nullptr, &operand});
   }
-  const Context context = {poll_signals, scaling};
+
   if (program.is_addressed()) {
     const Buffer target = {static_cast<char*>(result.mutable_data_ptr())};
-    return with_torchs_errors([&] { run_at(program, buffers.data(), target, context); });
+    return with_torchs_errors([&] { run_at(program, buffers.data(), target, scaling, poll_signals); });
   }
   TensorWorkspace workspace(program, result.device());
-  program.run(buffers.data(), {nullptr, &result}, workspace, context);
+  run_with(workspace, program, buffers.data(), {nullptr, &result}, scaling, poll_signals);
 }
 
 at::Tensor run(const Plan& plan, at::TensorList operands) {

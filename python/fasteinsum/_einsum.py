@@ -37,6 +37,7 @@ if TYPE_CHECKING:
         alpha: complex
         beta: complex
         semiring: Semiring | None
+        progress: bool
 
     class TensorOptions(_Options, total=False):
         out: Tensor | None
@@ -55,6 +56,7 @@ _DEFAULTS: dict[str, Any] = {
     "alpha": 1,
     "beta": 0,
     "semiring": None,
+    "progress": False,
 }
 
 engine.set_planner(planner)
@@ -100,6 +102,7 @@ def einsum(*args: Any, **options: Any) -> Any:
         alpha: The factor of the result.
         beta: The factor of what `out` holds, which is added. With 0, that is never read.
         semiring: "log", "max_plus" or "min_plus" in place of sums and products.
+        progress: Show a progress bar over the work.
     """
     if _is_compiling():
         # Imported here because registering with Dynamo imports it, which takes about a second.

@@ -6,7 +6,11 @@ import threading
 from collections.abc import Callable
 
 from ._core.imports import when_imported
+from ._core.units import parse_bytes
+from ._extension import engine
 from ._numpy import patch as numpy_patch
+
+_NO_LIMIT = 2**63 - 1
 
 _lock = threading.RLock()
 _patches: set[Patch] = set()
@@ -30,6 +34,7 @@ _targets = [_Target(numpy_patch.set_patched, lambda held: held.numpy)]
 def _keep_only(patches: set[Patch]) -> None:
     global _patches
     _patches = patches
+    engine.set_patch_limit(min((held.memory_limit for held in patches), default=_NO_LIMIT))
     for target in _targets:
         target.update()
 
@@ -53,8 +58,8 @@ class Patch:
     numpy: bool
     scoped = False
 
-    def __init__(self, numpy: bool) -> None:
-        self.numpy = numpy
+    def __init__(self, numpy: bool, memory_limit: int) -> None:
+        self.numpy, self.memory_limit = numpy, memory_limit
 
     def __enter__(self) -> None:
         self.scoped = True
@@ -64,7 +69,7 @@ class Patch:
             _keep_only(_patches - {self})
 
 
-def patch(*, numpy: bool = False) -> Patch:
+def patch(*, numpy: bool = False, memory_limit: int | str | None = None) -> Patch:
     """Make torch's einsum and tensordot run fasteinsum, in every thread and for every caller.
 
     It lasts until unpatch(), or until the end of `with fasteinsum.patch():`. Blocks nest and may overlap
@@ -72,10 +77,13 @@ def patch(*, numpy: bool = False) -> Patch:
     later is patched then.
 
     Args:
-        numpy: Do the same for NumPy's einsum and tensordot, and pyscf's lib.einsum.
+        numpy: Do the same for NumPy's einsum and tensordot, for pyscf, and for cotengra and so quimb.
+        memory_limit: The most memory for each call, beyond its operands and result. The least of the limits
+            of all patches counts.
     """
+    limit = _NO_LIMIT if memory_limit is None else min(parse_bytes(memory_limit), _NO_LIMIT)
     with _lock:
-        _keep_only(_patches | {held := Patch(bool(numpy))})
+        _keep_only(_patches | {held := Patch(bool(numpy), limit)})
     return held
 
 

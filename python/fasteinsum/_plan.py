@@ -17,11 +17,14 @@ from ._core.units import format_equation, format_shapes, parse_bytes
 from ._einsum import einsum
 from ._extension import engine
 from ._libraries import is_array, is_for_torch, tensors, torch_is_loaded
-from ._memory_limit.search import Slicing, find_slicing, unsliced
+from ._memory_limit.search import find_slicing
+from ._memory_limit.slicing import Slicing
+from ._memory_limit.unasked import unasked_slicing
 from ._numpy.adapter import ARRAYS, dtype_name
 from ._order.dtypes import result_dtype
-from ._order.formats import to_path
-from ._order.paths import Optimize, normalize
+from ._order.exhaustive import MOST_OPERANDS
+from ._order.formats import SlicedPath
+from ._order.paths import Optimize, follow_torch_flags, normalize
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,7 +32,7 @@ if TYPE_CHECKING:
     from ._einsum import Array, Semiring
 
 # Of the pickled state. Every later release must read every earlier number.
-_FORMAT = 2
+_FORMAT = 3
 
 
 class Plan:
@@ -44,6 +47,7 @@ class Plan:
     equation: str
     shapes: Shapes
     path: tuple[tuple[int, ...], ...]
+    _extents: tuple[tuple[int, int], ...]  # each label that is cut, with the size of its slices
     _dtype: str
     _outlines: tuple[Outline, ...]
     _is_for_arrays: bool
@@ -94,7 +98,7 @@ class Plan:
 
     def _options(self) -> dict[str, Any]:
         return {
-            "optimize": self.path,
+            "optimize": SlicedPath(self.path, self._extents) if self._extents else self.path,
             "out_dtype": self._out_dtype,
             "memory_limit": self._memory_limit,
             "semiring": self._semiring,
@@ -102,7 +106,12 @@ class Plan:
 
     def _finish(self) -> None:
         self._kept_dtype = None if self._is_for_arrays else self._unusual_dtype()
-        if self._memory_limit is None and self._kept_dtype is None and self._semiring is None:
+        if (
+            self._memory_limit is None
+            and not self._extents
+            and self._kept_dtype is None
+            and self._semiring is None
+        ):
             # A pair has only one order, so its calls share their plans with einsum's.
             options = self._options() if len(self.shapes) > 2 else {**self._options(), "optimize": "auto"}
             self._prepared = engine.prepare(self.equation, self.shapes, options)
@@ -130,6 +139,7 @@ class Plan:
             "operand_dtypes": tuple(outline.dtype for outline in self._outlines),
             "for_arrays": self._is_for_arrays,
             "path": self.path,
+            "extents": self._extents,
             "device": self._device,
             "out_dtype": self._out_dtype,
             "memory_limit": self._memory_limit,
@@ -143,7 +153,10 @@ class Plan:
         self._outlines = tuple(map(contiguous, self.shapes, state["operand_dtypes"]))
         self._device, self._memory_limit = state["device"], state["memory_limit"]
         self._semiring = state.get("semiring")  # from format 2 on
-        self._is_for_arrays = state.get("for_arrays", False)  # from format 3 on
+        self._is_for_arrays, self._extents = (
+            state.get("for_arrays", False),
+            state.get("extents", ()),
+        )  # from format 3 on
         self._finish()
 
     def __repr__(self) -> str:
@@ -170,10 +183,11 @@ class Plan:
         )
 
     def _slicing(self) -> Slicing:
-        problem = self._problem(self.path)
-        if self._memory_limit is None:
-            return unsliced(problem)
-        return find_slicing(problem, self._memory_limit, False, problem.planner.thread_count())
+        problem = self._problem(self._options()["optimize"])
+        threads = problem.planner.thread_count()
+        if self._memory_limit is None and not self._extents:
+            return unasked_slicing(problem, None, threads)
+        return find_slicing(problem, self._memory_limit, False, threads)
 
 
 engine.speed_up_calls(Plan)
@@ -230,11 +244,13 @@ def plan(
     _check_options(made)
     unique = without_repeats(equation)
     with quoting(equation, instead_of=unique):
-        described = made._problem(normalize(optimize, unique, made.shapes)).describe()
-        made.path = to_path(described.pairs)
-        made._dtype = made._out_dtype or (_common_dtype(made) if made._is_for_arrays else described.dtype)
-        if made._memory_limit is not None:
-            made._slicing()  # a limit that cannot be met is refused now
+        problem = made._problem(follow_torch_flags(normalize(optimize, unique, made.shapes)))
+        slicing = find_slicing(problem, made._memory_limit, False, problem.planner.thread_count())
+    made.path = slicing.path
+    # Slices that only keep the limit are found again for each call, which may have gradients or more threads.
+    is_searched = isinstance(problem.optimize, SlicedPath) or len(made.shapes) > MOST_OPERANDS
+    made._extents = tuple(slicing.extents.items()) if is_searched else ()
+    made._dtype = made._out_dtype or (_common_dtype(made) if made._is_for_arrays else slicing.dtype)
     made._finish()
     return made
 

@@ -53,3 +53,10 @@ def test_format_1_still_opens():
     ops = [whole(*shape, dtype=f16) for shape in shapes_of(EQ)]
     assert (planned.equation, planned.path, planned.dtype) == (EQ, ((1, 2), (0, 1)), f32)
     same(planned(*ops), by_numpy(EQ, *ops).float())
+
+
+def test_format_3_still_opens():
+    planned = pickle.loads((ROOT / "tests/stored/plan_format_3.pickle").read_bytes())
+    ops = [whole(*shape).numpy() for shape in shapes_of(EQ)]
+    assert (planned.path, planned.dtype) == (((1, 2), (0, 1)), f32) and "5 times" in str(planned)
+    assert (planned(*ops) == ops[0] @ ops[1] @ ops[2]).all()

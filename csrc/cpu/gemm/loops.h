@@ -57,7 +57,7 @@ class Gemm {
     auto [column, first_row, group] = find_share(share);
     const int64_t last_row = std::min(plan_.m, first_row + plan_.share_rows);
     if (plan_.triangular) first_row = std::max(first_row, column);
-    if (first_row >= last_row) return;
+    if (first_row >= last_row || job_.should_stop()) return;
     locate_group(group);
     cover_columns(column);
 
@@ -67,6 +67,7 @@ class Gemm {
       last_block_ = block + 1 == job_.pieces.end;
       if (!right_in_place()) pack_right();
       for (int64_t row = first_row; row < last_row; row += plan_.block_rows) {
+        if (job_.should_stop()) return;
         rows_.cover(row, std::min(plan_.block_rows, last_row - row));
         if (plan_.pack_left) {
           pack(kLeft, rows_[kLeft], sums_[kLeft], plan_.left_block,

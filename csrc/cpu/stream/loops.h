@@ -95,6 +95,7 @@ class Stream {
     Cursor block(plan.blocks, job.blocks.begin);
     Offsets next_origin = block.offsets<true>();
     for (int64_t index = job.blocks.begin; index < job.blocks.end; ++index) {
+      if (index % kBlocksBetweenLooks == 0 && job.should_stop()) return;
       [[maybe_unused]] const RepeatedStores repeated(block.moves_back() && !job.scaling);
       if (job.scaling) stream.note_overlaps(block);
       block.advance();
@@ -104,6 +105,7 @@ class Stream {
   }
 
  private:
+  static constexpr uint64_t kBlocksBetweenLooks = 16, kPiecesBetweenLooks = 512;  // for Ctrl-C
   static constexpr int64_t kEntryWords = sizeof(StreamPlan::Entry) / sizeof(int64_t);
 
   FE_INLINE Stream(const StreamPlan& plan, const Job& job)
@@ -153,6 +155,7 @@ class Stream {
     Cursor part(plan_.pieces, job_.pieces.begin);
     Offsets along = first_along_;
     for (int64_t index = job_.pieces.begin; index < job_.pieces.end; ++index) {
+      if ((index + 1) % kPiecesBetweenLooks == 0 && job_.should_stop()) return;
       const int64_t at[] = {origin[kLeft] + along[kLeft], origin[kRight] + along[kRight]};
       if (!plan_.pieces.empty()) {
         const bool cuts_run = plan_.form == Form::Dot && plan_.run == 0;

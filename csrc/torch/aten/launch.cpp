@@ -131,14 +131,15 @@ void Launch::run(const Buffer* operands, const Buffer& result, const Context& co
   if (types_.repeats.never())
     return void(factors.scale_old(view(tensor_at(result, kResult), dims_, kResult)));
   run(tensor_at(operands[0], kLeft), types_.unary ? at::Tensor() : tensor_at(operands[1], kRight),
-      tensor_at(result, kResult), factors);
+      tensor_at(result, kResult), factors, context);
+  if (context.watch) context.watch->advance(cycles);
 }
 
 void Launch::run(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result,
-                 const Factors& factors) const {
+                 const Factors& factors, const Context& context) const {
   if (matmul_)
     return multiply_matrices({matmul_->swapped ? right : left, matmul_->swapped ? left : right, result},
-                             factors);
+                             factors, context);
   at::Tensor out = view(result, DimSpan(dims_).first(kept_), kResult);
   if (!types_.unary) {
     // mul, unlike bmm with a sum of one term, is never rounded to TF32.
@@ -160,7 +161,22 @@ void Launch::run(const at::Tensor& left, const at::Tensor& right, const at::Tens
   factors.scale(at::sum_out(out, operand, at::IntArrayRef(summed), false, out.scalar_type()));
 }
 
-void Launch::multiply_matrices(std::array<at::Tensor, 3> tensors, const Factors& factors) const {
+void Launch::multiply_in_parts(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c,
+                               const Context& context) const {
+  if (parts == 1) return multiply(a, b, c);
+  const int64_t axis = c.size(0) >= parts ? 0 : c.dim() - 2, size = c.size(axis),
+                extent = ceil_div(size, parts);
+  const bool cuts_batch = c.dim() == 3 && axis == 0;
+  for (int64_t start = 0; start < size && !context.should_stop(); start += extent) {
+    const auto part = [&](const at::Tensor& tensor) {
+      return tensor.narrow(axis, start, std::min(extent, size - start));
+    };
+    multiply(part(a), cuts_batch ? part(b) : b, part(c));
+  }
+}
+
+void Launch::multiply_matrices(std::array<at::Tensor, 3> tensors, const Factors& factors,
+                               const Context& context) const {
   const MatmulPlan& plan = *matmul_;
   const at::Tensor result = tensors[kResult];
   for (Side side : kSides) {
@@ -173,7 +189,7 @@ void Launch::multiply_matrices(std::array<at::Tensor, 3> tensors, const Factors&
     tensors[side] = copy;
   }
   const bool scales_in_call = types_.scaled && !plan.copied[kResult];
-  for (int64_t call = 0, calls = volume(plan.loops); call < calls; ++call) {
+  for (int64_t call = 0, calls = volume(plan.loops); call < calls && !context.should_stop(); ++call) {
     Offsets origin = {};
     bool adds = false;
     for (int64_t flat = call; const Dim& loop : plan.loops) {
@@ -192,7 +208,7 @@ void Launch::multiply_matrices(std::array<at::Tensor, 3> tensors, const Factors&
       if (avoids_zero_beta_ && beta.equal(0)) c.zero_();
       c.dim() == 3 ? c.baddbmm_(a, b, beta, alpha) : c.addmm_(a, b, beta, alpha);
     } else {
-      plan.dense ? multiply_densely(a, b, c, plan.sum_piece) : multiply(a, b, c);
+      plan.dense ? multiply_densely(a, b, c, plan.sum_piece) : multiply_in_parts(a, b, c, context);
     }
   }
   if (plan.copied[kResult]) {

@@ -18,6 +18,8 @@ class Launch final : public Task {
   void run(const Buffer* operands, const Buffer& result, const Context& context) const override;
   StepReport report() const override { return report_; }
 
+  int64_t parts = 1;  // of each product, between which Ctrl-C can end it
+
  private:
   // result = alpha * sum + beta * result
   struct Factors {
@@ -30,9 +32,12 @@ class Launch final : public Task {
   };
 
   at::Tensor tensor_at(const Buffer& buffer, Side side) const;
-  void run(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result,
-           const Factors& factors) const;
-  void multiply_matrices(std::array<at::Tensor, 3> tensors, const Factors& factors) const;
+  void run(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result, const Factors& factors,
+           const Context& context) const;
+  void multiply_matrices(std::array<at::Tensor, 3> tensors, const Factors& factors,
+                         const Context& context) const;
+  void multiply_in_parts(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c,
+                         const Context& context) const;
 
   StepTypes types_;
   std::vector<Dim> dims_;  // the kept ones first, in the result's order, so that a view of it is contiguous

@@ -13,6 +13,7 @@ namespace {
 
 // In cycles of one core.
 constexpr double kCall = 20e3, kMatrix = 1500, kCopiedByte = 0.6, kReadByte = 0.1;
+constexpr double kCyclesOfPart = 5e8;        // on each thread, for which Ctrl-C has to wait
 constexpr int64_t kLeastProducts = 1 << 20;  // below which the call alone costs more than could be saved
 
 // Cycles for each product of large matrices, and infinite where our kernels are as fast.
@@ -56,6 +57,8 @@ double price(const Step& step) {
 std::unique_ptr<const Task> compile(const Step& step, double cycles) {
   auto launch = std::make_unique<Launch>(step, traits_of(c10::kCPU));
   launch->cycles = cycles;
+  launch->parts = step.scaled ? 1 : std::ceil(cycles / host_threads() / kCyclesOfPart + 1e-9);
+  launch->memory.scratch = launch->report().scratch_bytes;
   return launch;
 }
 

@@ -16,6 +16,7 @@ import types
 import zipfile
 from importlib import metadata
 
+from .._core.equation import EinsumError
 from .._patch import patch
 from .._report.comparison import Comparison
 from .._report.profile import profile
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--compare", action="store_true", help="at exit, print what each einsum gained to stderr"
     )
+    parser.add_argument("--memory-limit", metavar="AMOUNT", help="for each contraction, such as 256MiB")
     parser.add_argument("--tune", action="store_true", help="try our own kernels on a GPU")
     parser.add_argument("--no-numpy", action="store_true", help="leave NumPy and pyscf as they are")
     kinds = parser.add_mutually_exclusive_group()
@@ -96,7 +98,8 @@ def _start_command(name: str, main: types.ModuleType) -> None:
 
 def run(parser: argparse.ArgumentParser, words: list[str]) -> None:
     is_target = [
-        not word.startswith("-") or before == "-c" for before, word in zip(["", *words], words, strict=False)
+        before == "-c" or not (word.startswith("-") or before == "--memory-limit")
+        for before, word in zip(["", *words], words, strict=False)
     ]
     split = [*is_target, True].index(True)
     arguments = parser.parse_args([word for word in words[:split] if word != "--"])
@@ -110,7 +113,10 @@ def run(parser: argparse.ArgumentParser, words: list[str]) -> None:
             f"cannot open {target!r}: no such readable file, nor a command of an installed Python package"
         )
 
-    patch(numpy=not arguments.no_numpy)
+    try:
+        patch(numpy=not arguments.no_numpy, memory_limit=arguments.memory_limit)
+    except EinsumError as mistake:
+        parser.error(str(mistake))
     if arguments.tune:
         tune()
     if arguments.compare or arguments.profile:

@@ -26,8 +26,12 @@ class Library(Planner, Protocol):
         """Why the engine cannot run the call."""
 
     def on_engine(self, call: Call) -> Any:
-        """None if the engine cannot write `out` or apply the factors itself, as for in_slices."""
+        """None if the engine cannot write `out` or apply the factors itself, as for the next two."""
 
+    def run_whole(self, call: Call) -> Any:
+        """The same for a call whose memory has been seen to."""
+
+    def can_slice(self, call: Call) -> bool: ...
     def in_slices(self, call: Call) -> Any: ...
     def by_original(self, call: Call, obstacle: str) -> Any: ...
     def in_semiring(self, call: Call) -> Any: ...
@@ -83,6 +87,7 @@ class Call(NamedTuple):
     alpha: Any = 1
     beta: Any = 0
     semiring: str | None = None
+    progress: bool = False
     original: Callable[..., Any] | None = None  # of the operands: what the patch stands in for, without `out`
 
     @property

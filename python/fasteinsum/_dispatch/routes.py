@@ -7,7 +7,9 @@ from typing import Any
 from .._core import scaling, semirings
 from .._core.call import Call
 from .._core.equation import MAX_EQUATION_LENGTH, parse, quoting, repeated_axes, without_repeats
+from .._order.formats import SlicedPath
 from .._order.paths import normalize
+from .progress import progress_bar
 
 
 def dispatch(call: Call) -> Any:
@@ -29,7 +31,16 @@ def _run(call: Call) -> Any:
         )  # the engine cannot even read some characters, and would copy it all
     if call.has_options:
         call = call._replace(optimize=normalize(call.optimize, call.equation, call.shapes))
-    return scaling.deliver(call, route_for(call))
+    if (
+        isinstance(call.optimize, SlicedPath)
+        and call.memory_limit is None
+        and not call.library.can_slice(call)
+    ):
+        call = call._replace(optimize=call.optimize.path)
+    if not call.progress:
+        return scaling.deliver(call, route_for(call))
+    with progress_bar(call):
+        return scaling.deliver(call, route_for(call))
 
 
 def route_for(call: Call) -> scaling.Route:
@@ -37,6 +48,8 @@ def route_for(call: Call) -> scaling.Route:
     if call.semiring is not None:
         return scaling.only_plain(library.in_semiring)
     if call.memory_limit is not None:
+        return library.in_slices
+    if isinstance(call.optimize, SlicedPath):
         return library.in_slices
     if obstacle := library.obstacle(call):
         return scaling.only_plain(lambda plain: library.by_original(plain, obstacle))

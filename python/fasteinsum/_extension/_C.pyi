@@ -14,7 +14,9 @@ ENTRY: object  # for _engine.set_tensor_entry
 def try_torch(args: tuple[Any, ...], /) -> Any:
     """torch.einsum. None means that Python has to look at the call, and NotImplemented that torch has to."""
 
-def einsum(equation: str, operands: tuple[torch.Tensor, ...], keywords: dict[str, Any], /) -> Any:
+def einsum(
+    equation: str, operands: tuple[torch.Tensor, ...], keywords: dict[str, Any], sees_to_memory: bool, /
+) -> Any:
     """It raises for a mistake, and gives None if it cannot write `out` or apply the factors."""
 
 def describe(
@@ -43,6 +45,7 @@ def set_observer(observe: Callable[..., None], /) -> None:
     """In a profile, the dispatcher's calls go to observe(equation, operands, run, original)."""
 
 def set_planner(planner: ModuleType, /) -> None: ...
+def set_slicer(run_within_memory: Callable[..., Any], /) -> None: ...
 def start_tuning(choose: Callable[..., object], /) -> None:
     """From now on, planning asks choose(step, device, tf32, may_tune) for a recipe for each step on a GPU."""
 

@@ -1,10 +1,12 @@
 """csrc/arrays/module.cpp. Keywords are those of fasteinsum.einsum, and dtypes go by their names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypedDict
 
+COSTS: dict[str, float]  # the rough ones of csrc/cpu/costs.h
 KERNELS: list[str]
+UNASKED_BYTES: int  # of intermediates, that a call may take beyond what the original would
 SUITS_PROCESSOR: bool  # if not, running a kernel would crash
 
 class Description(TypedDict):
@@ -33,8 +35,8 @@ def try_numpy(args: tuple[Any, ...], out: object, optimize: object, keywords: di
     """numpy.einsum. None means that the original has to run the call, as for the next two."""
 
 def try_tensordot(a: object, b: object, axes: object, /) -> Any: ...
-def try_pyscf(args: tuple[Any, ...], keywords: dict[str, Any], threads: int, /) -> Any: ...
-def einsum(equation: str, operands: tuple[Any, ...], keywords: dict[str, Any], order: str = "K") -> Any:
+def try_library(args: tuple[Any, ...], keywords: dict[str, Any], threads: int, /) -> Any: ...
+def einsum(equation: str, operands: tuple[Any, ...], keywords: dict[str, Any], sees_to_memory: bool) -> Any:
     """On arrays. It raises for a mistake, and gives None if it cannot write `out` or apply the factors."""
 
 def describe(equation: str, outlines: Sequence[object], keywords: dict[str, Any], /) -> Description:
@@ -51,6 +53,17 @@ def tensordot_equation(
 ) -> str | None: ...
 def set_tensor_entry(entry: object, /) -> None: ...
 def set_planner(planner: ModuleType, /) -> None: ...
+def set_slicer(run_within_memory: Callable[..., Any], /) -> None:
+    """Takes what is asked about a call that may need too much memory: see _memory_limit/unasked.py."""
+
+def set_patch_limit(limit: int, /) -> None: ...
+
+class Progress:
+    cycles: int  # of the work that is done, by the cost model
+
+def count_progress_in(progress: Progress | None, /) -> None:
+    """For this thread's calls. The caller must keep it alive."""
+
 def set_profiled(on: bool, /) -> None: ...
 def open_notes() -> None:
     """While a profile is open, starts to note what this thread's calls do."""

@@ -13,7 +13,8 @@ from .._core.description import Problem, contiguous_strides
 from .._core.units import parse_bytes
 from .._extension import engine
 from .._order.paths import follow_torch_flags
-from .search import Slicing, find_slicing
+from .search import find_slicing
+from .slicing import Slicing
 
 Window = dict[int, slice]  # by label
 
@@ -28,20 +29,24 @@ def without_spare_pages() -> Iterator[None]:
         engine.pause_page_reuse(before)
 
 
-def slicing_for(call: Call, in_stages: bool = False) -> Slicing:
-    library = call.library
+def problem_of(call: Call) -> Problem:
+    library, optimize = call.library, follow_torch_flags(call.optimize)
     outlines, device = library.outlines(call.operands), library.device_of(call.operands[0])
-    problem = Problem(
-        library, call.equation, outlines, follow_torch_flags(call.optimize), call.out_dtype, device
-    )
-    return find_slicing(problem, parse_bytes(call.memory_limit), in_stages, library.thread_count())
+    return Problem(library, call.equation, outlines, optimize, call.out_dtype, device, call.semiring)
+
+
+def slicing_for(call: Call, in_stages: bool = False) -> Slicing:
+    limit = None if call.memory_limit is None else parse_bytes(call.memory_limit)
+    return find_slicing(problem_of(call), limit, in_stages, call.library.thread_count())
 
 
 def windows(slicing: Slicing, kept: bool) -> Iterator[Window]:
     """Over the labels that the result keeps, or over the others."""
     cuts = {label: n for label, n in slicing.extents.items() if (label < slicing.rank) == kept}
-    pieces = [[slice(at, at + n) for at in range(0, slicing.sizes[label], n)] for label, n in cuts.items()]
-    return (dict(zip(cuts, chosen, strict=True)) for chosen in itertools.product(*pieces))
+    for starts in itertools.product(
+        *(range(0, slicing.sizes[label], extent) for label, extent in cuts.items())
+    ):
+        yield {label: slice(start, start + cuts[label]) for label, start in zip(cuts, starts, strict=True)}
 
 
 def cut(array: Any, term: Sequence[int], window: Window) -> Any:
@@ -64,17 +69,18 @@ def run_in_slices(call: Call, slicing: Slicing, dtype: str) -> Any:
     if not (scaling.can_hold(dtype, call.alpha) and scaling.can_hold(dtype, call.beta)):
         return None
     if out is None:
-        out = library.empty(call.operands[0], shape, slicing.whole.strides, dtype)
+        out = library.empty(call.operands[0], shape, slicing.strides, dtype)
     elif (tuple(out.shape), dtypes.name_of(out.dtype)) != (shape, dtype) or not library.may_write_into(
         out, call.operands
     ):
         return None
-    for kept in windows(slicing, kept=True):
-        target = call._replace(out=cut(out, range(slicing.rank), kept))
-        if slicing.cuts_a_sum:
-            _add_up_slices(target, slicing, kept, dtypes.for_sums(dtype))
-        else:
-            scaling.deliver(part_of(target, slicing, kept), library.on_engine)
+    with without_spare_pages() if slicing.is_tight else contextlib.nullcontext():
+        for kept in windows(slicing, kept=True):
+            target = call._replace(out=cut(out, range(slicing.rank), kept))
+            if slicing.cuts_a_sum:
+                _add_up_slices(target, slicing, kept, dtypes.for_sums(dtype))
+            else:
+                scaling.deliver(part_of(target, slicing, kept), library.run_whole)
     return out
 
 
@@ -85,7 +91,7 @@ def _add_up_slices(call: Call, slicing: Slicing, kept: Window, dtype: str) -> No
     beta = 0 if is_wider else call.beta
     for summed in windows(slicing, kept=False):
         part = part_of(call, slicing, kept | summed)._replace(out=total, out_dtype=dtype, beta=beta)
-        scaling.deliver(part, library.on_engine)
+        scaling.deliver(part, library.run_whole)
         beta = 1
     if is_wider:
         scaling.store(call, total)

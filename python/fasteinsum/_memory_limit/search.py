@@ -1,144 +1,125 @@
-"""Chooses the slices that keep a contraction within a memory limit."""
+"""Searches for the order and the slices that keep a memory limit with the least work."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any
 
 from .._core import dtypes
 from .._core.caches import cached
-from .._core.description import Description, Problem
-from .._core.equation import bind, error
+from .._core.description import Problem
+from .._core.equation import EinsumError, error
 from .._core.units import format_bytes
-from .._order.formats import to_path
-from .._order.network import Network
+from .._order import annealing, search
+from .._order.exhaustive import MOST_OPERANDS, exhaustive
+from .._order.formats import SlicedPath, to_path
+from .._order.network import Network, Pairs, price_step
+from .._order.paths import torchs_pairs
+from .slicing import MAX_SLICES, Extents, Slicing, halvings
 
-MAX_SLICES = 1 << 20
-_LARGEST_TENSORS_TRIED = 3
-
-
-class Slicing(NamedTuple):
-    problem: Problem
-    terms: tuple[tuple[int, ...], ...]
-    sizes: list[int]
-    rank: int
-    extents: dict[int, int]  # of the labels that are cut
-    path: tuple[tuple[int, ...], ...]
-    whole: Description
-    part: Description
-    peak_bytes: int
-
-    @property
-    def slices(self) -> int:
-        return math.prod(-(-self.sizes[label] // extent) for label, extent in self.extents.items())
-
-    @property
-    def flops(self) -> int:
-        return self.slices * self.part.flops
-
-    def gradient_dtype(self, operand: int, dtype: str) -> str:
-        """An operand that lacks a label that is cut gets a part of its gradient from each slice."""
-        term, shape = self.terms[operand], self.problem.shapes[operand]
-        own = {label for label, size in zip(term, shape, strict=True) if size != 1}
-        return dtype if own >= self.extents.keys() else dtypes.for_sums(dtype)
-
-    @property
-    def cuts_a_sum(self) -> bool:
-        return max(self.extents, default=-1) >= self.rank
+FREE = 1.02  # slices that multiply the FLOPs by no more than this cost nothing to speak of
+_INTERMEDIATES_AT_ONCE = 3  # of the largest size: a step's two operands and its result
+_HOPELESS = (
+    16  # times the limit. Fused steps seldom shrink an intermediate by more, so it is not worth planning.
+)
 
 
-def _halvings(network: Network, pairs: list[tuple[int, int]]) -> Iterator[dict[int, int]]:
-    """Ever finer slices. Each halves the label that frees the most memory for the least repeated work."""
-    steps = list(network.steps(pairs))
-    products = [left | right for left, right, _ in steps] or network.inputs
-    # Operands count a little, because packing and copies grow with them.
-    weighted = [(result, 1.0) for *_, result in steps[:-1]] + [
-        (x, 0.01) for x in (*network.inputs, network.output)
-    ]
-    extents = list(network.sizes)
-
-    def score(label: int) -> tuple[float, int]:
-        trial = network._replace(sizes=[-(-n // 2) if at == label else n for at, n in enumerate(extents)])
-        memory = sum(weight * trial.elements(labels) for labels, weight in weighted)
-        work = sum(map(trial.elements, products)) * -(-network.sizes[label] // trial.sizes[label])
-        repeated = work / -(-network.sizes[label] // extents[label])
-        return round(
-            math.log(memory) + 2 * math.log(repeated) + 0.1 * (label not in network.output), 1
-        ), label
-
-    while True:
-        yield {label: n for label, n in enumerate(extents) if n < network.sizes[label]}
-        current = network._replace(sizes=extents)
-        largest = sorted(weighted, key=lambda item: -item[1] * (current.elements(item[0]) - 1))
-        labels = {
-            label for held, _ in largest[:_LARGEST_TENSORS_TRIED] for label in held if extents[label] > 1
-        }
-        if not labels:
-            return
-        chosen = min(labels, key=score)
-        extents[chosen] = -(-extents[chosen] // 2)
+def _frugal_price(left: Any, right: Any, result: Any, products: Any) -> Any:
+    return price_step(left, right, result, products) + 100 * result
 
 
-def _peak_in_stages(network: Network, part: Description) -> int:
-    """Under autograd every intermediate is kept, and gradients of them and of the operands come and go."""
-    intermediates = [network.elements(result) for *_, result in network.steps(part.pairs)]
-    elements = (
-        sum(intermediates)
-        + 2 * max(intermediates, default=0)
-        + 3 * sum(map(network.elements, network.inputs))
-    )
-    return elements * dtypes.ITEM_BYTES[part.dtype] + 2 * part.scratch_bytes
+def _other_orders(first: Slicing, network: Network, limit: int) -> Iterator[tuple[Pairs, Extents]]:
+    """Each with the slices to start from. Only those of a large network depend on the limit."""
+    count, shared = len(network.inputs), network.summed_alone()
+    yield search.left_to_right(count), {}
+    yield torchs_pairs(first.problem.equation, first.problem.shapes, "auto"), {}
+    if count <= MOST_OPERANDS:
+        for price in price_step, _frugal_price:
+            yield from ((pairs, {}) for _, pairs in exhaustive(shared, most=3, price=price))
+    elif annealing.pays(shared, shared.price(first.part.pairs)):
+        most_elements = max(limit // (_INTERMEDIATES_AT_ONCE * dtypes.ITEM_BYTES[first.dtype]), 1)
+        for pairs, labels in annealing.sliced_orders(shared, first.part.pairs, most_elements):
+            yield pairs, dict.fromkeys(labels, 1)
 
 
-def unsliced(problem: Problem) -> Slicing:
-    (parsed, sizes), whole = bind(problem.equation, problem.shapes), problem.describe()
-    return Slicing(
-        problem, parsed.terms, sizes, parsed.rank, {}, to_path(whole.pairs), whole, whole, whole.peak_bytes
-    )
+class _Search:
+    def __init__(self, network: Network, limit: int, in_stages: bool) -> None:
+        self._network, self._limit, self._in_stages = network, limit, in_stages
+        self.best: Slicing | None = None
+        self.least_bytes = math.inf
+
+    def try_order(self, whole: Slicing, start: Extents, skips_hopeless: bool = True) -> None:
+        """Finds its coarsest slices that fit, unless they would cost more than the best so far."""
+        item_bytes = dtypes.ITEM_BYTES[whole.dtype]
+        for extents in halvings(self._network, whole.part.pairs, start):
+            slices = whole._replace(extents=extents).slices
+            if slices > MAX_SLICES:
+                return
+            sizes = [extents.get(label, size) for label, size in enumerate(self._network.sizes)]
+            elements = self._network._replace(sizes=sizes).peak_elements(whole.part.pairs)
+            if skips_hopeless and extents != start and elements * item_bytes > _HOPELESS * self._limit:
+                continue
+            slicing = whole.cut(extents, self._in_stages)
+            self.least_bytes = min(self.least_bytes, slicing.peak_bytes)
+            if self.best and slicing.cost >= self.best.cost:
+                return
+            if slicing.peak_bytes <= self._limit:
+                self.best = slicing
+                return
 
 
-def _measure(slicing: Slicing, extents: dict[int, int], in_stages: bool) -> tuple[int, Description]:
-    """The peak memory and the steps of a slice with these extents."""
-    problem = slicing.problem
-    outlines = tuple(
-        outline._replace(
-            shape=tuple(min(n, extents.get(label, n)) for label, n in zip(term, outline.shape, strict=True)),
-            twin=-1 if extents else outline.twin,
-        )
-        for term, outline in zip(slicing.terms, problem.outlines, strict=True)
-    )
-    dtype = dtypes.for_sums(slicing.whole.dtype) if slicing.cuts_a_sum else problem.out_dtype
-    piece = problem._replace(outlines=outlines, optimize=slicing.path, out_dtype=dtype)
-    part, network = piece.describe(), Network.of(piece.equation, piece.shapes)
-    # A slice of the result waits apart unless our kernels write it in place. A cut sum may add a total.
-    waiting = (
-        2 if slicing.cuts_a_sum else int(bool(extents) and not problem.planner.runs_natively(problem.device))
-    )
-    peak = part.peak_bytes + waiting * network.elements(network.output) * dtypes.ITEM_BYTES[part.dtype]
-    return max(peak, _peak_in_stages(network, part)) if in_stages else peak, part
+def _candidates(
+    first: Slicing, start: Extents, network: Network, limit: int
+) -> Iterator[tuple[Slicing, Extents]]:
+    yield first, start
+    if first.problem.optimize != "auto" or len(first.terms) < 3:
+        return
+    for pairs, extents in _other_orders(first, network, limit):
+        with contextlib.suppress(EinsumError):  # a step of this order is past what the engine takes
+            other = Slicing.whole(first.problem._replace(optimize=to_path(pairs)))
+            yield (
+                other._replace(dtype=first.dtype, strides=first.strides, unsliced_flops=first.unsliced_flops),
+                extents,
+            )
+
+
+def _refusal(first: Slicing, start: Extents, network: Network, limit: int, in_stages: bool) -> EinsumError:
+    problem = first.problem
+    if problem.optimize == "auto" and len(first.terms) > MOST_OPERANDS:
+        fault = f"memory_limit cannot be met by any order that was found, in up to {MAX_SLICES:,} slices."
+        return error(fault, problem.equation, problem.shapes)
+    everything = _Search(network, 0, in_stages)
+    for whole, extents in _candidates(first, start, network, limit):
+        everything.try_order(whole, extents, skips_hopeless=False)
+    least = everything.least_bytes
+    fault = f"memory_limit cannot be met: the least that would do is {least} bytes ({format_bytes(least)})."
+    return error(fault, problem.equation, problem.shapes)
 
 
 @cached
-def find_slicing(problem: Problem, limit: int, in_stages: bool, threads: int) -> Slicing:
-    """The coarsest slicing that fits. No candidate depends on the limit, so a refusal can name the least.
+def find_slicing(problem: Problem, limit: int | None, in_stages: bool, threads: int) -> Slicing:
+    """Slices that the problem's path brings are kept. The threads are only for the cache: scratch grows with them."""
+    start: Extents = {}
+    if isinstance(problem.optimize, SlicedPath):
+        problem, start = problem._replace(optimize=problem.optimize.path), dict(problem.optimize.extents)
+    first = Slicing.whole(problem)
+    if first.part.is_view or 0 in first.sizes:
+        return first
+    start = {label: extent for label, extent in start.items() if extent < first.sizes[label]}
+    if limit is None:
+        return first.cut(start, in_stages) if start else first
 
-    The threads are only for the cache: scratch memory grows with them.
-    """
-    whole = unsliced(problem)
-    if whole.whole.is_view or 0 in whole.sizes:
-        return whole
-    least = math.inf
-    for extents in _halvings(Network.of(problem.equation, problem.shapes), whole.whole.pairs):
-        slicing = whole._replace(extents=extents)
-        if slicing.slices > MAX_SLICES:
+    network = Network.of(problem.equation, problem.shapes)
+    for skips_hopeless in True, False:
+        found = _Search(network, limit, in_stages)
+        for whole, extents in _candidates(first, start, network, limit):
+            found.try_order(whole, extents, skips_hopeless)
+            if found.best and found.best.flops <= FREE * first.flops:
+                break
+        if found.best:
+            return found.best._replace(is_tight=True)
+        if len(first.terms) > MOST_OPERANDS:
             break
-        peak, part = _measure(slicing, extents, in_stages)
-        # The last slices are shorter, and may be planned differently.
-        if (last := {label: whole.sizes[label] % n or n for label, n in extents.items()}) != extents:
-            peak = max(peak, _measure(slicing, last, in_stages)[0])
-        if peak <= limit:
-            return slicing._replace(part=part, peak_bytes=peak)
-        least = min(least, peak)
-    fault = f"memory_limit cannot be met: the least that would do is {least} bytes ({format_bytes(least)})."
-    raise error(fault, problem.equation, problem.shapes)
+    raise _refusal(first, start, network, limit, in_stages)

@@ -13,7 +13,8 @@ from .._core.call import Call, Trial
 from .._core.description import Outline, with_twins
 from .._core.equation import Shape, parse, spell
 from .._extension import engine
-from .._memory_limit.run import run_in_slices, slicing_for, without_spare_pages
+from .._memory_limit.run import run_in_slices, slicing_for
+from .._memory_limit.unasked import run_within_memory
 from .._order.formats import to_path
 from .._order.paths import follow_torch_flags, propose
 from .internals import original_einsum
@@ -73,8 +74,8 @@ class Arrays:
         # A plan for tensors can be printed before torch is loaded.
         common = dtypes.promoted(names) if "bfloat16" in names else numpy.result_type(*names).name
         dtype = keywords["out_dtype"] or common
-        signed = [x._replace(dtype=dtypes.in_engine(x.dtype)) for x in outlines]
-        return engine.describe(equation, signed, keywords | {"out_dtype": dtypes.in_engine(dtype)})
+
+        return engine.describe(equation, outlines, keywords | {"out_dtype": dtype})
 
     def obstacle(self, call: Call) -> str | None:
         if any(map(_has_own_einsum, call.operands)):
@@ -87,16 +88,23 @@ class Arrays:
         return None if engine.SUITS_PROCESSOR else "no kernels for this processor"
 
     def on_engine(self, call: Call) -> Any:
-        return engine.einsum(call.equation, call.operands, call.keywords)
+        return engine.einsum(call.equation, call.operands, call.keywords, True)
 
-    @without_spare_pages()
+    def run_whole(self, call: Call) -> Any:
+        return engine.einsum(call.equation, call.operands, call.keywords, False)
+
+    def can_slice(self, call: Call) -> bool:
+        return not self.obstacle(call)
+
     def in_slices(self, call: Call) -> Any:
         if obstacle := self.obstacle(call):
             raise call.error(f"memory_limit cannot be kept with {obstacle}.")
-        call = call._replace(out_dtype=self.result_dtype(call))
+        call = call._replace(
+            operands=tuple(map(numpy.asarray, call.operands)), out_dtype=self.result_dtype(call)
+        )
         slicing = slicing_for(call)
         if not slicing.extents:
-            return self.on_engine(call._replace(optimize=slicing.path))
+            return self.run_whole(call._replace(optimize=slicing.path))
         result = run_in_slices(call, slicing, call.out_dtype)
         return result[()] if call.out is None and result is not None and result.ndim == 0 else result
 
@@ -172,3 +180,14 @@ class _Stopwatch:
 
 
 ARRAYS = Arrays()
+
+
+def _run_within_memory(
+    equation: str, operands: list[Any], options: dict[str, Any], original: str | None
+) -> Any:
+    out = numpy.asarray(options["out"])
+    call = Call(ARRAYS, equation, tuple(map(numpy.asarray, operands)), **options)
+    return run_within_memory(call._replace(out=out, out_dtype=out.dtype.name), original)
+
+
+engine.set_slicer(_run_within_memory)

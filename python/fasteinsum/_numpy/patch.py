@@ -13,7 +13,7 @@ from .._core.entries import add_entry
 from .._core.equation import peek_arguments, tensordot_equation
 from .._core.swap import Swap, template
 from .._extension import engine
-from . import pyscf
+from . import cotengra, pyscf
 from .adapter import ARRAYS
 from .internals import EINSUM, TENSORDOT, original_einsum, original_tensordot, plain_einsum
 
@@ -83,10 +83,11 @@ def _read_tensordot(a: Any, b: Any, axes: Any) -> Call | None:
 add_entry(globals(), "_try_einsum", _whole_einsum, _read_einsum)
 add_entry(globals(), "_try_tensordot", tensordot, _read_tensordot)
 _SWAPS = Swap(EINSUM, einsum), Swap(TENSORDOT, tensordot)
-TEMPLATES = einsum, tensordot, pyscf.einsum
+TEMPLATES = einsum, tensordot, pyscf.einsum, cotengra.einsum, cotengra.tensordot
 
 
 def set_patched(on: bool) -> None:
     for swap in _SWAPS:
         swap.set(on)
-    pyscf.set_patched(on)
+    pyscf.PATCH.set(on)
+    cotengra.PATCH.set(on)

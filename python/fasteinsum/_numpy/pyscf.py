@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import functools
 import sys
-import types
-from collections.abc import Callable
 from typing import Any
 
 import numpy
 
 from .._core.call import Call
 from .._core.entries import add_entry
-from .._core.imports import stop_waiting, when_imported
-from .._core.swap import Swap, copy_of, template
+from .._core.swap import LateSwaps, template
 from .._extension import engine
 from .adapter import ARRAYS
 
 _MODULE = "pyscf.lib.numpy_helper"
 _ACCUMULATION = {"out", "alpha", "beta"}
-_NOT_FOR_DYNAMO = "_torchdynamo_disable"  # which would trace into the template, and fail at its module
-_swaps: list[Swap] = []
-_original: Callable[..., Any]
 
 
 def _heeds_accumulation(module: Any) -> bool:
@@ -51,21 +45,21 @@ def _try_einsum(equation: Any, tensors: tuple[Any, ...], options: dict[str, Any]
     for factor in keywords.keys() - {"out"}:
         keywords[factor] = numpy.asarray(keywords[factor]).tolist()
     threads = module._np_helper.get_omp_threads()  # what lib.num_threads() sets
-    return engine.try_pyscf((equation, *tensors), keywords, threads)
+    return engine.try_library((equation, *tensors), keywords, threads)
 
 
 @template
 def einsum(scripts: Any, *tensors: Any, **kwargs: Any) -> Any:
     here: Any = "THIS MODULE"
     result = here._try_einsum(scripts, tensors, kwargs)
-    return here._original(scripts, *tensors, **kwargs) if result is None else result
+    return here.PATCH.originals["einsum"](scripts, *tensors, **kwargs) if result is None else result
 
 
 def _read(equation: Any, tensors: tuple[Any, ...], options: dict[str, Any]) -> Call | None:
     if not (isinstance(equation, str) and tensors):
         return None
     others = {name: value for name, value in options.items() if name not in _ACCUMULATION}
-    original = functools.partial(_original, equation, **others)
+    original = functools.partial(PATCH.originals["einsum"], equation, **others)
     return Call(
         ARRAYS,
         equation,
@@ -83,21 +77,4 @@ add_entry(
 )
 
 
-def _patch() -> None:
-    global _original
-    function = getattr(sys.modules[_MODULE], "einsum", None)
-    if isinstance(function, types.FunctionType) and not function.__closure__ and not _swaps:
-        _original = copy_of(function)
-        _swaps.append(Swap(function, einsum))
-        _swaps[0].set(True)
-        vars(function)[_NOT_FOR_DYNAMO] = True
-
-
-def set_patched(on: bool) -> None:
-    if on:
-        return when_imported(_MODULE, _patch)
-    stop_waiting(_MODULE)
-    while _swaps:
-        swap = _swaps.pop()
-        swap.set(False)
-        vars(swap.function).pop(_NOT_FOR_DYNAMO, None)
+PATCH = LateSwaps(_MODULE, einsum)

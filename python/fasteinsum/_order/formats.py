@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from .._core.equation import Shapes, bind, error
 from .network import Pairs
 
 # opt_einsum's format: positions in a list that loses each step's operands and gains its result at the end.
 Path = Sequence[Sequence[int]]
+
+
+class SlicedPath(NamedTuple):
+    """A path whose steps are to run on slices."""
+
+    path: tuple[tuple[int, ...], ...]
+    extents: tuple[tuple[int, int], ...]  # each label that is cut, with the size of its slices
 
 
 def to_pairs(path: Path, equation: str, shapes: Shapes) -> Pairs:

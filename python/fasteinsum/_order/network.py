@@ -8,17 +8,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .._core.equation import Shapes, bind
+from .._extension import engine
 
 Labels = frozenset[int]
 # Operands count from 0, and each pair's result takes the next number.
 Pairs = list[tuple[int, int]]
 
-# Cycles of one core, rounded from the kernels' own model (csrc/cpu/costs.h) for float32.
-_MATRIX_PRODUCT = 1 / 13
-_STREAMED_PRODUCT = 1 / 4
-_CACHED_ELEMENT = 0.25
-_UNCACHED_ELEMENT = 1.5
-_CACHE_ELEMENTS = 1 << 20
+_COSTS = engine.COSTS  # in cycles of one core, for float32
 _LEAST_REUSE = 3.99  # four, whichever way the counts were rounded
 
 
@@ -27,10 +23,11 @@ def price_step(left: Any, right: Any, result: Any, products: Any) -> Any:
     reused = (
         (products >= _LEAST_REUSE * left) & (products >= _LEAST_REUSE * right) & (products > 1.5 * result)
     )
+    streamed, cached = _COSTS["streamed_product"], _COSTS["cached_element"]
     return (
-        products * (_STREAMED_PRODUCT - reused * (_STREAMED_PRODUCT - _MATRIX_PRODUCT))
-        + (left + right + result) * _CACHED_ELEMENT
-        + (result > _CACHE_ELEMENTS) * result * (_UNCACHED_ELEMENT - _CACHED_ELEMENT)
+        products * (streamed - reused * (streamed - _COSTS["matrix_product"]))
+        + (left + right + result) * cached
+        + (result > _COSTS["cache_elements"]) * result * (_COSTS["uncached_element"] - cached)
     )
 
 
@@ -71,6 +68,18 @@ class Network(NamedTuple):
                 frozenset([label for label in tensors[left] | tensors[right] if holders[label] > 1])
             )
             yield tensors[left], tensors[right], tensors[-1]
+
+    def peak_elements(self, pairs: Pairs) -> int:
+        """Of the intermediates that exist at once, when the steps run in this order."""
+        alive: dict[int, int] = {}
+        peak = total = 0
+        for number, (pair, (*_, result)) in enumerate(
+            zip(pairs[:-1], self.steps(pairs), strict=False), len(self.inputs)
+        ):
+            alive[number] = self.elements(result)
+            peak = max(peak, total := total + alive[number])
+            total -= alive.pop(pair[0], 0) + alive.pop(pair[1], 0)
+        return peak
 
     def price(self, pairs: Pairs) -> float:
         """Infinity if a step is past what the engine takes."""

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .._core.caches import cached
-from .._core.equation import MAX_OPERANDS, Shapes, error
+from .._core.equation import MAX_OPERANDS, Shapes, error, parse
 from . import search
-from .formats import Path, search_with, to_pairs
+from .formats import Path, SlicedPath, search_with, to_pairs
 from .network import Network, Pairs
 from .strategies import STRATEGIES
 
@@ -42,12 +42,28 @@ _search_once = cached(search_with)
 flag_scopes: list[dict[str, Any]] = []
 
 
-def normalize(optimize: Any, equation: str, shapes: Shapes) -> bool | str | Path:
-    """Leaves False, a strategy's name or a path of plain tuples: what the engine's cache can compare."""
+def _cuts_of(tree: Any, equation: str, shapes: Shapes) -> tuple[tuple[int, int], ...]:
+    """The tree may name its labels otherwise, so they are matched by where they stand."""
+    terms = parse(equation, shapes).terms
+    if list(map(len, terms)) != list(map(len, tree.inputs)):
+        raise error("the tree was made for operands with other dimensions.", equation, shapes)
+    pairs = (zip(theirs, ours, strict=True) for theirs, ours in zip(tree.inputs, terms, strict=True))
+    return tuple(sorted({(label, 1) for pair in pairs for name, label in pair if name in tree.sliced_inds}))
+
+
+def normalize(optimize: Any, equation: str, shapes: Shapes) -> Any:
+    """Leaves False, a strategy's name, a path of plain tuples or a SlicedPath: what a cache can compare."""
+    if isinstance(optimize, SlicedPath):
+        return optimize
     if optimize is None or isinstance(optimize, bool | str):
         return "auto" if optimize is True or optimize is None else optimize and str(optimize)
     if hasattr(optimize, "get_path"):  # a cotengra tree
-        optimize = optimize.get_path()
+        path = normalize(optimize.get_path(), equation, shapes)
+        return (
+            SlicedPath(path, _cuts_of(optimize, equation, shapes))
+            if getattr(optimize, "sliced_inds", None)
+            else path
+        )
     if callable(optimize):
         search = _search_once if optimize.__hash__ else search_with
         return search(optimize, equation, shapes) if len(shapes) > 2 else False
@@ -63,13 +79,12 @@ def normalize(optimize: Any, equation: str, shapes: Shapes) -> bool | str | Path
     return path
 
 
-def follow_torch_flags(optimize: bool | str | Path) -> bool | str | Path:
+def follow_torch_flags(optimize: Any) -> Any:
     """What "auto" stands for under torch.backends.opt_einsum."""
     if optimize != "auto":
         return optimize
     flags = ChainMap[str, Any](*flag_scopes, {"enabled": True, "strategy": "auto"})
-    chosen: bool | str = flags["enabled"] and flags["strategy"]
-    return chosen
+    return flags["enabled"] and flags["strategy"]
 
 
 def _automatic(equation: str, shapes: Shapes, native: bool) -> Proposal:

@@ -6,21 +6,21 @@ Budgets are estimates, never clocks, so the same call always gets the same path.
 from __future__ import annotations
 
 import functools
-import heapq
 import math
 import random
 from typing import Any
 
+from . import annealing
 from .exhaustive import MOST_OPERANDS, exhaustive
 from .network import Network, Pairs
 
 _CYCLES_PER_MICROSECOND = 3000
 _LEAST_BUDGET = 300  # microseconds: what torch.einsum spends on five operands at every call
-_MOST_BUDGET = 500_000
+_MOST_BUDGET = 500_000  # beyond which cotengra takes over
 _SPLIT_MICROSECONDS = 0.03  # of the exhaustive search, for each way to split each subset
 _GREEDY_MICROSECONDS = 60  # for each operand
 _MOST_GREEDY_RUNS = 64
-_WINDOW_OPERANDS, _WINDOWS, _WINDOW_PASSES = 8, 32, 3
+
 # The engine compiles this many near-best paths of a large job, and keeps the cheapest by its own model.
 _SHORTLIST = 4
 _SHORTLIST_FACTOR = 2.0
@@ -42,34 +42,6 @@ def greedy(network: Network, cost: Any = "memory-removed") -> Pairs:
     return [(min(pair), max(pair)) for pair in found]
 
 
-def refined(network: Network, pairs: Pairs) -> Pairs:
-    """Searches exhaustively within the small subtrees that end in the largest steps."""
-    count = len(network.inputs)
-    labels = [*network.inputs, *(result for *_, result in network.steps(pairs))]
-    children = dict(enumerate(pairs, count))
-
-    def products(node: int) -> int:
-        return network.elements(labels[children[node][0]] | labels[children[node][1]]) if node >= count else 0
-
-    for _ in range(_WINDOW_PASSES):
-        for top in heapq.nlargest(_WINDOWS, children, key=products):
-            leaves, inner = list(children[top]), []
-            while len(leaves) < _WINDOW_OPERANDS and max(leaves) >= count:
-                inner.append(max(leaves, key=products))
-                leaves.remove(inner[-1])
-                leaves += children[inner[-1]]
-            window = Network([labels[leaf] for leaf in leaves], labels[top], network.sizes)
-            best, nodes = exhaustive(window)[0][1], [*leaves, *inner, top]
-            for node, (left, right), step in zip(nodes[len(leaves) :], best, window.steps(best), strict=True):
-                children[node], labels[node] = (nodes[left], nodes[right]), step[-1]
-
-    order = [count + len(pairs) - 1]
-    for node in order:  # grows as it goes, with each step before those that it reads
-        order += [child for child in children[node] if child >= count]
-    numbers = {node: number for number, node in enumerate(reversed(order), count)}
-    return [(numbers.get(a, a), numbers.get(b, b)) for a, b in map(children.__getitem__, reversed(order))]
-
-
 def _jittered_cost(
     rng: random.Random, weight: float, result: int, left: int, right: int, *_: object
 ) -> float:
@@ -80,7 +52,7 @@ def _budget(price: float) -> float:
     return min(max(_LEAST_BUDGET, price / _CYCLES_PER_MICROSECOND), _MOST_BUDGET)
 
 
-def shortlist(network: Network, least_budget: float = _LEAST_BUDGET) -> list[Pairs]:
+def shortlist(network: Network, may_anneal: bool = True) -> list[Pairs]:
     """Paths worth compiling, the most promising first."""
     network, count = network.summed_alone(), len(network.inputs)
     exhaustive_time = 3**count * _SPLIT_MICROSECONDS if count <= MOST_OPERANDS else math.inf
@@ -92,10 +64,14 @@ def shortlist(network: Network, least_budget: float = _LEAST_BUDGET) -> list[Pai
     else:
         rng = random.Random(0)
         for run in range(1, _MOST_GREEDY_RUNS):
-            if run * count * _GREEDY_MICROSECONDS > max(least_budget, _budget(min(found)[0])):
+            if run * count * _GREEDY_MICROSECONDS > _budget(min(found)[0]):
                 break
             pairs = greedy(network, functools.partial(_jittered_cost, rng, rng.uniform(0, 2)))
             found.append((network.price(pairs), pairs))
+        if may_anneal and annealing.pays(network, min(found)[0]):
+            found += [
+                (network.price(pairs), pairs) for pairs in annealing.cheap_orders(network, min(found)[1])
+            ]
     found.sort()
     least = found[0][0]
     if least == math.inf or least < _SHORTLIST_CYCLES_PER_STEP * count:

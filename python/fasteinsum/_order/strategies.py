@@ -6,13 +6,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._core.equation import MAX_OPERANDS, Shapes, bind
-from . import search
+from . import annealing, search
 from .exhaustive import MOST_OPERANDS, exhaustive
 from .formats import search_with, to_pairs
 from .network import Network, Pairs
 
 _MOST_CONNECTED_PARTS = 700
-_THOROUGH_MICROSECONDS = 300_000
 
 
 def _flops(left: Any, right: Any, result: Any, products: Any) -> Any:
@@ -52,7 +51,8 @@ def _thorough(equation: str, shapes: Shapes) -> Pairs:
         from opt_einsum.paths import dynamic_programming
 
         return to_pairs(search_with(dynamic_programming, equation, shapes), equation, shapes)
-    return search.refined(network, search.shortlist(network, _THOROUGH_MICROSECONDS)[0])
+    start = search.shortlist(network, may_anneal=False)[0]
+    return min([start, *annealing.cheap_orders(network, start)], key=network.price)
 
 
 def _greedy(equation: str, shapes: Shapes) -> Pairs:

@@ -7,7 +7,7 @@ import math
 from .._core import dtypes
 from .._core.description import Step
 from .._extension import engine
-from .._memory_limit.search import Slicing
+from .._memory_limit.slicing import Slicing
 
 # Fitted on two Zen 3 cores. docs/performance.md says how far off they are.
 _CYCLES_PER_SECOND = 2e9

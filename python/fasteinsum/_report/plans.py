@@ -7,7 +7,7 @@ from tabulate import tabulate
 from .._core.description import label_letters
 from .._core.equation import parse
 from .._core.units import format_bytes, format_count, format_equation
-from .._memory_limit.search import Slicing
+from .._memory_limit.slicing import Slicing
 
 _HEADERS = ["step", "kernel", "batch x M x N x K", "FLOPs", "copied", "peak memory"]
 
@@ -31,7 +31,9 @@ def _cuts(slicing: Slicing) -> list[str]:
         return []
     letters = label_letters(parse(slicing.problem.equation, slicing.problem.shapes).names)
     cuts = ", ".join(f"{letters[label]} by {extent}" for label, extent in slicing.extents.items())
-    return [f"To keep the memory limit, these steps run {slicing.slices} times, on slices of {cuts}."]
+    extra = slicing.flops / max(slicing.unsliced_flops, 1) - 1
+    cost = f"That takes {extra:.0%} more FLOPs." if extra >= 0.005 else "That takes no more FLOPs."
+    return [f"To save memory, these steps run {slicing.slices} times, on slices of {cuts}. {cost}"]
 
 
 def _total(slicing: Slicing) -> str:

@@ -15,9 +15,10 @@ from .._core.description import Outline, with_twins
 from .._core.equation import EinsumError, Shape, from_sublists, peek_arguments
 from .._dispatch.routes import dispatch, route_for
 from .._extension import engine
+from .._memory_limit.unasked import run_within_memory
 from .._order.dtypes import result_dtype
 from . import internals, pairwise, sliced
-from .binding import binding
+from .binding import LOADED, binding
 from .semirings import steps as semirings
 from .stopwatch import Stopwatch
 
@@ -128,7 +129,13 @@ class Tensors:
         return binding.obstacle(call.operands)
 
     def on_engine(self, call: Call) -> Any:
-        return binding.einsum(call.equation, call.operands, call.keywords)
+        return binding.einsum(call.equation, call.operands, call.keywords, True)
+
+    def run_whole(self, call: Call) -> Any:
+        return binding.einsum(call.equation, call.operands, call.keywords, False)
+
+    def can_slice(self, call: Call) -> bool:
+        return not sliced.obstacle(call)
 
     def in_slices(self, call: Call) -> Any:
         return sliced.run(call)
@@ -195,3 +202,18 @@ class Tensors:
 
 
 TENSORS = Tensors()
+
+
+def _run_within_memory(
+    equation: str, operands: list[Any], options: dict[str, Any], original: str | None
+) -> Any:
+    call = Call(TENSORS, equation, tuple(operands), **options)
+    if call.out is None:  # it has gradients or autocast, and a limit from the patch
+        return sliced.run(call)
+    with internals.without_function_modes():
+        return run_within_memory(call._replace(out_dtype=dtypes.name_of(call.out.dtype)), original)
+
+
+if LOADED:
+    binding.set_slicer(_run_within_memory)
+    internals.hide_from_dynamo(_run_within_memory)

@@ -43,12 +43,18 @@ def _has_array(args: Sequence[Any]) -> bool:
     return any(isinstance(x, numpy.ndarray) or (isinstance(x, list | tuple) and _has_array(x)) for x in args)
 
 
+def _is_plain(optimize: Any) -> bool:
+    return optimize is None or type(optimize) in (bool, str, list, tuple)
+
+
 def trace(in_python: Callable[..., Any], args: tuple[Any, ...], /, **options: Any) -> Any:
     """Dynamo traces this in place of a call to fasteinsum.einsum. `in_python` runs one outside the graph."""
     out, beta = options.get("out"), options.get("beta", 0)
     traced = {name: value for name, value in options.items() if name in ("optimize", "out_dtype", "alpha")}
     others = [value for name, value in options.items() if name not in traced and name not in ("out", "beta")]
-    needs_python = any(value is not None for value in others) or callable(options.get("optimize"))
+    needs_python = any(value is not None and value is not False for value in others) or not _is_plain(
+        options.get("optimize")
+    )
     if needs_python or _has_array(args) or (out is None and beta != 0):
         return _outside_graph(in_python, args, options)
     if traced.get("out_dtype") is None and traced.get("alpha", 1) == 1 and _suits_torch(args):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,17 +10,17 @@ import torch
 from .._core import dtypes
 from .._core.call import Call
 from .._memory_limit.run import cut, part_of, run_in_slices, slicing_for, windows, without_spare_pages
-from .._memory_limit.search import Slicing
+from .._memory_limit.slicing import Slicing
 from .binding import binding
 from .internals import without_function_modes
 
 
 def _forward(call: Call, slicing: Slicing) -> Any:
     if not torch.is_autocast_enabled(call.operands[0].device.type):
-        return run_in_slices(call._replace(out_dtype=slicing.whole.dtype), slicing, slicing.whole.dtype)
+        return run_in_slices(call._replace(out_dtype=slicing.dtype), slicing, slicing.dtype)
     # What autocast lowers depends on the device and the steps, so ask a tiny corner of the problem.
     corner = part_of(call, slicing, dict.fromkeys(range(len(slicing.sizes)), slice(0, 2)))
-    dtype = call.library.on_engine(corner._replace(out=None, alpha=1, beta=0)).dtype
+    dtype = call.library.run_whole(corner._replace(out=None, alpha=1, beta=0)).dtype
     return run_in_slices(call, slicing, dtypes.name_of(dtype))
 
 
@@ -36,11 +35,10 @@ def _backward(
         if needed[n]
     }
     higher_order = torch.is_grad_enabled()
-    for kept, summed in itertools.product(windows(slicing, kept=True), windows(slicing, kept=False)):
-        window = kept | summed
+    for window in (kept | summed for kept in windows(slicing, True) for summed in windows(slicing, False)):
         with torch.enable_grad(), torch.autocast(**autocast):
             part = part_of(call, slicing, window)
-            result = call.library.on_engine(part)
+            result = call.library.run_whole(part)
         seed = cut(cotangent, range(slicing.rank), window)
         found = torch.autograd.grad(
             result, [part.operands[n] for n in gradients], seed, create_graph=higher_order
@@ -76,23 +74,28 @@ class SlicedEinsum(torch.autograd.Function):
         )
 
 
+def obstacle(call: Call) -> str | None:
+    # A function mode, such as a default device, has no say in how a limit is kept. Nor have saved-tensor hooks,
+    # since torch has no such call whose saving we must match.
+    with without_function_modes(), torch.no_grad():
+        if not all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in call.operands):
+            return "a tensor subclass"
+        transform = "a torch.func transform or forward mode"
+        return binding.obstacle(call.operands) or (
+            transform if binding.is_transformed(call.operands) else None
+        )
+
+
 def run(call: Call) -> Any:
-    # A function mode, such as a default device, has no say in how a limit is kept.
-    with without_function_modes(), without_spare_pages():
-        # Hooks are no obstacle, since torch has no such call whose saving we must match.
-        with torch.no_grad():
-            are_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in call.operands)
-            obstacle = binding.obstacle(call.operands) if are_plain else "a tensor subclass"
-        if not obstacle and binding.is_transformed(call.operands):
-            obstacle = "a torch.func transform or forward mode"
-        if obstacle:
-            raise call.error(f"memory_limit cannot be kept with {obstacle}.")
+    if found := obstacle(call):
+        raise call.error(f"memory_limit cannot be kept with {found}.")
+    with without_function_modes():
         learns = torch.is_grad_enabled() and any(operand.requires_grad for operand in call.operands)
         slicing = slicing_for(
             call, in_stages=learns or torch.is_autocast_enabled(call.operands[0].device.type)
         )
         if not slicing.extents:
-            return call.library.on_engine(call._replace(optimize=slicing.path))
+            return call.library.run_whole(call._replace(optimize=slicing.path))
         if not learns:
             return _forward(call, slicing)
         if call.out is not None or call.is_scaled:

@@ -17,7 +17,7 @@ from . import tropical
 
 
 def _multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return a @ b if binding.obstacle((a, b)) else binding.einsum("bik,bkj->bij", (a, b), {})
+    return a @ b if binding.obstacle((a, b)) else binding.einsum("bik,bkj->bij", (a, b), {}, False)
 
 
 def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,156 @@
+// Converts an operand to the type that a step computes in, a run of elements at a time.
+#ifdef FE_SET  // the loops
+
+template <Element Type, bool Unsigned>
+struct Source : Format<Type> {};
+template <Element Type>
+  requires(Type >= Element::I16 && Type <= Element::I64)
+struct Source<Type, true> {
+  using Stored = std::make_unsigned_t<typename Format<Type>::Stored>;
+  using Real = std::conditional_t<Type == Element::I16, int32_t, Stored>;
+  static constexpr int kParts = 1;
+  static FE_INLINE Real widen(Stored x) { return x; }
+  static FE_INLINE Vector<Real> load(const Stored* from) { return PlainFormat<Stored, Real>::load(from); }
+};
+
+template <class From, Element Type>
+void convert_run(const void* source, int64_t from_stride, void* target, int64_t to_stride, int64_t count) {
+  using To = Format<Type>;
+  using Real = typename To::Real;
+  const auto* from = static_cast<const typename From::Stored*>(source);
+  auto* to = static_cast<typename To::Stored*>(target);
+  if constexpr (From::kParts == To::kParts) {
+    constexpr int64_t kLoaded = kWidth<typename From::Real>, kStep = std::max<int64_t>(kLoaded, kWidth<Real>);
+    for (; from_stride == 1 && to_stride == 1 && count * To::kParts >= kStep; count -= kStep / To::kParts) {
+      Real wide[kStep];
+      FE_UNROLL
+      for (int64_t i = 0; i < kStep; i += kLoaded)
+        write(wide + i, __builtin_convertvector(From::load(from + i), Vector<Real, kLoaded>));
+      FE_UNROLL
+      for (int64_t i = 0; i < kStep; i += kWidth<Real>) To::store(to + i, read<Vector<Real>>(wide + i));
+      from += kStep;
+      to += kStep;
+    }
+  }
+  for (; count > 0; --count, from += from_stride * From::kParts, to += to_stride * To::kParts) {
+    for (int part = 0; part < To::kParts; ++part)
+      to[part] = To::narrow(part < From::kParts ? Real(From::widen(from[part])) : 0);
+  }
+}
+
+template <Element From, bool Unsigned>
+struct ConvertFrom {
+  template <Element To>
+  struct Into {
+    static ConvertRun run() {
+      if constexpr (is_widening(From, To)) return convert_run<Source<From, Unsigned>, To>;
+      return nullptr;
+    }
+  };
+};
+
+template <Element From>
+struct FindConversion {
+  static ConvertRun run(Element to, bool is_unsigned) {
+    if constexpr (From >= Element::I16 && From <= Element::I64) {
+      if (is_unsigned) return with_element<ConvertFrom<From, true>::template Into>(to);
+    }
+    return with_element<ConvertFrom<From, false>::template Into>(to);
+  }
+};
+
+ConvertRun find_conversion(const StepTypes& types) {
+  return with_element<FindConversion>(types.element[kLeft], types.element[kResult], types.is_unsigned);
+}
+
+#else  // the plan
+#include <vector>
+
+#include "cpu/kernel.h"
+
+namespace fasteinsum::cpu {
+namespace {
+
+using ConvertRun = void (*)(const void*, int64_t, void*, int64_t, int64_t);
+
+constexpr bool is_widening(Element from, Element to) { return from != to && promoted(from, to) == to; }
+
+}  // namespace
+}  // namespace fasteinsum::cpu
+
+#define FE_LOOPS "cpu/convert.cpp"
+#include "cpu/simd/each_set.h"
+
+namespace fasteinsum::cpu {
+namespace {
+
+// In cycles.
+constexpr double kRun = 14, kConvertedVector = 1.5, kConvertedElement = 1.3;
+constexpr int64_t kLongestRun = 4096;
+
+struct Conversion final : Kernel {
+  void run(const Job& job) const override {
+    const int64_t pieces_of_run = ceil_div(inner.size, kLongestRun);
+    const int64_t from_bytes = bytes_of(job.types.element[kLeft]),
+                  to_bytes = bytes_of(job.types.element[kResult]);
+    Odometer at(outer, job.blocks.begin / pieces_of_run);
+    int64_t start = job.blocks.begin % pieces_of_run * kLongestRun;
+    for (int64_t block = job.blocks.begin; block < job.blocks.end; ++block) {
+      convert(
+          static_cast<const char*>(job.left) + (at.offset[kLeft] + start * inner.stride[kLeft]) * from_bytes,
+          inner.stride[kLeft],
+          static_cast<char*>(job.result) + (at.offset[kResult] + start * inner.stride[kResult]) * to_bytes,
+          inner.stride[kResult], std::min(kLongestRun, inner.size - start));
+      start += kLongestRun;
+      if (start < inner.size) continue;
+      start = 0;
+      at.advance();
+    }
+  }
+
+  ConvertRun convert;
+  Dim inner = {1, {}};
+  std::vector<Dim> outer;
+};
+
+bool applies(const Step& step, const Census& census, const Machine&, Variant) {
+  return step.unary && census.summed == 0 && is_widening(step.element[kLeft], step.element[kResult]) &&
+         step.repeats.once() && !step.scaled && !step.conjugated[kLeft];
+}
+
+Dims in_order_of_result(const Step& step) {
+  Dims dims = step.dims;
+  sort_by(dims, kResult);
+  if (dims.empty()) dims.push_back({1, {}});
+  return dims;
+}
+
+double price(const Step& step, const Machine& machine, Variant) {
+  const Dim inner = in_order_of_result(step)[0];
+  const Element from = step.element[kLeft], to = step.element[kResult];
+  const bool in_vectors =
+      inner.stride[kLeft] == 1 && inner.stride[kResult] == 1 && is_complex(from) == is_complex(to);
+  const int64_t lanes = machine.geometry().lanes(to), vectors = in_vectors ? inner.size / lanes : 0;
+  const bool jumps = inner.distance(kLeft) * bytes_of(from) >= kLineBytes;
+  const double run = kRun + vectors * kConvertedVector +
+                     (inner.size - vectors * lanes) * kConvertedElement * (jumps ? 3 : 1);
+  return run * volume(step.dims) / inner.size;
+}
+
+std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
+  auto kernel = std::make_unique<Conversion>();
+  const Dims dims = in_order_of_result(step);
+  kernel->inner = dims[0];
+  kernel->outer.assign(dims.begin() + 1, dims.end());
+  kernel->convert = FE_FOR_SET(machine.isa, find_conversion)(step);
+  kernel->name = "convert";
+  kernel->blocks = volume(kernel->outer) * ceil_div(dims[0].size, kLongestRun);
+  return kernel;
+}
+
+}  // namespace
+
+extern const Family kConvert = {.applies = applies, .price = price, .plan = plan, .reads_unsigned = true};
+
+}  // namespace fasteinsum::cpu
+#endif

@@ -1,0 +1,52 @@
+"""A progress bar over the work of one call."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from .._core.call import Call
+from .._core.units import format_equation
+from .._extension import engine
+from .._memory_limit.run import problem_of, slicing_for
+from .._memory_limit.unasked import unasked_slicing
+from .._order.formats import SlicedPath
+
+_SECONDS_BETWEEN_LOOKS = 0.1
+
+
+def _cycles_of(call: Call) -> float:
+    """Zero if the work is not the engine's."""
+    if not call.library.can_slice(call):
+        return 0
+    if call.memory_limit is not None or isinstance(call.optimize, SlicedPath):
+        slicing = slicing_for(call)
+    else:
+        slicing = unasked_slicing(problem_of(call), None, call.library.thread_count())
+    return slicing.slices * sum(step.cycles for step in slicing.part.steps)
+
+
+@contextlib.contextmanager
+def progress_bar(call: Call) -> Iterator[None]:
+    """Kernels count their work without the GIL, and a thread of ours shows the count."""
+    from tqdm.auto import tqdm
+
+    total, done, ended = _cycles_of(call) or 1, engine.Progress(), threading.Event()
+    shape = "{l_bar}{bar}| {elapsed}<{remaining}"
+    with tqdm(total=total, desc=format_equation(call.equation, 24), bar_format=shape) as bar:
+
+        def follow() -> None:
+            while not ended.wait(_SECONDS_BETWEEN_LOOKS):
+                bar.update(min(done.cycles, total) - bar.n)
+
+        follower = threading.Thread(target=follow, daemon=True)
+        follower.start()
+        engine.count_progress_in(done)
+        try:
+            yield
+        finally:
+            engine.count_progress_in(None)
+            ended.set()
+            follower.join()
+        bar.update(total - bar.n)

@@ -1,0 +1,77 @@
+"""Without any limit, a patched call needs at most 64 MiB more than the original."""
+
+import numpy as np
+import pytest
+import torch
+
+import fasteinsum
+from common import each, linux, on_engine, python, slow
+from helpers import close, grads, numpy_oracle, oracle, rand
+
+EXTRA = """
+import re, sys, numpy as np, fasteinsum
+from numpy.lib.stride_tricks import sliding_window_view as windows
+def mebibytes(field):
+    return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024
+make = eval("lambda n: " + sys.argv[1])
+fasteinsum.patch(numpy=True)
+for n in 100, int(sys.argv[2]):  # the first loads the code
+    equation, *operands = make(n)
+    open("/proc/self/clear_refs", "w").write("5")
+    before = mebibytes("VmRSS")
+    result = np.einsum(equation, *operands)
+print(mebibytes("VmHWM") - before - result.nbytes / 2**20, result.flat[0], fasteinsum.cache_info().misses)
+"""
+
+# Each with the size of its long axis, and the factor by which a result exceeds that.
+WHERE_NUMPY_NEEDS_NONE = {
+    "an outer product that is summed": ('("ni,nj,nk->ijk", *[np.ones((n, 30))] * 3)', 30_000, 1),
+    "windows to convert": ('("nk,k->k", windows(np.ones(n + 399, "u2"), 400), np.ones(400))', 100_000, 1),
+    "a product of windows": ('("nj,nj,nj->j", *[windows(np.ones(n + 499), 500)] * 3)', 50_000, 1),
+    "a mask": ('("nj,nj->", np.ones((n, 512), "f8"), np.ones((n, 512), bool))', 25_000, 512),
+    "a broadcast": ('("nj,nj->j", np.broadcast_to(np.int8(1), (n, 256)), np.ones((n, 256)))', 50_000, 1),
+}
+
+
+@slow
+@linux
+@each("growth", [1, 10])
+@each("case", WHERE_NUMPY_NEEDS_NONE)
+def test_peak_memory_stays_flat(case, growth):
+    call, size, factor = WHERE_NUMPY_NEEDS_NONE[case]
+    extra, first, plans = map(float, python("-c", EXTRA, call, size * growth).stdout.split())
+    assert extra <= 64 and first == size * growth * factor and plans >= 2
+
+
+def test_slices_that_repeat_no_work_are_taken_and_printed():
+    planned = fasteinsum.plan("ni,nj,nk->ijk", *[(2_000_000, 30)] * 3)
+    assert planned.peak_bytes < 64 << 20 and "slices" in str(planned)
+    assert planned.flops < 1.1 * 2 * 2_000_000 * 30**3
+
+
+def test_a_patched_call_gives_up_work_to_save_memory():
+    """Any pair of these makes 128 MiB, and NumPy's own loop needs none."""
+    x, y = np.random.default_rng(0).normal(size=(2, 256, 256))
+    with fasteinsum.patch(numpy=True), on_engine():
+        got = np.einsum("ij,jk,kl,li,ik,jl->", x, y, x, y, x[:1], y[:, :1])
+    want = numpy_oracle("ij,jk,kl,li,k,j->", x, y, x, y, x[0], y[:, 0], optimize=True)
+    np.testing.assert_allclose(got, want, rtol=1e-9)
+
+
+def test_the_patch_caps_every_call():
+    ops = [rand(2, 300, 4, grad=True) for _ in range(3)]
+    equation = "bid,bjd,bje,bij->bie"
+    ops.append(rand(2, 300, 300))
+    want = oracle(equation, *ops)
+    with fasteinsum.patch(numpy=True, memory_limit="1GiB"), fasteinsum.patch(memory_limit="600KiB"):
+        got = torch.einsum(equation, *ops)
+        of_arrays = np.einsum(equation, *[x.detach().numpy() for x in ops])
+    assert "SlicedEinsum" in got.grad_fn.name()
+    close((got, torch.from_numpy(of_arrays), grads(got, ops)), (want, want, grads(want, ops)))
+    with fasteinsum.patch():
+        assert "SlicedEinsum" not in torch.einsum(equation, *ops).grad_fn.name()
+
+
+def test_a_cap_that_cannot_be_met_is_refused():
+    with fasteinsum.patch(numpy=True, memory_limit=0), pytest.raises(ValueError, match="cannot be met"):
+        np.einsum("ij,jk,kl->il", *np.ones((3, 9, 9)))
