@@ -22,7 +22,15 @@ from setuptools.command.build_ext import build_ext
 
 OLDEST, NEWEST = (2, 11), (2, 14)
 SUPPORTED_TORCH = f"torch>={OLDEST[0]}.{OLDEST[1]},<{NEWEST[0]}.{NEWEST[1] + 1}"
-REQUIREMENTS = ["cotengra>=0.7", "numpy>=2", "opt_einsum>=3.4", "tabulate>=0.9", "tqdm"]
+REQUIREMENTS = [
+    "bitmath>=2",
+    "cotengra>=0.7",
+    "humanize>=4.3",
+    "numpy>=2",
+    "opt_einsum>=3.4",
+    "tabulate>=0.9",
+    "tqdm",
+]
 TORCHES = os.environ.get("FASTEINSUM_TORCHES")
 FETCHED = TORCHES not in (None, "", "none")
 PACKAGE = "fasteinsum._extension"

@@ -17,6 +17,7 @@ from fasteinsum import einsum
 from fasteinsum._core.description import Problem
 from fasteinsum._core.dtypes import name_of
 from fasteinsum._core.swap import copy_of
+from fasteinsum._extension import engine
 from fasteinsum._torch.adapter import TENSORS
 
 TORCH_EINSUM = torch.einsum  # the object that __torch_function__ tables are keyed on
@@ -212,4 +213,11 @@ def meta(*shape, dtype=f32):
 
 
 def takes(kernel, dtype):
+    """Whether it can be forced on some product of two such operands."""
+    if "matrix unit" in kernel:
+        return dtype in (bf16, torch.int8, torch.uint8) and engine.has_matrix_unit()
     return kernel != "dot tiles" or dtype.is_floating_point
+
+
+# tests/engine/test_numbers.py and test_copies.py force the others.
+PRODUCT_KERNELS = [k for k in engine.KERNELS if k not in ("convert", "saturating", "transpose", "shuffle")]

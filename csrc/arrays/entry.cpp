@@ -29,6 +29,12 @@ bool can_convert(const Arrays& arrays, PyArray_Descr* dtype, NPY_CASTING casting
   });
 }
 
+bool suit_semirings(const Arrays& arrays, PyArray_Descr* dtype) {
+  const auto is_empty = [](PyArrayObject* array) { return PyArray_SIZE(array) == 0; };
+  return std::ranges::none_of(arrays.all(), is_empty) &&
+         (!PyDataType_ISUNSIGNED(dtype) || dtype->type_num == NPY_UINT8);
+}
+
 ResultOrder result_order_for(const Arrays& arrays, const Manner& manner) {
   const auto all_have = [&](int flag) {
     return std::ranges::all_of(arrays.all(),
@@ -119,6 +125,8 @@ Outcome einsum(const Call& call, const Manner& manner) {
   if (manner.original && arrays.bytes_to_copy() > std::min(kUnaskedBytes, patch_limit()))
     return decline("a large array that is not aligned");
   arrays.read();
+  if (keywords.semiring != Semiring::Plain && !suit_semirings(arrays, dtype))
+    return decline("an empty array or a wide unsigned dtype, in a semiring");
   if (!call.has_its_shapes(arrays.operands)) return decline("other shapes than the plan's");
   return plan_and_run(call, manner, arrays, dtype);
 }

@@ -128,13 +128,15 @@ cpu::Machine machine_from(const py::dict& processor) {
   machine.caches = {processor["l1"].cast<int64_t>(), processor["l2"].cast<int64_t>(),
                     processor["l3"].cast<int64_t>()};
   machine.pairs_bfloat16 = false;
+  machine.has_matrix_unit = nullptr;
   return machine;
 }
 
 void set_switches(bool aten_on_cpu, const std::optional<std::string>& kernel,
-                  const std::optional<std::string>& lower_as, bool aten_leads,
+                  const std::optional<std::string>& lower_as, bool aten_leads, bool takes_every_matmul,
                   const std::optional<py::dict>& processor) {
-  Switches chosen = {.aten_on_cpu = aten_on_cpu, .aten_leads = aten_leads};
+  Switches chosen = {
+      .aten_on_cpu = aten_on_cpu, .aten_leads = aten_leads, .takes_every_matmul = takes_every_matmul};
   if (kernel)
     chosen.forced =
         &cpu::kKernels[position_in(cpu::kKernels, *kernel, &cpu::KernelRow::name, "there is no such kernel")];
@@ -174,7 +176,8 @@ void define_state(py::module_& module) {
   module.def("note_fallback", note_fallback);
   module.def("count_fallbacks", count_fallbacks);
   module.def("set_switches", set_switches, "aten_on_cpu"_a, "kernel"_a = py::none(),
-             "lower_as"_a = py::none(), "aten_leads"_a = false, "processor"_a = py::none());
+             "lower_as"_a = py::none(), "aten_leads"_a = false, "takes_every_matmul"_a = false,
+             "processor"_a = py::none());
   module.def("poison_new_tensors", [](bool on) { poisons_new_memory = on; });
   module.def("pause_page_reuse", pause_page_reuse);
   module.def("set_patch_limit", set_patch_limit);
@@ -189,6 +192,8 @@ void define_state(py::module_& module) {
                     "currsize"_a = info.currsize);
   });
   module.def("thread_count", thread_count);
+  module.def("has_matrix_unit",
+             [] { return host_machine().has_matrix_unit && host_machine().has_matrix_unit(); });
   module.def("machine", [] {
     const cpu::Machine machine = host_machine();
     return py::dict("instruction_set"_a = cpu::kInstructionSets[int(machine.isa)].name,

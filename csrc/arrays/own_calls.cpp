@@ -29,7 +29,7 @@ bool are_arrays(Objects operands) {
 }
 
 py::object try_call(const Call& call) try {
-  if (call.operands.empty() || call.keywords.semiring != Semiring::Plain) return py::none();
+  if (call.operands.empty()) return py::none();
   if (tensor_entry && !PyArray_CheckExact(call.operands[0])) {
     py::object result = owned(tensor_entry(call));
     if (!result.is_none()) return result;

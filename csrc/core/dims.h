@@ -126,6 +126,8 @@ class Odometer {
     }
   }
 
+  int64_t index(size_t d) const { return index_[d]; }
+
   Offsets offset = {};
 
  private:

@@ -31,6 +31,8 @@ constexpr bool is_integer(Element type) { return type <= Element::I64; }
 constexpr bool is_half(Element type) { return type == Element::F16 || type == Element::BF16; }
 constexpr bool is_complex(Element type) { return type >= Element::C64; }
 
+constexpr Element real_of(Element complex) { return complex == Element::C64 ? Element::F32 : Element::F64; }
+
 // The type that sums are kept in. Narrow integers wrap to the same low bits in 32.
 constexpr Element accumulator_of(Element type) {
   if (is_half(type)) return Element::F32;

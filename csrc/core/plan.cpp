@@ -20,13 +20,9 @@ Labels without_repeats(const Labels& term) {
 void Plan::compile(std::span<const Operand> operands, const Sizes& label_sizes, const Device& device,
                    bool strides_are_fixed, std::vector<PlanRow>* rows) {
   if (std::ranges::count(sizes, 0)) return void(program.emplace());
-  Tree tree = grow_tree(*expression, operands, label_sizes, path, {type, working_type}, strides);
+  Tree tree = grow_tree(*expression, operands, label_sizes, path, {type, working_type, semiring}, strides);
   tree.nodes[tree.root].fixed = strides_are_fixed || tree.nodes[tree.root].repeats.never();
   tree.nodes[tree.root].scaled = scaled;
-  tree.semiring = semiring;
-  if (semiring != Semiring::Plain) {
-    for (Node& node : tree.nodes) node.repeats = {};  // the best of equal terms is that term
-  }
   device.arrange(tree);
   program.emplace(tree, device, rows);
   for (const Axis& axis : tree.nodes[tree.root].axes) strides[axis.label] = axis.stride;

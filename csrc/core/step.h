@@ -23,9 +23,14 @@ struct Repeats {
   bool never() const { return count == 0; }  // an empty sum, whose operand must not be read
 };
 
-// What stands for a step's sum and product. The tropical ones take float32 and float64.
-enum class Semiring : uint8_t { Plain, MaxPlus, MinPlus };
-constexpr std::string_view kSemiringNames[] = {"", "max_plus", "min_plus"};
+// What stands for a step's sum and product. In all but the plain one, the product is an addition.
+enum class Semiring : uint8_t { Plain, MaxPlus, MinPlus, Log };
+constexpr std::string_view kSemiringNames[] = {"", "max_plus", "min_plus", "log"};
+
+constexpr bool has_semiring(Element type, Semiring semiring) {
+  if (semiring == Semiring::Plain) return true;
+  return !is_complex(type) && type != Element::Bool && !(is_integer(type) && semiring == Semiring::Log);
+}
 
 // A scaled step stores alpha * sum + beta * result. If beta is 0, it does not read the result.
 struct Scaling {

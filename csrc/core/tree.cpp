@@ -11,6 +11,7 @@ class Grower {
   Grower(const Expression& expression, const Sizes& sizes, TreeTypes types)
       : rank_(expression.rank), type_(types.working), result_type_(types.result), holders_(expression) {
     tree_.sizes = sizes;
+    tree_.semiring = types.semiring;
     tree_.nodes.reserve(2 * expression.terms.size());
   }
 
@@ -65,7 +66,10 @@ class Grower {
         last = node_of[tree_.inputs + i] = add_step(first, readable(right, left));
       }
     }
-    if (type_ != Element::Bool) tree_.nodes[last].repeats = repeats_;
+    // The best of equal terms is that term.
+    const bool counts_terms =
+        tree_.semiring == Semiring::Plain ? type_ != Element::Bool : tree_.semiring == Semiring::Log;
+    if (counts_terms) tree_.nodes[last].repeats = repeats_;
 
     std::vector<Axis> axes = result_axes(result_strides);
     if (axes.size() > tree_.nodes[last].axes.size())
@@ -95,7 +99,8 @@ class Grower {
   // Kernels read two operands of one type, and widen 16-bit floats themselves.
   int readable(int node, int partner) {
     const Element type = tree_.nodes[node].type;
-    const bool widened = is_half(type) && type_ == Element::F32 && tree_.nodes[partner].type == type;
+    const bool widened = is_half(type) && type_ == Element::F32 && tree_.nodes[partner].type == type &&
+                         tree_.semiring == Semiring::Plain;
     if (type == type_ || widened) return node;
     return tree_.add({.axes = tree_.nodes[node].axes, .type = type_, .left = node});
   }
@@ -117,6 +122,24 @@ class Grower {
   Holders holders_;
   Repeats repeats_;
 };
+
+Semiring semiring_of(const Step& step, Semiring of_tree) {
+  if (std::ranges::any_of(step.dims, &Dim::is_summed)) return of_tree;
+  if (step.unary && step.repeats.once()) return Semiring::Plain;  // a copy is the same in all
+  return of_tree == Semiring::Log ? Semiring::MaxPlus : of_tree;  // and so is a product in these two
+}
+
+// Real times complex is a real step, with one more dimension for the two parts.
+void take_parts_apart(Step& step) {
+  Dim parts = {2, {}};
+  for (Side side : kSides) {
+    if (!is_complex(step.element[side])) continue;
+    step.element[side] = real_of(step.element[side]);
+    parts.stride[side] = 1;
+    for (Dim& dim : step.dims) dim.stride[side] *= 2;
+  }
+  step.dims.push_back(parts);
+}
 
 }  // namespace
 
@@ -143,8 +166,8 @@ Step Tree::step(int index) const {
   step.scaled = node.scaled;
   step.is_unsigned = step.unary && left.is_unsigned && left.type != node.type && left.type != Element::U8;
   step.twins = !step.unary && first_twin(node.left) == first_twin(node.right);
-  if (!step.unary || step.dims.size() > int(node.axes.size()))
-    step.semiring = semiring;  // a copy is the same in all
+  if (semiring != Semiring::Plain) step.semiring = semiring_of(step, semiring);
+  if (is_complex(step.element[kLeft]) != is_complex(step.element[kRight])) take_parts_apart(step);
   fuse(step.dims);
   return step;
 }
@@ -197,6 +220,7 @@ PlanRow row_for(const Tree& tree, int node, const StepReport& report) {
     for (const Axis& axis : axes) labels.push_back(axis.label);
   }
   const Step step = tree.step(node);
+  row.is_complex = is_complex(step.element[kLeft]);
   int i = 0;
   for (auto role : {&Dim::is_batch, &Dim::is_row, &Dim::is_column, &Dim::is_summed})
     row.batch_m_n_k[i++] = volume(select(step.dims, role));

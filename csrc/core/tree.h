@@ -55,6 +55,7 @@ struct Tree {
 struct TreeTypes {
   Element result;
   Element working = result;  // of the intermediates
+  Semiring semiring = Semiring::Plain;
 };
 
 // The result must not be empty. Sums that involve one operand alone, conversions and the repetition along
@@ -68,6 +69,7 @@ struct PlanRow : StepReport {
   std::array<int64_t, 4> batch_m_n_k;
   int64_t live_bytes = 0;  // of intermediates
   int64_t slices = 1;
+  bool is_complex = false;  // a real operand beside a complex one makes a real step
 };
 
 PlanRow row_for(const Tree& tree, int node, const StepReport& report);

@@ -33,6 +33,12 @@ constexpr double kIndex = 9;  // listing the offsets of a row, a column or a ter
 constexpr double kPack = 2;
 constexpr double kTileStore = 4;  // one piece of one row of a tile that cannot be stored directly
 
+constexpr double kExponential = 10;  // of a vector, with what it takes to keep a running maximum
+constexpr double kLogarithm = 25;
+// Intel's matrix unit can multiply two tiles in 16 cycles. From L2, it cannot be fed at more than half that
+// rate.
+constexpr double kUnitProduct = 32;
+
 // A byte that has to come from, or go to, the last cache or main memory.
 constexpr double kCachedByte = 0.05;
 constexpr double kMemoryByte = 0.2;

@@ -35,6 +35,18 @@ inline void add_float_faults(int faults) { std::feraiseexcept(faults); }
 inline void clear_float_faults() { std::feclearexcept(kFloatFaults); }
 #endif
 
+// For work in which subnormal results do not matter. On x86 each one takes some 150 cycles.
+class WithoutSubnormals {
+#ifdef __x86_64__
+ public:
+  WithoutSubnormals() { _mm_setcsr(before_ | _MM_FLUSH_ZERO_ON); }
+  ~WithoutSubnormals() { _mm_setcsr(before_); }
+
+ private:
+  const unsigned before_ = _mm_getcsr();
+#endif
+};
+
 // Makes several threads compute as if they were the one that creates this: they round and flush to zero as it
 // does, and it ends up with their flags.
 class SharedFloatState {

@@ -58,6 +58,7 @@ struct PlannedKernel final : Kernel {
 struct Variant {
   Side lead = kResult;   // the tensor whose memory order the vectors follow
   bool swapped = false;  // they run along the left operand's dimensions
+  bool on_matrix_unit = false;
 };
 
 // What most tests of whether a kernel applies need to know, counted once.
@@ -83,6 +84,7 @@ struct Family {
   double least_cycles = 0;      // no price is lower
   bool skips_triangle = false;  // it does half the work for a triangular step
   bool reads_unsigned = false;
+  bool saturates = false;  // it takes all steps on integers in a semiring, and no others
 };
 
 }  // namespace fasteinsum::cpu

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "cpu/conversions.h"
 #include "cpu/costs.h"
 #include "cpu/fused_task.h"
 #include "cpu/symmetric_task.h"
@@ -37,6 +38,7 @@ Pricing Processor::pricing() const { return {*this, kLeastProductsForLayouts, co
 
 void Processor::arrange(Tree& tree) const {
   choose_layouts(tree, pricing());
+  skip_conversions(tree, *this);
   if (!forced_) rearrange_small_inputs(tree, pricing(), machine_.caches.l2 * 2);
 }
 

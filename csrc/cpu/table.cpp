@@ -6,15 +6,18 @@
 
 namespace fasteinsum::cpu {
 
-extern const Family kScalar, kDot, kDotTiles, kLanes, kGemm, kConvert;
+extern const Family kScalar, kDot, kDotTiles, kLanes, kGemm, kConvert, kTranspose, kShuffle, kSaturating;
 
 namespace {
 
 constexpr int64_t kTiny = 96, kSmall = 4096;
 
 constexpr KernelRow kRows[] = {
-    {"scalar", &kScalar, {}, 0},  // applies to every step but a conversion of unsigned integers
+    {"scalar", &kScalar, {}, 0},  // one of these first three applies to every step
     {"convert", &kConvert, {}, 0},
+    {"saturating", &kSaturating, {}, 0},
+    {"transpose", &kTranspose, {}, kSmall},
+    {"shuffle", &kShuffle, {}, kSmall},
     {"dot", &kDot, {}, kTiny},
     {"dot tiles", &kDotTiles, {}, kSmall},
     {"lanes", &kLanes, {kResult}, kTiny},
@@ -24,10 +27,13 @@ constexpr KernelRow kRows[] = {
     {"gemm swapped", &kGemm, {kResult, true}, kTiny},
     {"gemm by operand", &kGemm, {kRight}, kSmall},
     {"gemm swapped by operand", &kGemm, {kRight, true}, kSmall},
+    {"gemm on matrix unit", &kGemm, {kResult, false, true}, kSmall},
+    {"gemm swapped on matrix unit", &kGemm, {kResult, true, true}, kSmall},
 };
 
 bool applies(const KernelRow& row, const Step& step, const Census& census, const Machine& machine) {
-  return (!step.is_unsigned || row.family->reads_unsigned) &&
+  const bool saturates = step.semiring != Semiring::Plain && is_integer(step.element[kLeft]);
+  return saturates == row.family->saturates && (!step.is_unsigned || row.family->reads_unsigned) &&
          row.family->applies(step, census, machine, row.variant);
 }
 

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "cpu/cores.h"
+#include "cpu/gemm/matrix_unit.h"
 #include "cpu/pool.h"
 #include "cpu/sets.h"
 
@@ -25,17 +26,16 @@ cpu::Isa widest_built(cpu::Isa most) {
   return most;
 }
 
-// Intel's processors have the instruction too, but run it no faster than two multiply-adds.
-bool pairs_bfloat16([[maybe_unused]] cpu::Isa isa) {
-#ifdef __x86_64__
-  return isa == cpu::Isa::Avx512 && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
-#else
-  return false;
-#endif
-}
-
 cpu::Machine machine_with(cpu::Isa isa) {
-  return {isa, cpu::detect_caches(), 1, cpu::run_on_own_threads, pairs_bfloat16(isa)};
+  cpu::Machine machine = {isa, cpu::detect_caches(), 1, cpu::run_on_own_threads};
+#ifdef __x86_64__
+  if (isa != cpu::Isa::Avx512) return machine;
+  // Intel's processors have the instruction too, but run it no faster than two multiply-adds.
+  machine.pairs_bfloat16 = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+  machine.fuses_integer_pairs = __builtin_cpu_supports("avx512vnni");
+  machine.has_matrix_unit = cpu::has_working_matrix_unit;
+#endif
+  return machine;
 }
 
 cpu::Machine& own_machine() {

@@ -22,6 +22,7 @@ struct Switches {
   std::optional<Hardware> lower_as = {};       // run another device's lowering, guards and all, on the CPU
   std::optional<cpu::Machine> processor = {};  // to plan for: such plans can be described, but must not run
   bool aten_leads = false;                     // as if ATen were the faster for every matrix product
+  bool takes_every_matmul = false;             // whatever it is likely to gain
   int tuning_epoch = 0;  // how often tuning has been turned on. Until then, a GPU gets only ATen.
 };
 

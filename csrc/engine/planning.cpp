@@ -54,7 +54,9 @@ std::shared_ptr<Plan> plan_along(const Problem& problem, const Path& path, const
            .sizes = {problem.sizes.begin(), problem.sizes.begin() + problem.expression->rank},
            .strides = {},
            .type = type,
-           .working_type = problem.binding.working_type(type),
+           .working_type = request.semiring != Semiring::Plain && is_half(type)
+                               ? Element::F32
+                               : problem.binding.working_type(type),
            .semiring = request.semiring,
            .scaled = request.scaled});
   if (request.may_view && problem.expression->only_reorders() && type == problem.operands[0].type)
@@ -105,12 +107,17 @@ SharedPlan make_plan(const Binding& binding, std::string_view equation, std::spa
     binding.advise(equation, operands, order, false);  // which throws, and names the label
     throw Mistake("the operands disagree on a size");
   }
+  if (request.semiring != Semiring::Plain) {
+    request.type = request.type.value_or(common_type(operands));
+    if (!has_semiring(*request.type, request.semiring))
+      throw Mistake("this semiring does not take the dtype");
+  }
   const auto advice = advice_for(binding, equation, operands, problem.sizes, order, request);
   if (advice->contiguous && request.result_order == ResultOrder::Usual && !binding.has_strides_for_any_path())
     request.result_order = ResultOrder::Rows;
   if (!request.type) request.type = advice->type;
   const std::shared_ptr<Plan> plan = plan_along_cheapest(problem, advice->paths, request, rows);
-  if (plan->stages.empty()) return plan;
+  if (plan->stages.empty() || request.semiring != Semiring::Plain) return plan;
   plan->original = binding.original_steps(equation, *plan, operands, order, request);
   return within_originals_memory(problem, plan, request);
 }

@@ -35,6 +35,8 @@ enum class Spelling : uint8_t {
   Einsum,
   EinsumWithoutSearch,  // as in TorchScript, which goes from left to right
   Tensordot,
+  Matmul,
+  Bmm,  // below autograd, and where torch's profiler has seen the product already
 };
 
 struct Request {

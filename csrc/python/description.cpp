@@ -21,11 +21,12 @@ Element element_from(py::handle dtype) {
 }
 
 py::dict record_of(const PlanRow& row) {
-  return py::dict(
-      "terms"_a = row.terms, "kernel"_a = row.kernel, "batch_m_n_k"_a = py::tuple(py::cast(row.batch_m_n_k)),
-      "slices"_a = row.slices, "launches"_a = row.launches, "copied_bytes"_a = row.copied_bytes,
-      "live_bytes"_a = row.live_bytes, "scratch_bytes"_a = row.scratch_bytes, "cycles"_a = row.sharing.cycles,
-      "threads"_a = row.sharing.threads, "busiest"_a = row.sharing.busiest);
+  return py::dict("terms"_a = row.terms, "kernel"_a = row.kernel,
+                  "batch_m_n_k"_a = py::tuple(py::cast(row.batch_m_n_k)), "is_complex"_a = row.is_complex,
+                  "slices"_a = row.slices, "launches"_a = row.launches, "copied_bytes"_a = row.copied_bytes,
+                  "live_bytes"_a = row.live_bytes, "scratch_bytes"_a = row.scratch_bytes,
+                  "cycles"_a = row.sharing.cycles, "threads"_a = row.sharing.threads,
+                  "busiest"_a = row.sharing.busiest);
 }
 
 }  // namespace

@@ -1,11 +1,9 @@
 #include "torch/autograd.h"
 
 #include <ATen/ExpandUtils.h>
-#include <ATen/FuncTorchTLS.h>
 #include <ATen/TensorUtils.h>
 #include <ATen/ops/einsum_native.h>
 #include <ATen/ops/real.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "engine/notes.h"
@@ -223,12 +221,7 @@ at::Tensor differentiate(const Expression& expression, at::TensorList operands, 
           !torch_reads_in_place(expression, TensorOperands(operands), {{0, 1}}, Spelling::Einsum)[i];
       return copies ? operands[i].clone() : operands[i].alias();
     });
-    // A Function refuses both transforms and tangents, as it cannot know that they have been seen to.
-    auto transforms = std::move(at::functorch::functorchTLSAccessor());
-    const auto restore =
-        c10::make_scope_exit([&] { at::functorch::functorchTLSAccessor() = std::move(transforms); });
-    const c10::AutoFwGradMode without_tangents(false);
-    result = Einsum::apply(operands, &expression, &computed, &saved, traced);
+    result = record([&] { return Einsum::apply(operands, &expression, &computed, &saved, traced); });
   }
   if (std::ranges::any_of(operands, has_tangent))
     result._set_fw_grad(tangent_of(expression, operands, result), 0, false);

@@ -1,10 +1,31 @@
 // One differentiable step. Its derivatives are steps of the same kind, so any order of them works.
 #pragma once
 
+#include <ATen/FuncTorchTLS.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/util/ScopeExit.h>
+
 #include "torch/run.h"
 #include "torch/saving.h"
 
 namespace fasteinsum {
+
+template <class Compute>
+at::Tensor below_autograd(const Compute& compute) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return compute();
+}
+
+// Applies an autograd Function inside an operator. It would refuse both transforms and tangents, as it cannot
+// know that they have been seen to.
+template <class Apply>
+at::Tensor record(const Apply& apply) {
+  auto transforms = std::move(at::functorch::functorchTLSAccessor());
+  const auto restore =
+      c10::make_scope_exit([&] { at::functorch::functorchTLSAccessor() = std::move(transforms); });
+  const c10::AutoFwGradMode without_tangents(false);
+  return apply();
+}
 
 // Each of these takes one or two operands, neither with a repeated label.
 

@@ -25,14 +25,15 @@ bool torch_may_copy_less(const Plan& staged, std::span<const Operand> operands, 
   Plan plan = {staged.expression, staged.path, staged.sizes, staged.strides, staged.type};
   const aten::DeviceTraits traits = lowering_for(request.hardware);
   const auto is_usual = [&](const Operand& operand) { return operand.type == plan.type && !operand.negated; };
-  if (traits.least_gain == 1 || may_use_triton(request.hardware) ||
-      request.result_order != ResultOrder::Usual || is_integer(plan.type) ||
+  if (traits.least_gain == 1 || request.result_order != ResultOrder::Usual || is_integer(plan.type) ||
       plan.expression->label_count > kTorchsLabels || !std::ranges::all_of(operands, is_usual))
     return false;
   Sizes sizes;
   bind_sizes(*plan.expression, operands, sizes);
   std::vector<PlanRow> rows;
-  plan.compile(operands, sizes, aten::Library(traits), true, &rows);
+  plan.compile(operands, sizes, *device_for(request), true, &rows);
+  if (std::ranges::any_of(rows, [](const PlanRow& row) { return row.kernel.starts_with("triton"); }))
+    return false;
   const auto has_sum = [](const PlanRow& row) { return row.terms.size() == 3 && row.batch_m_n_k[3] > 1; };
   const auto is_one_call = [](const PlanRow& row) { return row.launches == 1; };
   return std::ranges::any_of(rows, has_sum) &&
@@ -70,7 +71,9 @@ struct TensorBinding final : PythonBinding {
     return fasteinsum::device_for(request);
   }
   void add_device_settings(Key& key, const Request& request) const override {
-    if (may_use_triton(request.hardware)) key.add(switches().tuning_epoch, allows_tf32());
+    if (may_use_triton(request.hardware))
+      key.add(switches().tuning_epoch, allows_tf32(), allows_split_sums(Element::F16),
+              allows_split_sums(Element::BF16));
   }
 };
 

@@ -35,6 +35,13 @@ bool allows_tf32() {
          at::Float32Precision::TF32;
 }
 
+bool allows_split_sums(Element type) {
+  const at::Context& context = at::globalContext();
+  const auto option =
+      type == Element::F16 ? context.allowFP16ReductionCuBLAS() : context.allowBF16ReductionCuBLAS();
+  return !is_half(type) || option != at::CuBLASReductionOption::DisallowReducedPrecisionDisallowSplitK;
+}
+
 aten::DeviceTraits lowering_for(Hardware hardware) {
   return aten::traits_of(kDeviceTypes[int(switches().lower_as.value_or(hardware))]);
 }

@@ -1,7 +1,6 @@
 #include "torch/entry.h"
 
 #include <ATen/ops/einsum_native.h>
-#include <ATen/record_function.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -12,6 +11,7 @@
 #include "python/slicer.h"
 #include "torch/devices.h"
 #include "torch/operator.h"
+#include "torch/profiler.h"
 #include "torch/saving.h"
 #include "torch/stages.h"
 
@@ -19,7 +19,15 @@ namespace fasteinsum {
 namespace {
 
 bool suits_operator(at::TensorList operands, const Options& options) {
-  return !options.in_stages && operands.size() > 1 && options.keywords->order.is_automatic() && !options.type;
+  return !options.in_stages && operands.size() > 1 && options.keywords->order.is_automatic() &&
+         !options.type && options.keywords->semiring == Semiring::Plain;
+}
+
+// Only the CPU's kernels have semirings, and they have no empty sums in them.
+bool semiring_needs_stages(at::TensorList operands) {
+  const auto needs_them = [](const at::Tensor& operand) { return operand.numel() == 0 || operand.is_neg(); };
+  return !runs_natively(hardware_of(operands[0].device().type())) ||
+         std::ranges::any_of(operands, needs_them);
 }
 
 Request request_for(at::TensorList operands, const Options& options, bool in_stages) {
@@ -31,7 +39,8 @@ Request request_for(at::TensorList operands, const Options& options, bool in_sta
   request.in_stages = in_stages;
   request.spelling = options.spelling;
   request.mapped = options.mapped;
-  if (options.spelling == Spelling::Tensordot) request.result_order = ResultOrder::Rows;
+  if (options.spelling >= Spelling::Tensordot || request.semiring != Semiring::Plain)
+    request.result_order = ResultOrder::Rows;
   if (options.out) {
     request.result_order = ResultOrder::Exact;
     request.strides = operand_of(*options.out).strides;
@@ -72,12 +81,13 @@ at::Tensor run_whole(std::string_view equation, const Plan& plan, at::TensorList
   if (out) out->unsafeGetTensorImpl()->bump_version();
   if (asks_slicer(plan, options) && run_in_slices(equation, operands, options, result).defined())
     return result;
-  run_into(plan, operands, result, scaling ? &*scaling : nullptr);
+  run_into(plan, operands, result, scaling ? &*scaling : nullptr, options.spelling != Spelling::Bmm);
   return result;
 }
 
 at::Tensor run_in_stages(std::string_view equation, const Plan& plan, const Tensors& operands,
                          const Options& options, std::optional<at::ScalarType> lowered) {
+  if (plan.semiring != Semiring::Plain) return run_stages_in_semiring(plan, operands);
   if (asks_slicer(plan, options) && !is_transformed(operands)) {
     // Slices save every operand, and torch might have saved none.
     InlineVector<Saving, 12> saving;
@@ -102,10 +112,11 @@ at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& op
   if (transformed && !needs_one_program && suits_operator(tensors, options))
     return call_operator(equation, tensors, options.mapped);
 
-  RECORD_FUNCTION("fasteinsum::einsum",
-                  std::vector<c10::IValue>({std::string(equation), at::TensorList(tensors)}));
-  const std::optional<at::ScalarType> lowered = apply_autocast(tensors);
-  const bool in_stages = transformed || lowered || needs_gradient(tensors);
+  RECORD_FUNCTION("fasteinsum::einsum", profiled_inputs(equation, tensors));
+  const bool is_plain = options.keywords->semiring == Semiring::Plain;
+  const std::optional<at::ScalarType> lowered = is_plain ? apply_autocast(tensors) : std::nullopt;
+  const bool in_stages =
+      transformed || lowered || needs_gradient(tensors) || (!is_plain && semiring_needs_stages(tensors));
   if (in_stages && needs_one_program) return {};
   if (options.out && !(may_write_into(*options.out, tensors) && device_can_write(*options.out))) return {};
 

@@ -11,8 +11,6 @@ namespace fasteinsum {
 inline const Keywords kNoKeywords;
 
 struct Options {
-  // Their semiring, if not the plain one, is for our kernels, without gradients, on operands that are not
-  // empty.
   const Keywords* keywords = &kNoKeywords;
   // The two keywords that are Python's objects there.
   std::optional<Element> type = std::nullopt;

@@ -4,15 +4,17 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "cpu/best_terms.h"
 #include "engine/caches.h"
 #include "python/description.h"
 #include "python/slicer.h"
 #include "torch/calls.h"
 #include "torch/devices.h"
+#include "torch/dispatcher.h"
 #include "torch/host.h"
-#include "torch/observation.h"
+#include "torch/matmul/choice.h"
+#include "torch/matmul/overrides.h"
 #include "torch/overrides.h"
+#include "torch/semirings/step.h"
 #include "torch/triton/tuning.h"
 
 namespace fasteinsum {
@@ -63,18 +65,13 @@ py::dict describe_on(std::string_view equation, const py::sequence& operands, co
   });
 }
 
-at::Tensor best_terms(const at::Tensor& a, const at::Tensor& b) {
+at::Tensor semiring_step(std::string_view equation, const std::vector<at::Tensor>& operands,
+                         std::string_view name) {
+  const auto expression = parse(equation, operands);
   GilRelease gil;
   gil.release();
-  const at::Tensor left = a.contiguous(), right = b.contiguous();
-  check_storage(left);
-  check_storage(right);
-  const int64_t shape[] = {a.size(0), a.size(1), b.size(2)};
-  const at::Tensor indices = allocate(shape, contiguous_strides(shape), Element::I64, c10::kCPU);
-  cpu::find_best_terms({*element_of(a.scalar_type()), left.const_data_ptr(), right.const_data_ptr(),
-                        indices.mutable_data_ptr<int64_t>(), shape[0], shape[1], a.size(2), shape[2]},
-                       on_torchs_threads(host_machine()));
-  return indices;
+  return contract_in_semiring(*expression, operands,
+                              Semiring(std::ranges::find(kSemiringNames, name) - kSemiringNames));
 }
 
 }  // namespace
@@ -86,7 +83,7 @@ PYBIND11_MODULE(_C, module) {
   define_fast(module, "try_torch", try_torch);
   module.def("einsum", torch::wrap_pybind_function(checked_einsum));
   module.def("describe", torch::wrap_pybind_function(describe_on));
-  module.def("best_terms", best_terms);
+  module.def("semiring_step", torch::wrap_pybind_function(semiring_step));
   module.def("obstacle", [](const py::tuple& operands) { return python_obstacle(items_of(operands.ptr())); });
   module.def("is_transformed",
              [](const std::vector<at::Tensor>& operands) { return is_transformed(operands); });
@@ -97,6 +94,10 @@ PYBIND11_MODULE(_C, module) {
     return c10::Device(device).is_cpu() && runs_natively(Hardware::Cpu);
   });
   module.def("override_aten", override_aten);
+  module.def("override_matmul", override_matmul);
+  module.def("takes_matmul", [](const at::Tensor& left, const at::Tensor& right) {
+    return right.dim() > 2 && left.dim() > 0 && gains_on_torch(left, right, Spelling::Matmul, false);
+  });
   module.def("stand_aside", stand_aside);
   module.def("set_observer", set_observer);
   module.def("set_planner", set_planner);

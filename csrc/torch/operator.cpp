@@ -16,7 +16,7 @@ at::Tensor compute(std::string_view equation, at::TensorList operands, int64_t m
   TORCH_CHECK(!operands.empty(), "einsum needs an operand");
   const char* found = obstacle(operands);
   TORCH_CHECK(!found, "fasteinsum::einsum cannot run with ", found);
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const at::AutoDispatchBelowADInplaceOrView guard;
   const at::Tensor result =
       observed_einsum(equation, operands, {.mapped = int(std::clamp<int64_t>(mapped, 0, 256))},
                       [&](at::TensorList given) { return at::native::einsum(equation, given); });
@@ -28,13 +28,12 @@ bool is_one_step(const Expression& expression) {
 }
 
 at::Tensor compute_with_derivatives(std::string_view equation, at::TensorList operands, int64_t mapped) {
-  const auto below_autograd = [&] {
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    return call_operator(equation, operands, mapped);
-  };
-  if (!needs_gradient(operands) && std::ranges::none_of(operands, has_tangent)) return below_autograd();
+  const auto compute_below = [&] { return call_operator(equation, operands, mapped); };
+  if (!needs_gradient(operands) && std::ranges::none_of(operands, has_tangent))
+    return below_autograd(compute_below);
   const auto expression = parse(equation, operands);
-  if (is_one_step(*expression)) return differentiate(*expression, operands, below_autograd(), mapped > 0);
+  if (is_one_step(*expression))
+    return differentiate(*expression, operands, below_autograd(compute_below), mapped > 0);
   Tensors tensors(operands.begin(), operands.end());
   return einsum(equation, tensors, {.mapped = int(mapped), .in_stages = true});
 }

@@ -4,18 +4,12 @@
 #include <ATen/ops/einsum_ops.h>
 #include <ATen/ops/tensordot_native.h>
 #include <ATen/ops/tensordot_ops.h>
-#include <torch/csrc/Exceptions.h>
-#include <torch/csrc/jit/frontend/source_range.h>
-#include <torch/csrc/jit/runtime/interpreter.h>
-#include <torch/library.h>
 
-#include "torch/observation.h"
+#include "torch/dispatcher.h"
 #include "torch/stages.h"
 
 namespace fasteinsum {
 namespace {
-
-thread_local bool stands_aside = false;
 
 // Why torch has to run the call, or nullptr. Whatever it might refuse stays with it.
 const char* obstacle_in_dispatcher(at::TensorList operands) {
@@ -30,37 +24,13 @@ const char* obstacle_in_dispatcher(at::TensorList operands) {
   return is_usual ? nullptr : "mixed dtypes or bools, through the dispatcher";
 }
 
-// Raises it from Python's own loop, once that runs again.
-void raise_later(python_error& raised) {
-  const auto restore = [](void* pending) {
-    const std::unique_ptr<python_error> error(static_cast<python_error*>(pending));
-    error->restore();
-    return -1;
-  };
-  Py_AddPendingCall(restore, new python_error(std::move(raised)));
-}
-
-// An undefined tensor leaves the call to torch.
-template <class Function>
-at::Tensor try_einsum(std::string_view equation, at::TensorList operands, const Options& options,
-                      const Function& original) try {
-  return observed_einsum(equation, operands, options, original);
-} catch (const Mistake&) {
-  return {};
-} catch (python_error& raised) {
-  // TorchScript would turn a KeyboardInterrupt into a RuntimeError.
-  if (torch::jit::currentCallstack().empty()) throw;
-  raise_later(raised);
-  return {};
-}
-
 at::Tensor leave_to_torch(const char* reason) {
   note_fallback(reason);
   return {};
 }
 
 at::Tensor try_aten_einsum(std::string_view equation, at::TensorList operands, at::OptionalIntArrayRef path) {
-  if (stands_aside) return {};
+  if (is_standing_aside()) return {};
   if (const char* found = obstacle_in_dispatcher(operands)) return leave_to_torch(found);
   // Between its steps, torch widens narrow integers and may then refuse them.
   if (*element_of(operands[0].scalar_type()) < Element::I64)
@@ -84,7 +54,7 @@ at::Tensor aten_einsum(std::string_view equation, at::TensorList operands, at::O
 
 at::Tensor try_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes,
                          at::IntArrayRef b_axes, const at::Tensor* out) {
-  if (stands_aside) return {};
+  if (is_standing_aside()) return {};
   if (const char* found = obstacle_in_dispatcher({a, b})) return leave_to_torch(found);
   // It lowers the mm even where there is no sum.
   if (autocast_is_on(a.device().type())) return leave_to_torch("tensordot under autocast");
@@ -119,41 +89,21 @@ at::Tensor& aten_tensordot_out(const at::Tensor& a, const at::Tensor& b, at::Int
   return out.copy_(result);
 }
 
-// Inference mode skips the autograd keys. A kernel for the CPU key would catch that too, but it makes export
-// and compile stop decomposing the operator. Every call passes this key, so any other goes on to its own
-// kernel.
-template <class Operator, auto Ours, class Signature = typename Operator::schema>
-struct BeforeBackend;
-template <class Operator, auto Ours, class Result, class... Arguments>
-struct BeforeBackend<Operator, Ours, Result(Arguments...)> {
-  static Result run(c10::DispatchKeySet keys, Arguments... arguments) {
-    keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
-    return keys.highestPriorityTypeId() == c10::DispatchKey::CPU ? Ours(arguments...)
-                                                                 : Operator::redispatch(keys, arguments...);
-  }
-};
-
 template <class Operator, auto Ours>
 void take(torch::Library& library, const char* name) {
-  for (c10::DispatchKey key : {c10::DispatchKey::AutogradCPU, c10::DispatchKey::FuncTorchBatched})
-    library.impl(name, key, TORCH_FN(Ours));
-  using Early = BeforeBackend<Operator, Ours>;
-  library.impl(name, c10::DispatchKey::BackendSelect, TORCH_FN(Early::run));
+  take_composite<Operator, Ours>(library, name);
+  library.impl(name, c10::DispatchKey::FuncTorchBatched, TORCH_FN(Ours));
 }
 
 }  // namespace
 
-bool stand_aside(bool on) { return std::exchange(stands_aside, on); }
-
 void override_aten(bool on) {
-  static auto* const library =
-      new std::optional<torch::Library>;  // not destroyed, as the dispatcher may be gone by then
-  if (!on) return library->reset();
-  if (*library) return;
-  library->emplace(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
-  take<at::_ops::einsum, aten_einsum>(**library, "einsum");
-  take<at::_ops::tensordot, aten_tensordot>(**library, "tensordot");
-  take<at::_ops::tensordot_out, aten_tensordot_out>(**library, "tensordot.out");
+  static Overrides& overrides = *new Overrides;
+  torch::Library* const library = overrides.turn(on);
+  if (!library) return;
+  take<at::_ops::einsum, aten_einsum>(*library, "einsum");
+  take<at::_ops::tensordot, aten_tensordot>(*library, "tensordot");
+  take<at::_ops::tensordot_out, aten_tensordot_out>(*library, "tensordot.out");
 }
 
 }  // namespace fasteinsum

@@ -6,7 +6,4 @@ namespace fasteinsum {
 
 void override_aten(bool on);
 
-// While on, the overrides leave this thread's calls to torch. Returns the old setting.
-bool stand_aside(bool on);
-
 }  // namespace fasteinsum

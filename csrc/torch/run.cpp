@@ -1,6 +1,7 @@
 #include "torch/run.h"
 
 #include "engine/run.h"
+#include "torch/profiler.h"
 
 namespace fasteinsum {
 namespace {
@@ -25,7 +26,8 @@ class TensorWorkspace final : public Workspace {
 
 }  // namespace
 
-void run_into(const Plan& plan, at::TensorList operands, const at::Tensor& result, const Scaling* scaling) {
+void run_into(const Plan& plan, at::TensorList operands, const at::Tensor& result, const Scaling* scaling,
+              bool shows_steps) {
   const Program& program = *plan.program;
   c10::SmallVector<Buffer, 6> buffers;
   for (const at::Tensor& operand : operands) {
@@ -36,6 +38,8 @@ void run_into(const Plan& plan, at::TensorList operands, const at::Tensor& resul
   }
 
   if (program.is_addressed()) {
+    std::optional<ProfiledSteps> profiled;
+    if (shows_steps && at::hasCallbacks()) profiled.emplace(plan, operands);
     const Buffer target = {static_cast<char*>(result.mutable_data_ptr())};
     return with_torchs_errors([&] { run_at(program, buffers.data(), target, scaling, poll_signals); });
   }

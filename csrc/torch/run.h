@@ -7,8 +7,9 @@
 
 namespace fasteinsum {
 
+// Unless it `shows_steps`, torch's profiler does not hear of their FLOPs.
 void run_into(const Plan& plan, at::TensorList operands, const at::Tensor& result,
-              const Scaling* scaling = nullptr);
+              const Scaling* scaling = nullptr, bool shows_steps = true);
 at::Tensor run(const Plan& plan, at::TensorList operands);
 
 }  // namespace fasteinsum

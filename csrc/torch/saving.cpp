@@ -1,4 +1,4 @@
-// Follows einsum, sumproduct_pair and tensordot in ATen's Linear.cpp.
+// Follows einsum, sumproduct_pair and tensordot in ATen's Linear.cpp, and matmul in LinearAlgebra.cpp.
 #include "torch/saving.h"
 
 #include <ATen/ExpandUtils.h>
@@ -38,9 +38,18 @@ bool step_reads_in_place(const Labels& term, const Operand& operand, const Label
   return can_join(batch, term, operand) && can_join(kept, term, operand) && can_join(summed, term, operand);
 }
 
+// Beside a single matrix that needs a gradient, matmul folds a stack's batch into its free axis. We count
+// that as a copy, which is always safe. It takes a stack of one for a single matrix too.
+bool matmul_reads_in_place(std::span<const Operand> operands, Side side) {
+  const std::span own = operands[side].sizes, other = operands[1 - side].sizes;
+  const bool may_fold =
+      own.size() > 2 && (other.size() <= 2 || (other.size() == 3 && other[0] == 1 && own[0] != 1));
+  return !may_fold && matmul_joins_batch(operands, side);
+}
+
 // Of the elements that it really holds: a broadcast or a window is not written out.
 at::Tensor private_copy(const at::Tensor& operand) {
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const at::AutoDispatchBelowADInplaceOrView guard;
   const auto copy_of = [](const at::Tensor& tensor) {
     const Sizes strides = at::infer_dense_strides(tensor.sizes(), tensor.strides());
     return allocate(tensor.sizes(), strides, *element_of(tensor.scalar_type()), tensor.device())
@@ -59,8 +68,25 @@ at::Tensor private_copy(const at::Tensor& operand) {
 
 }  // namespace
 
+bool matmul_joins_batch(std::span<const Operand> operands, Side side) {
+  std::optional<int64_t> expected;
+  for (int back = 3; back <= std::max(std::ssize(operands[0].sizes), std::ssize(operands[1].sizes)); ++back) {
+    const auto size_in = [&](const Operand& operand) {
+      return back <= std::ssize(operand.sizes) ? operand.sizes.end()[-back] : 1;
+    };
+    const int64_t size = std::max(size_in(operands[0]), size_in(operands[1]));
+    const int64_t stride = size_in(operands[side]) == 1 ? 0 : operands[side].strides.end()[-back];
+    if (size == 1) continue;
+    if (expected && stride != *expected) return false;
+    expected = stride * size;
+  }
+  return true;
+}
+
 std::vector<bool> torch_reads_in_place(const Expression& expression, std::span<const Operand> operands,
                                        const Path& path, Spelling spelling) {
+  if (spelling == Spelling::Matmul)
+    return {matmul_reads_in_place(operands, kLeft), matmul_reads_in_place(operands, kRight)};
   const std::vector<Labels> labels = labels_along(expression, operands, path);
   std::vector<bool> in_place(operands.size());
   for (size_t step = 0; step < path.size(); ++step) {

@@ -21,6 +21,9 @@ enum class Saving : uint8_t {
 std::vector<bool> torch_reads_in_place(const Expression& expression, std::span<const Operand> operands,
                                        const Path& path, Spelling spelling);
 
+// Whether matmul can view one operand's batch axes as one, once they have been broadcast against the other's.
+bool matmul_joins_batch(std::span<const Operand> operands, Side side);
+
 // A view of each operand that torch would save a view of, and a copy of every other. Under autocast, torch's
 // products read copies of the `lowered` type.
 void choose_saving(const OriginalSteps& original, at::TensorList operands,

@@ -5,6 +5,7 @@
 
 #include "torch/autograd.h"
 #include "torch/saving.h"
+#include "torch/semirings/step.h"
 
 namespace fasteinsum {
 namespace {
@@ -15,18 +16,6 @@ bool lower(at::Tensor& operand, at::ScalarType type) {
     return false;
   operand = operand.resolve_neg().to(type);
   return true;
-}
-
-// Leaves each label where it first stood, in the tensor and in `term`.
-at::Tensor take_diagonals(at::Tensor operand, Labels& term) {
-  for (int axis = term.size() - 1; axis > 0; --axis) {
-    const int first = std::ranges::find(term, term[axis]) - term.begin();
-    if (first == axis) continue;
-    operand = operand.diagonal(0, first, axis);
-    if (first != operand.dim() - 1) operand = operand.movedim(-1, first);
-    term.erase(term.begin() + axis);
-  }
-  return operand;
 }
 
 bool is_matrix_product(const Expression& expression, at::TensorList operands) {
@@ -57,6 +46,17 @@ std::optional<at::ScalarType> apply_autocast(Tensors& operands) {
   if (!einsum.hasKernelForDispatchKey(key)) return type;
   for (at::Tensor& operand : operands) lower(operand, type);
   return std::nullopt;
+}
+
+at::Tensor take_diagonals(at::Tensor operand, Labels& term) {
+  for (int axis = term.size() - 1; axis > 0; --axis) {
+    const int first = std::ranges::find(term, term[axis]) - term.begin();
+    if (first == axis) continue;
+    operand = operand.diagonal(0, first, axis);
+    if (first != operand.dim() - 1) operand = operand.movedim(-1, first);
+    term.erase(term.begin() + axis);
+  }
+  return operand;
 }
 
 at::Tensor view_of(const Plan& plan, const at::Tensor& operand) {
@@ -103,6 +103,21 @@ at::Tensor run_stages(const Plan& plan, Tensors tensors, std::optional<Element> 
     if (!is_last) poll_signals();
   }
   return std::move(tensors.back());
+}
+
+at::Tensor run_stages_in_semiring(const Plan& plan, Tensors tensors) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    Labels term = plan.expression->terms[i];
+    tensors[i] = take_diagonals(tensors[i].resolve_neg().to(scalar_type_of(plan.working_type)), term);
+  }
+  for (const Stage& stage : plan.stages) {
+    Tensors operands;
+    for (size_t i = 0; i < stage.expression.terms.size(); ++i)
+      operands.push_back(std::move(tensors[stage.operands[i]]));
+    tensors.push_back(contract_in_semiring(stage.expression, operands, plan.semiring));
+    poll_signals();
+  }
+  return tensors.back().to(scalar_type_of(plan.type));
 }
 
 }  // namespace fasteinsum

@@ -11,8 +11,11 @@ bool autocast_is_on(c10::DeviceType device);
 // the operands of each matrix product, and this returns the type to lower them to.
 std::optional<at::ScalarType> apply_autocast(Tensors& operands);
 
+// Leaves each label where it first stood, in the tensor and in `term`.
+at::Tensor take_diagonals(at::Tensor operand, Labels& term);
 at::Tensor view_of(const Plan& plan, const at::Tensor& operand);
 at::Tensor run_stages(const Plan& plan, Tensors operands, std::optional<Element> asked_type,
                       std::optional<at::ScalarType> lowered);
+at::Tensor run_stages_in_semiring(const Plan& plan, Tensors operands);
 
 }  // namespace fasteinsum

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import importlib.util
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 import numpy
 
-from ._core import semirings
 from ._core.call import Call
 from ._core.entries import add_entry
 from ._core.equation import EinsumError, from_sublists, peek_arguments, tensordot_equation
@@ -17,7 +15,7 @@ from ._core.imports import when_imported
 from ._dispatch.routes import dispatch
 from ._extension import engine
 from ._libraries import library_of
-from ._numpy.adapter import ARRAYS, Arrays
+from ._numpy.adapter import ARRAYS
 from ._order import planner
 
 if TYPE_CHECKING:
@@ -139,16 +137,7 @@ def _in_python(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
 
         return dispatch_tensors(args, options)
     equation = args[0] if has_equation else from_sublists(args)[0]
-    needs_torch = options.get("semiring") is not None and importlib.util.find_spec("torch")
-    return dispatch(Call(_ArraysThroughTensors() if needs_torch else ARRAYS, equation, operands, **options))
-
-
-class _ArraysThroughTensors(Arrays):
-    def in_semiring(self, call: Call) -> Any:
-        from ._torch.semirings.arrays import run
-
-        semirings.check(call, dtype := self.result_dtype(call))
-        return run(call, dtype)
+    return dispatch(Call(ARRAYS, equation, operands, **options))
 
 
 def _read(args: tuple[Any, ...], options: dict[str, Any]) -> Call | None:

@@ -49,17 +49,17 @@ def _meet_torch() -> None:
             internals.hide_from_dynamo(template)
         with _lock:
             _targets.append(_Target(patch.set_patched, lambda _: True))
+            _targets.append(_Target(patch.set_matmul_patched, lambda held: held.matmul))
             _keep_only(_patches)
 
 
 class Patch:
     """What patch() gives. As a context manager, it ends that patch with its block."""
 
-    numpy: bool
     scoped = False
 
-    def __init__(self, numpy: bool, memory_limit: int) -> None:
-        self.numpy, self.memory_limit = numpy, memory_limit
+    def __init__(self, numpy: bool, matmul: bool, memory_limit: int) -> None:
+        self.numpy, self.matmul, self.memory_limit = numpy, matmul, memory_limit
 
     def __enter__(self) -> None:
         self.scoped = True
@@ -69,7 +69,7 @@ class Patch:
             _keep_only(_patches - {self})
 
 
-def patch(*, numpy: bool = False, memory_limit: int | str | None = None) -> Patch:
+def patch(*, numpy: bool = False, matmul: bool = False, memory_limit: int | str | None = None) -> Patch:
     """Make torch's einsum and tensordot run fasteinsum, in every thread and for every caller.
 
     It lasts until unpatch(), or until the end of `with fasteinsum.patch():`. Blocks nest and may overlap
@@ -78,12 +78,13 @@ def patch(*, numpy: bool = False, memory_limit: int | str | None = None) -> Patc
 
     Args:
         numpy: Do the same for NumPy's einsum and tensordot, for pyscf, and for cotengra and so quimb.
+        matmul: On the CPU, also take `@`, torch.matmul, torch.bmm and torch.baddbmm where that clearly gains.
         memory_limit: The most memory for each call, beyond its operands and result. The least of the limits
             of all patches counts.
     """
     limit = _NO_LIMIT if memory_limit is None else min(parse_bytes(memory_limit), _NO_LIMIT)
     with _lock:
-        _keep_only(_patches | {held := Patch(bool(numpy), limit)})
+        _keep_only(_patches | {held := Patch(bool(numpy), bool(matmul), limit)})
     return held
 
 

@@ -25,6 +25,7 @@ from ._order.dtypes import result_dtype
 from ._order.exhaustive import MOST_OPERANDS
 from ._order.formats import SlicedPath
 from ._order.paths import Optimize, follow_torch_flags, normalize
+from ._report.plans import report_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -106,12 +107,7 @@ class Plan:
 
     def _finish(self) -> None:
         self._kept_dtype = None if self._is_for_arrays else self._unusual_dtype()
-        if (
-            self._memory_limit is None
-            and not self._extents
-            and self._kept_dtype is None
-            and self._semiring is None
-        ):
+        if self._memory_limit is None and not self._extents and self._kept_dtype is None:
             # A pair has only one order, so its calls share their plans with einsum's.
             options = self._options() if len(self.shapes) > 2 else {**self._options(), "optimize": "auto"}
             self._prepared = engine.prepare(self.equation, self.shapes, options)
@@ -121,6 +117,7 @@ class Plan:
         names = [outline.dtype for outline in self._outlines]
         if (
             self._out_dtype
+            or self._semiring
             or not dtypes.is_exact(self._dtype)
             or not {self._dtype, *names} <= dtypes.ITEM_BYTES.keys()
         ):
@@ -153,19 +150,18 @@ class Plan:
         self._outlines = tuple(map(contiguous, self.shapes, state["operand_dtypes"]))
         self._device, self._memory_limit = state["device"], state["memory_limit"]
         self._semiring = state.get("semiring")  # from format 2 on
-        self._is_for_arrays, self._extents = (
-            state.get("for_arrays", False),
-            state.get("extents", ()),
-        )  # from format 3 on
+        self._is_for_arrays = state.get("for_arrays", False)  # these two from format 3 on
+        self._extents = state.get("extents", ())
         self._finish()
 
     def __repr__(self) -> str:
         return f"<Plan {format_equation(self.equation)} on {format_shapes(self.shapes)}>"
 
     def __str__(self) -> str:
-        from ._report.plans import plan_as_text
+        return report_of(self._title(), self._slicing()).as_text()
 
-        return plan_as_text(self._title(), self._slicing())
+    def _repr_html_(self) -> str:
+        return report_of(self._title(), self._slicing()).as_html()
 
     def _title(self) -> str:
         problem = f"{format_equation(self.equation)} on {format_shapes(self.shapes)}"
@@ -176,10 +172,9 @@ class Plan:
         return tensors() if needs_torch else ARRAYS
 
     def _problem(self, optimize: Any) -> Problem:
-        semiring = None if self._semiring == "log" else self._semiring
         equation = without_repeats(self.equation)
         return Problem(
-            self._library(), equation, self._outlines, optimize, self._out_dtype, self._device, semiring
+            self._library(), equation, self._outlines, optimize, self._out_dtype, self._device, self._semiring
         )
 
     def _slicing(self) -> Slicing:
@@ -271,7 +266,5 @@ def _check_options(made: Plan) -> None:
         raise error(fault, made.equation, made.shapes)
     if made._semiring is not None:
         stand_ins = tuple(numpy.broadcast_to(0, shape) for shape in made.shapes)
-        call = Call(
-            ARRAYS, made.equation, stand_ins, memory_limit=made._memory_limit, semiring=made._semiring
-        )
+        call = Call(ARRAYS, made.equation, stand_ins, semiring=made._semiring)
         semirings.check(call, made._out_dtype or common)

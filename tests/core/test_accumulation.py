@@ -10,11 +10,11 @@ import torch
 import fasteinsum
 from common import FUZZ, SEED, each, falls_back, on_engine, python
 from fasteinsum import EinsumError, einsum
-from fasteinsum._extension import engine
 from helpers import (
     INTS,
     MM,
     NAN,
+    PRODUCT_KERNELS,
     bf16,
     both_routes,
     by_numpy,
@@ -72,7 +72,7 @@ def test_random_accumulations(threads):
 
 
 @each("dtype", [torch.int8, bf16, f32, c128], ids=str)
-@each("kernel", engine.KERNELS)
+@each("kernel", PRODUCT_KERNELS)
 def test_every_native_kernel_adds_each_output_once(kernel, dtype, switch):
     switch(aten_on_cpu=False, kernel=kernel)
     rng, runs = random.Random(SEED), 0

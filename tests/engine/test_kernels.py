@@ -14,6 +14,7 @@ from fasteinsum._extension import engine
 from helpers import (
     INTS,
     MM,
+    PRODUCT_KERNELS,
     bf16,
     by_numpy,
     c64,
@@ -62,7 +63,7 @@ def _native(switch):
 
 
 @each("dtype", [torch.int8, torch.int32, torch.int64, f16, bf16, f32, f64, c64, c128], ids=str)
-@each("kernel", engine.KERNELS)
+@each("kernel", PRODUCT_KERNELS)
 def test_every_native_kernel_is_exact(kernel, dtype, switch):
     switch(aten_on_cpu=False, kernel=kernel)
     rng, runs = random.Random(SEED), 0
@@ -101,7 +102,7 @@ def test_native_and_aten_steps_share_one_program(dtype, switch):
 
 
 @linux
-@each("kernel", engine.KERNELS)
+@each("kernel", [kernel for kernel in PRODUCT_KERNELS if takes(kernel, f32)])
 def test_native_offsets_past_32_bits(kernel, switch):
     """Only the pages that are touched take memory."""
     switch(aten_on_cpu=False, kernel=kernel)
@@ -123,7 +124,7 @@ def test_native_offsets_past_32_bits(kernel, switch):
 
 
 @each("dtype", [f16, bf16, f32, f64, c64, c128], ids=str)
-@each("kernel", engine.KERNELS)
+@each("kernel", PRODUCT_KERNELS)
 def test_native_rounding_is_the_same_for_every_output(kernel, dtype, switch):
     """A last block overlaps the one before it, and two threads may store the same output in either order."""
     switch(aten_on_cpu=False, kernel=kernel)

@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "core/program.h"
+#include "cpu/gemm/matrix_unit.h"
 #include "cpu/pool.h"
 #include "cpu/processor.h"
 #include "cpu/scratch.h"
@@ -73,11 +74,12 @@ void write_random(Element type, char* at) {
     case Element::F64: return put(double(value));
     case Element::C64: return put(std::complex<float>(value, between(-1, 1)));
     case Element::C128: return put(Number(value, between(-1, 1)));
-    default: std::memset(at, value < 0 ? 255 : 0, bytes_of(type)), *at = value;
+    default: std::memset(at, value < 0 ? 255 : 0, bytes_of(type)); *at = value;
   }
 }
 
-bool agrees(Element type, Number got, Number want) {
+bool agrees(Element type, Semiring semiring, Number got, Number want) {
+  if (semiring == Semiring::Log) return std::abs(got - want) <= (type == Element::F32 ? 1e-5 : 1e-10);
   if (type == Element::Bool) return got == double(want != 0.0);
   if (is_integer(type) && bytes_of(type) < 4)
     return int64_t(got.real() - want.real()) % (1 << 8 * bytes_of(type)) == 0;
@@ -102,10 +104,13 @@ struct Tensor {
     for (int axis : order) {
       stride += between(0, 7) == 0;
       strides[axis] = may_expand && between(0, 19) == 0 ? 0 : stride;
-      stride *= strides[axis] ? sizes[axis] : 1, span += (sizes[axis] - 1) * strides[axis];
+      stride *= strides[axis] ? sizes[axis] : 1;
+      span += (sizes[axis] - 1) * strides[axis];
     }
     for (size_t axis = 0; axis < labels.size(); ++axis) {
-      if (between(0, 9) == 0) first += (sizes[axis] - 1) * strides[axis], strides[axis] *= -1;
+      if (between(0, 9) != 0) continue;
+      first += (sizes[axis] - 1) * strides[axis];
+      strides[axis] *= -1;
     }
     memory.resize(span * bytes_of(type));
     for (int64_t i = 0; i < span; ++i) write_random(type, &memory[i * bytes_of(type)]);
@@ -131,10 +136,54 @@ struct Problem {
   std::optional<Scaling> scaling;
 
   Problem() {
-    const bool is_product = between(0, 3) == 0;  // two labels of rows, two of columns, and one or two summed
-    const int count = is_product ? 2 : std::array{1, 2, 2, 2, 2, 3}[between(0, 5)];
-    expression.label_count = between(1, 5), expression.rank = between(0, expression.label_count);
-    if (is_product) expression.rank = 4, expression.label_count = between(5, 6);
+    const Element stored = Element(between(0, 11));
+    const int kind = between(0, 99);
+    const bool is_gram = kind == 0;
+    if (is_gram)
+      draw_gram(stored);
+    else
+      draw_expression(kind < 25 ? Kind::Product : kind < 33 ? Kind::Copy : Kind::Any);
+    const int count = expression.terms.size();
+    const bool rounds_midway = is_half(stored) && (count > 2 || has_lone_sum());
+    type = rounds_midway   ? Element::F32
+           : between(0, 5) ? stored
+           : between(0, 1) ? accumulator_of(stored)
+                           : Element::C128;
+    draw_operands(stored, is_gram);
+    draw_arithmetic(stored);
+    for (int i = 1; i < count; ++i) path.push_back({i == 1 ? 0 : count + i - 2, i});
+  }
+
+  enum class Kind { Any, Product, Copy };
+
+  void draw_gram(Element stored) {
+    const int side = between(48, 52);
+    expression = {{{0, 2}, {1, 2}}, 2, 3};
+    sizes = {side, side, 512 / bytes_of(accumulator_of(stored))};
+  }
+
+  // A product has two labels of rows, two of columns, and one or two that are summed.
+  void draw_expression(Kind kind) {
+    const int count = kind == Kind::Product ? 2
+                      : kind == Kind::Copy  ? 1
+                                            : std::array{1, 2, 2, 2, 2, 3}[between(0, 5)];
+    expression.label_count = kind == Kind::Product ? between(5, 6) : between(kind == Kind::Copy ? 2 : 1, 5);
+    expression.rank = kind == Kind::Product ? 4
+                      : kind == Kind::Copy  ? expression.label_count
+                                            : between(0, expression.label_count);
+    draw_sizes();
+    expression.terms.resize(count);
+    for (int label = 0; label < expression.label_count; ++label) {
+      const int holders = kind == Kind::Product ? (label < expression.rank ? 1 + label % 2 : 3)
+                          : label >= expression.rank && between(0, 3) ? (1 << count) - 1
+                                                                      : between(1, (1 << count) - 1);
+      for (int i = 0; i < count; ++i) {
+        if (holders >> i & 1) expression.terms[i].push_back(label);
+      }
+    }
+  }
+
+  void draw_sizes() {
     for (int label = 0; label < expression.label_count; ++label)
       sizes.push_back(between(1, std::array{4, 20, 70, 1200}[between(0, 3)]));
     while (std::accumulate(sizes.begin(), sizes.end(), 1.0, std::multiplies{}) > 60000) {
@@ -144,40 +193,43 @@ struct Problem {
     for (int64_t& size : sizes) {
       if (size > 16 && between(0, 2) == 0) size -= size % 16;  // whole vectors take paths of their own
     }
-    expression.terms.resize(count);
-    for (int label = 0; label < expression.label_count; ++label) {
-      const int holders = is_product ? (label < expression.rank ? 1 + label % 2 : 3)
-                          : label >= expression.rank && between(0, 3) ? (1 << count) - 1
-                                                                      : between(1, (1 << count) - 1);
-      for (int i = 0; i < count; ++i) {
-        if (holders >> i & 1) expression.terms[i].push_back(label);
-      }
+  }
+
+  void draw_operands(Element stored, bool are_twins) {
+    for (const Labels& term : expression.terms) {
+      const bool is_real = is_complex(stored) && !are_twins && !inputs.empty() && between(0, 3) == 0;
+      inputs.emplace_back(term, sizes, is_real ? real_of(stored) : stored, !is_half(type));
     }
-    const Element stored = Element(between(0, 11));
-    const bool is_gram = is_product && between(0, 24) == 0;
-    if (is_gram) {
-      const int side = between(48, 52);
-      expression = {{{0, 2}, {1, 2}}, 2, 3}, sizes = {side, side, 512 / bytes_of(accumulator_of(stored))};
+    if (are_twins) {
+      inputs[1] = inputs[0];
+      inputs[1].labels = expression.terms[1];
     }
-    const bool rounds_midway = is_half(stored) && (count > 2 || sizes.size() > size_t(expression.rank));
-    type = rounds_midway && (count > 2 || has_lone_sum()) ? Element::F32
-           : between(0, 7)                                ? stored
-                                                          : Element::C128;
-    for (const Labels& term : expression.terms) inputs.emplace_back(term, sizes, stored, !is_half(type));
-    if (is_gram) inputs[1] = inputs[0], inputs[1].labels = expression.terms[1];
     for (const Tensor& input : inputs) {
-      operands.push_back({input.sizes, input.strides, stored, is_complex(stored) && between(0, 1),
+      operands.push_back({input.sizes, input.strides, input.type, is_complex(input.type) && between(0, 1),
                           stored >= Element::F16 && !between(0, 9)});
     }
-    if (is_gram) operands[1].twin = 0;
-    if ((type == Element::F32 || type == Element::F64) && type == stored && between(0, 1)) {
-      semiring = Semiring(between(1, 2));
+    if (are_twins) operands[1].twin = 0;
+  }
+
+  void draw_arithmetic(Element stored) {
+    const Semiring drawn = Semiring(between(1, 3));
+    if (has_semiring(type, drawn) && !is_half(type) && type == stored &&
+        between(0, is_integer(type) ? 4 : 1) == 0) {
+      semiring = drawn;
       for (Operand& operand : operands) operand.negated = false;
     } else if (type != Element::Bool && between(0, 2) == 0) {
       const int alpha = between(-2, 2), beta = between(-2, 2), turn = is_complex(type);
       scaling = {Number(alpha, turn * between(0, 1)), Number(beta, turn * between(0, 1)), alpha, beta};
     }
-    for (int i = 1; i < count; ++i) path.push_back({i == 1 ? 0 : count + i - 2, i});
+  }
+
+  Number add(Number sum, Number term) const {
+    switch (semiring) {
+      case Semiring::Plain: return sum + term;
+      case Semiring::MaxPlus: return std::max(sum.real(), term.real());
+      case Semiring::MinPlus: return std::min(sum.real(), term.real());
+      default: return std::log(std::exp(sum.real()) + std::exp(term.real()));
+    }
   }
 
   bool has_lone_sum() const {
@@ -203,12 +255,7 @@ struct Problem {
           product *= (operands[i].conjugated ? std::conj(value) : value) * (operands[i].negated ? -1.0 : 1.0);
       }
       Number& sum = sums[result.offset(index)];
-      const bool is_better =
-          semiring == Semiring::MaxPlus ? product.real() > sum.real() : product.real() < sum.real();
-      sum = std::isnan(sum.real())        ? product
-            : semiring == Semiring::Plain ? sum + product
-            : is_better                   ? product
-                                          : sum;
+      sum = std::isnan(sum.real()) ? product : add(sum, product);
       for (carry = 0; carry < sizes.size() && ++index[carry] == sizes[carry]; ++carry) index[carry] = 0;
     }
     for (size_t i = 0; scaling && i < sums.size(); ++i)
@@ -221,10 +268,10 @@ std::set<std::string> kernels_seen;
 
 bool check(const Problem& problem, const Tensor& blank, const std::vector<Number>& want,
            const cpu::Machine& machine, const cpu::KernelRow* forced) {
-  Tree tree = grow_tree(problem.expression, problem.operands, problem.sizes, problem.path, {problem.type},
-                        blank.strides);
-  tree.semiring = problem.semiring, tree.nodes[tree.root].scaled = problem.scaling.has_value();
-  for (Node& node : tree.nodes) node.repeats = tree.semiring == Semiring::Plain ? node.repeats : Repeats();
+  Tree tree = grow_tree(problem.expression, problem.operands, problem.sizes, problem.path,
+                        {problem.type, problem.type, problem.semiring}, blank.strides);
+  tree.nodes[tree.root].scaled = problem.scaling.has_value();
+
   const cpu::Processor processor(machine, forced);
   processor.arrange(tree);
   std::vector<PlanRow> rows;
@@ -247,24 +294,36 @@ bool check(const Problem& problem, const Tensor& blank, const std::vector<Number
               {.scaling = problem.scaling ? &*problem.scaling : nullptr});
   for (size_t i = 0; i < want.size(); ++i) {
     if (std::isnan(want[i].real()) ? result.at(i) != blank.at(i)
-                                   : !agrees(problem.type, result.at(i), want[i]))
+                                   : !agrees(problem.type, problem.semiring, result.at(i), want[i]))
       return false;
   }
   return true;
 }
 
-bool can_pair(cpu::Isa isa) {
+// The wide set emulates what the processor may lack.
+cpu::Machine machine_with(cpu::Isa isa, const cpu::Caches& caches) {
+  cpu::Machine machine = {isa, caches, std::array{1, 2, 3, 64}[between(0, 3)], run_workers};
+  if (isa == cpu::Isa::Wide) {
+    machine.pairs_bfloat16 = true;
+    machine.has_matrix_unit = [] { return true; };
+  }
 #ifdef __x86_64__
-  if (isa == cpu::Isa::Avx512) return __builtin_cpu_supports("avx512bf16");
+  if (isa == cpu::Isa::Avx512) {
+    machine.pairs_bfloat16 = __builtin_cpu_supports("avx512bf16");
+    machine.fuses_integer_pairs = __builtin_cpu_supports("avx512vnni") && between(0, 1);
+    machine.has_matrix_unit = cpu::has_working_matrix_unit;
+  }
 #endif
-  return isa == cpu::Isa::Wide;
+  return machine;
 }
 
 // A team that keeps its caller waiting is soon left alone, and the work is still done, once.
 bool leaves_a_stalled_team() {
   static int calls = 0;
   constexpr cpu::Pool stalled = [](int workers, void (*work)(int64_t, int64_t, void*), void* context) {
-    ++calls, std::this_thread::sleep_for(std::chrono::milliseconds(50)), work(0, workers, context);
+    ++calls;
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    work(0, workers, context);
   };
   std::atomic<int64_t> done = 0;
   const auto count = [](int64_t begin, int64_t end, void* total) {
@@ -286,8 +345,11 @@ int main(int count, char** words) {
   std::vector<const cpu::KernelRow*> choices = {nullptr};
   std::vector<std::string> expected = {"gemm, grouped", "scalar, split sum", "gemm, split sum",
                                        "gemm, symmetric", "sliced"};
-  for (const cpu::KernelRow& row : cpu::kKernels)
-    choices.push_back(&row), expected.push_back(std::string("forced ") + row.name);
+  for (const cpu::KernelRow& row : cpu::kKernels) {
+    choices.push_back(&row);
+    if (!row.variant.on_matrix_unit || cpu::is_built(cpu::Isa::Wide))
+      expected.push_back(std::string("forced ") + row.name);
+  }
   int passed = 0, failed = 0;
   for (int seed = 0, seeds = count > 1 ? std::atoi(words[1]) : 1200; seed < seeds; ++seed) {
     generator.seed(seed);
@@ -300,8 +362,7 @@ int main(int count, char** words) {
     const cpu::Caches caches =
         seed % 2 ? cpu::Caches{1 << 10, 4 << 10, 16 << 10} : cpu::Caches{32 << 10, 512 << 10, 8 << 20};
     for (cpu::Isa isa : sets) {
-      const cpu::Machine machine = {isa, caches, std::array{1, 2, 3, 64}[between(0, 3)], run_workers,
-                                    can_pair(isa)};
+      const cpu::Machine machine = machine_with(isa, caches);
       bool right = true;
       for (const cpu::KernelRow* forced : choices) {
         if (check(problem, blank, want, machine, forced)) continue;
@@ -313,9 +374,14 @@ int main(int count, char** words) {
     }
   }
   for (const std::string& kernel : expected) {
-    if (!kernels_seen.contains(kernel)) std::printf("never reached: %s\n", kernel.c_str()), ++failed;
+    if (kernels_seen.contains(kernel)) continue;
+    std::printf("never reached: %s\n", kernel.c_str());
+    ++failed;
   }
-  if (!leaves_a_stalled_team()) std::printf("kept waiting for a stalled team\n"), ++failed;
+  if (!leaves_a_stalled_team()) {
+    std::printf("kept waiting for a stalled team\n");
+    ++failed;
+  }
   std::printf("%d passed, %d failed\n", passed, failed);
   return failed > 0;
 }

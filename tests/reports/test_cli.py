@@ -1,5 +1,6 @@
 """The command line."""
 
+import itertools
 import json
 import os
 import re
@@ -10,9 +11,9 @@ import pytest
 import torch
 
 import fasteinsum
-from common import each, falls_back, python
+from common import each, falls_back, python, slow
 from fasteinsum import einsum
-from fasteinsum._cli import bench, main, peers, workbench
+from fasteinsum._cli import bench, device_report, main, measuring, peers, workbench
 from fasteinsum._cli.arguments import parse_shapes
 from fasteinsum._extension import engine
 from helpers import MM
@@ -250,3 +251,48 @@ def test_run_finds_the_programs_own_module_first(module, tmp_path):
     (tmp_path / f"{module}.py").write_text("OWNER = 'program'")
     (tmp_path / "main.py").write_text(f"import numpy, {module}; print({module}.OWNER)")
     assert python("-m", "fasteinsum", "run", "--compare", tmp_path / "main.py").stdout == "program\n"
+
+
+WORKERS = """
+import multiprocessing, sys, numpy
+
+def calls_in_worker(_):
+    numpy.einsum("ij,jk", *numpy.ones((2, 9, 9)))
+    return sum(sys.modules["fasteinsum"].cache_info()[:2])
+
+if __name__ == "__main__":
+    with multiprocessing.get_context(sys.argv[1]).Pool(1) as pool:
+        print(pool.map(calls_in_worker, [0]))
+"""
+
+
+@slow
+@each("method", ["spawn", "forkserver"])
+def test_run_patches_workers(method, tmp_path):
+    (tmp_path / "a.py").write_text(WORKERS)
+    assert python("-m", "fasteinsum", "run", tmp_path / "a.py", method).stdout.strip() == "[1]"
+
+
+@each("semiring", ["log", "min_plus"])
+def test_semirings(semiring, command):
+    assert semiring in command("explain", MM, "30x40", "40x50", "--semiring", semiring)
+    table = command("bench", MM, "30x40", "40x50", "--semiring", semiring, "--backward")
+    assert "broadcast" in table and " ok " in table
+
+
+@falls_back
+def test_the_report_names_what_is_wrong_or_slower(command, monkeypatch, tmp_path):
+    cases = [
+        device_report.Case(name, MM, ((n, n), (n, n)))
+        for name, n in [("sound", 3), ("sluggish", 4), ("amiss", 5)]
+    ]
+    monkeypatch.setattr(device_report, "CASES", cases)
+    monkeypatch.setattr(measuring, "ROUNDS", 1)
+    monkeypatch.setattr(workbench, "einsum", lambda eq, a, b, **_: einsum(eq, a, b) + (len(a) == 5))
+    times = itertools.cycle([1, 2, 2, 1, 1, 2])
+    monkeypatch.setattr(measuring, "timings", lambda *_: [next(times)])
+    with pytest.raises(SystemExit, match="wrong"):
+        command("bench", "--report", tmp_path / "report.md")
+    text = (tmp_path / "report.md").read_text()
+    assert torch.__version__ in text and "| sound" in text and "- sound" not in text
+    assert "- sluggish, with backward: slower" in text and "- amiss, forward: wrong" in text

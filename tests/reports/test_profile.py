@@ -154,3 +154,53 @@ def test_a_printed_plan_names_the_kernel_that_runs(switch):
         with fasteinsum.profile() as recorded:
             einsum("ij,kj->ik", *ops, **options)
         assert f" {recorded.records[0].kernel}  " in str(fasteinsum.plan("ij,kj->ik", *ops, **options))
+
+
+@each("eq, backward", [("bij,bjk->bik", False), ("bij,bjk->bik", True), ("ij,jk,kl->il", False)])
+def test_torchs_profiler_counts_the_flops_and_sees_the_shapes(eq, backward):
+    ops = [whole(*[16] * len(term)).requires_grad_(backward) for term in eq.split("->")[0].split(",")]
+
+    def look():
+        with torch.profiler.profile(with_flops=True, record_shapes=True) as trace:
+            result = torch.einsum(eq, *ops)
+            if backward:
+                torch.autograd.grad(result, ops, result)
+        events = trace.events()
+        return sum(e.flops or 0 for e in events), any([*ops[0].shape] in e.input_shapes for e in events)
+
+    want = look()
+    with fasteinsum.patch():
+        assert look() == want and all(want)
+
+
+LIBRARY = """
+import concurrent.futures, fasteinsum
+def dot(a):
+    return fasteinsum.einsum("i,i", a, a)
+def in_worker(a):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(dot, a).result()
+"""
+
+
+def test_any_installed_library_is_passed_over():
+    library = {"__name__": "anything.at_all"}
+    exec(compile(LIBRARY, "/somewhere/site-packages/anything/at_all.py", "exec"), library)
+    with fasteinsum.profile() as recorded:
+        line = sys._getframe().f_lineno
+        library["dot"](whole(3))
+        library["in_worker"](whole(3))
+    sources = sorted(row["source"].rpartition("/")[2] for row in rows_of(recorded))
+    assert sources == [f"test_profile.py:{line + n} (anything)" for n in (1, 2)]
+
+
+def test_in_a_notebook_they_are_tables_and_text_stays_text():
+    with fasteinsum.profile(compare=True) as recorded:
+        exec(compile("einsum(MM, *operands(MM))", "a<script>.py", "exec"))
+    page, planned = recorded._repr_html_(), fasteinsum.plan(MM, (3, 4), (4, 5))._repr_html_()
+    assert "<table>" in page and "a&lt;script&gt;.py" in page and "Whole program" in page
+    assert "<table>" in planned and "ij,jk-&gt;ik" in planned and "->" not in planned + page
+
+
+def test_an_empty_profile_says_why_that_can_be():
+    assert all(reason in str(fasteinsum.profile()) for reason in ["--matmul", "worker processes"])

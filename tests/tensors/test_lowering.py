@@ -243,3 +243,11 @@ def test_with_backward_a_gpu_copies_and_launches_no_more_than_torch(eq, switch):
         count_work(lambda: torch.autograd.grad(fn(eq, *ops), ops, seed)) for fn in (einsum, oracle)
     )
     assert ours.copied_bytes <= theirs.copied_bytes and len(ours.kernels) <= len(theirs.kernels)
+
+
+@each("eq", ["bik,ji->bjk", "ac,ae->ce", "ac,ae->ec"])
+def test_mm_on_the_cpu_gets_16_bit_rows(eq):
+    ops = [whole(*[20] * len(term), dtype=f16, top=1) for term in eq.split("->")[0].split(",")]
+    got, strides = products(eq, *ops)
+    same(got, by_numpy(eq, *ops).half())
+    assert strides and all(len(first) == 3 or first[-1] == 1 for first, _ in strides)

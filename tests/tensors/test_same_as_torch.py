@@ -60,6 +60,28 @@ def draw_tensordot(rng):
     return lambda a, b: torch.tensordot(a, b, axes), [left, right]
 
 
+def draw_matmul(rng):
+    batch, (m, k, n) = (
+        [rng.randint(1, 3) for _ in range(rng.randint(1, 3))],
+        (rng.randint(1, 4) for _ in "mkn"),
+    )
+    stack = lambda least: [
+        rng.choice([size, size, 1]) for size in batch[rng.randint(0, len(batch) - least) :]
+    ]
+    return rng.choice(
+        [
+            (torch.matmul, [[*stack(0), m, k], [*stack(1), k, n]]),
+            (lambda a, b: a @ b, [[*stack(1), m, k], [*stack(0), k, n]]),
+            (torch.matmul, [[k], [*stack(1), k, n]]),
+            (torch.bmm, [[batch[0], m, k], [batch[0], k, n]]),
+            (
+                lambda c, a, b: torch.baddbmm(c, a, b, beta=m - 2, alpha=k),
+                [[n], [batch[0], m, k], [batch[0], k, n]],
+            ),
+        ]
+    )
+
+
 def outcome_of(seed, draw, patch):
     """All that a program can see."""
     rng = random.Random(seed)
@@ -101,14 +123,16 @@ def outcome_of(seed, draw, patch):
 
 
 @falls_back  # under hooks
-@each("draw", [draw_einsum, draw_tensordot])
-def test_random_programs(draw):
+@each("draw", [draw_einsum, draw_tensordot, draw_matmul])
+def test_random_programs(draw, switch):
+    switch(aten_on_cpu=False, takes_every_matmul=True)
+    patch = lambda: fasteinsum.patch(matmul=draw is draw_matmul)
     count, refused_by_both, refused_by_torch = int(600 * FUZZ), 0, 0
     with on_engine(count // 3):
         for seed in range(SEED * count, (SEED + 1) * count):
             want, got = (
                 outcome_of(seed, draw, contextlib.nullcontext),
-                outcome_of(seed, draw, fasteinsum.patch),
+                outcome_of(seed, draw, patch),
             )
             # Where torch refuses a change in place, we may not have needed the operand at all.
             if want["learns"] and "gradients" not in want:

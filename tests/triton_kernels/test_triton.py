@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import fasteinsum
-from common import FUZZ, SEED, each, falls_back, python
+from common import FUZZ, SEED, each, falls_back, python, slow
 from fasteinsum import _tune, einsum
 from fasteinsum._cli import check
 from fasteinsum._torch.binding import binding
-from fasteinsum._triton import launches, recipes, tuner
+from fasteinsum._triton import choices, launches, recipes, tuner
 from fasteinsum._triton.launches import Dim, Step, every_launch
 from fasteinsum._triton.trial import Trial
 from helpers import MM, bf16, c64, close, f16, f32, f64, grads, oracle, same, steps_of, whole
@@ -23,6 +23,8 @@ from helpers import MM, bf16, c64, close, f16, f32, f64, grads, oracle, same, st
 pytest.importorskip("triton")
 import triton_standin
 from triton_standin import interpret
+
+pytestmark = slow
 
 CPU = torch.device("cpu")
 PRODUCT = Step((Dim(136, (200, 0, 72)), Dim(72, (0, 1, 1)), Dim(200, (1, 72, 0))), f32, False)
@@ -207,7 +209,8 @@ def test_a_proven_kernel_runs_forward_and_backward(gpu):
 
 
 @each("fault", ["wrong", "slow", "does not compile", "does not start"])
-def test_the_tuner_rejects_a_kernel_that_is(fault, gpu, monkeypatch, recwarn):
+def test_the_tuner_rejects_a_kernel_that_is(fault, gpu, monkeypatch, caplog):
+    fasteinsum.cache_clear()
     if fault == "wrong":  # it leaves out the last terms
         gpu.library.before_launch = lambda part, numbers: (*numbers[:-3], numbers[-3] - 4, *numbers[-2:])
     elif fault == "slow":
@@ -219,17 +222,18 @@ def test_the_tuner_rejects_a_kernel_that_is(fault, gpu, monkeypatch, recwarn):
     a, b = whole(24, 20), whole(20, 16)
     with fasteinsum.tune():
         same(einsum(MM, a, b), a @ b)
-    assert kernel_of(MM, a, b) == "mm" and (gpu.library.launches or len(recwarn))
+    assert kernel_of(MM, a, b) == "mm" and (gpu.library.launches or "ZeroDivisionError" in caplog.text)
     if fault == "does not start":
         gpu.library.errors.clear()
 
 
-@each("reason", ["capture", "deterministic", "memory", "time", "only described"])
+@each("reason", ["capture", "no waiting", "deterministic", "memory", "time", "only described"])
 def test_nothing_is_tuned_because_of(reason, gpu, monkeypatch):
     gpu.is_capturing, gpu.free_bytes = (
         lambda: reason == "capture",
         lambda: 1000 if reason == "memory" else 1 << 30,
     )
+    gpu.may_be_timed = lambda: reason != "no waiting"
     if reason == "time":
         monkeypatch.setattr(tuner, "_FREE_SECONDS", -1000)
     torch.use_deterministic_algorithms(reason == "deterministic")
@@ -239,6 +243,73 @@ def test_nothing_is_tuned_because_of(reason, gpu, monkeypatch):
     finally:
         torch.use_deterministic_algorithms(False)
     assert not gpu.library.images
+
+
+def test_tf32_is_rounded_and_the_trial_would_notice_if_not(gpu, monkeypatch):
+    trial = Trial(PRODUCT, CPU, tf32=True)
+    recipe = recipes.recipe_for(next(launches.tile_launches(PRODUCT, tf32=True)), gpu)
+    assert trial.is_right(recipe)
+    monkeypatch.setattr(triton_standin.KERNELS, "to_tf32", lambda x: x)
+    assert not trial.is_right(recipe)
+
+
+@each("override", ["0", "1"])
+def test_nvidias_switch_against_tf32(override, gpu, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
+    tuner.Tuner().choose(
+        PRODUCT._replace(dims=(Dim(24, (20, 0, 16)), Dim(16, (0, 1, 1)), Dim(20, (1, 16, 0)))),
+        CPU,
+        True,
+        True,
+    )
+    assert any(launch.variant == "tf32" for launch in gpu.library.launches) == (override == "1")
+
+
+@each("allowed", [False, True])
+def test_torchs_switch_against_split_sums(allowed, gpu, monkeypatch):
+    settings, x = torch.backends.cuda.matmul, whole(20_000, dtype=f16, top=1)
+    settings.allow_fp16_reduced_precision_reduction = False, allowed
+    try:
+        with fasteinsum.tune():
+            einsum("i,i", x, x)
+    finally:
+        settings.allow_fp16_reduced_precision_reduction = True
+    assert any(launch.grid[1] > 1 for launch in gpu.library.launches) == allowed and gpu.library.launches
+
+
+@each("where", ["current", "stream"])
+def test_a_green_context_gets_aten(where, gpu):
+    trial, recipe = Trial(DOTS, CPU, tf32=False), recipes.recipe_for(every_launch(DOTS)[0], gpu)
+    if where == "current":
+        gpu.library.contexts.append(0x6EE)
+    else:
+        gpu.library.streams_context = 0x6EE
+    assert trial.is_right(recipe) and not gpu.library.launches
+    gpu.library.contexts.clear()
+
+
+@pytest.mark.filterwarnings("error")
+@each("broken", [(choices, "versions"), (recipes.Part, "compile"), (Trial, "is_right")], ids=lambda x: x[1])
+def test_a_failure_neither_fails_the_call_nor_is_stored(broken, gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr(*broken, lambda *_: 1 / 0)
+    a = whole(100)
+    with fasteinsum.tune():
+        same(einsum("i,i->i", a, a), a * a)
+    assert not list(tmp_path.iterdir()) and gpu.library.capture_mode == 0
+
+
+def test_triton_may_be_told_to_store_only_binaries(gpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_STORE_BINARY_ONLY", "1")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    assert recipes.recipe_for(every_launch(DOTS)[0], gpu).calls
+
+
+@falls_back
+@each("ours, is_left_to_torch", [(0.5, False), (2, True)])
+def test_with_gradients_only_a_step_with_a_kept_kernel_leaves_torchs_calls(ours, is_left_to_torch, gpu):
+    gpu.ours, ops = ours, [whole(2, 16, 3, 16).requires_grad_() for _ in "ab"]
+    with fasteinsum.tune():
+        assert ("Einsum" not in einsum("bihd,bjhd->bhij", *ops).grad_fn.name()) == is_left_to_torch
 
 
 def test_ever_changing_sizes_end_the_tuning(gpu, monkeypatch):

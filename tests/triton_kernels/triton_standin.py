@@ -62,7 +62,11 @@ def language_restored():
 def checked(ranges):
     """Loads must stay within the first two ranges of addresses, and stores within the third."""
     builder, promises = interpreter.InterpreterBuilder, []
-    load, store = builder.create_masked_load, builder.create_masked_store
+    load, store, dot = builder.create_masked_load, builder.create_masked_store, builder.create_dot
+
+    def dot_as_the_hardware_does(self, a, b, total, precision, *rest):
+        cut = lambda x: interpreter.TensorHandle((x.data.view("u4") >> 13 << 13).view("f4"), x.dtype)
+        return dot(self, *(map(cut, (a, b)) if precision.name == "TF32" else (a, b)), total, precision, *rest)
 
     def check(pointers, mask, allowed):
         used = np.broadcast_to(pointers.data, np.broadcast_shapes(pointers.data.shape, mask.data.shape))[
@@ -82,6 +86,7 @@ def checked(ranges):
         language_restored(),
         mock.patch.object(builder, "create_masked_load", checked_load),
         mock.patch.object(builder, "create_masked_store", checked_store),
+        mock.patch.object(builder, "create_dot", dot_as_the_hardware_does),
         mock.patch.object(
             interpreter.TensorHandle, "set_attr", lambda *hint: promises.append(check_hint(*hint))
         ),
@@ -122,6 +127,7 @@ class Library:
 
     def __init__(self):
         self.thread, self.images, self.launches, self.errors = threading.local(), [], [], []
+        self.streams_context, self.capture_mode = CONTEXT, 0
         self.parts = {}  # by cubin
         self.before_launch = lambda part, numbers: numbers
         out = POINTER(c_size_t)
@@ -132,6 +138,9 @@ class Library:
             cuCtxGetCurrent=[out],
             cuCtxPushCurrent_v2=[c_size_t],
             cuCtxPopCurrent_v2=[out],
+            cuCtxGetDevice=[POINTER(c_int)],
+            cuStreamGetCtx=[c_size_t, out],
+            cuThreadExchangeStreamCaptureMode=[POINTER(c_int)],
             cuModuleLoadData=[out, c_size_t],
             cuModuleGetFunction=[out, c_size_t, ctypes.c_char_p],
             cuFuncSetAttribute=[c_size_t, c_int, c_int],
@@ -174,6 +183,15 @@ class Library:
 
     def _cuCtxPopCurrent_v2(self, context):
         context[0] = self.contexts.pop()
+
+    def _cuCtxGetDevice(self, device):
+        device[0] = 0
+
+    def _cuStreamGetCtx(self, stream, context):
+        context[0] = self.streams_context
+
+    def _cuThreadExchangeStreamCaptureMode(self, mode):
+        mode[0], self.capture_mode = self.capture_mode, mode[0]
 
     def _aoti_torch_get_current_cuda_stream(self, index, stream):
         stream[0] = STREAM
@@ -224,6 +242,7 @@ def install(monkeypatch):
         return kernel
 
     def seconds(call):
+        assert library.capture_mode == 2, "waiting would break another thread's capture"
         before = len(library.launches)
         call()
         return platform.ours if len(library.launches) > before else 1.0
@@ -232,7 +251,12 @@ def install(monkeypatch):
     with mock.patch("torch.cuda.get_device_properties", lambda device: properties):
         platform = cuda.Cuda(torch.device("cuda", 0), library, library)
     vars(platform).update(
-        library=library, ours=0.5, seconds=seconds, is_capturing=lambda: False, free_bytes=lambda: 1 << 30
+        library=library,
+        ours=0.5,
+        seconds=seconds,
+        is_capturing=lambda: False,
+        may_be_timed=lambda: True,
+        free_bytes=lambda: 1 << 30,
     )
     monkeypatch.setattr(recipes.Part, "compile", compile_and_note)
     monkeypatch.setattr(cuda, "platform_for", lambda device: platform)

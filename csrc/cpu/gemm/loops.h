@@ -1,8 +1,16 @@
 // The loops around the GEMM tile; cpu/gemm/plan.h has the scheme.
-#include "cpu/gemm/pack.h"
-#include "cpu/gemm/pairs.h"
+// Each of these headers builds on those above it.
 #include "cpu/gemm/tile.h"
-// These build on the headers above.
+
+#include "cpu/gemm/multiplier.h"
+
+#include "cpu/gemm/doubles.h"
+#include "cpu/gemm/exponentials.h"
+#include "cpu/gemm/unit_tile.h"
+#include "cpu/gemm/words.h"
+
+#include "cpu/gemm/pack.h"
+
 #include "cpu/gemm/lookahead.h"
 #include "cpu/gemm/tile_store.h"
 
@@ -14,8 +22,8 @@ class Gemm {
   static constexpr int64_t kTileRows = kGeometry.tile_rows, kTileColumns = kGeometry.tile_vectors * kLanes;
 
   static constexpr int64_t kRowsAhead = 3 * kTileRows;
-  static constexpr bool kMayReadInPlace = may_read_in_place(Type) && !Ring::kIsTropical;
-  static constexpr bool kMayPair = kHasPairs && Type == Element::BF16;
+  static constexpr bool kMayReadInPlace = may_read_in_place(Type) && Ring::kIsPlain;
+  static constexpr int64_t kMostRows = most_tile_rows(kGeometry, Type);
 
  public:
   static void run(const GemmPlan& plan, const Job& job) {
@@ -28,6 +36,7 @@ class Gemm {
       : job_(job),
         plan_(plan),
         store_(job),
+        multiplier_(plan),
         rows_(plan_.rows, kLeft, kResult, plan_.block_rows, memory),
         columns_(plan_.columns, kRight, kResult, plan_.block_columns, memory),
         sums_(plan_.sums, kLeft, kRight, plan_.block_sum, memory),
@@ -37,7 +46,7 @@ class Gemm {
         packed_left_(reinterpret_cast<Real*>(memory + table_bytes(plan_.block_sum))),
         packed_right_(packed_left_ + plan_.group * plan_.left_block),
         stage_(packed_right_ + plan_.group * plan_.right_block) {
-    for (int row = 0; row < kTileRows; ++row) {
+    for (int row = 0; row < kMostRows; ++row) {
       packed_rows_[row] = row * plan_.left_pitch / kParts;
       spare_rows_[row] = row * (plan_.staged ? plan_.stage_pitch / kParts : kTileColumns);
     }
@@ -69,11 +78,7 @@ class Gemm {
       for (int64_t row = first_row; row < last_row; row += plan_.block_rows) {
         if (job_.should_stop()) return;
         rows_.cover(row, std::min(plan_.block_rows, last_row - row));
-        if (plan_.pack_left) {
-          pack(kLeft, rows_[kLeft], sums_[kLeft], plan_.left_block,
-               {packed_left_, plan_.left_pitch, kParts * kTileColumns, false, {}});
-          pair_terms(kLeft);
-        }
+        if (plan_.pack_left) pack_left();
         if (plan_.lookahead_lines > 0 && (plan_.lookahead == kLeft || row == first_row)) {
           const bool rows_remain = plan_.lookahead == kLeft && row + plan_.block_rows < last_row;
           if (rows_remain) {
@@ -168,11 +173,20 @@ class Gemm {
     }
   }
 
-  FE_INLINE void pack_right() const {
+  FE_INLINE void pack_left() {
+    pack(kLeft, rows_[kLeft], sums_[kLeft], plan_.left_block,
+         {packed_left_, plan_.left_pitch, kParts * kTileColumns, false, {}});
+    for (int64_t member = 0; member < members_; ++member)
+      multiplier_.take_left({packed_left_ + member * plan_.left_block, rows_[kLeft].count, plan_.left_pitch,
+                             sums_[kLeft].count});
+  }
+
+  FE_INLINE void pack_right() {
     Packing<Real> packing = {packed_right_, kParts * kParts * kTileColumns, plan_.panel, true,
                              job_.types.conjugated};
-    if constexpr (kMayPair) {
-      if (plan_.paired && !plan_.grouped[kRight] && Packer<Type>::has_vectors(columns_[kRight])) {
+    if constexpr (has_words(Type) && Type != Element::Bool) {
+      if (plan_.method == Method::Words && !plan_.grouped[kRight] &&
+          Packer<Type>::has_vectors(columns_[kRight])) {
         const auto* operand = static_cast<const typename E::Item*>(job_.right);
         for (int64_t member = 0; member < members_; ++member, packing.to += plan_.right_block)
           Packer<Type>::pack_pairs(operand + origin(kRight, member), sums_[kRight], columns_[kRight],
@@ -181,26 +195,16 @@ class Gemm {
       }
     }
     pack(kRight, sums_[kRight], columns_[kRight], plan_.right_block, packing);
-    pair_terms(kRight);
+    for (int64_t member = 0; member < members_; ++member)
+      multiplier_.take_right({packed_right_ + member * plan_.right_block, columns_[kRight].count, plan_.panel,
+                              sums_[kRight].count});
   }
 
   FE_INLINE bool right_in_place() const { return kMayReadInPlace && plan_.right_in_place; }
-  FE_INLINE bool paired() const { return kMayPair && plan_.paired; }
-
-  FE_INLINE void pair_terms([[maybe_unused]] Side side) const {
-    if constexpr (kMayPair) {
-      const int64_t terms = sums_[kLeft].count;
-      for (int64_t member = 0; plan_.paired && member < members_; ++member) {
-        for (int64_t row = 0; side == kLeft && row < rows_[kLeft].count; ++row)
-          pair_along(packed_left_ + member * plan_.left_block + row * plan_.left_pitch, terms);
-        for (int64_t panel = 0; side == kRight && panel * kTileColumns < columns_[kRight].count; ++panel)
-          pair_across(packed_right_ + member * plan_.right_block + panel * plan_.panel, terms);
-      }
-    }
-  }
 
   // Two middling strips are faster than a full one and a sliver.
-  static FE_INLINE int64_t strip_height(int64_t remaining) {
+  FE_INLINE int64_t strip_height(int64_t remaining) const {
+    if (kMostRows > kTileRows && plan_.method == Method::MatrixUnit) return std::min(remaining, kUnitSide);
     return remaining >= 2 * kTileRows ? kTileRows : remaining > kTileRows ? (remaining + 1) / 2 : remaining;
   }
 
@@ -212,9 +216,10 @@ class Gemm {
                                          : packed_right_ + member * plan_.right_block;
     Tile<Real> tile;
     tile.left_terms = left_terms_;
-    tile.terms = ceil_div(sums_[kLeft].count * kParts, paired() ? 2 : 1);
+    tile.terms = multiplier_.words_for(sums_[kLeft].count * kParts);
     tile.panel_pitch = plan_.sums[0].stride[kRight];
     tile.lines_per_turn = plan_.lines_per_turn;
+    multiplier_.begin_block();
 
     for (int64_t row = 0, height; row < rows.count; row += height) {
       height = strip_height(rows.count - row);
@@ -237,13 +242,14 @@ class Gemm {
           prefetch_result(result_origin + part.offsets[0],
                           rows.offsets + std::min(row + kRowsAhead, rows.count));
 
-        multiply(tile, height, ceil_div(part.count, kLanes));
+        multiplier_.multiply(tile, height, ceil_div(part.count, kLanes));
         if (direct || (plan_.staged && !last_block_)) continue;
         store_.put({tile.to, spare_rows_[1] * kParts, result_origin, rows.offsets + row, height,
                     rows.runs[row], !first_block_ && !plan_.staged},
                    part);
       }
     }
+    multiplier_.end_block();
   }
 
   FE_INLINE void aim_at_strip(Tile<Real>& tile, int64_t member, int64_t left_origin, int64_t row) const {
@@ -273,15 +279,6 @@ class Gemm {
     for (int v = 0; v < kGeometry.tile_vectors; ++v) tile.to_columns[v] = v * kLanes;
   }
 
-  FE_INLINE void multiply(const Tile<Real>& tile, int64_t height, int64_t vectors) const {
-    if constexpr (kMayPair) {
-      if (paired()) return Tiles<Ring, Real, kParts, Panel::Paired>::multiply(tile, height, vectors);
-    } else if constexpr (kMayReadInPlace) {
-      if (right_in_place()) return Tiles<Ring, Real, kParts, Panel::InPlace>::multiply(tile, height, vectors);
-    }
-    Tiles<Ring, Real, kParts, Panel::Packed>::multiply(tile, height, vectors);
-  }
-
   FE_INLINE void prefetch_result(int64_t origin, const int64_t* rows) const {
     const int64_t bytes = bytes_of(job_.types.element[kResult]);
     FE_UNROLL
@@ -292,6 +289,7 @@ class Gemm {
   const Job& job_;
   const GemmPlan& plan_;
   const TileStore<Type, Ring> store_;
+  Multiplier<Type, Ring> multiplier_;
   Table rows_, columns_, sums_, group_;
   Lookahead<Type> lookahead_;
   int64_t* const left_terms_;
@@ -299,8 +297,8 @@ class Gemm {
   Offsets origin_ = {};
   int64_t members_ = 1;
   bool first_block_ = true, last_block_ = true;
-  int64_t packed_rows_[kTileRows], spare_rows_[kTileRows];
-  alignas(kLineBytes) Real spare_[kTileRows * kTileColumns * kParts];
+  int64_t packed_rows_[kMostRows], spare_rows_[kMostRows];
+  alignas(kLineBytes) Real spare_[kMostRows * kTileColumns * kParts];
 };
 
 void run_gemm(const GemmPlan& plan, const Job& job) { WithRing<Gemm>::run(plan, job); }

@@ -121,17 +121,16 @@ class Packer {
     return std::max(columns.runs[0], columns.runs[second_run]) >= kLanes;
   }
 
-  // Does in one pass what by_rows and pair_across do in two.
+  // Does in one pass what by_rows and narrow_right do in two.
   static void pack_pairs(const Item* from, const Line rows, const Line columns, const Packing<Real> packing) {
-    for (int64_t row = 0; row < rows.count; row += 2) {
-      const int64_t *at = rows.offsets + row, *ahead = at + 2 * kRowsAhead;
-      const Item *even = from + at[0], *odd = from + at[1], *even_ahead = from + ahead[0],
-                 *odd_ahead = from + ahead[1];
+    const int64_t words = ceil_div(rows.count, 2);
+    for (int64_t word = 0; word < words; ++word) {
+      const int64_t *first = rows.offsets + word, *second = first + words;
       for (int64_t column = 0; column < columns.count; column += kLanes) {
-        const V first = fetch(even, even_ahead, columns, column),
-                second = row + 1 < rows.count ? fetch(odd, odd_ahead, columns, column) : V{};
-        write(place(packing, column / kLanes) + row / 2 * packing.row_pitch,
-              bits<Words>(first) >> 16 | bits<Words>(second));
+        Words pair = in_word<Type, 2>(fetch(from + *first, from + first[kRowsAhead], columns, column), 0);
+        if (words + word < rows.count)
+          pair |= in_word<Type, 2>(fetch(from + *second, from + second[kRowsAhead], columns, column), 1);
+        write(place(packing, column / kLanes) + word * packing.row_pitch, pair);
       }
     }
   }

@@ -32,6 +32,7 @@ constexpr int64_t kUncachedL2s = 8;  // an operand of more than this many L2 cac
 // costs on every pass, so a wider pitch in bytes allows fewer.
 constexpr int64_t kReuseTimesPitch = 64 << 10, kLeastReuseInPlace = 16, kMostReuseInPlace = 128;
 constexpr int64_t kLeastPairedSide = 16;  // a thinner product does not repay the pairing
+constexpr int64_t kLeastSideInDoubles = 24;
 constexpr int64_t kDwarfing = 16;     // a tensor this many times smaller than another has no say in an order
 constexpr double kUncachedJump = 50;  // against a jump within the cache
 
@@ -112,18 +113,32 @@ bool reads_right_in_place(const Step& step, const Geometry& geometry, const Role
          volume(roles.rows) <= std::clamp(kReuseTimesPitch / pitch, kLeastReuseInPlace, kMostReuseInPlace);
 }
 
+Method method_for(const Step& step, const Machine& machine, const GemmBlocks& b, Variant variant) {
+  const Element type = step.element[kLeft];
+  const int64_t shortest = std::min({b.m, b.n, b.k});
+  if (variant.on_matrix_unit) return Method::MatrixUnit;
+  if (step.semiring == Semiring::Log) return Method::Exponentials;
+  if (type == Element::I64 && shortest >= kLeastSideInDoubles && b.group == 1) return Method::Doubles;
+  const bool has_instruction =
+      type == Element::BF16 ? machine.pairs_bfloat16 : type == Element::Bool || machine.isa != Isa::Portable;
+  return has_words(type) && has_instruction && shortest >= kLeastPairedSide ? Method::Words : Method::Direct;
+}
+
 // Cuts a product into blocks that suit the caches, and into shares for the threads.
 class Blocking {
  public:
-  Blocking(const Step& step, const Machine& machine, const Roles& roles)
-      : step_(step), machine_(machine), roles_(roles) {
+  Blocking(const Step& step, const Machine& machine, const Roles& roles, Variant variant)
+      : step_(step),
+        machine_(machine),
+        roles_(roles),
+        tile_rows_(variant.on_matrix_unit ? kUnitSide : machine.geometry().tile_rows) {
     b.m = volume(roles.rows);
     b.n = volume(roles.columns);
     b.k = volume(roles.sums);
-    b.paired =
-        machine.pairs_bfloat16 && type_ == Element::BF16 && std::min({b.m, b.n, b.k}) >= kLeastPairedSide;
+
     b.triangular = step.triangular && roles.rows[0].distance(kResult) > roles.columns[0].distance(kResult);
     group_matrices();
+    b.method = method_for(step, machine, b, variant);
     b.right_in_place = b.group == 1 && reads_right_in_place(step, machine.geometry(), roles);
     cut_sum();
     cut_sides();
@@ -167,10 +182,11 @@ class Blocking {
                            std::max(kLinesInPlace, 4 * b.block_sum / line_);
     const bool crowded =
         b.n > tile_columns_ && lines_in_one_set(roles_.sums, b.block_sum, bytes_) > kWaysInPlace;
-    b.pack_left = accumulator_of(type_) != type_ || b.grouped[kLeft] ||
+    b.pack_left = accumulator_of(type_) != type_ || b.method != Method::Direct || b.grouped[kLeft] ||
                   ((scattered || crowded) && step_.bytes(kLeft) > caches.l1);
     // Reading across the rows of a thin product is bound by memory, which wants long stretches.
-    if (b.pack_left && scattered && !b.grouped[kLeft] && b.n <= kThinTiles * tile_columns_)
+    if (b.pack_left && b.method != Method::Exponentials && scattered && !b.grouped[kLeft] &&
+        b.n <= kThinTiles * tile_columns_)
       b.block_sum = even_piece(b.k, kThinSum, kSumMultiple);
     b.prefetch_left = !b.pack_left && !b.right_in_place && step_.bytes(kLeft) > caches.l2 / 2;
     b.sum_blocks = ceil_div(b.k, b.block_sum);
@@ -243,8 +259,7 @@ class Blocking {
   const Element type_ = step_.element[kLeft];
   const int64_t parts_ = is_complex(type_) ? 2 : 1, bytes_ = bytes_of(accumulator_of(type_));
   const int64_t line_ = kLineBytes / bytes_of(type_), lanes_ = machine_.geometry().lanes(type_);
-  const int64_t tile_rows_ = machine_.geometry().tile_rows,
-                tile_columns_ = machine_.geometry().tile_vectors * lanes_;
+  const int64_t tile_rows_, tile_columns_ = machine_.geometry().tile_vectors * lanes_;
 };
 
 // Cycles to pack one vector that runs `along` some dimensions, in a block that runs `across` others.
@@ -278,40 +293,73 @@ void plan_lookahead(GemmPlan& plan, const Step& step, const Machine& machine) {
 }
 
 // With a single dimension of columns, following the operand is following the result.
-bool gemm_applies(const Step& step, const Census& census, const Machine&, Variant variant) {
-  return !step.unary && std::min({census.rows, census.columns, census.summed}) > 0 &&
-         (variant.lead == kResult || (variant.swapped ? census.rows : census.columns) > 1);
+bool gemm_applies(const Step& step, const Census& census, const Machine& machine, Variant variant) {
+  if (step.unary || std::min({census.rows, census.columns, census.summed}) == 0) return false;
+  if (variant.on_matrix_unit) {
+    return suits_matrix_unit(step.element[kLeft]) && census.products >= kUnitSide * census.outputs &&
+           machine.has_matrix_unit && machine.has_matrix_unit();
+  }
+  return variant.lead == kResult || (variant.swapped ? census.rows : census.columns) > 1;
+}
+
+// One tile, through the whole sum. Integers are taken to be small enough for doubles.
+double price_tile(const Step& step, const Machine& machine, const GemmBlocks& b, int64_t rows,
+                  int64_t width) {
+  if (rows == 0 || width == 0) return 0;
+  const Element type = step.element[kLeft];
+  const auto term = [&](double multiply_add) {
+    return std::max({rows * width * multiply_add, (rows + width) * cost::kLoad, 4.0});
+  };
+  const auto storing = [&](double vector) { return b.sum_blocks * (cost::kTile + rows * width * vector); };
+  const double of_floats = cost::multiply_add(machine.geometry(), Element::F32);
+  const int64_t words = has_words(type) ? ceil_div(b.k, terms_in_word(type, b.method)) : b.k;
+  switch (b.method) {
+    case Method::Words: {
+      const bool is_one_instruction =
+          type == Element::BF16 || type == Element::Bool || machine.fuses_integer_pairs;
+      return words * term(is_one_instruction ? of_floats : 2 * of_floats) + storing(1);
+    }
+    case Method::MatrixUnit: return ceil_div(words, kUnitSide) * width * cost::kUnitProduct + storing(3);
+    case Method::Doubles: return b.k * term(of_floats) + storing(3);
+    case Method::Exponentials: return b.k * term(of_floats) + storing(cost::kLogarithm);
+    default:
+      return b.k * (is_complex(type) ? 2 : 1) * term(cost::multiply_add(machine.geometry(), type)) +
+             storing(1);
+  }
+}
+
+// What a method adds to the packing of one vector.
+double preparing_cycles(Method method) {
+  return method == Method::Direct ? 0 : method == Method::Exponentials ? cost::kExponential : cost::kPack / 2;
 }
 
 double price_gemm(const Step& given, const Machine& machine, Variant variant) {
   Step step = given;
   if (variant.swapped) step.swap_operands();
   const Roles roles = order_roles(step, machine, variant.lead);
-  const GemmBlocks b = Blocking(step, machine.with_threads(1), roles).b;
+  const GemmBlocks b = Blocking(step, machine.with_threads(1), roles, variant).b;
   const Geometry& geometry = machine.geometry();
   const Element type = step.element[kLeft];
   const int64_t lanes = geometry.lanes(type), parts = is_complex(type) ? 2 : 1,
                 vectors = ceil_div(b.n, lanes);
 
-  const auto tile = [&](int64_t rows, int64_t width) {
-    if (rows == 0 || width == 0) return 0.0;
-    const double term =
-        std::max({rows * width * cost::multiply_add(geometry, type), (rows + width) * cost::kLoad, 4.0});
-    return b.k * (b.paired ? 0.5 : parts) * term + b.sum_blocks * (cost::kTile + rows * width);
-  };
+  const auto tile = [&](int64_t rows, int64_t width) { return price_tile(step, machine, b, rows, width); };
   const auto strip = [&](int64_t rows) {
     return vectors / geometry.tile_vectors * tile(rows, geometry.tile_vectors) +
            tile(rows, vectors % geometry.tile_vectors);
   };
-  double cycles = b.m / geometry.tile_rows * strip(geometry.tile_rows) + strip(b.m % geometry.tile_rows);
+  const int64_t height = variant.on_matrix_unit ? kUnitSide : geometry.tile_rows;
+  double cycles = b.m / height * strip(height) + strip(b.m % height);
 
   if (!b.right_in_place) {
     cycles += double(b.row_shares) * b.k * vectors *
-              (pack_cycles(roles.columns, roles.sums, kRight, lanes, b.grouped[kRight]) + parts - 1);
+              (pack_cycles(roles.columns, roles.sums, kRight, lanes, b.grouped[kRight]) + parts - 1 +
+               preparing_cycles(b.method));
   }
   if (b.pack_left) {
-    cycles += double(b.column_shares) * b.m * ceil_div(b.k, lanes) *
-              pack_cycles(roles.sums, roles.rows, kLeft, lanes, b.grouped[kLeft]);
+    cycles +=
+        double(b.column_shares) * b.m * ceil_div(b.k, lanes) *
+        (pack_cycles(roles.sums, roles.rows, kLeft, lanes, b.grouped[kLeft]) + preparing_cycles(b.method));
   }
   const int64_t run = leading_run(roles.columns, kResult), tile_columns = geometry.tile_vectors * lanes;
   const bool moves_back = run == b.n && run > lanes;
@@ -340,7 +388,7 @@ std::unique_ptr<Kernel> plan_gemm(Step& step, const Machine& machine, Variant va
   if ((kernel->swapped = variant.swapped)) step.swap_operands();
   const Roles roles = order_roles(step, machine, variant.lead);
   GemmPlan& plan = kernel->plan;
-  static_cast<GemmBlocks&>(plan) = Blocking(step, machine, roles).b;
+  static_cast<GemmBlocks&>(plan) = Blocking(step, machine, roles, variant).b;
   plan.batch.assign(roles.batch.begin(), roles.batch.end());
   plan.rows.assign(roles.rows.begin(), roles.rows.end());
   plan.columns.assign(roles.columns.begin(), roles.columns.end());
@@ -352,15 +400,20 @@ std::unique_ptr<Kernel> plan_gemm(Step& step, const Machine& machine, Variant va
   const int64_t panels = ceil_div(plan.block_columns * parts, tile_reals), line = kLineBytes / real_bytes;
   // An odd number of lines between rows, panels and matrices spreads them over the cache's sets.
   const auto odd_lines = [line](int64_t reals) { return (ceil_div(reals, line) | 1) * line; };
-  plan.left_pitch = odd_lines(plan.block_sum * parts);
-  plan.left_block = plan.pack_left ? odd_lines(plan.block_rows * plan.left_pitch) : 0;
-  plan.panel = plan.right_in_place ? 0 : odd_lines(plan.block_sum * parts * tile_reals);
+  // In log space, each row and each panel also holds its shifts.
+  const bool in_logs = plan.method == Method::Exponentials;
+  plan.left_pitch = odd_lines(round_up(plan.block_sum * parts, line) + in_logs);
+  const int64_t packed_rows = variant.on_matrix_unit ? round_up(plan.block_rows, kUnitSide) : plan.block_rows;
+  plan.left_block = plan.pack_left ? odd_lines(packed_rows * plan.left_pitch) : 0;
+  plan.panel = plan.right_in_place ? 0 : odd_lines((plan.block_sum * parts + in_logs) * tile_reals);
   plan.right_block = odd_lines(panels * plan.panel);
   plan.stage_pitch = odd_lines(panels * tile_reals);
   plan.stage_block = plan.staged ? plan.share_rows * plan.stage_pitch : 0;
+  plan.exponentials_at = plan.group * (plan.left_block + plan.right_block + plan.stage_block);
+  plan.fuses_pairs = machine.fuses_integer_pairs;
   plan_lookahead(plan, step, machine);
-  kernel->scratch_bytes = round_up(plan.lookahead_lines * sizeof(int64_t), kLineBytes) +
-                          plan.group * (plan.left_block + plan.right_block + plan.stage_block) * real_bytes +
+  const int64_t reals = plan.exponentials_at + in_logs * plan.group * (plan.left_block + plan.right_block);
+  kernel->scratch_bytes = round_up(plan.lookahead_lines * sizeof(int64_t), kLineBytes) + reals * real_bytes +
                           table_bytes(plan.block_rows) + table_bytes(plan.block_columns) +
                           2 * table_bytes(plan.block_sum) + table_bytes(plan.group);
   const int64_t run = leading_run(roles.columns, kResult);
@@ -369,7 +422,7 @@ std::unique_ptr<Kernel> plan_gemm(Step& step, const Machine& machine, Variant va
       step.exceeds(kResult, machine.caches.l2) && std::min(run, plan.block_columns) * parts <= 4 * tile_reals;
   kernel->copied_bytes = (plan.right_in_place ? 0 : step.bytes(kRight) * plan.row_shares) +
                          (plan.pack_left ? step.bytes(kLeft) * plan.column_shares : 0);
-  kernel->name = plan.group > 1 ? "gemm, grouped" : "gemm";
+  kernel->name = variant.on_matrix_unit ? "gemm on matrix unit" : plan.group > 1 ? "gemm, grouped" : "gemm";
   kernel->loops = gemm_loops(machine.isa);
   kernel->blocks = plan.share_count();
 

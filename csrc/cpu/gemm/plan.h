@@ -23,6 +23,29 @@ namespace fasteinsum::cpu {
 
 constexpr bool may_read_in_place(Element type) { return type == Element::F32 || type == Element::F64; }
 
+// How the tiles multiply.
+enum class Method : uint8_t {
+  Direct,
+  Words,         // several narrow terms in each 32-bit word
+  MatrixUnit,    // the same, on AMX
+  Doubles,       // 64-bit integers as doubles, where that is exact
+  Exponentials,  // log space, by an ordinary product wherever that is safe
+};
+
+constexpr int64_t kUnitSide = 16;  // the rows of a tile on the matrix unit, and the words in each
+
+constexpr bool has_words(Element type) { return type < Element::I32 || type == Element::BF16; }
+constexpr bool suits_matrix_unit(Element type) {
+  return type == Element::BF16 || type == Element::I8 || type == Element::U8;
+}
+// Bools take only half the bits, so that the parts of a split sum can be added without wrapping to 0.
+constexpr int terms_in_word(Element type, Method method) {
+  return type == Element::Bool ? 16 : method == Method::MatrixUnit ? 4 / bytes_of(type) : 2;
+}
+constexpr int64_t most_tile_rows(const Geometry& geometry, Element type) {
+  return suits_matrix_unit(type) && geometry.vector_bytes == 4 * kUnitSide ? kUnitSide : geometry.tile_rows;
+}
+
 struct GemmBlocks {
   int64_t m, n, k;
   int64_t block_rows, block_columns, block_sum, share_rows;
@@ -31,7 +54,7 @@ struct GemmBlocks {
   int64_t group;
   std::array<bool, 2> grouped;
   bool pack_left, prefetch_left, right_in_place;
-  bool paired;      // bfloat16 terms are multiplied two at a time
+  Method method;
   bool triangular;  // tiles whose columns all come after their rows are left out
   bool staged;      // partial sums wait in scratch, because the result's type cannot hold them
   int64_t group_count, row_shares, column_shares, sum_blocks;
@@ -49,7 +72,8 @@ struct GemmPlan : GemmBlocks {
   std::vector<Dim> batch, rows, columns, sums;
   // Sizes in scratch, counted in real numbers.
   int64_t left_pitch, left_block, panel, right_block, stage_pitch, stage_block;
-  bool prefetch_result;
+  int64_t exponentials_at;
+  bool fuses_pairs, prefetch_result;
   Side lookahead;           // the operand whose next block the tiles fetch,
   int64_t lookahead_lines;  // at most how much of it,
   int64_t lines_per_turn;   // and how much for every two terms

@@ -3,7 +3,41 @@
 constexpr int kAheadRows = 8;
 
 // How a tile finds the right operand.
-enum class Panel { Packed, Paired, InPlace };
+enum class Panel {
+  Packed,
+  InPlace,
+  Pairs,       // of terms in each word: see cpu/gemm/words.h
+  FusedPairs,  // the same for integers, with VNNI
+};
+
+// Assembly, since as intrinsics these would need a target that not every AVX-512 processor has.
+template <Panel Kind>
+FE_INLINE Vector<float> add_pair_products(Vector<float> sum, Vector<float> a, Vector<float> b) {
+#if FE_X86_BITS == 512
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  const auto first = [](Vector<float> v) { return bits<Vector<float>>(bits<Words>(v) << 16); };
+  const auto second = [](Vector<float> v) { return bits<Vector<float>>(bits<Words>(v) & 0xffff0000); };
+  return sum + second(a) * second(b) + first(a) * first(b);
+#endif
+}
+
+template <Panel Kind>
+FE_INLINE Vector<int32_t> add_pair_products(Vector<int32_t> sum, Vector<int32_t> a, Vector<int32_t> b) {
+#if FE_X86_BITS == 512
+  if constexpr (Kind == Panel::FusedPairs)
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  else
+    sum += bits<Vector<int32_t>>(_mm512_madd_epi16(bits<__m512i>(a), bits<__m512i>(b)));
+#elif FE_X86_BITS == 256
+  sum += bits<Vector<int32_t>>(_mm256_madd_epi16(bits<__m256i>(a), bits<__m256i>(b)));
+#else
+  sum += (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+#endif
+  keep_in_register(sum);  // or GCC adds up the products of several terms first, and runs out of registers
+  return sum;
+}
 
 // Cache lines that a tile fetches for later.
 template <class Real>
@@ -56,16 +90,15 @@ void multiply_tile(const Tile<Real>& tile) {
       const V factor = repeat<V>(left[row][at]);
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        if constexpr (Kind == Panel::Paired)
-          sum[row][v] = add_pair_products(sum[row][v], factor, right[v]);
+        if constexpr (Kind >= Panel::Pairs)
+          sum[row][v] = add_pair_products<Kind>(sum[row][v], factor, right[v]);
         else
           sum[row][v] = Ring::multiply_add(factor, right[v], sum[row][v]);
       }
     }
   };
   // Unrolling is most of the time to compile, so the short tiles of the rarer types go without.
-  constexpr bool kUnrolls =
-      Rows == kGeometry.tile_rows || (std::is_floating_point_v<Real> && !Ring::kIsTropical);
+  constexpr bool kUnrolls = Rows == kGeometry.tile_rows || (std::is_floating_point_v<Real> && Ring::kIsPlain);
   if constexpr (Kind == Panel::InPlace) {
     for (int64_t line = 0; line < tile.ahead.count; term += 2) {
       for (const int64_t last = std::min(line + tile.lines_per_turn, tile.ahead.count); line < last; ++line)
@@ -98,7 +131,7 @@ void multiply_tile(const Tile<Real>& tile) {
   for (int v = 0; v < Vectors; ++v) columns[v] = tile.to + tile.to_columns[v] * Parts;
   const int64_t* to_rows = tile.to_rows;
   const Real alpha = tile.alpha, beta = tile.beta;
-  if (!Ring::kIsTropical && alpha != 1) {
+  if (Ring::kIsPlain && alpha != 1) {
     FE_UNROLL
     for (int n = 0; n < Rows * Vectors; ++n) sum[n / Vectors][n % Vectors] *= alpha;
   }
@@ -107,7 +140,7 @@ void multiply_tile(const Tile<Real>& tile) {
     for (int n = 0; n < Rows * Vectors; ++n) {
       V& total = sum[n / Vectors][n % Vectors];
       const V old = read<V>(columns[n % Vectors] + to_rows[n / Vectors] * Parts);
-      total = Ring::add(total, Ring::kIsTropical ? old : old * beta);
+      total = Ring::add(total, Ring::kIsPlain ? old * beta : old);
     }
   }
   FE_UNROLL

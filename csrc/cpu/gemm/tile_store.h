@@ -41,7 +41,7 @@ class TileStore {
   }
 
  private:
-  FE_INLINE bool is_scaled() const { return !Ring::kIsTropical && is_scaled_; }
+  FE_INLINE bool is_scaled() const { return Ring::kIsPlain && is_scaled_; }
 
   // Lanes past the tile's last row add nothing to rows that are still to come.
   void put_transposed(const Finished tile, const Line columns) const {
@@ -52,7 +52,7 @@ class TileStore {
         V square[kLanes];
         FE_UNROLL
         for (int i = 0; i < kLanes; ++i) {
-          const bool exists = i < kGeometry.tile_rows && row + i < tile.height;
+          const bool exists = i < most_tile_rows(kGeometry, Type) && row + i < tile.height;
           square[i] = exists ? read<V>(tile.values + (row + i) * tile.pitch + column * kParts)
                              : repeat<V>(Ring::template kZero<Real>);
         }

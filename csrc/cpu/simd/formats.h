@@ -204,10 +204,11 @@ struct WithRing {
   static FE_INLINE void run(const Plan& plan, const Job& job) {
     const Element type = job.types.element[kLeft];
     if (job.types.semiring == Semiring::Plain) return with_element<Plain>(type, plan, job);
-    const auto tropically = [&]<class Ring>(Ring) {
+    const auto in_ring = [&]<class Ring>(Ring) {
       type == Element::F32 ? Loops<Element::F32, Ring>::run(plan, job)
                            : Loops<Element::F64, Ring>::run(plan, job);
     };
-    job.types.semiring == Semiring::MaxPlus ? tropically(Tropical<true>()) : tropically(Tropical<false>());
+    if (job.types.semiring == Semiring::Log) return in_ring(LogSpace());
+    job.types.semiring == Semiring::MaxPlus ? in_ring(Tropical<true>()) : in_ring(Tropical<false>());
   }
 };

@@ -8,6 +8,8 @@ constexpr Geometry kGeometry = kInstructionSets[int(Isa::FE_SET)].geometry;
 // Each header builds on those above it.
 #include "cpu/simd/vector.h"
 
+#include "cpu/simd/exponential.h"
+
 #include "cpu/simd/rings.h"
 
 #include "cpu/simd/formats.h"

@@ -1,7 +1,7 @@
 // The pair of operations that a kernel sums and multiplies with, on numbers or on vectors of them.
 
 struct Arithmetic {
-  static constexpr bool kIsTropical = false;
+  static constexpr bool kIsPlain = true;
   template <class Real>
   static constexpr Real kZero = 0;
 
@@ -29,13 +29,13 @@ struct Logic : Arithmetic {
   }
   template <class V>
   static FE_INLINE V multiply_add(V a, V b, V addend) {
-    return addend | a * b;
+    return addend | (a & b);
   }
 };
 
 template <bool Greatest>
 struct Tropical {
-  static constexpr bool kIsTropical = true;
+  static constexpr bool kIsPlain = false;
   template <class Real>
   static constexpr Real kZero = Greatest ? -INFINITY : INFINITY;
 
@@ -51,5 +51,20 @@ struct Tropical {
   template <class V>
   static FE_INLINE V multiply_add(V a, V b, V best) {
     return add(best, a + b);
+  }
+};
+
+// Logarithms, whose product is a sum. Loops that add many terms keep a RunningLog instead.
+struct LogSpace {
+  static constexpr bool kIsPlain = false;
+  template <class Real>
+  static constexpr Real kZero = -INFINITY;
+
+  template <class V>
+  __attribute__((noinline)) static V add(V a, V b) {
+    RunningLog<V> both;
+    both.start(a);
+    both.add(b);
+    return RunningLog<V>::total(both.most, both.sum);
   }
 };

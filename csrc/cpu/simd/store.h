@@ -32,14 +32,22 @@ struct Factors {
     Real real, imaginary;
   };
 
+  // In a semiring, only log space has repeats, and they add to the result.
+  FE_INLINE Factors(const StepTypes& types, const Scaling& scaling)
+      : Factors(types.semiring == Semiring::Plain ? types.repeats : Repeats(), scaling) {
+    if (types.semiring != Semiring::Plain && !types.repeats.once()) addend = std::log(types.repeats.count);
+  }
+
+  Factor alpha, beta;
+  bool reads, are_real;
+  Real addend = -Real(0);  // which changes no number, nor its sign
+
+ private:
   FE_INLINE Factors(const Repeats& repeats, const Scaling& scaling)
       : alpha(scaling.alpha * repeats.count, scaling.whole_alpha * repeats.wrapped),
         beta(scaling.beta, scaling.whole_beta),
         reads(beta.real != 0 || beta.imaginary != 0),
         are_real(alpha.imaginary == 0 && beta.imaginary == 0) {}
-
-  Factor alpha, beta;
-  bool reads, are_real;
 };
 
 template <Element Wide>
@@ -63,7 +71,7 @@ struct Scatter {
     template <bool Scaled>
     static void store(const Real* sums, int64_t count, const Factors<Wide>& given, void* first,
                       const int64_t* offsets, int64_t pitch) {
-      const Real repeats = given.alpha.real;
+      const Real repeats = given.alpha.real, addend = given.addend;
       for (int64_t i = 0; i < count; ++i, sums += kParts) {
         auto* to = static_cast<typename E::Item*>(first) + offsets[i * pitch];
         Real value[kParts];
@@ -71,7 +79,7 @@ struct Scatter {
           const One scaled = given.alpha.times(read<One>(sums));
           write(value, given.reads ? scaled + given.beta.times(E::load_one(to)) : scaled);
         } else {
-          for (int part = 0; part < kParts; ++part) value[part] = sums[part] * repeats;
+          for (int part = 0; part < kParts; ++part) value[part] = sums[part] * repeats + addend;
         }
         for (int part = 0; part < E::kParts; ++part)
           to->part[part] = E::narrow(static_cast<typename E::Real>(part < kParts ? value[part] : 0));
@@ -92,7 +100,7 @@ class Store {
       : result_(job.result),
         type_(job.types.element[kResult]),
         is_plain_(job.types.repeats.once() && !job.scaling),
-        factors_(job.types.repeats, job.scaling ? *job.scaling : Scaling()),
+        factors_(job.types, job.scaling ? *job.scaling : Scaling()),
         scatter_(with_element<Scatter<kWide>::template To>(type_, job.scaling != nullptr)) {}
 
   // The result, if it has this type and takes sums as they are.
@@ -134,7 +142,7 @@ class Store {
     }
     const Factors<kWide> factors = factors_;
     for (int64_t i = 0; i < count; ++i) {
-      const V product = factors.alpha.times(read<V>(sums + i * pitch));
+      const V product = factors.alpha.times(read<V>(sums + i * pitch)) + factors.addend;
       E::store(result + targets[i],
                factors.reads ? product + factors.beta.times(E::load(result + targets[i])) : product);
     }

@@ -32,6 +32,7 @@ FE_INLINE void write(void* to, V value) {
 }
 
 constexpr bool kHasMasks = FE_X86_BITS == 512;
+constexpr bool kHasWideVectors = kGeometry.vector_bytes == kAvx512Geometry.vector_bytes;
 
 // Less than a vector of 32-bit words, which takes one load and one store where there are masks.
 FE_INLINE void copy_words(void* to, const void* from, int count) {
@@ -47,6 +48,22 @@ FE_INLINE void copy_words(void* to, const void* from, int count) {
 FE_INLINE void prefetch_to_l2(const void* line) { __builtin_prefetch(line, 0, 2); }
 FE_INLINE void prefetch_to_write(const void* line) { __builtin_prefetch(line, 1, 3); }
 
+// For a whole, aligned cache line that nobody will read soon. finish_streaming makes such stores visible.
+template <class V>
+FE_INLINE void write_past_caches(void* to, V value) {
+#if FE_X86_BITS == 512
+  _mm512_stream_si512(static_cast<__m512i*>(to), __builtin_bit_cast(__m512i, value));
+#else
+  write(to, value);
+#endif
+}
+
+FE_INLINE void finish_streaming() {
+#if FE_X86_BITS == 512
+  _mm_sfence();
+#endif
+}
+
 // GCC would otherwise load it again for each use.
 template <class V>
 FE_INLINE void keep_in_register([[maybe_unused]] V& v) {
@@ -58,6 +75,19 @@ FE_INLINE void keep_in_register([[maybe_unused]] V& v) {
 template <class To, class From>
 FE_INLINE To bits(From from) {
   return __builtin_bit_cast(To, from);
+}
+
+// Of a comparison's result.
+template <class V>
+FE_INLINE bool all_lanes(V truths) {
+#if FE_X86_BITS == 512
+  return _mm512_movepi32_mask(bits<__m512i>(truths)) == 0xffff;
+#elif FE_X86_BITS == 256
+  return _mm256_movemask_ps(bits<__m256>(truths)) == 0xff;
+#else
+  for (int lane = 1; lane < kCount<V>; ++lane) truths[0] &= truths[lane];
+  return truths[0];
+#endif
 }
 
 template <class V, class T, int... Lane>

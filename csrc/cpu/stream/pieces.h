@@ -28,8 +28,19 @@ struct Sum {
   }
 };
 
+template <class V, bool Unary>
+struct Sum<LogSpace, V, 1, Unary> {
+  RunningLog<V> total;
+
+  FE_INLINE void start(V zero) { total.start(zero); }
+  FE_INLINE void add(V a, V b) { total.add(Unary ? a : a + b); }
+  FE_INLINE V finish(const std::array<bool, 2>&) const { return RunningLog<V>::total(total.most, total.sum); }
+};
+
 template <Element Type, class Ring>
 struct StreamLoops {
+  // A step in log space always has a sum, and one sum's exponentials keep the processor busy.
+  static constexpr bool kIsLog = std::is_same_v<Ring, LogSpace>;
   using E = Elements<Type>;
   using Item = typename E::Item;
   using Real = typename E::Real;
@@ -205,10 +216,12 @@ struct StreamLoops {
 
   template <Access Left, Access Right>
   static void lanes(const Piece& given) {
-    if constexpr (has_pattern(Left) || has_pattern(Right)) {
+    if constexpr (!kIsLog && (has_pattern(Left) || has_pattern(Right))) {
       if (given.plan.reach == Reach::Cycles) return cycles<Left, Right>(given);
     }
-    if (given.direct && given.terms == 1) return products<Left, Right>(given);
+    if constexpr (!kIsLog) {
+      if (given.direct && given.terms == 1) return products<Left, Right>(given);
+    }
     const Piece piece = given;  // a copy that the stores below cannot alias
     const StreamPlan& plan = piece.plan;
     const auto* terms = plan.terms.data();
@@ -292,7 +305,7 @@ struct StreamLoops {
   // Entries outputs at a time, each in several independent sums.
   template <bool Unary, int Entries>
   static void dot(const Piece& given) {
-    constexpr int kWays = Entries == 1 ? 4 : kParts == 2 ? 1 : 2;
+    constexpr int kWays = kIsLog ? 1 : Entries == 1 ? 4 : kParts == 2 ? 1 : 2;
     const Piece piece = given;
     const StreamPlan& plan = piece.plan;
     const int64_t whole = piece.run / kLanes * kLanes;
@@ -383,7 +396,7 @@ struct StreamLoops {
   }
 
   template <int Ways, class S>
-  static FE_INLINE decltype(S::total) join(const S* ways, const std::array<bool, 2>& conjugated) {
+  static FE_INLINE auto join(const S* ways, const std::array<bool, 2>& conjugated) {
     if constexpr (Ways == 1)
       return ways->finish(conjugated);
     else
@@ -411,7 +424,10 @@ struct StreamLoops {
       constexpr Access kNext = Right == Access::Contiguous ? Access::Broadcast : Access::Absent;
       if (plan.access[kRight] != Right) return adjacent_for<kNext>(plan);
     }
-    return plan.reach == Reach::Row ? &rows<Right> : &adjacent<Right>;
+    if constexpr (!kIsLog) {
+      if (plan.reach == Reach::Row) return &rows<Right>;
+    }
+    return &adjacent<Right>;
   }
 
   template <bool Unary>

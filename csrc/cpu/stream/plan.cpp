@@ -317,6 +317,10 @@ void plan_pieces(StreamPlan& plan, const Dims& sums, int first, int64_t target) 
   for (const Loop& loop : plan.pieces) plan.piece_count *= loop.count;
 }
 
+// What a term and a finished sum cost beyond an ordinary one.
+double log_term(const Step& step) { return step.semiring == Semiring::Log ? cost::kExponential : 0; }
+double log_sum(const Step& step) { return step.semiring == Semiring::Log ? cost::kLogarithm : 0; }
+
 // What the three forms' prices start from.
 struct Work {
   explicit Work(const Step& step)
@@ -332,7 +336,8 @@ double price_scalar(const Step& step, const Machine&, Variant) {
   const Element type = step.element[kLeft];
   const auto [outputs, padded, terms, pieces] = Work(step);
   const double term = cost::kScalarTerm * (is_complex(type) || is_half(type) ? 2 : 1);
-  return padded * (terms * term + pieces * cost::kScalarOutput) + pieces * cost::kPiece;
+  return padded * (terms * (term + 2 * log_term(step)) + pieces * (cost::kScalarOutput + 2 * log_sum(step))) +
+         pieces * cost::kPiece;
 }
 
 bool dot_applies(const Step& step, const Census& census, const Machine& machine, Variant) {
@@ -345,9 +350,9 @@ double price_dot(const Step& step, const Machine& machine, Variant) {
   const Element type = step.element[kLeft];
   const int64_t lanes = machine.geometry().lanes(type), run = ordered_sums(step, Form::Dot)[0].size;
   const auto [outputs, padded, terms, pieces] = Work(step);
-  const double vectors =
-      (run / lanes + 1.5 * (run % lanes != 0)) * cost::vector_term(machine.geometry(), type, 2 * cost::kLoad);
-  return padded * (terms / run * (vectors + cost::kDotRun) + cost::kDotOutput);
+  const double vectors = (run / lanes + 1.5 * (run % lanes != 0)) *
+                         (cost::vector_term(machine.geometry(), type, 2 * cost::kLoad) + log_term(step));
+  return padded * (terms / run * (vectors + cost::kDotRun) + cost::kDotOutput + 4 * log_sum(step));
 }
 
 // Lanes run along a kept dimension, even where a vector holds one element (portable complex128).
@@ -379,7 +384,8 @@ double price_lanes(const Step& step, const Machine& machine, Variant variant) {
   const double vectors = round_up(outputs / positions * ceil_div(positions, lanes), kEntriesAtOnce);
   const double term = cost::vector_term(machine.geometry(), type, cycles_to(kLeft) + cycles_to(kRight));
   const double share = reach == Reach::Vector ? 1 : cost::kAdjacentShare;
-  const double vector = share * (terms * term + pieces * cost::kLaneOutput) + cycles_to(kResult);
+  const double vector = share * (terms * term + pieces * cost::kLaneOutput) + cycles_to(kResult) +
+                        terms * log_term(step) + (2 * pieces - 1) * log_sum(step);
   return vectors * vector + pieces * cost::kPiece;
 }
 

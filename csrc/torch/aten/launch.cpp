@@ -40,12 +40,26 @@ at::Tensor matrices(const at::Tensor& tensor, Side side, const Dim& batch, const
                  {batch.stride[side], row_stride, column_stride}, offset);
 }
 
+// False if the device refuses, as cuBLAS does for bfloat16 below compute capability 8.0. It is asked only
+// once.
+bool try_widening(const at::Tensor& a, const at::Tensor& b, at::Tensor& c) {
+  static std::atomic<bool> refused[256][2] = {};  // by the device's index, and the operands' type
+  std::atomic<bool>& has_refused = refused[uint8_t(c.device().index())][a.scalar_type() == at::kBFloat16];
+  if (has_refused || !may_widen_now(c.device().type())) return false;
+  try {
+    c.dim() == 3 ? at::bmm_out(c, a, b, c.scalar_type()) : at::mm_out(c, a, b, c.scalar_type());
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const c10::Error&) {
+    has_refused = true;
+  }
+  return !has_refused;
+}
+
 void multiply(const at::Tensor& a, const at::Tensor& b, at::Tensor c) {
-  const bool batched = c.dim() == 3;
   const at::ScalarType type = c.scalar_type();
-  if (a.scalar_type() == type) return void(batched ? at::bmm_out(c, a, b) : at::mm_out(c, a, b));
-  if (!may_widen_now(c.device().type())) return multiply(a.to(type), b.to(type), c);
-  batched ? at::bmm_out(c, a, b, type) : at::mm_out(c, a, b, type);
+  if (a.scalar_type() == type) return void(c.dim() == 3 ? at::bmm_out(c, a, b) : at::mm_out(c, a, b));
+  if (!try_widening(a, b, c)) multiply(a.to(type), b.to(type), c);
 }
 
 // One piece of the sum at a time, from contiguous operands, and by the plainest calls.
@@ -121,7 +135,7 @@ void Launch::Factors::store(const at::Tensor& sum, const at::Tensor& result) con
 
 void Launch::run(const Buffer* operands, const Buffer& result, const Context& context) const {
   // The caller has dealt with autograd and autocast, and these views never escape.
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const at::AutoDispatchBelowADInplaceOrView guard;
   const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
   const Scaling scaling = types_.scaled ? *context.scaling : Scaling();
   const Element type = types_.element[kResult];

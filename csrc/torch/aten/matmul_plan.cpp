@@ -114,7 +114,7 @@ class Search {
     const Element given = step.element[kLeft], wanted = step.element[kResult];
     const bool adds_halves = is_half(wanted) && sum_piece_ < length(&Dim::is_summed);
     product_type_ = given == Element::Bool || adds_halves ? Element::F32 : wanted;
-    operand_type_ = given != wanted && device.widens_halves ? given : product_type_;
+    operand_type_ = given != wanted && is_half(given) && device.widens_halves ? given : product_type_;
     for (Side side : {kLeft, kRight})
       forced_[side] = operand_type_ != given || (step.conjugated[side] && device.drops_conjugation);
     forced_[kResult] = product_type_ != wanted || (step.scaled && (dense_ || operand_type_ != wanted));
@@ -128,12 +128,10 @@ class Search {
       add_candidates(copied, candidates);
       if (mask == 0 && !candidates.empty() && candidates.back().is_plain()) break;
     }
-    // Whatever the estimates say, never copy more than the plain lowering does.
-    int64_t most_bytes = INT64_MAX;
-    for (const Candidate& c : candidates)
-      most_bytes = c.is_plain() ? std::min(most_bytes, c.copied_bytes) : most_bytes;
+    const auto rank_as_plain = [](const Candidate& c) { return std::pair(!c.is_plain(), c.copied_bytes); };
+    const Candidate plain = std::ranges::min(candidates, {}, rank_as_plain);
     return build(std::ranges::min(candidates, {}, [&](const Candidate& c) {
-      return std::pair(moved_bytes(c) > most_bytes, c.cost * (c.is_plain() ? 1 : device_.least_gain));
+      return std::pair(!is_never_worse(c, plain), c.cost * (c.is_plain() ? 1 : device_.least_gain));
     }));
   }
 
@@ -170,7 +168,18 @@ class Search {
     return c.b.size > 1 && c.m.size * c.n.size * c.k.size < device_.any_strides_below;
   }
 
+  // The operand that has to be row-major as mm's first one, if any does.
+  std::optional<Side> needs_rows(const Candidate& c) const {
+    if (!device_.halves_need_rows || !is_half(operand_type_) || c.b.size > 1 ||
+        std::min(c.m.size, c.n.size) == 1)
+      return std::nullopt;
+    return c.copied[kResult] || is_row_major(c.m, c.n, kResult) ? kLeft : kRight;
+  }
+
   bool suits_bmm(const Candidate& c) const {
+    if (const auto first = needs_rows(c);
+        first && !c.copied[*first] && !is_row_major(first == kLeft ? c.m : c.n, c.k, *first))
+      return false;
     const auto fits = [&](const Dim& outer, const Dim& inner, Side side) {
       return c.copied[side] || suits_blas(outer, inner, side);
     };
@@ -207,6 +216,15 @@ class Search {
       c.copied_bytes += copy_bytes(side);
       c.cost += device_.launch + copy_bytes(side) * (keeps_runs ? 1 : kTransposingCopy);
     }
+  }
+
+  // Whatever the estimates say, never copy more than the plain lowering does. Where the costs are not
+  // measured, neither launch more, nor give a product a shorter side.
+  bool is_never_worse(const Candidate& c, const Candidate& plain) const {
+    const auto launches = [](const Candidate& x) { return x.calls + std::ranges::count(x.copied, true); };
+    const auto shortest = [](const Candidate& x) { return std::min({x.m.size, x.n.size, x.k.size}); };
+    return moved_bytes(c) <= plain.copied_bytes &&
+           (device_.least_gain == 1 || (launches(c) <= launches(plain) && shortest(c) >= shortest(plain)));
   }
 
   // A call that adds to the result reads and writes it again, as a copy would.
@@ -251,8 +269,9 @@ class Search {
       std::vector<int> order = {side == kLeft ? chosen.sum : chosen.columns,
                                 side == kRight ? chosen.sum : chosen.rows, chosen.batch};
       // The copy keeps innermost whichever side of the matrix is nearer to that already.
-      if (dense_ ? transposed : runs[order[1]].dim.stride[side] < runs[order[0]].dim.stride[side])
-        std::swap(order[0], order[1]);
+      const bool is_nearer = runs[order[1]].dim.stride[side] < runs[order[0]].dim.stride[side];
+      const bool is_bound = dense_ || needs_rows(chosen) == side || (side == kResult && needs_rows(chosen));
+      if (is_bound ? transposed : is_nearer) std::swap(order[0], order[1]);
       order.insert(order.end(), loops.begin(), loops.end());
       plan.copies[side] = lay_out_copy(runs, order, side);
     }

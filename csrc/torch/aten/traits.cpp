@@ -7,13 +7,15 @@ namespace fasteinsum::aten {
 namespace {
 
 // Measured on AMD Zen 3 with MKL. Its bmm has a plain kernel for tiny matrices, and
-// otherwise loops over addmm unless the result is contiguous (LinearAlgebra.cpp).
+// otherwise loops over addmm unless the result is contiguous (LinearAlgebra.cpp). torch.einsum hands oneDNN
+// row-major copies of single matrices.
 constexpr DeviceTraits kCpu = {.launch = 16e3,
                                .matrix = 300,
                                .multiply_add = 0.06,
                                .tile = 4,
                                .strided_batch_is_a_loop = true,
-                               .any_strides_below = 400};
+                               .any_strides_below = 400,
+                               .halves_need_rows = true};
 
 // Estimates, not measurements: 5 us a launch, copies at 500 GB/s, 25 TFLOP/s, and 132 multiprocessors.
 constexpr DeviceTraits kGpu = {.launch = 2.5e6,
@@ -56,7 +58,7 @@ DeviceTraits traits_of(c10::DeviceType device) {
 }
 
 bool may_widen_now(c10::DeviceType device) {
-  if (device != c10::kCUDA) return device == c10::kXPU;
+  if (device != c10::kCUDA) return true;
   at::Context& context = at::globalContext();
   return !context.allowFP16AccumulationCuBLAS() && context.blasPreferredBackend() != at::BlasBackend::Ck;
 }

@@ -16,6 +16,8 @@ struct DeviceTraits {
   bool strided_batch_is_a_loop = false;  // bmm into a result with gaps launches once for each matrix
   int64_t any_strides_below = 0;         // bmm copies no matrix that takes fewer products than this
 
+  bool halves_need_rows = false;  // mm is slow on 16-bit floats unless its first operand is row-major
+
   // On a device whose costs are estimates, anything but the one call that torch.einsum would make has to
   // promise this gain, with calls that each have this many blocks of the result to spread over the device.
   double least_gain = 1;

@@ -15,6 +15,18 @@ void call_driver(const char* name, uintptr_t function, Arguments... arguments) {
   TORCH_CHECK(status == 0, "einsum: ", name, " failed with status ", status);
 }
 
+// Such as a green context, which has only some of the device's multiprocessors.
+bool is_in_another_context(const Driver& driver, c10::Device device, uintptr_t current, void* stream) {
+  if (current != 0 && current != driver.context) {
+    int its_device = -1;
+    call_driver("cuCtxGetDevice", driver.get_device, &its_device);
+    if (its_device == std::max<int>(device.index(), 0)) return true;
+  }
+  uintptr_t of_stream = driver.context;  // the default stream is that of whichever context is current
+  if (stream) call_driver("cuStreamGetCtx", driver.get_streams_context, stream, &of_stream);
+  return of_stream != driver.context;
+}
+
 bool has_kernels_for(const Step& step) {
   const Element type = step.element[kResult];
   return type >= Element::F16 && type <= Element::C64 && step.element[kLeft] == type && step.repeats.once() &&
@@ -23,9 +35,9 @@ bool has_kernels_for(const Step& step) {
 
 }  // namespace
 
-Launcher::Launcher(Recipe recipe, bool unary, std::unique_ptr<const Task> unaligned)
-    : recipe_(std::move(recipe)), unary_(unary), unaligned_(std::move(unaligned)) {
-  cycles = unaligned_->cycles;
+Launcher::Launcher(Recipe recipe, bool unary, std::unique_ptr<const Task> fallback)
+    : recipe_(std::move(recipe)), unary_(unary), fallback_(std::move(fallback)) {
+  cycles = fallback_->cycles;
 }
 
 void Launcher::run(const Buffer* operands, const Buffer& result, const Context& context) const {
@@ -37,7 +49,7 @@ void Launcher::run(const Buffer* operands, const Buffer& result, const Context& 
                                               tensor(result).mutable_data_ptr()};
   if (std::ranges::any_of(tensors,
                           [](const void* start) { return reinterpret_cast<uintptr_t>(start) % kAlignment; }))
-    return unaligned_->run(operands, result, context);
+    return fallback_->run(operands, result, context);
 
   // The tensors' device need not be the current one, and a new thread such as autograd's has no context at
   // all.
@@ -47,6 +59,8 @@ void Launcher::run(const Buffer* operands, const Buffer& result, const Context& 
   void* stream = nullptr;
   call_driver("finding the current stream", driver.get_stream, int32_t(device.index()), &stream);
   call_driver("cuCtxGetCurrent", driver.get_context, &current);
+  if (is_in_another_context(driver, device, current, stream))
+    return fallback_->run(operands, result, context);
   const bool switches = current != driver.context;
   if (switches) call_driver("cuCtxPushCurrent", driver.push_context, driver.context);
   const auto restore = c10::make_scope_exit([&] {

@@ -12,7 +12,8 @@ namespace fasteinsum::triton {
 
 // python/fasteinsum/_triton/recipes.py makes these three, and says what each field is.
 struct Driver {
-  uintptr_t context, get_context, push_context, pop_context, get_stream, launch;
+  uintptr_t context, get_context, push_context, pop_context, get_device, get_stream, get_streams_context,
+      launch;
 };
 
 struct KernelCall {
@@ -32,8 +33,9 @@ struct Recipe {
 // A buffer's object is an at::Tensor.
 class Launcher final : public Task {
  public:
-  // `unaligned` runs the step where a tensor does not start at a multiple of 16 bytes, as the kernels assume.
-  Launcher(Recipe recipe, bool unary, std::unique_ptr<const Task> unaligned);
+  // The `fallback` runs the step where a tensor does not start at a multiple of 16 bytes, as the kernels
+  // assume, and in any context but the device's primary one, where they were loaded.
+  Launcher(Recipe recipe, bool unary, std::unique_ptr<const Task> fallback);
 
   void run(const Buffer* operands, const Buffer& result, const Context& context) const override;
   StepReport report() const override;
@@ -43,7 +45,7 @@ class Launcher final : public Task {
 
   Recipe recipe_;
   bool unary_;
-  std::unique_ptr<const Task> unaligned_;
+  std::unique_ptr<const Task> fallback_;
 };
 
 // ATen, except for the steps that a recipe has been proven on.

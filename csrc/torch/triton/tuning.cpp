@@ -22,7 +22,8 @@ py::dict record_of(const Step& step) {
   py::list dims;
   for (const Dim& dim : step.dims) dims.append(py::dict("size"_a = dim.size, "strides"_a = dim.stride));
   return py::dict("dims"_a = dims, "dtype"_a = scalar_type_of(step.element[kResult]), "unary"_a = step.unary,
-                  "conjugated"_a = step.conjugated);
+                  "conjugated"_a = step.conjugated,
+                  "may_cut_sum"_a = allows_split_sums(step.element[kResult]));
 }
 
 Step step_from(py::handle record) {
@@ -37,8 +38,9 @@ Step step_from(py::handle record) {
 
 Driver driver_from(py::handle record) {
   const auto address = [&](const char* name) { return field<uintptr_t>(record, name); };
-  return {address("context"),     address("get_context"), address("push_context"),
-          address("pop_context"), address("get_stream"),  address("launch")};
+  return {
+      address("context"),    address("get_context"), address("push_context"),        address("pop_context"),
+      address("get_device"), address("get_stream"),  address("get_streams_context"), address("launch")};
 }
 
 KernelCall call_from(py::handle record) {

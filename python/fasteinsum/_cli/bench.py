@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import os
 import statistics
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
 from tqdm import tqdm
 
-from .._core.description import Outline, contiguous
+from .._core import semirings
+from .._core.description import contiguous
 from .._core.dtypes import is_exact
 from .._core.equation import Shapes
 from .._core.units import format_equation, format_seconds, format_shapes
-from .._einsum import einsum
 from .._plan import plan
-from .._report.profile import profile
 from .._tune import tune
-from . import info, peers
+from . import device_report, info, peers
 from .arguments import UsageError, add_common, output_file, read_contraction
-from .workbench import Workbench, timings, workbench
+from .measuring import ROUNDS, measure
+from .workbench import workbench
 
 _BUILT_IN: list[tuple[str, Shapes]] = [
     ("bid,bjd->bij", ((16, 1024, 80), (16, 1024, 80))),  # attention scores
@@ -36,7 +34,7 @@ _BUILT_IN: list[tuple[str, Shapes]] = [
     ("abc,ae,ce->be", ((128, 128, 128), (128, 32), (128, 32))),  # a step of a CP decomposition
     ("ij,jk->ik", ((4, 4), (4, 4))),  # nothing but overhead
 ]
-_ROUNDS, _ROUND_SECONDS = 3, 0.07
+
 _NOISY_SPREAD = 0.2
 
 
@@ -47,43 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common(parser, "the speed-ups")
     parser.add_argument("--tune", action="store_true", help="try our own kernels on a GPU")
     parser.add_argument("--backward", action="store_true", help="time the gradients of all operands too")
+    report_help = (
+        "time a fixed set of model shapes beside torch, and write a Markdown table to FILE or print it"
+    )
+    parser.add_argument("--report", nargs="?", const="-", type=output_file, metavar="FILE", help=report_help)
+    parser.add_argument("--semiring", choices=semirings.NAMES, help="time it beside the broadcast form")
     json_help = "write the figures as JSON to FILE, or in place of the table if no FILE follows"
     parser.add_argument("--json", nargs="?", const="-", type=output_file, metavar="FILE", help=json_help)
-
-
-def measure(
-    bench: Workbench, equation: str, outlines: list[Outline], names: list[str], progress: Any
-) -> dict[str, Any]:
-    operands = bench.operands(outlines)
-    with profile() as recorded:
-        einsum(equation, *operands)
-    error, right = bench.check(equation, operands)
-    calls, skipped = {}, {}
-    for name in names:
-        try:
-            calls[name] = bench.timed(peers.bind(name, equation, operands), operands)
-            calls[name]()
-        except Exception as refusal:  # each peer has gaps of its own, and its own exceptions
-            calls.pop(name, None)
-            skipped[name] = f"{type(refusal).__name__}: {refusal}".partition("\n")[0]
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(_ROUNDS):  # they take turns, so that a disturbance meets them all
-        for name, call in calls.items():
-            progress.set_description(f"{format_equation(equation, 24)} {name}")
-            time.sleep(0.1)  # until the last peer's threads have stopped spinning
-            times[name] += timings(call, bench.synchronize, _ROUND_SECONDS)
-        progress.update()
-    return {
-        "equation": equation,
-        "shapes": tuple(outline.shape for outline in outlines),
-        "strides": [outline.strides for outline in outlines],
-        "kernel": recorded.records[0].kernel,
-        "right": right,
-        "relative_error": error if math.isfinite(error) else None,
-        "seconds": {name: min(found) for name, found in times.items()},
-        "spread": {name: statistics.median(found) / min(found) - 1 for name, found in times.items()},
-        "skipped": skipped,
-    }
 
 
 def _table(results: list[dict[str, Any]], names: list[str]) -> str:
@@ -147,23 +115,38 @@ def _plot(results: list[dict[str, Any]], arguments: argparse.Namespace) -> None:
     draw_speedups(speedups, title, arguments.plot)
 
 
+def _write_report(arguments: argparse.Namespace) -> None:
+    others = arguments.equation, arguments.json, arguments.plot, arguments.backward, arguments.semiring
+    if any(others) or arguments.dtype != "float32":
+        raise UsageError("--report has its own cases and its own table, so only --device goes with it")
+    text, is_right = device_report.make(arguments.device)
+    if str(arguments.report) == "-":
+        print(text, end="")
+    else:
+        write_whole(arguments.report, text)
+    if not is_right:
+        sys.exit("fasteinsum bench: a result is wrong, or a call failed")
+
+
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.report:
+        return _write_report(arguments)
     built_in = [
         (equation, [contiguous(shape, arguments.dtype) for shape in shapes]) for equation, shapes in _BUILT_IN
     ]
     cases = built_in if arguments.equation is None else [read_contraction(arguments)]
     if arguments.backward and is_exact(arguments.dtype):
         raise UsageError("--backward needs a floating-point or complex --dtype")
-    bench = workbench(arguments.device, arguments.backward)
+    bench = workbench(arguments.device, arguments.backward, arguments.semiring)
     for equation, outlines in cases:  # a mistake shows before anything is allocated
-        plan(equation, *outlines)
+        plan(equation, *outlines, semiring=arguments.semiring)
     if arguments.tune:
         tune()
     names = ["fasteinsum", *peers.installed(bench)]
-    with tqdm(total=len(cases) * _ROUNDS, leave=False, disable=None) as progress:
+    with tqdm(total=len(cases) * ROUNDS, leave=False, disable=None) as progress:
         results = [measure(bench, *case, names, progress) for case in cases]
 
-    setting = {name: getattr(arguments, name) for name in ("device", "dtype", "backward")}
+    setting = {name: getattr(arguments, name) for name in ("device", "dtype", "backward", "semiring")}
     report = json.dumps({**setting, "info": info.facts(), "cases": results}, indent=1)
     # The files come first, and the verdict in any case, since the table's reader may have gone.
     if arguments.json and str(arguments.json) != "-":

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from .._core.description import label_letters
+from .._core import semirings
+from .._core.description import Outline, label_letters
 from .._core.dtypes import ITEM_BYTES
 from .._core.equation import parse, without_repeats
 from .._core.units import format_bytes, format_count, format_equation, format_seconds
@@ -21,7 +22,9 @@ _MOST_STEPS = 6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("equation", metavar="EQUATION", help='in quotes, such as "bid,bjd->bij"')
+    parser.add_argument(
+        "equation", metavar="EQUATION", help='in quotes, such as "bid,bjd->bij", or @ for a matmul'
+    )
     add_common(parser, "the contraction tree")
     parser.add_argument(
         "--optimize", default="auto", help="an opt_einsum strategy, or False for left to right"
@@ -30,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tune", action="store_true", help="show the kernels that tuning has chosen on this GPU"
     )
+    parser.add_argument("--semiring", choices=semirings.NAMES)
     parser.add_argument("--memory-limit", metavar="AMOUNT", help="such as 256MiB")
 
 
@@ -69,6 +73,32 @@ def _paths(planned: Plan) -> list[str]:
     ]
 
 
+def _matmul_equation(outlines: list[Outline]) -> str:
+    if len(outlines) != 2 or not all(outline.shape for outline in outlines):
+        raise UsageError("@ takes two shapes, each with an axis or more")
+    (left, rows), (right, columns) = (
+        ("...ij", "i") if len(outlines[0].shape) > 1 else ("j", ""),
+        ("...jk", "k") if len(outlines[1].shape) > 1 else ("j", ""),
+    )
+    return f"{left},{right}->...{rows}{columns}"
+
+
+def _who_runs_matmul(outlines: list[Outline], device: str) -> str:
+    if not load_torch():
+        raise UsageError("@ is torch's, which is not installed")
+    import torch
+
+    from .._torch.binding import binding
+
+    left, right = (
+        torch.empty_strided(x.shape, x.strides, dtype=getattr(torch, x.dtype), device="meta")
+        for x in outlines
+    )
+    if device == "cpu" and binding.takes_matmul(left, right):
+        return "With --matmul, fasteinsum runs this product."
+    return "Even with --matmul, torch runs this product, since fasteinsum promises no clear gain."
+
+
 def _start_tuning() -> None:
     import torch
 
@@ -79,6 +109,8 @@ def _start_tuning() -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     equation, outlines = read_contraction(arguments)
+    if is_matmul := equation.strip() == "@":
+        equation = _matmul_equation(outlines)
     if not load_torch() and arguments.device != "cpu":
         raise UsageError("devices other than the CPU need torch, which is not installed")
     if arguments.tune and arguments.device.startswith("cuda"):
@@ -90,8 +122,11 @@ def run(arguments: argparse.Namespace) -> None:
         out_dtype=arguments.out_dtype,
         memory_limit=arguments.memory_limit,
         device=arguments.device,
+        semiring=arguments.semiring,
     )
     print(planned, _time(planned), *_paths(planned), sep="\n")
+    if is_matmul:
+        print(_who_runs_matmul(outlines, arguments.device))
     if arguments.plot:
         from .plots import draw_tree
 

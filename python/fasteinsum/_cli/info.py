@@ -58,6 +58,7 @@ def facts() -> dict[str, str]:
         "python": platform.python_version(),
         "platform": platform.platform(),
         "instruction set": machine["instruction_set"],
+        "matrix unit": "AMX" if engine.has_matrix_unit() else "none",
         "caches assumed": ", ".join(f"L{n} {format_bytes(machine[f'l{n}'])}" for n in (1, 2, 3)),
     }
 

@@ -11,6 +11,7 @@ import numpy
 import opt_einsum
 
 from .._einsum import einsum
+from .broadcast import by_broadcasting
 from .workbench import Timed, Workbench
 
 _ON_TENSORS = ["torch", "opt_einsum"]
@@ -18,11 +19,17 @@ _MODULES = {"torch": "torch", "opt_einsum": "opt_einsum", "numpy": "numpy", "tbl
 
 
 def installed(bench: Workbench) -> list[str]:
+    if bench.semiring:
+        return ["broadcast"]
     names = list(_MODULES) if bench.device == "cpu" and not bench.backward else _ON_TENSORS
     return [name for name in names if importlib.util.find_spec(_MODULES[name])]
 
 
-def bind(name: str, equation: str, operands: Sequence[Any]) -> Timed:
+def bind(name: str, equation: str, operands: Sequence[Any], semiring: Any = None) -> Timed:
+    if name == "broadcast":
+        return lambda: by_broadcasting(equation, operands, semiring)
+    if semiring:
+        return lambda: einsum(equation, *operands, semiring=semiring)
     if name == "fasteinsum":
         return lambda: einsum(equation, *operands)
     if name == "torch":

@@ -17,10 +17,9 @@ import zipfile
 from importlib import metadata
 
 from .._core.equation import EinsumError
-from .._patch import patch
 from .._report.comparison import Comparison
-from .._report.profile import profile
-from .._tune import tune
+from .._report.profile import Profile
+from . import workers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--compare", action="store_true", help="at exit, print what each einsum gained to stderr"
     )
     parser.add_argument("--memory-limit", metavar="AMOUNT", help="for each contraction, such as 256MiB")
+    parser.add_argument("--matmul", action="store_true", help="also take torch's batched products, such as @")
     parser.add_argument("--tune", action="store_true", help="try our own kernels on a GPU")
-    parser.add_argument("--no-numpy", action="store_true", help="leave NumPy and pyscf as they are")
+    parser.add_argument("--no-numpy", action="store_true", help="leave NumPy, pyscf and cotengra as they are")
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("-m", dest="start", action="store_const", const=_start_module, help="as python -m")
     kinds.add_argument("-c", dest="start", action="store_const", const=_start_code, help="as python -c")
@@ -113,16 +113,19 @@ def run(parser: argparse.ArgumentParser, words: list[str]) -> None:
             f"cannot open {target!r}: no such readable file, nor a command of an installed Python package"
         )
 
+    options = {
+        "numpy": not arguments.no_numpy,
+        "matmul": arguments.matmul,
+        "memory_limit": arguments.memory_limit,
+    }
     try:
-        patch(numpy=not arguments.no_numpy, memory_limit=arguments.memory_limit)
+        workers.start(options, arguments.tune)
     except EinsumError as mistake:
         parser.error(str(mistake))
-    if arguments.tune:
-        tune()
     if arguments.compare or arguments.profile:
         import tabulate  # noqa: F401  before a module of the program's can stand in for one that it needs
     # Until now this thread has done little but start Python and import NumPy.
-    reports = [Comparison(time.thread_time())] * arguments.compare + [profile()] * arguments.profile
+    reports = [Comparison(time.thread_time())] * arguments.compare + [Profile()] * arguments.profile
     for report in reports:
         atexit.register(print, report.__enter__(), file=sys.stderr)
     try:

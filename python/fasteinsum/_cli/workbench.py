@@ -15,6 +15,7 @@ from .._core import dtypes
 from .._core.description import Outline
 from .._einsum import einsum
 from .arguments import UsageError
+from .broadcast import by_broadcasting
 
 Timed = Callable[[], Any]
 
@@ -33,10 +34,10 @@ def _verdict(errors: Sequence[float], epsilon: float, is_double: bool) -> tuple[
 
 
 class ArrayBench:
-    def __init__(self, device: str, backward: bool) -> None:
+    def __init__(self, device: str, backward: bool, semiring: Any) -> None:
         if device != "cpu" or backward:
             raise UsageError("--backward and devices other than the CPU need torch, which is not installed")
-        self.device, self.backward = device, backward
+        self.device, self.backward, self.semiring = device, backward, semiring
 
     def operands(self, outlines: Sequence[Outline]) -> list[Any]:
         random, made = numpy.random.default_rng(0), []
@@ -54,9 +55,13 @@ class ArrayBench:
 
     def check(self, equation: str, operands: Sequence[Any]) -> tuple[float, bool]:
         """Our error against NumPy in a wider type, and whether that is within rounding."""
-        result = numpy.asarray(einsum(equation, *operands))
+        result = numpy.asarray(einsum(equation, *operands, semiring=self.semiring))
         wide = result.dtype if result.dtype.kind in "biu" else numpy.promote_types(result.dtype, "float64")
-        expected = numpy.einsum("".join(equation.split()), *(x.astype(wide) for x in operands), optimize=True)
+        widened = [x.astype(wide) for x in operands]
+        if self.semiring:
+            expected = by_broadcasting(equation, widened, self.semiring)
+        else:
+            expected = numpy.einsum("".join(equation.split()), *widened, optimize=True)
         if result.dtype.kind in "biu":
             return float(wrong := not numpy.array_equal(result, expected)), not wrong
         size = float(numpy.linalg.norm(numpy.ravel(expected)))
@@ -71,12 +76,12 @@ class ArrayBench:
 
 
 class TensorBench:
-    def __init__(self, device: str, backward: bool) -> None:
+    def __init__(self, device: str, backward: bool, semiring: Any) -> None:
         import torch
 
         if not torch.get_device_module(device).is_available():
             raise UsageError(f"this torch has no {device.partition(':')[0]} device")
-        self.device, self.backward = device, backward
+        self.device, self.backward, self.semiring = device, backward, semiring
 
     def operands(self, outlines: Sequence[Outline]) -> list[Any]:
         import torch
@@ -107,7 +112,7 @@ class TensorBench:
         from .._torch.adapter import TENSORS
 
         def ours() -> Any:
-            return einsum(equation, *operands)
+            return einsum(equation, *operands, semiring=self.semiring)
 
         result = ours().detach().cpu()
         is_exact, is_small = (
@@ -117,11 +122,15 @@ class TensorBench:
         wide = (
             torch.int64
             if is_exact
-            else torch.promote_types(result.dtype, torch.float64 if is_small else torch.float32)
+            else torch.promote_types(
+                result.dtype, torch.float64 if is_small or self.semiring else torch.float32
+            )
         )
         widened = tuple(x.detach().to("cpu", wide).requires_grad_(self.backward) for x in operands)
 
         def theirs() -> Any:
+            if self.semiring:
+                return by_broadcasting(equation, widened, self.semiring)
             return pairwise.run(Call(TENSORS, equation, widened, out_dtype=dtypes.name_of(wide)))
 
         if is_exact:
@@ -152,8 +161,8 @@ class TensorBench:
 Workbench = ArrayBench | TensorBench
 
 
-def workbench(device: str, backward: bool) -> Workbench:
-    return (TensorBench if load_torch() else ArrayBench)(device, backward)
+def workbench(device: str, backward: bool, semiring: str | None = None) -> Workbench:
+    return (TensorBench if load_torch() else ArrayBench)(device, backward, semiring)
 
 
 def timings(call: Timed, synchronize: Callable[[], None], budget: float) -> list[float]:

@@ -7,7 +7,6 @@ import operator
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from . import dtypes
 from .equation import EinsumError, Shape, Shapes, parse, symbol
 
 if TYPE_CHECKING:
@@ -122,15 +121,15 @@ class Problem(NamedTuple):
         letters = label_letters(parse(self.equation, self.shapes).names)
         keywords = {"optimize": self.optimize, "out_dtype": self.out_dtype, "semiring": self.semiring}
         found = self.planner.describe(self.equation, self.outlines, keywords, self.device)
-        steps = [_step_from(record, letters, found["dtype"]) for record in found["steps"]]
+        steps = [_step_from(record, letters) for record in found["steps"]]
         pairs = [(left, right) for left, right in found["pairs"]]
         return Description(steps, pairs, found["dtype"], tuple(found["strides"]), found["is_view"])
 
 
-def _step_from(record: dict[str, Any], letters: list[str], dtype: str) -> Step:
+def _step_from(record: dict[str, Any], letters: list[str]) -> Step:
     *inputs, output = ("".join(letters[label] for label in term) for term in record.pop("terms"))
     multiplies, adds = len(inputs) - 1, record["batch_m_n_k"][3] > 1
-    per_product = 6 * multiplies + 2 * adds if dtypes.is_complex(dtype) else multiplies + adds
+    per_product = 6 * multiplies + 2 * adds if record.pop("is_complex") else multiplies + adds
     flops = math.prod(record["batch_m_n_k"]) * record["slices"] * per_product
     return Step(f"{','.join(inputs)}->{output}", flops, **record)
 

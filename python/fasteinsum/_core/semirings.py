@@ -1,24 +1,31 @@
-"""The semirings, and what a call in one may not ask for."""
+"""The semirings, and the dtypes that they take."""
 
 from __future__ import annotations
 
 import math
 
+import numpy
+
 from . import dtypes
 from .call import Call
 
-_EMPTY_SUMS = {"log": -math.inf, "max_plus": -math.inf, "min_plus": math.inf}
+NAMES = "log", "max_plus", "min_plus"
 
 
-def zero_of(name: str | None) -> float:
-    return 0 if name is None else _EMPTY_SUMS[name]
+def zero_of(name: str | None, dtype: str) -> float:
+    """The value of an empty sum."""
+    if name is None:
+        return 0
+    if dtypes.is_exact(dtype):
+        return numpy.iinfo(dtype).max if name == "min_plus" else numpy.iinfo(dtype).min
+    return math.inf if name == "min_plus" else -math.inf
 
 
 def check(call: Call, dtype: str) -> None:
     """The dtype is the result's."""
-    if not isinstance(call.semiring, str) or call.semiring not in _EMPTY_SUMS:
-        raise call.error(f"semiring={call.semiring!r:.80} is not one of {', '.join(map(repr, _EMPTY_SUMS))}.")
-    if dtype not in dtypes.ITEM_BYTES or "float" not in dtype:
-        raise call.error(f"semiring={call.semiring!r} needs real floating-point operands, not {dtype}.")
-    if call.memory_limit is not None:
-        raise call.error("memory_limit cannot be kept in a semiring.")
+    if not isinstance(call.semiring, str) or call.semiring not in NAMES:
+        raise call.error(f"semiring={call.semiring!r:.80} is not one of {', '.join(map(repr, NAMES))}.")
+    takes_integers = call.semiring != "log"
+    if dtype not in dtypes.ITEM_BYTES or not ("float" in dtype or ("int" in dtype and takes_integers)):
+        kinds = "real floating-point operands" + ", signed integers or uint8" * takes_integers
+        raise call.error(f"semiring={call.semiring!r} needs {kinds}, not {dtype}.")

@@ -2,45 +2,56 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
-import re
 
+from .caches import cached
 from .equation import EinsumError
-
-_BYTES = re.compile(r"(\d+(?:\.\d*)?(?:e\+?\d+)?|\.\d+)(?:([kmgt])(i?))?b?")
 
 
 def parse_bytes(amount: object) -> int:
     """An integer, or text such as "256MiB" (powers of 1024) or "1.5 GB" (powers of 1000)."""
     if isinstance(amount, bool) or not isinstance(amount, str | numbers.Real):
         raise TypeError(f"memory_limit must be a number of bytes or text such as '256MiB', not {amount!r}")
-    match = _BYTES.fullmatch("".join(str(amount).replace("_", "").split()).lower())
-    power = " kmgt".index(match[2] or " ") if match else 0
-    count = float(match[1]) * (1024 if match[3] else 1000) ** power if match else math.inf
-    if math.isinf(count):
-        raise EinsumError(
-            f"memory_limit={amount!r} is no amount of memory: write it like 1000000, '256MiB' or '1.5GB'"
-        )
-    return int(count)
+    with contextlib.suppress(ValueError):
+        if 0 <= (count := _bytes_in(amount) if isinstance(amount, str) else float(amount)) < math.inf:
+            return int(count)
+    raise EinsumError(
+        f"memory_limit={amount!r} is no amount of memory: write it like 1000000, '256MiB' or '1.5GB'"
+    )
 
 
-def _scaled(value: float, base: int, units: list[str]) -> str:
-    power = min(int(math.log(max(value, 1), base)), len(units) - 1)
-    scaled = value / base**power
-    return f"{scaled:.0f} {units[power]}".strip() if scaled >= 100 else f"{scaled:.3g} {units[power]}".strip()
+@cached
+def _bytes_in(text: str) -> float:
+    import bitmath
+
+    # A lone small b would mean bits.
+    return float(
+        bitmath.parse_string("".join(text.split()).replace("b", "B"), bitmath.SI, strict=False).bytes
+    )
 
 
 def format_bytes(count: float) -> str:
-    return _scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"])
+    import humanize
+
+    return humanize.naturalsize(count, binary=True) if count >= 1024 else f"{count:.0f} B"
 
 
 def format_count(count: float) -> str:
-    return _scaled(count, 1000, ["", "k", "M", "G", "T", "P"])
+    import humanize
+
+    return humanize.metric(count) if count >= 1000 else f"{count:.0f}"
 
 
 def format_seconds(seconds: float) -> str:
-    return _scaled(seconds * 1e6, 1000, ["us", "ms", "s"])
+    import humanize
+
+    return (
+        humanize.metric(seconds, "s").replace("\N{GREEK SMALL LETTER MU}", "u")
+        if seconds < 1000
+        else f"{seconds:.0f} s"
+    )
 
 
 def format_shapes(shapes: tuple[tuple[int, ...], ...]) -> str:

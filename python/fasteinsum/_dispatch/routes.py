@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._core import scaling, semirings
+from .._core import dtypes, scaling, semirings
 from .._core.call import Call
 from .._core.equation import MAX_EQUATION_LENGTH, parse, quoting, repeated_axes, without_repeats
 from .._order.formats import SlicedPath
@@ -14,13 +14,15 @@ from .progress import progress_bar
 
 def dispatch(call: Call) -> Any:
     call = scaling.with_checked_factors(call.library.checked(call))
+    if call.semiring is not None:
+        semirings.check(call, call.library.result_dtype(call))
     if (unique := without_repeats(call.equation)) == call.equation:
         return _run(call)
     # A label that the output repeats puts the result on a diagonal.
     with quoting(call.equation, instead_of=unique):
         result = _run(call._replace(equation=unique, out=None, beta=0))
     axes = repeated_axes(call.equation, result.ndim)
-    result = call.library.spread(result, axes, semirings.zero_of(call.semiring))
+    result = call.library.spread(result, axes, semirings.zero_of(call.semiring, dtypes.name_of(result.dtype)))
     return result if call.out is None else scaling.store(call, result)
 
 
@@ -45,11 +47,7 @@ def _run(call: Call) -> Any:
 
 def route_for(call: Call) -> scaling.Route:
     library = call.library
-    if call.semiring is not None:
-        return scaling.only_plain(library.in_semiring)
-    if call.memory_limit is not None:
-        return library.in_slices
-    if isinstance(call.optimize, SlicedPath):
+    if call.memory_limit is not None or isinstance(call.optimize, SlicedPath):
         return library.in_slices
     if obstacle := library.obstacle(call):
         return scaling.only_plain(lambda plain: library.by_original(plain, obstacle))

@@ -22,8 +22,8 @@ def einsum(
 def describe(
     equation: str, outlines: Sequence[object], keywords: dict[str, Any], device: str, /
 ) -> Description: ...
-def best_terms(left: torch.Tensor, right: torch.Tensor, /) -> torch.Tensor:
-    """For batches of matrices, the first k that makes left[i, k] + right[k, j] greatest."""
+def semiring_step(equation: str, operands: Sequence[torch.Tensor], semiring: str, /) -> torch.Tensor:
+    """On one or two operands of any kind, which have the dtype to compute in."""
 
 def obstacle(operands: tuple[Any, ...], /) -> str | None:
     """Why torch has to run a call on these operands itself."""
@@ -37,6 +37,12 @@ def may_write_into(out: object, operands: Sequence[torch.Tensor], /) -> bool:
 def runs_natively(device: str, /) -> bool: ...
 def override_aten(on: bool, /) -> None:
     """Takes aten::einsum and aten::tensordot on the CPU, or gives them back."""
+
+def override_matmul(on: bool, /) -> None:
+    """The same for aten::matmul, aten::bmm and aten::baddbmm."""
+
+def takes_matmul(left: torch.Tensor, right: torch.Tensor, /) -> bool:
+    """Whether that override would run the product of such operands."""
 
 def stand_aside(on: bool, /) -> bool:
     """While on, those operators are torch's own in this thread. Returns the old setting."""

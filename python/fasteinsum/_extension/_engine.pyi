@@ -78,6 +78,7 @@ def set_switches(
     kernel: str | None = None,
     lower_as: str | None = None,
     aten_leads: bool = False,
+    takes_every_matmul: bool = False,
     processor: Machine | None = None,
 ) -> None:
     """Chooses the route. Tests can force a CPU kernel, which runs or raises, or another device's lowering.
@@ -94,4 +95,5 @@ def cache_info() -> dict[str, int]: ...
 def thread_count() -> int:
     """For a call on arrays."""
 
+def has_matrix_unit() -> bool: ...
 def machine() -> Machine: ...

@@ -77,7 +77,9 @@ def run_in_slices(call: Call, slicing: Slicing, dtype: str) -> Any:
     with without_spare_pages() if slicing.is_tight else contextlib.nullcontext():
         for kept in windows(slicing, kept=True):
             target = call._replace(out=cut(out, range(slicing.rank), kept))
-            if slicing.cuts_a_sum:
+            if slicing.cuts_a_sum and call.semiring:
+                _add_up_in_semiring(target, slicing, kept, dtypes.for_sums(dtype))
+            elif slicing.cuts_a_sum:
                 _add_up_slices(target, slicing, kept, dtypes.for_sums(dtype))
             else:
                 scaling.deliver(part_of(target, slicing, kept), library.run_whole)
@@ -95,3 +97,16 @@ def _add_up_slices(call: Call, slicing: Slicing, kept: Window, dtype: str) -> No
         beta = 1
     if is_wider:
         scaling.store(call, total)
+
+
+def _add_up_in_semiring(call: Call, slicing: Slicing, kept: Window, dtype: str) -> None:
+    """The kernels cannot add to a result there, so each part is put beside the total, to be summed."""
+    library, shape = call.library, (2, *call.out.shape)
+    both = library.empty(call.out, shape, contiguous_strides(shape), dtype)
+    for number, summed in enumerate(windows(slicing, kept=False)):
+        part = part_of(call, slicing, kept | summed)._replace(out=both[min(number, 1), ...], out_dtype=dtype)
+        scaling.deliver(part, library.run_whole)
+        if number:
+            total = Call(library, "a...->...", (both,), semiring=call.semiring)
+            library.store(both[0, ...], library.run_whole(total))
+    library.store(call.out, both[0, ...])

@@ -100,7 +100,7 @@ def _refusal(first: Slicing, start: Extents, network: Network, limit: int, in_st
 
 @cached
 def find_slicing(problem: Problem, limit: int | None, in_stages: bool, threads: int) -> Slicing:
-    """Slices that the problem's path brings are kept. The threads are only for the cache: scratch grows with them."""
+    """It keeps the slices that a path brings. The threads are for the cache: scratch grows with them."""
     start: Extents = {}
     if isinstance(problem.optimize, SlicedPath):
         problem, start = problem._replace(optimize=problem.optimize.path), dict(problem.optimize.extents)

@@ -1,4 +1,4 @@
-"""Slices that nobody has asked for: those that are free, and those that keep a patched call near the original.
+"""Slices that nobody asked for: those that are free, and those that keep a patched call near the original.
 
 The engine asks here only about a plan whose intermediates are large: see csrc/engine/memory.h.
 """

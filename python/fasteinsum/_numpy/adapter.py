@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
-from .._core import dtypes, semirings
+from .._core import dtypes, scaling, semirings
 from .._core.call import Call, Trial
 from .._core.description import Outline, with_twins
-from .._core.equation import Shape, parse, spell
+from .._core.equation import Shape, bind, spell
 from .._extension import engine
 from .._memory_limit.run import run_in_slices, slicing_for
 from .._memory_limit.unasked import run_within_memory
@@ -21,6 +21,9 @@ from .internals import original_einsum
 
 if TYPE_CHECKING:
     from .._extension import _engine
+
+
+_EMPTY = "an empty array in a semiring"
 
 
 def dtype_name(dtype: Any) -> str:
@@ -85,6 +88,8 @@ class Arrays:
                 return f"a dtype without kernels, {dtype.name}"
             if not dtype.isnative:
                 return "another byte order"
+        if call.semiring and not all(x.size for x in call.operands):
+            return _EMPTY
         return None if engine.SUITS_PROCESSOR else "no kernels for this processor"
 
     def on_engine(self, call: Call) -> Any:
@@ -97,7 +102,9 @@ class Arrays:
         return not self.obstacle(call)
 
     def in_slices(self, call: Call) -> Any:
-        if obstacle := self.obstacle(call):
+        if (obstacle := self.obstacle(call)) == _EMPTY:
+            return scaling.only_plain(lambda plain: self.by_original(plain, _EMPTY))(call)
+        if obstacle:
             raise call.error(f"memory_limit cannot be kept with {obstacle}.")
         call = call._replace(
             operands=tuple(map(numpy.asarray, call.operands)), out_dtype=self.result_dtype(call)
@@ -109,7 +116,12 @@ class Arrays:
         return result[()] if call.out is None and result is not None and result.ndim == 0 else result
 
     def by_original(self, call: Call, obstacle: str) -> Any:
-        terms, rank, _ = parse(call.equation, call.shapes)
+        (terms, rank, _), sizes = bind(call.equation, call.shapes)
+        if obstacle == _EMPTY:
+            dtype = self.result_dtype(call)
+            return numpy.full(sizes[:rank], semirings.zero_of(call.semiring, dtype), dtype)[()]
+        if call.semiring:
+            raise call.error(f"a semiring cannot be used with {obstacle}.")
         pairs = propose(call.equation, call.shapes, follow_torch_flags(call.optimize), native=False).paths[0]
         keywords: dict[str, Any] = {"optimize": ["einsum_path", *to_path(pairs)]} if len(terms) > 2 else {}
         if call.out_dtype:
@@ -117,10 +129,6 @@ class Arrays:
         engine.note_fallback(obstacle)
         einsum = numpy.einsum if any(map(_has_own_einsum, call.operands)) else original_einsum
         return einsum(spell(terms, range(rank)), *call.operands, **keywords)
-
-    def in_semiring(self, call: Call) -> Any:
-        semirings.check(call, self.result_dtype(call))
-        raise call.error("a semiring needs torch, which is not installed.")
 
     def empty(self, like: Any, shape: Shape, strides: Shape, dtype: str) -> Any:
         return numpy.ndarray(shape, dtype, strides=[n * numpy.dtype(dtype).itemsize for n in strides])

@@ -1,6 +1,6 @@
 """The orders and slices of large networks, by cotengra's simulated annealing.
 
-Every search is seeded and bounded by a count of sweeps, never by the clock, so it finds the same on every run.
+Every search is seeded and bounded by a count of sweeps, never by the clock, so every run finds the same.
 """
 
 from __future__ import annotations

@@ -24,7 +24,7 @@ def _both(original: float, ours: float) -> str:
 
 
 class Comparison(Profile):
-    def __init__(self, seconds_before: float) -> None:
+    def __init__(self, seconds_before: float = 0) -> None:
         """The program has taken that long to start, and would have without us."""
         super().__init__()
         self._seconds = seconds_before

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from tabulate import tabulate
-
 from .._core.description import label_letters
 from .._core.equation import parse
 from .._core.units import format_bytes, format_count, format_equation
 from .._memory_limit.slicing import Slicing
+from .tables import Report
 
 _HEADERS = ["step", "kernel", "batch x M x N x K", "FLOPs", "copied", "peak memory"]
 
@@ -46,7 +45,6 @@ def _total(slicing: Slicing) -> str:
     return f"Total: {format_count(slicing.flops)} FLOPs, {copied} copied, {peak}"
 
 
-def plan_as_text(title: str, slicing: Slicing) -> str:
-    rows, alignment = _rows(slicing), ["left"] * 3 + ["right"] * 3
-    table = [tabulate(rows, _HEADERS, disable_numparse=True, colalign=alignment)] if rows else []
-    return "\n".join([title, *_cuts(slicing), *table, _total(slicing)])
+def report_of(title: str, slicing: Slicing) -> Report:
+    rows = [dict(zip(_HEADERS, row, strict=True)) for row in _rows(slicing)]
+    return Report([title, *_cuts(slicing)], rows, _HEADERS[3:], [_total(slicing)])

@@ -13,11 +13,18 @@ from .._core.equation import Shapes
 from .._core.units import format_equation, format_seconds, format_shapes, printable
 from .._extension import engine
 from .sources import Source, find_source
+from .tables import Report
 
 if TYPE_CHECKING:
     from .._extension import _engine
 
 _MOST_ROWS_PRINTED = 40
+_NO_CALL = [
+    "No call reached fasteinsum. The usual reasons:",
+    "- Other libraries' calls do so only under fasteinsum.patch(), and NumPy's only with numpy=True.",
+    "- The work is in `@`. Batched products need --matmul or patch(matmul=True). Linear layers gain nothing.",
+    "- The work ran in worker processes. `fasteinsum run` patches those, but a profile sees only its own.",
+]
 
 
 _lock = threading.Lock()
@@ -65,6 +72,8 @@ def identify(site: list[Record]) -> dict[str, str]:
 
 
 class Profile:
+    """What fasteinsum.profile() gives. Print it, or leave it as the last line of a notebook's cell."""
+
     def __init__(self) -> None:
         self._records: dict[tuple[Any, ...], Record] = {}
         self._opened: float | None = None
@@ -91,22 +100,23 @@ class Profile:
                 self._seconds, self._opened = self._wall_seconds(), None
 
     def __str__(self) -> str:
-        from tabulate import tabulate
+        return self._report().as_text()
 
+    def _repr_html_(self) -> str:
+        return self._report().as_html()
+
+    def _report(self) -> Report:
         by_site: dict[tuple[str, str], list[Record]] = {}
         for record in self.records:
             by_site.setdefault(record._site, []).append(record)
         if not by_site:
-            return "No call reached fasteinsum. Other libraries' calls do so only under fasteinsum.patch()."
+            return Report(_NO_CALL, [], [], [])
         sites = sorted(by_site.values(), key=seconds_of, reverse=True)
         wall = max(self._wall_seconds(), elapsed_in(self.records))
         rows = [self._row(site, wall) for site in sites[:_MOST_ROWS_PRINTED]]
-        figures = list(rows[0]).index("source")
-        alignment = ["right"] * figures + ["left"] * (len(rows[0]) - figures)
-        lines = [tabulate(rows, "keys", disable_numparse=True, colalign=alignment)]
-        if len(sites) > len(rows):
-            lines.append(f"{len(sites) - len(rows)} cheaper rows are not shown.")
-        return "\n".join([*lines, self._summary(sites, wall)])
+        figures = list(rows[0])[: list(rows[0]).index("source")]
+        hidden = [f"{len(sites) - len(rows)} cheaper rows are not shown."] * (len(sites) > len(rows))
+        return Report([], rows, figures, [*hidden, *self._summary(sites, wall).splitlines()])
 
     def _wall_seconds(self) -> float:
         return self._seconds + (time.perf_counter() - self._opened if self._opened else 0)
@@ -133,11 +143,6 @@ class Profile:
 
     def _after(self, record: Record, call: Call, result: Any, stopwatch: Stopwatch) -> None:
         """What a subclass does once a call has been recorded. Its time counts as that of recording."""
-
-
-def profile() -> Profile:
-    """Use as `with fasteinsum.profile() as p:`, then print(p). It sees every thread's calls."""
-    return Profile()
 
 
 def _observe(

@@ -19,7 +19,6 @@ from .._memory_limit.unasked import run_within_memory
 from .._order.dtypes import result_dtype
 from . import internals, pairwise, sliced
 from .binding import LOADED, binding
-from .semirings import steps as semirings
 from .stopwatch import Stopwatch
 
 if TYPE_CHECKING:
@@ -110,7 +109,7 @@ class Tensors:
 
     def result_dtype(self, call: Call) -> str:
         names = [dtypes.name_of(operand.dtype) for operand in call.operands]
-        if not call.out_dtype and not set(names) <= dtypes.ITEM_BYTES.keys():
+        if not call.out_dtype and (call.semiring or not set(names) <= dtypes.ITEM_BYTES.keys()):
             return dtypes.name_of(internals.promoted(call.operands))
         return call.out_dtype or result_dtype(call.equation, call.shapes, names, call.optimize)
 
@@ -141,6 +140,12 @@ class Tensors:
         return sliced.run(call)
 
     def by_original(self, call: Call, obstacle: str) -> Any:
+        if call.semiring and _are_sharded(call.operands):
+            raise call.error("a semiring cannot be used with DTensors.")
+        if call.semiring:
+            return pairwise.run(
+                call, lambda step, *pair: binding.semiring_step(step, pair, str(call.semiring))
+            )
         if _are_sharded(call.operands):
             from . import sharded  # which imports torch.distributed
 
@@ -149,9 +154,6 @@ class Tensors:
         if call.has_options or _is_beyond_torch(call.equation, call.operands):
             return pairwise.run(call)
         return internals.original_einsum(call.equation, *call.operands)
-
-    def in_semiring(self, call: Call) -> Any:
-        return semirings.run(call)
 
     def empty(self, like: torch.Tensor, shape: Shape, strides: Shape, dtype: str) -> torch.Tensor:
         try:

@@ -50,14 +50,19 @@ def _is_plain(optimize: Any) -> bool:
 def trace(in_python: Callable[..., Any], args: tuple[Any, ...], /, **options: Any) -> Any:
     """Dynamo traces this in place of a call to fasteinsum.einsum. `in_python` runs one outside the graph."""
     out, beta = options.get("out"), options.get("beta", 0)
-    traced = {name: value for name, value in options.items() if name in ("optimize", "out_dtype", "alpha")}
+    traced = {
+        name: value
+        for name, value in options.items()
+        if name in ("optimize", "out_dtype", "alpha", "semiring")
+    }
     others = [value for name, value in options.items() if name not in traced and name not in ("out", "beta")]
     needs_python = any(value is not None and value is not False for value in others) or not _is_plain(
         options.get("optimize")
     )
     if needs_python or _has_array(args) or (out is None and beta != 0):
         return _outside_graph(in_python, args, options)
-    if traced.get("out_dtype") is None and traced.get("alpha", 1) == 1 and _suits_torch(args):
+    is_usual = traced.get("out_dtype") is None and traced.get("semiring") is None
+    if is_usual and traced.get("alpha", 1) == 1 and _suits_torch(args):
         result = torch.einsum(*args)
     else:
         result = einsum_in_graph(*args, **traced)
@@ -125,7 +130,7 @@ def _suit_kernels(operands: Sequence[torch.Tensor]) -> bool:
 
 def einsum_on_kernels(*args: Any, **options: Any) -> Any:
     equation, operands = split_arguments(args)
-    if not _suit_kernels(operands) or without_repeats(equation) != equation:
+    if options.get("semiring") or not _suit_kernels(operands) or without_repeats(equation) != equation:
         return dispatch_tensors(args, options)
     call = scaling.with_checked_factors(TENSORS.checked(Call(TENSORS, equation, operands, **options)))
     call = call._replace(optimize=normalize(call.optimize, equation, ()))

@@ -49,6 +49,17 @@ def forget_dispatch() -> None:
         operator._dispatch_cache.clear()
 
 
+def keep_matmul_decomposed(on: bool) -> None:
+    """Our kernel would hide from the compilers the decomposition in Python, which takes symbolic sizes."""
+    matmul = torch.ops.aten.matmul.default
+    if on:
+        matmul.py_kernels[torch._C.DispatchKey.AutogradCPU] = matmul.decompose
+    else:
+        matmul.py_kernels.pop(torch._C.DispatchKey.AutogradCPU, None)
+    for operator in matmul, torch.ops.aten.bmm.default, torch.ops.aten.baddbmm.default:
+        operator._dispatch_cache.clear()
+
+
 def script_as_einsum(function: Callable[..., Any]) -> None:
     torch.jit._builtins._register_builtin(function, "aten::einsum")
 

@@ -1,4 +1,4 @@
-"""Our options and paths on top of torch.einsum, pair by pair, for tensors that the engine cannot read."""
+"""Walks a path pair by pair, for tensors that the engine cannot read: by torch.einsum, or in a semiring."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from .._core.call import Call
-from .._core.dtypes import is_exact
+from .._core.dtypes import for_sums, is_exact
 from .._core.equation import LETTERS, parse, spell
 from .._order import paths
 from .._order.network import Network
@@ -23,6 +23,8 @@ def run(call: Call, contract: Callable[..., torch.Tensor] = original_einsum) -> 
     dtype = getattr(torch, name)
     # torch has no product of bool matrices, and a count of true terms is safe in a float.
     counted = torch.float32 if dtype == torch.bool and len(parsed.names) > parsed.rank else dtype
+    if call.semiring:
+        counted = getattr(torch, for_sums(name))
     # Some of torch's conversions drop a lazy negation.
     tensors = {n: x if x.dtype == counted else x.resolve_neg().to(counted) for n, x in enumerate(operands)}
 
@@ -33,7 +35,11 @@ def run(call: Call, contract: Callable[..., torch.Tensor] = original_einsum) -> 
         if len({label for n in step for label in terms[n]}) > len(LETTERS):
             raise call.error("under a transform, a mode or a compiler, one step takes at most 52 labels.")
         part = contract(spell([terms[n] for n in step], terms[number]), *[tensors.pop(n) for n in step])
-        tensors[number] = part if counted == dtype else part.sign()
+        tensors[number] = part.sign() if counted != dtype == torch.bool else part
     result: torch.Tensor = tensors[number].contiguous() if contiguous else tensors[number]
     # Autocast may have lowered a float, which stays so unless a dtype was asked for.
-    return result.to(dtype) if result.dtype != dtype and (out_dtype or is_exact(name)) else result
+    return (
+        result.to(dtype)
+        if result.dtype != dtype and (out_dtype or call.semiring or is_exact(name))
+        else result
+    )

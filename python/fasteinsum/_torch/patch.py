@@ -14,7 +14,14 @@ from .._core.equation import EinsumError, can_read_twice, without_repeats
 from .._core.swap import Swap, template
 from .adapter import TENSORS, dispatch_tensors, read_call
 from .binding import binding
-from .internals import TORCH_EINSUM, forget_dispatch, hide_from_dynamo, original_einsum, precede_inductor
+from .internals import (
+    TORCH_EINSUM,
+    forget_dispatch,
+    hide_from_dynamo,
+    keep_matmul_decomposed,
+    original_einsum,
+    precede_inductor,
+)
 
 
 def _dispatch_as_torch(args: tuple[Any, ...]) -> torch.Tensor:
@@ -80,3 +87,8 @@ def set_patched(on: bool) -> None:
     binding.override_aten(on)
     forget_dispatch()
     precede_inductor(_use_kernels if on else None)
+
+
+def set_matmul_patched(on: bool) -> None:
+    binding.override_matmul(on)
+    keep_matmul_decomposed(on)

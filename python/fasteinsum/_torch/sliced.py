@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from .internals import without_function_modes
 
 
 def _forward(call: Call, slicing: Slicing) -> Any:
-    if not torch.is_autocast_enabled(call.operands[0].device.type):
+    if call.semiring or not torch.is_autocast_enabled(call.operands[0].device.type):
         return run_in_slices(call._replace(out_dtype=slicing.dtype), slicing, slicing.dtype)
     # What autocast lowers depends on the device and the steps, so ask a tiny corner of the problem.
     corner = part_of(call, slicing, dict.fromkeys(range(len(slicing.sizes)), slice(0, 2)))
@@ -24,9 +25,23 @@ def _forward(call: Call, slicing: Slicing) -> Any:
     return run_in_slices(call, slicing, dtypes.name_of(dtype))
 
 
+def _share_of(part: torch.Tensor, total: torch.Tensor, is_taken: torch.Tensor, semiring: str) -> torch.Tensor:
+    """How much of a sum in a semiring is owed to one slice of it. A tie goes to the first."""
+    if semiring == "log":
+        return (part - total).where(total != -math.inf, -math.inf).clamp_max(0).exp()
+    wins = (part == total) & ~is_taken
+    is_taken |= wins
+    return wins
+
+
 @without_spare_pages()
 def _backward(
-    call: Call, slicing: Slicing, autocast: dict[str, Any], cotangent: torch.Tensor, needed: Sequence[bool]
+    call: Call,
+    slicing: Slicing,
+    autocast: dict[str, Any],
+    cotangent: torch.Tensor,
+    needed: Sequence[bool],
+    total: torch.Tensor | None,
 ) -> list[torch.Tensor | None]:
     # A 16-bit sum of many slices would stall.
     gradients = {
@@ -35,11 +50,15 @@ def _backward(
         if needed[n]
     }
     higher_order = torch.is_grad_enabled()
+    is_taken = torch.zeros(() if total is None else total.shape, dtype=torch.bool, device=cotangent.device)
     for window in (kept | summed for kept in windows(slicing, True) for summed in windows(slicing, False)):
         with torch.enable_grad(), torch.autocast(**autocast):
             part = part_of(call, slicing, window)
             result = call.library.run_whole(part)
         seed = cut(cotangent, range(slicing.rank), window)
+        if total is not None:
+            own_total, own_taken = (cut(x, range(slicing.rank), window) for x in (total, is_taken))
+            seed = seed * _share_of(result, own_total, own_taken, str(call.semiring))
         found = torch.autograd.grad(
             result, [part.operands[n] for n in gradients], seed, create_graph=higher_order
         )
@@ -61,22 +80,24 @@ class SlicedEinsum(torch.autograd.Function):
             "dtype": torch.get_autocast_dtype(device),
             "enabled": torch.is_autocast_enabled(device),
         }
-        ctx.save_for_backward(*operands)
-        return _forward(call._replace(operands=operands), slicing)
+        result = _forward(call._replace(operands=operands), slicing)
+        ctx.save_for_backward(result if call.semiring and slicing.cuts_a_sum else None, *operands)
+        return result
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        call = ctx.call._replace(operands=ctx.saved_tensors)
+        total, *operands = ctx.saved_tensors
+        call = ctx.call._replace(operands=tuple(operands))
         return (
             None,
             None,
-            *_backward(call, ctx.slicing, ctx.autocast, cotangents[0], ctx.needs_input_grad[2:]),
+            *_backward(call, ctx.slicing, ctx.autocast, cotangents[0], ctx.needs_input_grad[2:], total),
         )
 
 
 def obstacle(call: Call) -> str | None:
-    # A function mode, such as a default device, has no say in how a limit is kept. Nor have saved-tensor hooks,
-    # since torch has no such call whose saving we must match.
+    # A function mode, such as a default device, has no say in how a limit is kept. Nor have saved-tensor
+    # hooks, since torch has no such call whose saving we must match.
     with without_function_modes(), torch.no_grad():
         if not all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in call.operands):
             return "a tensor subclass"

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,8 @@ from .recipes import Driver, Platform
 
 _LEAST_CAPABILITY = 80
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # a CUfunction_attribute
-_TIMED_SECONDS, _TIMED_ROUNDS = 0.002, 3
+_RELAXED_CAPTURE = 2  # a CUstreamCaptureMode
+_TIMED_CALLS = 7
 
 
 class Cuda:
@@ -31,16 +34,16 @@ class Cuda:
         self._call("cuDriverGetVersion", ctypes.byref(version))
         self.identity = f"{properties.name}, sm_{self.capability}, driver {version.value}"
         functions = [
-            *(
-                getattr(library, name)
-                for name in ("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
-            ),
+            library.cuCtxGetCurrent,
+            library.cuCtxPushCurrent_v2,
+            library.cuCtxPopCurrent_v2,
+            library.cuCtxGetDevice,
             torch_library.aoti_torch_get_current_cuda_stream,
+            library.cuStreamGetCtx,
             library.cuLaunchKernel,
         ]
-        self.driver = Driver(
-            context.value or 0, *(ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions)
-        )
+        addresses = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
+        self.driver = Driver(context.value or 0, *addresses)
 
     def _call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._library, name)(*arguments):
@@ -68,24 +71,50 @@ class Cuda:
         with torch.cuda.device(self.device):
             return torch.cuda.is_current_stream_capturing()
 
+    def may_be_timed(self) -> bool:
+        """Not if the program has forbidden waiting for the device, nor in a green context."""
+        current, of_stream = ctypes.c_void_p(), ctypes.c_void_p()
+        with torch.cuda.device(self.device):
+            stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+            self._call("cuCtxGetCurrent", ctypes.byref(current))
+            if stream:
+                self._call("cuStreamGetCtx", stream, ctypes.byref(of_stream))
+        is_primary = {current.value, of_stream.value} <= {self.driver.context, None}
+        return is_primary and torch.cuda.get_sync_debug_mode() == 0
+
+    @contextlib.contextmanager
+    def beside_captures(self) -> Iterator[None]:
+        """Lets this thread allocate and wait while another one captures a graph, which would else fail."""
+        mode = ctypes.c_int(_RELAXED_CAPTURE)
+        self._call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+        try:
+            yield
+        finally:
+            self._call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+
     def free_bytes(self) -> int:
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return torch.cuda.mem_get_info(self.device)[0] + cached
 
     def seconds(self, call: Callable[[], None]) -> float:
-        """Of one call among many, which is the host's time or the device's, whichever is longer."""
+        """The host's time or the device's, whichever is longer. Each call finds none of its data in L2."""
         stream = torch.cuda.current_stream(self.device)
-
-        def average(count: int) -> float:
-            stream.synchronize()
-            start = time.perf_counter()
-            for _ in range(count):
-                call()
-            stream.synchronize()
-            return (time.perf_counter() - start) / count
-
-        count = max(1, int(_TIMED_SECONDS / average(1)))
-        return min(average(count) for _ in range(_TIMED_ROUNDS))
+        l2_bytes = torch.cuda.get_device_properties(self.device).L2_cache_size
+        filler = torch.empty(2 * l2_bytes, dtype=torch.uint8, device=self.device)
+        on_host, events = [], []
+        for _ in range(_TIMED_CALLS):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            filler.zero_()
+            start.record(stream)
+            began = time.perf_counter()
+            call()
+            on_host.append(time.perf_counter() - began)
+            end.record(stream)
+            events.append((start, end))
+        stream.synchronize()
+        return max(
+            min(on_host), statistics.median(float(start.elapsed_time(end)) for start, end in events) / 1e3
+        )
 
 
 def obstacle(device: torch.device) -> str | None:

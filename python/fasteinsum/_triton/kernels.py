@@ -45,6 +45,13 @@ def pack(real, imaginary):
 
 
 @triton.jit
+def to_tf32(x):
+    """The matrix units would cut off the last 13 bits, which makes every product too small."""
+    rounded = (x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13
+    return tl.where(x == x, rounded, 0x7FC00000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def tiles(
     left, right, result, rows, columns, terms, batch, M, N, K, piece, result_size,
     LEFT: tl.constexpr, RIGHT: tl.constexpr, RESULT: tl.constexpr, WIDTHS: tl.constexpr, BLOCK: tl.constexpr,
@@ -74,6 +81,8 @@ def tiles(
             total = tl.dot(-xi, yi, tl.dot(xr, yr, total, PRECISION), PRECISION)
             imaginary = tl.dot(xi, yr, tl.dot(xr, yi, imaginary, PRECISION), PRECISION)
         else:
+            if PRECISION == "tf32":
+                x, y = to_tf32(x), to_tf32(y)
             total = tl.dot(x, y, total, PRECISION, out_dtype=SUM_TYPE)
 
     result += tl.multiple_of(part * result_size, RESULT[1]) + offsets(b, batch, 2, 3, RESULT)

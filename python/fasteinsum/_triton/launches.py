@@ -42,11 +42,12 @@ class Step(NamedTuple):
     dtype: torch.dtype
     unary: bool
     conjugated: tuple[bool, ...] = (False, False)
+    may_cut_sum: bool = True  # torch has a switch against it
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> Step:
         dims = tuple(Dim(dim["size"], tuple(dim["strides"])) for dim in record["dims"])
-        return cls(dims, record["dtype"], record["unary"], tuple(record["conjugated"]))
+        return cls(dims, record["dtype"], record["unary"], tuple(record["conjugated"]), record["may_cut_sum"])
 
     @property
     def kept(self) -> Axis:
@@ -96,7 +97,6 @@ class Launch(NamedTuple):
     block: tuple[int, int, int]
     warps: int = 4
     stages: int = 1
-    may_cut_sum: bool = True
 
     @property
     def name(self) -> str:
@@ -110,7 +110,9 @@ class Launch(NamedTuple):
         blocks = _ceil_div(k, self.block[2])
         # A sum is cut only to fill the device.
         wanted = (
-            _PROGRAMS_TO_FILL // programs if self.may_cut_sum and 4 * programs <= _PROGRAMS_TO_FILL else 1
+            _PROGRAMS_TO_FILL // programs
+            if self.step.may_cut_sum and 4 * programs <= _PROGRAMS_TO_FILL
+            else 1
         )
         piece = _ceil_div(blocks, max(1, min(wanted, blocks // _LEAST_BLOCKS_IN_A_PIECE)))
         return programs, _ceil_div(blocks, piece), piece
@@ -146,9 +148,9 @@ class Launch(NamedTuple):
         """Adds the pieces of a cut sum in a fixed order. They lie side by side, each like the result."""
         size, pieces = self.step.span(RESULT), self.grid[1]
         kept, summed = Dim(size, (1, 0, 1)), Dim(pieces, (size, 0, 0))
-        step, depth = Step((kept, summed), self.step.dtype, unary=True), _fit(pieces, 32)
+        step, depth = Step((kept, summed), self.step.dtype, unary=True, may_cut_sum=False), _fit(pieces, 32)
         axes = step.axis(()), (kept,), (summed,)
-        return Launch("stream", "flat", step, axes, (1, _fit(size, 1024 // depth), depth), may_cut_sum=False)
+        return Launch("stream", "flat", step, axes, (1, _fit(size, 1024 // depth), depth))
 
 
 def _fit(size: int, limit: int, least: int = 1) -> int:

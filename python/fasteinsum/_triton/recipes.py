@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -26,7 +27,9 @@ class Driver(NamedTuple):
     get_context: int
     push_context: int
     pop_context: int
+    get_device: int
     get_stream: int
+    get_streams_context: int
     launch: int
 
 
@@ -56,6 +59,8 @@ class Platform(Protocol):
 
     def load(self, kernel: Any) -> int: ...
     def is_capturing(self) -> bool: ...
+    def may_be_timed(self) -> bool: ...
+    def beside_captures(self) -> AbstractContextManager[None]: ...
     def free_bytes(self) -> int: ...
     def seconds(self, call: Any) -> float: ...
 
@@ -107,7 +112,9 @@ class Part(NamedTuple):
             {(side,): [["tt.divisibility", 16]] for side in SIDES},
         )
         options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True}
-        return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+        with triton.knobs.compilation.scope():
+            triton.knobs.compilation.store_binary_only = False  # parameter_bits reads the PTX
+            return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
     def call(self, platform: Platform) -> KernelCall:
         kernel, numbers = self.compile(platform.capability), list(_flat(self.launch.numbers))

@@ -21,6 +21,8 @@ _TOLERANCE = {
     torch.float64: 1e-12,
 }
 _TF32_TOLERANCE = 4e-3
+_BIAS_TOLERANCE = 0.05  # as a part of those
+_RESULTS_FOR_BIAS = 1 << 20
 
 
 def bytes_for(step: Step) -> int:
@@ -61,4 +63,11 @@ class Trial:
         except RuntimeError:  # the driver refused the launch, as for too many registers
             return False
         error = (outcome - self.expected).abs().max()
-        return bool(error <= self.tolerance * self.expected.abs().max())
+        return bool(error <= self.tolerance * self.expected.abs().max()) and not self._is_biased(outcome)
+
+    def _is_biased(self, outcome: torch.Tensor) -> bool:
+        """Errors of rounding cancel over many results, and those of cutting off bits do not."""
+        wide = torch.promote_types(outcome.dtype, torch.float64)
+        got, want = (x[:_RESULTS_FOR_BIAS].to(wide) for x in (outcome, self.expected))
+        bias = torch.vdot(want, got - want).abs() / torch.vdot(want, want).abs()
+        return bool(bias > self.tolerance * (_BIAS_TOLERANCE + len(want) ** -0.5))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import threading
 import time
-import warnings
 from collections import Counter
 from typing import Any
 
 import torch
 
+from .._core.caches import cached
 from .._torch.internals import without_function_modes
 from . import choices, cuda, trial
 from .launches import MOST_CANDIDATES, Launch, Step, every_launch
@@ -32,33 +34,44 @@ class Tuner:
         self._start, self._seconds_spent = time.monotonic(), 0.0
 
     def choose(self, step: Step, device: torch.device, tf32: bool, may_tune: bool) -> Recipe | None:
-        if (platform := cuda.platform_for(device)) is None:
-            return None
-        with self._lock, without_function_modes(), torch.no_grad():
-            known = platform, step, tf32
-            if known in self._recipes or platform.is_capturing():
-                return self._recipes.get(known)
-            key = f"{platform.identity}; {choices.versions()}; {step}; tf32={tf32}"
-            stored = choices.load(key)
-            tunes = may_tune and self._can_afford(step, platform)
-            launches = every_launch(step, tf32)[:MOST_CANDIDATES] if stored or tunes else []
-            if chosen := next((launch for launch in launches if launch.name == stored), None):
-                recipe = _try_compiling(chosen, platform)
-            elif stored == ATEN or not tunes:
+        """Whatever goes wrong here leaves the step to ATen, and never fails the user's call."""
+        try:
+            if (platform := cuda.platform_for(device)) is None:
                 return None
-            else:
-                began = time.monotonic()
-                try:
-                    recipe = _fastest(launches, platform, device, tf32)
-                except torch.OutOfMemoryError:
-                    return None
-                finally:
-                    self._sizes_tuned[_kind(step)] += 1
-                    self._seconds_spent += time.monotonic() - began
+            tf32 &= os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"  # which cuBLAS obeys
+            with self._lock, without_function_modes(), torch.no_grad():
+                known = platform, step, tf32
+                if known not in self._recipes and not platform.is_capturing():
+                    with platform.beside_captures():
+                        self._find(platform, step, device, tf32, may_tune)
+                return self._recipes.get(known)
+        except torch.OutOfMemoryError:
+            return None
+        except Exception as failure:
+            _report(f"{type(failure).__name__}: {failure}")
+            return None
+
+    def _find(self, platform: Platform, step: Step, device: torch.device, tf32: bool, may_tune: bool) -> None:
+        key = f"{platform.identity}; {choices.versions()}; {step}; tf32={tf32}"
+        stored = choices.load(key)
+        tunes = may_tune and platform.may_be_timed() and self._can_afford(step, platform)
+        launches = every_launch(step, tf32)[:MOST_CANDIDATES] if stored or tunes else []
+        if chosen := next((launch for launch in launches if launch.name == stored), None):
+            recipe = _try_compiling(chosen, platform)
+        elif stored == ATEN or not tunes:
+            return
+        else:
+            began = time.monotonic()
+            try:
+                compiled = [_try_compiling(launch, platform) for launch in launches]
+                recipe = _fastest(list(filter(None, compiled)), step, platform, device, tf32)
+            finally:
+                self._sizes_tuned[_kind(step)] += 1
+                self._seconds_spent += time.monotonic() - began
+            if all(compiled):  # or else a later run, with a compiler that works, should try again
                 choices.save(key, recipe.name if recipe else ATEN)
-            if len(self._recipes) < _MOST_REMEMBERED:
-                self._recipes[known] = recipe
-            return recipe
+        if len(self._recipes) < _MOST_REMEMBERED:
+            self._recipes[platform, step, tf32] = recipe
 
     def _can_afford(self, step: Step, platform: Platform) -> bool:
         return (
@@ -73,20 +86,28 @@ def _kind(step: Step) -> tuple[Any, ...]:
     return step.dtype, *(tuple(min(stride, 2) for stride in dim.strides) for dim in step.dims)
 
 
+@cached
+def _report(failure: str) -> None:
+    """Once, and not as a warning, which the program may have made an error."""
+    logging.getLogger("fasteinsum").warning("fasteinsum leaves a step to ATen: %s", failure)
+
+
 def _try_compiling(launch: Launch, platform: Platform) -> Recipe | None:
     try:
         return recipe_for(launch, platform)
-    except Exception as failure:  # Triton has many of its own, and none is a reason to fail the user's call
-        warnings.warn(f"fasteinsum leaves a step to ATen: {type(failure).__name__}: {failure}", stacklevel=1)
+    except Exception as failure:  # Triton has many of its own, and another launch may compile
+        _report(f"{type(failure).__name__}: {failure}")
         return None
 
 
-def _fastest(launches: list[Launch], platform: Platform, device: torch.device, tf32: bool) -> Recipe | None:
-    if not launches:
+def _fastest(
+    recipes: list[Recipe], step: Step, platform: Platform, device: torch.device, tf32: bool
+) -> Recipe | None:
+    if not recipes:
         return None
-    bench = trial.Trial(launches[0].step, device, tf32)
+    bench = trial.Trial(step, device, tf32)
     best, least = None, platform.seconds(bench.bind(None)) / _LEAST_GAIN
-    for recipe in (_try_compiling(launch, platform) for launch in launches):
-        if recipe and bench.is_right(recipe) and (seconds := platform.seconds(bench.bind(recipe))) <= least:
+    for recipe in recipes:
+        if bench.is_right(recipe) and (seconds := platform.seconds(bench.bind(recipe))) <= least:
             best, least = recipe, seconds
     return best

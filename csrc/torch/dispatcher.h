@@ -1,0 +1,71 @@
+// What it takes to stand in for one of ATen's operators.
+#pragma once
+
+#include <torch/csrc/Exceptions.h>
+#include <torch/library.h>
+
+#include "torch/observation.h"
+
+namespace fasteinsum {
+
+// While on, the operators are torch's own in this thread. Returns the old setting.
+bool stand_aside(bool on);
+bool is_standing_aside();
+
+// TorchScript would turn a KeyboardInterrupt into a RuntimeError, so there it is raised from Python's own
+// loop, once that runs again. Elsewhere this returns false.
+bool raise_after_torchscript(python_error& raised);
+
+// An undefined tensor leaves the call to torch.
+template <class Function>
+at::Tensor try_einsum(std::string_view equation, at::TensorList operands, const Options& options,
+                      const Function& original) try {
+  return observed_einsum(equation, operands, options, original);
+} catch (const Mistake&) {
+  return {};
+} catch (python_error& raised) {
+  if (!raise_after_torchscript(raised)) throw;
+  return {};
+}
+
+// Never destroy one, as the dispatcher may be gone by then.
+class Overrides {
+ public:
+  // Gives the library to register them in, if they have just been turned on.
+  torch::Library* turn(bool on) {
+    if (!on) library_.reset();
+    if (!on || library_) return nullptr;
+    return &library_.emplace(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+  }
+
+ private:
+  std::optional<torch::Library> library_;
+};
+
+inline c10::DispatchKeySet after_backend_select(c10::DispatchKeySet keys) {
+  return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+}
+
+// Inference mode skips the autograd keys. A kernel for the CPU key would catch that too, but it makes export
+// and compile stop decomposing the operator. Every call passes this key, so any other goes on to its own
+// kernel.
+template <class Operator, auto Ours, class Signature = typename Operator::schema>
+struct BeforeBackend;
+template <class Operator, auto Ours, class Result, class... Arguments>
+struct BeforeBackend<Operator, Ours, Result(Arguments...)> {
+  static Result run(c10::DispatchKeySet keys, Arguments... arguments) {
+    keys = after_backend_select(keys);
+    return keys.highestPriorityTypeId() == c10::DispatchKey::CPU ? Ours(arguments...)
+                                                                 : Operator::redispatch(keys, arguments...);
+  }
+};
+
+// For an operator that torch makes of others.
+template <class Operator, auto Ours>
+void take_composite(torch::Library& library, const char* name) {
+  using Early = BeforeBackend<Operator, Ours>;
+  library.impl(name, c10::DispatchKey::AutogradCPU, TORCH_FN(Ours));
+  library.impl(name, c10::DispatchKey::BackendSelect, TORCH_FN(Early::run));
+}
+
+}  // namespace fasteinsum

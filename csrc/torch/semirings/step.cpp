@@ -1,0 +1,97 @@
+#include "torch/semirings/step.h"
+
+#include "torch/semirings/operators.h"
+#include "torch/stages.h"
+
+namespace fasteinsum {
+namespace {
+
+// A tensor with no repeated label, and no axis of size 1.
+struct Labelled {
+  at::Tensor tensor;
+  Labels labels;
+
+  bool has(int label) const { return std::ranges::count(labels, label) > 0; }
+  int64_t axis_of(int label) const { return std::ranges::find(labels, label) - labels.begin(); }
+  c10::SymInt size_of(int label) const { return has(label) ? tensor.sym_size(axis_of(label)) : 1; }
+
+  // Each group of labels becomes one axis.
+  at::Tensor grouped(std::initializer_list<Labels> groups) const {
+    at::DimVector order;
+    c10::SymDimVector shape;
+    for (const Labels& group : groups) {
+      shape.push_back(1);
+      for (int label : group) {
+        order.push_back(axis_of(label));
+        shape.back() *= size_of(label);
+      }
+    }
+    return tensor.permute(order).reshape_symint(shape);
+  }
+};
+
+Labelled labelled(const at::Tensor& operand, Labels term) {
+  at::Tensor tensor = take_diagonals(operand, term);
+  for (int axis = term.size() - 1; axis >= 0; --axis) {
+    if (tensor.sym_size(axis) != 1) continue;
+    tensor = tensor.squeeze(axis);
+    term.erase(term.begin() + axis);
+  }
+  return {tensor, term};
+}
+
+at::Tensor multiply_matrices(const at::Tensor& a, const at::Tensor& b, Semiring semiring, bool has_sum) {
+  if (has_sum || !a.is_floating_point()) return semirings::product(a, b, semiring);
+  return semirings::without_gradient_where_empty(a.add(b), semiring);
+}
+
+// Sums over the labels from `rank` on that both have.
+Labelled multiply(const Labelled& left, const Labelled& right, int rank, Semiring semiring) {
+  Labels batch, rows, columns, summed;
+  for (int label : left.labels) (!right.has(label) ? rows : label < rank ? batch : summed).push_back(label);
+  std::ranges::copy_if(right.labels, std::back_inserter(columns),
+                       [&](int label) { return !left.has(label); });
+  const at::Tensor matrices =
+      multiply_matrices(left.grouped({batch, rows, summed}), right.grouped({batch, summed, columns}),
+                        semiring, !summed.empty());
+  Labels labels;
+  c10::SymDimVector shape;
+  for (const Labels& group : {batch, rows, columns}) {
+    for (int label : group) {
+      labels.push_back(label);
+      shape.push_back((left.has(label) ? left : right).size_of(label));
+    }
+  }
+  return {matrices.reshape_symint(shape), labels};
+}
+
+// A sum within one operand is a product with the semiring's one, which is 0.
+Labelled summed_alone(const Labelled& own, const Labelled& other, int rank, Semiring semiring) {
+  Labels alone;
+  c10::SymDimVector shape;
+  for (int label : own.labels) {
+    if (label < rank || other.has(label)) continue;
+    alone.push_back(label);
+    shape.push_back(own.size_of(label));
+  }
+  if (alone.empty()) return own;
+  return multiply(own, {own.tensor.new_zeros({}).expand_symint(shape), alone}, rank, semiring);
+}
+
+}  // namespace
+
+at::Tensor contract_in_semiring(const Expression& expression, at::TensorList operands, Semiring semiring) {
+  const int rank = expression.rank;
+  const Labelled left = labelled(operands[0], expression.terms[0]);
+  const Labelled right = operands.size() == 2 ? labelled(operands[1], expression.terms[1]) : Labelled();
+  Labelled result = summed_alone(left, right, rank, semiring);
+  if (operands.size() == 2)
+    result = multiply(result, summed_alone(right, left, rank, semiring), rank, semiring);
+  Labels order = result.labels;
+  std::ranges::sort(order);
+  c10::SymDimVector shape;
+  for (int label = 0; label < rank; ++label) shape.push_back(result.size_of(label));
+  return result.grouped({order}).reshape_symint(shape).contiguous();
+}
+
+}  // namespace fasteinsum

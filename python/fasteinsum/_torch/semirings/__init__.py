@@ -1,1 +1,0 @@
-"""Contractions in log space, max-plus and min-plus."""

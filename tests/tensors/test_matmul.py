@@ -1,0 +1,202 @@
+"""patch(matmul=True)."""
+
+import functools
+
+import pytest
+import torch
+
+import fasteinsum
+from common import calls_so_far, each, falls_back, on_engine, python, slow
+from helpers import NAN, Operators, bf16, c128, close, f32, f64, grads, rand, same, whole
+
+patch = functools.partial(fasteinsum.patch, matmul=True)
+
+
+@pytest.fixture(autouse=True)
+def _native(switch):
+    switch(aten_on_cpu=False)
+
+
+@pytest.fixture
+def every_product(switch, _native):
+    switch(aten_on_cpu=False, takes_every_matmul=True)
+
+
+def is_taken(call):
+    with fasteinsum.profile() as recorded:
+        call()
+    return bool(recorded.records)
+
+
+def poses():
+    return whole(60, 1, 4, 4), whole(1, 50, 4, 4)
+
+
+def test_only_the_flag_turns_it_on_and_unpatch_turns_it_off():
+    a, b = poses()
+    with fasteinsum.patch():
+        assert not is_taken(lambda: a @ b)
+    patch()
+    try:
+        assert is_taken(lambda: a @ b)
+    finally:
+        fasteinsum.unpatch()
+    assert not is_taken(lambda: a @ b)
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::matmul", "AutogradCPU")
+
+
+def test_plain_products_and_linear_layers_keep_torchs_bits():
+    x, w = rand(6, 40, 50, dtype=f32, grad=True), rand(30, 50, dtype=f32, grad=True)
+    calls = [
+        lambda: x[0] @ w.T,
+        lambda: x[:1] @ w.T[None],
+        lambda: torch.nn.functional.linear(x.transpose(0, 1), w),
+        lambda: torch.nn.functional.linear(x.transpose(0, 1)[..., :3], w.detach()[:3, :3]),
+    ]
+    outcomes = lambda: [(y := call(), grads(y, [x])) for call in calls]
+    want, before = outcomes(), calls_so_far()
+    with patch():
+        same(outcomes(), want)
+    assert calls_so_far() == before
+
+
+@each("dtype", [f32, f64, c128, bf16, torch.int32], ids=str)
+@each("name", ["matmul", "bmm", "baddbmm", "__rmatmul__"])
+def test_torch_opinfo_samples(name, dtype, every_product):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    info = next(op for op in op_db if op.name == name)
+    differentiable = dtype in (f64, c128)
+    samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiable))
+    with on_engine(0 if (name, dtype) == ("baddbmm", torch.int32) else 2):
+        for sample in samples + [sample.noncontiguous() for sample in samples]:
+            call, ops = functools.partial(info, **sample.kwargs), (sample.input, *sample.args)
+            want = call(*ops)
+            with patch():
+                got = call(*ops)
+                if differentiable:
+                    assert torch.autograd.gradcheck(call, ops, fast_mode=True, check_forward_ad=True)
+                    assert torch.autograd.gradgradcheck(call, ops, fast_mode=True)
+            slack = (
+                4 * torch.finfo(dtype).eps * want.abs().max().item()
+                if want.numel() and dtype != torch.int32
+                else 0
+            )
+            close(got, want, check_stride=want.numel() > 1 and 1 not in want.shape, rtol=0, atol=slack)
+
+
+@each(
+    "call",
+    [
+        lambda: whole(2, 3, 1) @ whole(2, 4, 5),
+        lambda: whole(2, 3, 4) @ whole(3, 4, 5),
+        lambda: whole(2, 3, 4) @ whole(2, 4, 5).double(),
+        lambda: whole(2, 3, 4).bool() @ whole(2, 4, 5).bool(),
+        lambda: whole() @ whole(2, 4, 5),
+        lambda: torch.bmm(whole(1, 3, 4), whole(2, 4, 5)),
+        lambda: torch.baddbmm(whole(7), whole(2, 3, 4), whole(2, 4, 5)),
+    ],
+)
+def test_errors_are_torchs(call, every_product):
+    with pytest.raises(RuntimeError) as theirs:
+        call()
+    with patch(), pytest.raises(type(theirs.value)) as ours:
+        call()
+    assert str(ours.value) == str(theirs.value)
+
+
+def with_mode(a, b):
+    with Operators() as mode:
+        return a @ b, len(mode.calls)
+
+
+SETTINGS = {
+    "autocast": torch.autocast("cpu")(torch.matmul),
+    "inference": torch.inference_mode()(torch.matmul),
+    "out": lambda a, b: torch.matmul(a, b, out=torch.empty(0)),
+    "vmap": torch.vmap(torch.matmul, (0, None)),
+    "jacobian": lambda a, b: torch.func.jacrev(torch.matmul)(a[:2], b[:, :2]),
+    "jvp": lambda a, b: torch.func.jvp(torch.matmul, (a, b), (a, b)),
+    "TorchScript": lambda a, b: torch.jit.CompilationUnit("def f(a, b):\n  return a @ b\n").f(a, b),
+    "a mode": with_mode,
+    "beta of 0": lambda a, b: torch.baddbmm(torch.tensor(NAN), a[:50, 0], b[0], beta=0),
+    "an empty axis": lambda a, b: a[..., :0] @ b[..., :0, :],
+}
+
+
+@each("setting", SETTINGS)
+def test_the_same_under(setting, every_product):
+    ops = poses()
+    want = SETTINGS[setting](*ops)
+    with patch():
+        close(SETTINGS[setting](*ops), want, rtol=0, atol=0, check_stride=True)
+
+
+@slow
+@falls_back
+def test_compile_and_export_with_dynamic_sizes(every_product):
+    class Product(torch.nn.Module):
+        def forward(self, a, b):
+            return (a @ b).sin()
+
+    a, b = (x.requires_grad_() for x in poses())
+    want, dynamic = Product()(a, b), ({0: torch.export.Dim("n", min=2)}, None)
+    with patch():
+        compiled = torch.compile(Product(), fullgraph=True, dynamic=True, backend="aot_eager")
+        close(grads(compiled(a, b), [a, b]), grads(want, [a, b]))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            compiled(whole(9, 1, 4, 4).requires_grad_(), b)
+        exported = torch.export.export(Product(), (a, b), dynamic_shapes=dynamic).run_decompositions()
+    assert "matmul" not in str(exported.graph)
+    close(exported.module()(a[:9], b), want[:9])
+
+
+def test_our_own_aten_steps_do_not_come_back(switch):
+    switch(aten_on_cpu=False, aten_leads=True, takes_every_matmul=True)
+    a, b = whole(5, 6, 7), whole(5, 7, 8)
+    want = a @ b
+    with patch(), fasteinsum.profile() as recorded:
+        same(a @ b, want)
+    assert [(record.kernel, record.count) for record in recorded.records] == [("bmm", 1)]
+
+
+def test_a_comparison_shows_the_users_line_and_torchs_result():
+    a, b = poses()
+    with patch(), fasteinsum.profile(compare=True) as recorded:
+        a @ b
+    (row,) = str(recorded).splitlines()[2:-2]
+    assert "test_matmul.py" in row and "0.0e+00" in row and "TorchScript" not in row
+
+
+@slow
+def test_the_command_line():
+    code = "import torch; torch.ones(60, 1, 4, 4) @ torch.ones(50, 4, 4)"
+    assert "need --matmul" in python("-m", "fasteinsum", "run", "--profile", "-c", code).stderr
+    assert "...ij,...jk" in python("-m", "fasteinsum", "run", "--profile", "--matmul", "-c", code).stderr
+    assert "fasteinsum runs" in python("-m", "fasteinsum", "explain", "@", "60x1x4x4", "50x4x4").stdout
+
+
+SMALL = dict(vocab_size=99, hidden_size=32, num_hidden_layers=2, num_attention_heads=4, intermediate_size=48)
+
+
+@pytest.mark.integration
+@each("family", ["bert", "gpt2", "llama", "opt", "bloom"])
+def test_a_training_step_of_a_transformer(family, every_product):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(
+        family, **SMALL, **dict(num_key_value_heads=2) if family == "llama" else {}
+    )
+    model = (
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").double().train()
+    )
+    tokens = torch.randint(99, (3, 17))
+
+    def step():
+        torch.manual_seed(0)
+        loss = model(tokens, labels=tokens).loss
+        return loss, torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+
+    want = step()
+    with patch(), on_engine(4):
+        close(step(), want, rtol=1e-5, atol=1e-7)
