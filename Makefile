@@ -7,16 +7,20 @@ TORCHES ?= 2.11 2.12 2.13 2.14
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 INSTALL := $(BIN)/python -m pip install --quiet
+PYTEST := $(BIN)/python -m pytest --device $(DEVICE) --numprocesses 2 --dist worksteal
 SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP_FILES := $(SOURCES) $(wildcard tests/kernels/*.cpp bench/*.cpp)
 
-.PHONY: demo test test-isa test-sanitize test-races test-aarch64 test-without-torch test-integration lint format torches wheel bench scoreboard programs chart clean
+.PHONY: demo test test-slow docs test-isa test-sanitize test-races test-aarch64 test-without-torch test-integration lint format torches wheel bench scoreboard programs chart clean
 
 demo: $(VENV)/built
 	$(BIN)/python examples/attention.py
 
 test: $(VENV)/built
-	$(BIN)/python -m pytest --device $(DEVICE)
+	$(PYTEST) -m 'not slow and not integration'
+
+test-slow: $(VENV)/built
+	$(PYTEST) -m 'slow and not integration'
 
 $(VENV)/created:
 	$(PYTHON) -m venv $(VENV)
@@ -24,7 +28,7 @@ $(VENV)/created:
 	touch $@
 
 $(VENV)/built: $(VENV)/created pyproject.toml setup.py $(SOURCES)
-	@echo "Building fasteinsum. The first time, this takes a minute or two."
+	@echo "Building fasteinsum. The first time, this takes a few minutes."
 	$(INSTALL) --no-build-isolation --editable '.[test]'
 	touch $@
 
@@ -37,7 +41,7 @@ ALSO_ON_KERNELS := tests/core/test_accumulation.py tests/core/test_semirings.py 
 test-isa: $(VENV)/built
 	FASTEINSUM_KERNELS=all $(INSTALL) --no-build-isolation --editable .
 	for isa in default $$(grep -qs avx512vl /proc/cpuinfo && echo avx2); do \
-	  ATEN_CPU_CAPABILITY=$$isa $(BIN)/python -m pytest -q -k 'not aten' tests/engine $(ALSO_ON_KERNELS) || exit; \
+	  ATEN_CPU_CAPABILITY=$$isa $(PYTEST) -q -k 'not aten' tests/engine $(ALSO_ON_KERNELS) || exit; \
 	done
 
 # The package as someone gets it who has only NumPy.
@@ -93,6 +97,9 @@ format: $(VENV)/with-lint
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CPP_FILES)
+
+docs: $(VENV)/with-docs
+	$(BIN)/mkdocs build --strict --site-dir build/site
 
 # Only their headers and the names of their libraries are used, so any Python's copy will do.
 torches: $(TORCHES:%=build/torches/%/torch)

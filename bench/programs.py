@@ -209,7 +209,7 @@ def serve(file, name, patched, pipe):
     if patched:
         import fasteinsum
 
-        fasteinsum.patch(numpy=True)
+        fasteinsum.patch(numpy=True, matmul=True)
     step = programs_in(file)[name]()
     pipe.send(torch.as_tensor([step() for _ in range(3)][-1]).detach().numpy())
     while pipe.recv():

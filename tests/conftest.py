@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+import fasteinsum
 from fasteinsum._extension import ROUTE, engine
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
@@ -31,8 +32,13 @@ def pytest_runtest_call(item):
 @pytest.fixture
 def switch():
     """Sets the engine's route, kernel or lowering for one test."""
-    yield engine.set_switches
-    engine.set_switches(aten_on_cpu=ROUTE == "aten")
+
+    def set_switches(**switches):
+        engine.set_switches(**switches)
+        fasteinsum.cache_clear()
+
+    yield set_switches
+    set_switches(aten_on_cpu=ROUTE == "aten")
 
 
 @pytest.fixture(params=["native", "aten"])

@@ -8,8 +8,9 @@ namespace {
 // What a node converts, or the node itself if it does something else.
 int unconverted(const Tree& tree, int index) {
   const Node& node = tree.nodes[index];
-  const bool converts = !node.is_input() && node.right < 0 && node.repeats.once() &&
-                        tree.nodes[node.left].axes.size() == node.axes.size();
+  const bool converts =
+      !node.is_input() && node.right < 0 && node.repeats.once() &&
+      std::ranges::is_permutation(tree.nodes[node.left].axes, node.axes, {}, &Axis::label, &Axis::label);
   return converts ? node.left : index;
 }
 
@@ -31,7 +32,12 @@ void skip_conversions(Tree& tree, const Device& device) {
   if (tree.semiring != Semiring::Plain || int(tree.nodes.size()) == tree.inputs + 1) return;
   for (int index : tree.order()) {
     Node& node = tree.nodes[index];
-    if (node.right < 0) continue;
+    if (node.right < 0) {
+      // A copy can convert by itself.
+      const bool only_copies = unconverted(tree, index) != index && !node.scaled;
+      if (only_copies && tree.nodes[node.left].type == node.type) node.left = unconverted(tree, node.left);
+      continue;
+    }
     const std::array<int, 2> before = {node.left, node.right};
     const std::array<int, 2> after = {unconverted(tree, node.left), unconverted(tree, node.right)};
     if (after == before || !can_read(tree.nodes[after[kLeft]], tree.nodes[after[kRight]], node)) continue;

@@ -18,26 +18,38 @@ Path left_to_right(int operands) {
   return path;
 }
 
-// torch keeps its permuted copies for backward, and permutes a cotangent once for both gradients. Our steps
-// would each copy anew, which only pays where they are known to be faster.
-bool torch_may_copy_less(const Plan& staged, std::span<const Operand> operands, const Request& request) {
-  if (operands.size() != 2 || runs_natively(request.hardware)) return false;
+// Whether a step, or one of its gradients, might need a guard against the device's faults.
+bool may_need_guard(const PlanRow& row, const aten::DeviceTraits& traits) {
+  const auto [batch, m, n, k] = row.batch_m_n_k;
+  if (k == 1) return false;  // torch needs no matrix product for it
+  return std::max({m, n, k}) > traits.longest_sum || (row.is_complex && traits.drops_conjugation) ||
+         batch * std::max({m * n, m * k, k * n}) > traits.largest_view;
+}
+
+// torch keeps its permuted copies for backward, permutes a cotangent once for both gradients, and takes those
+// of a broadcast product without bmm. Our steps would each copy anew. So on torch's own path, and where the
+// costs are not measured, we keep only one plain matrix product, or what has a kernel of ours or needs a
+// guard.
+bool torch_may_copy_less(const Plan& staged, const Path& torchs, std::span<const Operand> operands,
+                         const Request& request) {
+  if (operands.size() < 2 || runs_natively(request.hardware) || staged.path != torchs) return false;
   Plan plan = {staged.expression, staged.path, staged.sizes, staged.strides, staged.type};
   const aten::DeviceTraits traits = lowering_for(request.hardware);
   const auto is_usual = [&](const Operand& operand) { return operand.type == plan.type && !operand.negated; };
-  if (traits.least_gain == 1 || request.result_order != ResultOrder::Usual || is_integer(plan.type) ||
+  if (traits.is_measured || request.result_order != ResultOrder::Usual || is_integer(plan.type) ||
       plan.expression->label_count > kTorchsLabels || !std::ranges::all_of(operands, is_usual))
     return false;
   Sizes sizes;
   bind_sizes(*plan.expression, operands, sizes);
   std::vector<PlanRow> rows;
   plan.compile(operands, sizes, *device_for(request), true, &rows);
-  if (std::ranges::any_of(rows, [](const PlanRow& row) { return row.kernel.starts_with("triton"); }))
-    return false;
-  const auto has_sum = [](const PlanRow& row) { return row.terms.size() == 3 && row.batch_m_n_k[3] > 1; };
-  const auto is_one_call = [](const PlanRow& row) { return row.launches == 1; };
-  return std::ranges::any_of(rows, has_sum) &&
-         !(std::ranges::all_of(rows, is_one_call) && plan.strides == contiguous_strides(plan.sizes));
+  const auto is_ours = [&](const PlanRow& row) {
+    return row.kernel.starts_with("triton") || may_need_guard(row, traits);
+  };
+  if (std::ranges::any_of(rows, is_ours)) return false;
+  const bool is_one_product =
+      operands.size() == 2 && rows.size() == 1 && rows[0].launches == 1 && rows[0].batch_m_n_k[3] > 1;
+  return !(is_one_product && plan.strides == contiguous_strides(plan.sizes));
 }
 
 struct TensorBinding final : PythonBinding {
@@ -62,7 +74,7 @@ struct TensorBinding final : PythonBinding {
         torch_reads_in_place(*plan.expression, operands, original.path, request.spelling);
     // Under vmap, torch's batching rules make copies of their own.
     if (request.mapped) original.reads_in_place.assign(operands.size(), false);
-    original.is_faster = torch_may_copy_less(plan, operands, request);
+    original.is_faster = torch_may_copy_less(plan, original.path, operands, request);
     return original;
   }
 

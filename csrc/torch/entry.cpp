@@ -9,6 +9,7 @@
 #include "engine/notes.h"
 #include "engine/run.h"
 #include "python/slicer.h"
+#include "torch/aten/on_cpu.h"
 #include "torch/devices.h"
 #include "torch/operator.h"
 #include "torch/profiler.h"
@@ -56,6 +57,18 @@ bool device_can_write(const at::Tensor& out) {
          (runs_natively(hardware) || (out.is_non_overlapping_and_dense() && offset_is_safe));
 }
 
+void forget_overflows() {
+  cpu::clear_float_faults();
+  aten::has_run_on_cpu();
+}
+
+// The flags of the threads of a BLAS stay there, so only the result can tell.
+bool may_have_overflowed(const at::Tensor& result) {
+  if (cpu::float_faults() & FE_OVERFLOW) return true;
+  return aten::has_run_on_cpu() && !is_transformed({result}) &&
+         !result.detach().sum().isfinite().item<bool>();
+}
+
 bool asks_slicer(const Plan& plan, const Options& options) {
   return options.sees_to_memory && may_need_slices(plan, options.stands_in_for_torch);
 }
@@ -85,6 +98,18 @@ at::Tensor run_whole(std::string_view equation, const Plan& plan, at::TensorList
   return result;
 }
 
+// torch's format: positions in a list that loses each pair, and gains its result at the end.
+Sizes positions_along(const Path& path) {
+  std::vector<int> alive(2 * path.size() + 1);
+  std::iota(alive.begin(), alive.end(), 0);
+  Sizes positions;
+  for (const auto& pair : path) {
+    for (int tensor : pair) positions.push_back(std::ranges::find(alive, tensor) - alive.begin());
+    for (int tensor : pair) std::erase(alive, tensor);
+  }
+  return positions;
+}
+
 at::Tensor run_in_stages(std::string_view equation, const Plan& plan, const Tensors& operands,
                          const Options& options, std::optional<at::ScalarType> lowered) {
   if (plan.semiring != Semiring::Plain) return run_stages_in_semiring(plan, operands);
@@ -100,7 +125,7 @@ at::Tensor run_in_stages(std::string_view equation, const Plan& plan, const Tens
       plan.original.is_faster && !lowered && std::ranges::none_of(operands, &at::Tensor::is_inference);
   if (!by_torch) return run_stages(plan, operands, options.type, lowered);
   note_fallback("a product with gradients, for which torch copies less");
-  return at::native::einsum(spell(*plan.expression), operands);
+  return at::native::einsum(spell(*plan.expression), operands, positions_along(plan.path));
 }
 
 }  // namespace
@@ -127,10 +152,10 @@ at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& op
   if (plan->is_view()) return view_of(*plan, tensors[0]);
   if (in_stages || plan->program->cycles() >= kCyclesOfLongWork) before_long_work();
   const bool watches = options.stands_in_for_torch && tensors.size() > 2 && tensors[0].is_cpu();
-  if (watches) cpu::clear_float_faults();
+  if (watches) forget_overflows();
   at::Tensor result = in_stages ? run_in_stages(equation, *plan, tensors, options, lowered)
                                 : run_whole(equation, *plan, tensors, options);
-  if (!watches || !(cpu::float_faults() & FE_OVERFLOW)) return result;
+  if (!watches || !may_have_overflowed(result)) return result;
   note_fallback("an overflow");
   return {};
 }

@@ -59,7 +59,8 @@ class Patch:
     scoped = False
 
     def __init__(self, numpy: bool, matmul: bool, memory_limit: int) -> None:
-        self.numpy, self.matmul, self.memory_limit = numpy, matmul, memory_limit
+        self.numpy: bool = numpy
+        self.matmul, self.memory_limit = matmul, memory_limit
 
     def __enter__(self) -> None:
         self.scoped = True

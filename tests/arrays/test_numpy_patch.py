@@ -10,7 +10,7 @@ import torch
 from numpy import einsum as imported_early
 
 import fasteinsum
-from common import FUZZ, SEED, calls_so_far, each, falls_back, on_engine, python
+from common import FUZZ, SEED, calls_so_far, each, falls_back, on_engine, python, slow
 from helpers import MM, numpy_oracle
 from random_problems import ARRAY_DTYPES, random_array, random_problem
 
@@ -129,6 +129,7 @@ def test_the_profile_says_why_numpy_ran_a_call(operand, options, reason):
     assert all("test_numpy_patch.py" in record.source for record in recorded.records)
 
 
+@slow
 def test_numpys_own_tests_pass(tmp_path):
     tests = Path(np.__file__).parent / "_core/tests"
     script = f"""
@@ -142,6 +143,7 @@ sys.exit(status)
     python("-c", script, cwd=tmp_path)
 
 
+@slow
 @each("order", ["import pyscf.lib; patch()", "patch(); import pyscf.lib"])
 def test_pyscf(order):
     script = f"""

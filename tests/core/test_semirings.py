@@ -51,6 +51,7 @@ def broadcast(eq, ops, semiring):
     return REDUCTIONS[semiring](rows, -1) if rows.shape[-1] else rows.sum(-1) + ZEROS[semiring]
 
 
+@slow
 @both_routes
 @each_semiring
 def test_random_equations(semiring, device):

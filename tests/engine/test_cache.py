@@ -12,7 +12,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import fasteinsum
-from common import each, linux, python
+from common import each, linux, python, slow
 from fasteinsum import einsum
 from helpers import MM, both_routes, close, f32, operands, rand, same, shapes_of, warm, whole
 
@@ -104,6 +104,7 @@ def test_statistics_work_like_functools():
     assert fasteinsum.cache_info() == (0, 0, maxsize, 0)
 
 
+@slow
 def test_cache_is_bounded():
     maxsize, x = fasteinsum.cache_info().maxsize, torch.ones(5000)
     for n in range(maxsize + 50):
@@ -123,6 +124,7 @@ def test_neither_a_repeat_nor_a_new_size_of_two_operands_runs_python():
     assert set(called) == {"einsum", "is_dynamo_compiling"}
 
 
+@slow
 @linux
 def test_cache_clear_returns_every_threads_scratch():
     script = """

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from common import SEED, each, falls_back
+from common import SEED, each, falls_back, slow
 from fasteinsum import einsum, plan
 from helpers import (
     INTS,
@@ -191,6 +191,7 @@ def test_a_bool_contraction_stays_bool():
     same(einsum("ab,bc->a", links, links), torch.tensor([False, False, True, True]))
 
 
+@slow
 def test_a_bool_sum_never_wraps(route):
     x = torch.ones(1, dtype=torch.bool).expand(2**32)
     assert einsum("i,i", x, x).item() is True

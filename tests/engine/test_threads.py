@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from common import each, linux, python
+from common import each, linux, python, slow
 from fasteinsum import einsum
 from helpers import MM, bf16, both_routes, by_numpy, close, f32, operands, oracle, whole
 
@@ -84,6 +84,7 @@ def test_function_and_results_pickle():
     close(pickle.loads(pickle.dumps(einsum(MM, a, b))), a @ b)
 
 
+@slow
 @linux
 @each("imported", ["before", "after"])
 def test_a_forked_child_runs_what_torch_would(imported):

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from common import each, linux, python
+from common import each, linux, python, slow
 from fasteinsum import EinsumError, einsum
 from fasteinsum._core.units import parse_bytes
 from helpers import NAN, both_routes, by_numpy, close, f16, grads, oracle, rand, same, shapes_of, whole
@@ -74,6 +74,7 @@ assert results[0].eq(4096 * 40).all()
 """
 
 
+@slow
 @linux
 @each("backward", [False, True])
 def test_peak_memory_of_the_process(backward, route):

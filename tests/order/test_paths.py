@@ -185,7 +185,9 @@ def test_sizes_that_round_alike_share_one_search(monkeypatch, switch):
     switch(aten_on_cpu=False)
     fasteinsum.cache_clear()
     searches, shortlist = [], search.shortlist
-    monkeypatch.setattr(search, "shortlist", lambda network: searches.append(1) or shortlist(network))
+    monkeypatch.setattr(
+        search, "shortlist", lambda network, **how: searches.append(1) or shortlist(network, **how)
+    )
     for s in range(256, 512):
         ops = whole(8, 64), whole(s, 64), whole(s, 16)
         assert torch.equal(einsum("hd,sd,se->he", *ops), ops[0] @ ops[1].T @ ops[2])
@@ -197,3 +199,13 @@ def test_many_vectors_meet_their_core_halfway():
     network = Network.of(eq, shapes)
     largest = max(network.elements(result) for *_, result in network.steps(search.shortlist(network)[0]))
     assert largest <= 6000 * 128
+
+
+@each("count", [10, 11, 12, 13, 14, 17, 20])
+def test_many_vectors_against_one_core_meet_no_cliff(count):
+    labels = "ABCDEFGHIJKLMNOPQRST"[:count]
+    eq, shapes = (
+        ",".join(f"n{c}" for c in labels) + f",{labels}z->nz",
+        [(6000, 2)] * count + [(2,) * count + (3,)],
+    )
+    assert fasteinsum.plan(eq, *shapes).flops < 1.2 * 2 * 6000 * 3 * 2**count

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import fasteinsum
-from common import ROOT, each, falls_back, python
+from common import ROOT, each, falls_back, python, slow
 from fasteinsum._torch.binding import binding
 
 
@@ -28,6 +28,7 @@ def copy_package(to):
     return to / "fasteinsum/_extension" / Path(binding.__file__).parent.name
 
 
+@slow
 def test_another_torch_warns_once_and_falls_back(tmp_path):
     folder_of_ours = copy_package(tmp_path)
     folder_of_ours.rename(folder_of_ours.with_name("torch_1_99"))
@@ -61,6 +62,7 @@ def test_examples_in_the_docs_run(page):
         fasteinsum.unpatch()
 
 
+@slow
 def test_each_release_of_torch_gets_its_own_binding(tmp_path):
     folder_of_ours = copy_package(tmp_path)
     shutil.copytree(folder_of_ours, folder_of_ours.with_name("torch_2_99"))
@@ -94,6 +96,7 @@ print(fasteinsum.cache_info().misses)
     ]
 
 
+@slow
 def test_a_binding_that_fails_to_load_warns_and_leaves_the_arrays_on(tmp_path):
     (file,) = copy_package(tmp_path).glob("_C*")
     file.write_bytes(file.read_bytes().replace(b"_wrap_outputs", b"_wrap_outputz"))

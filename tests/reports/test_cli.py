@@ -82,7 +82,7 @@ def test_bench_checks_and_times(command, tmp_path, monkeypatch):
     )
     assert " ok " in table and (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
 
-    monkeypatch.setattr(workbench, "einsum", lambda *args: 2 * einsum(*args))
+    monkeypatch.setattr(workbench, "einsum", lambda *args, **_: 2 * einsum(*args))
     with pytest.raises(SystemExit, match="off by more"):
         command("bench", MM, "8x9", "9x7")
 
@@ -116,7 +116,7 @@ def test_bench_takes_strides_and_backward(command, monkeypatch):
     assert [(x.stride(), x.requires_grad) for x in seen[-1]] == [((1, 8), True), ((0, 2), True)]
     assert case["right"] and list(case["spread"]) == ["fasteinsum", "torch", "opt_einsum"]
 
-    monkeypatch.setattr(workbench, "einsum", lambda *args: 2 * einsum(*args) - einsum(*args).detach())
+    monkeypatch.setattr(workbench, "einsum", lambda *args, **_: 2 * einsum(*args) - einsum(*args).detach())
     with pytest.raises(SystemExit, match="off by more"):  # only in its gradients
         command(*words)
 
@@ -125,7 +125,7 @@ def test_bench_takes_strides_and_backward(command, monkeypatch):
 @each("timings, spread, warns", [([1, 1.05, 1.1], "(5%)", False), ([1, 1.5, 2], "(50%)", True)])
 def test_bench_shows_the_spread_and_warns_of_noise(timings, spread, warns, monkeypatch, capsys):
     monkeypatch.setattr(peers, "installed", lambda device: ["torch"])
-    monkeypatch.setattr(bench, "timings", lambda *_: timings)
+    monkeypatch.setattr(measuring, "timings", lambda *_: timings)
     monkeypatch.setattr(sys, "argv", ["fasteinsum", "bench", MM, "2x2", "2x2"])
     main()
     printed = capsys.readouterr()
@@ -186,6 +186,7 @@ sys.exit(3)
 """
 
 
+@slow
 @each(
     "words",
     [
@@ -213,6 +214,7 @@ def test_run_patches_numpy_unless_told_not_to(flags, calls, tmp_path):
     assert python("-m", "fasteinsum", "run", *flags, tmp_path / "a.py").stdout.strip() == calls
 
 
+@slow
 def test_run_takes_code_as_python_does():
     words = "-c", "-1; " + PROGRAM.lstrip().replace("__file__, ", ""), "--profile", "raise"
     plain, ours = (
@@ -223,6 +225,7 @@ def test_run_takes_code_as_python_does():
     assert ours.stderr.startswith(plain.stderr) and "<string>:5 " in ours.stderr
 
 
+@slow
 def test_run_takes_a_console_script(tmp_path):
     (tmp_path / "test_it.py").write_text(
         "import torch\ndef test(): assert not torch.einsum('i->', torch.ones(2))"
@@ -231,6 +234,7 @@ def test_run_takes_a_console_script(tmp_path):
     assert done.returncode == 1 and "1 failed" in done.stdout and "test_it.py:2" in done.stderr
 
 
+@slow
 def test_bench_writes_its_json_though_the_tables_reader_has_gone(tmp_path):
     read, write = os.pipe()
     os.close(read)

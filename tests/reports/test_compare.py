@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fasteinsum
-from common import calls_so_far, each, falls_back, python
+from common import calls_so_far, each, falls_back, python, slow
 from fasteinsum._core.call import Call
 from fasteinsum._core.entries import observe_operator
 from fasteinsum._numpy.adapter import ARRAYS
@@ -35,6 +35,7 @@ print(w.grad.tolist(), w._version, torch.rand(1), numpy.random.rand())
 """
 
 
+@slow
 def test_the_program_is_not_disturbed():
     plain, compared = (
         python("-m", "fasteinsum", "run", *flag, "-c", PROGRAM) for flag in ([], ["--compare"])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fasteinsum
-from common import each, falls_back
+from common import each, falls_back, slow
 from fasteinsum import einsum
 from helpers import MM, operands, steps_of, whole
 
@@ -107,6 +107,7 @@ def two_products(a, b):
     return torch.einsum("ij,jk->ik", a, b).sum() + torch.einsum("ij,jk->ki", a, b).sum()
 
 
+@slow
 @falls_back  # while it is traced
 @each(
     "convert, kind",

@@ -49,7 +49,7 @@ class Trace:
             if not (by_rows or by_columns):
                 self.note_copy(x)
         # The guards of MPS: see csrc/torch/aten/traits.cpp.
-        self.needs_guard |= a.is_complex() or a.shape[-1] > 32766
+        self.needs_guard |= a.is_complex() or max(*a.shape[-2:], b.shape[-1]) > 32766
 
 
 @contextlib.contextmanager

@@ -181,6 +181,7 @@ def test_out_and_memory_limit_under_compile():
     close(torch.compile(lambda: einsum(MM, a, b, memory_limit="1MiB"), backend="eager")(), a @ b)
 
 
+@slow
 @each("backend", ["fasteinsum", "inductor"])
 def test_our_kernels_stay_in_compiled_code(backend):
     def attend(q, k):

@@ -8,7 +8,7 @@ import torch
 from torch import einsum as imported_early
 
 import fasteinsum
-from common import calls_so_far, each, falls_back, python
+from common import calls_so_far, each, falls_back, python, slow
 from helpers import INTS, MM, TORCH_EINSUM, bf16, both_routes, c64, c128, close, f16, f32, f64, operands
 
 
@@ -110,6 +110,7 @@ def test_torch_opinfo_samples(dtype):
         close(got, want, check_stride=len(sample.input) < 3, rtol=0, atol=slack)
 
 
+@slow
 @each("owner", ["torch.einsum", "torch.einsum = torch.functional.einsum"])
 @each(
     "wrapper",

@@ -199,3 +199,14 @@ except BaseException as raised:
     print(type(raised).__name__)
 """
     assert python("-c", script).stdout.strip() == "KeyboardInterrupt"
+
+
+@falls_back
+def test_an_overflow_in_any_of_blas_threads_leaves_the_call_to_torch(switch, threads):
+    switch(aten_on_cpu=False, aten_leads=True)
+    threads(2)
+    for corner in 0, -1:
+        small, a, b = torch.full((900, 600), 1e-30), torch.ones(600, 600), torch.ones(600, 300)
+        a[corner], b[:, corner] = 1e20, 1e20
+        with fasteinsum.patch():
+            assert torch.ops.aten.einsum("ij,jk,kl->il", [small, a, b]).isfinite().all()

@@ -11,7 +11,7 @@
 namespace fasteinsum::aten {
 
 // A buffer's object is an at::Tensor. Without one, its address is in the CPU's memory.
-class Launch final : public Task {
+class Launch : public Task {
  public:
   Launch(const Step& step, const DeviceTraits& device);
 

@@ -224,7 +224,7 @@ class Search {
     const auto launches = [](const Candidate& x) { return x.calls + std::ranges::count(x.copied, true); };
     const auto shortest = [](const Candidate& x) { return std::min({x.m.size, x.n.size, x.k.size}); };
     return moved_bytes(c) <= plain.copied_bytes &&
-           (device_.least_gain == 1 || (launches(c) <= launches(plain) && shortest(c) >= shortest(plain)));
+           (device_.is_measured || (launches(c) <= launches(plain) && shortest(c) >= shortest(plain)));
   }
 
   // A call that adds to the result reads and writes it again, as a copy would.

@@ -13,7 +13,8 @@ namespace {
 
 // In cycles of one core.
 constexpr double kCall = 20e3, kMatrix = 1500, kCopiedByte = 0.6, kReadByte = 0.1;
-constexpr double kCyclesOfPart = 5e8;        // on each thread, for which Ctrl-C has to wait
+constexpr double kEdge = 24;           // a product costs as much as if its shortest side were longer by this
+constexpr double kCyclesOfPart = 5e8;  // on each thread, for which Ctrl-C has to wait
 constexpr int64_t kLeastProducts = 1 << 20;  // below which the call alone costs more than could be saved
 
 // Cycles for each product of large matrices, and infinite where our kernels are as fast.
@@ -25,9 +26,12 @@ double cycles_per_product([[maybe_unused]] Element type) {
   // oneDNN reaches about a quarter of the 512 products that the unit can do in a cycle.
   if (type == Element::BF16 && kHasAmx && isa == cpu::Isa::Avx512) return 1.0 / 128;
   // MKL multiplies complex128 10 to 50% faster than we do (Zen 3, Skylake), but leaves AMD's AVX-512 unused.
+  // On Intel's, it is a fifth faster in the other types too.
   const bool is_wide = isa == cpu::Isa::Avx512;
   if (type == Element::C128 && at::hasMKL() && !(is_wide && __builtin_cpu_is("amd")))
-    return is_wide ? 0.22 : 0.44;
+    return is_wide ? 0.21 : 0.42;
+  if (type >= Element::F32 && at::hasMKL() && is_wide && __builtin_cpu_is("intel"))
+    return type == Element::F32 ? 0.026 : type == Element::F64 ? 0.055 : 0.1;
 #elif defined(__APPLE__)
   // An estimate for Accelerate, whose matrix unit does at least eight times what a vector FMA does.
   if (type >= Element::F32) return bytes_of(type) * (is_complex(type) ? 2 : 1) / 512.0;
@@ -50,12 +54,23 @@ double price(const Step& step) {
   // ATen resolves a lazy conjugate in a copy.
   const int64_t copied = plan.copied_bytes + step.conjugated[kLeft] * step.bytes(kLeft) +
                          step.conjugated[kRight] * step.bytes(kRight);
-  return census.products * rate + plan.launches * kCall + copied * kCopiedByte +
+  const int64_t shortest = std::min({plan.rows.size, plan.columns.size, plan.sum.size});
+  return census.products * rate * (1 + kEdge / shortest) + plan.launches * kCall + copied * kCopiedByte +
          matrices * (kMatrix + elements * bytes_of(plan.operand_type) * kReadByte);
 }
 
+thread_local bool has_run = false;
+
+struct NotedLaunch final : Launch {
+  using Launch::Launch;
+  void run(const Buffer* operands, const Buffer& result, const Context& context) const override {
+    has_run = true;
+    Launch::run(operands, result, context);
+  }
+};
+
 std::unique_ptr<const Task> compile(const Step& step, double cycles) {
-  auto launch = std::make_unique<Launch>(step, traits_of(c10::kCPU));
+  auto launch = std::make_unique<NotedLaunch>(step, traits_of(c10::kCPU));
   launch->cycles = cycles;
   launch->parts = step.scaled ? 1 : std::ceil(cycles / host_threads() / kCyclesOfPart + 1e-9);
   launch->memory.scratch = launch->report().scratch_bytes;
@@ -65,5 +80,7 @@ std::unique_ptr<const Task> compile(const Step& step, double cycles) {
 }  // namespace
 
 const cpu::OutsideKernel kOnCpu = {price, compile};
+
+bool has_run_on_cpu() { return std::exchange(has_run, false); }
 
 }  // namespace fasteinsum::aten

@@ -15,7 +15,8 @@ constexpr DeviceTraits kCpu = {.launch = 16e3,
                                .tile = 4,
                                .strided_batch_is_a_loop = true,
                                .any_strides_below = 400,
-                               .halves_need_rows = true};
+                               .halves_need_rows = true,
+                               .is_measured = true};
 
 // Estimates, not measurements: 5 us a launch, copies at 500 GB/s, 25 TFLOP/s, and 132 multiprocessors.
 constexpr DeviceTraits kGpu = {.launch = 2.5e6,

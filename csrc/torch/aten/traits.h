@@ -20,6 +20,7 @@ struct DeviceTraits {
 
   // On a device whose costs are estimates, anything but the one call that torch.einsum would make has to
   // promise this gain, with calls that each have this many blocks of the result to spread over the device.
+  bool is_measured = false;
   double least_gain = 1;
   int64_t blocks_to_fill = 0;
 

@@ -17,7 +17,7 @@ constexpr double kLeastGain = 1.3;
 constexpr double kOurCall = 3000, kMatmulCall = 7000, kBmmCall = 2500;
 constexpr double kBlasMatrix = 200, kLoopedMatrix = 2500;  // each of a batch, with MKL and without
 constexpr double kBlasShare = 0.85;                        // of our time for the same, contiguous matrices
-constexpr double kPlainOutput = 4, kPlainProduct = 1.3;    // in bmm's own loop
+constexpr double kPlainOutput = 4, kPlainProduct = 3;      // in bmm's own loop
 constexpr int64_t kLeastBlasProducts = 400;                // in a matrix; below, that loop runs
 constexpr double kCopiedByte = 0.2, kTransposedElement = 3;
 // The C library maps a block of this size afresh for each call, and we keep such pages.
@@ -82,6 +82,8 @@ bool decide(const at::Tensor& left, const at::Tensor& right, Spelling spelling, 
   constexpr double kMostProducts = 0x1p50;
   const Product product(left, right);
   if (!product.is_valid || product.batch * product.m * product.n * product.k > kMostProducts) return false;
+  // torch saves a vector itself and not a view of it, which shows if its `.data` is rebound.
+  if (with_backward && left.dim() == 1) return false;
   if (switches().takes_every_matmul) return true;
   // With one matrix on the right, it is a plain product or a linear layer, which keeps torch's bits.
   if (!product.right_varies) return false;

@@ -25,6 +25,18 @@ Weighing shares_of(const at::Tensor& a, const at::Tensor& b, const at::Tensor& r
           2};
 }
 
+// A result is rounded to its last place, so if it is large, its shares do not quite add up to 1. This divides
+// by what they do add up to, which has no derivative.
+at::Tensor normalised(const at::Tensor& values, const Weighing& shares) {
+  constexpr double kLargestHarmless = 32;
+  const at::Tensor c = shares.c.detach();
+  const bool may_look = c.is_cpu() && !obstacle({c}) && !is_transformed({c}) && c.numel() > 0;
+  if (may_look && c.nan_to_num(0, 0, 0).abs_().max().item<double>() <= kLargestHarmless) return values;
+  const at::Tensor total =
+      weigh_terms({shares.a.detach(), shares.b.detach(), c, shares.u, shares.v, shares.last});
+  return values.div(total.masked_fill(total.gt(0).logical_not(), 1));
+}
+
 // The same terms, summed over the columns or over the rows, with the cotangent in place of one weight.
 at::Tensor pull_back_to_left(const Weighing& sum, const at::Tensor& cotangent) {
   return weigh_terms({sum.c, sum.b.mT(), sum.a, cotangent, sum.v.mT(), sum.last == 1 ? 1 : 2 - sum.last});
@@ -74,10 +86,14 @@ struct LogProduct : torch::autograd::Function<LogProduct> {
 
   static variable_list backward(AutogradContext* context, variable_list cotangents) {
     const variable_list saved = context->get_saved_variables();
-    const Weighing shares = shares_of(saved[0], saved[1], saved[2]);
+    const at::Tensor &a = saved[0], &b = saved[1];
+    // A saved result has no tangent.
+    const Weighing shares =
+        shares_of(a, b, has_tangent(a) || has_tangent(b) ? product(a, b, Semiring::Log) : saved[2]);
+    const at::Tensor cotangent = normalised(cotangents[0], shares);
     variable_list gradients(3);
-    if (context->needs_input_grad(0)) gradients[0] = pull_back_to_left(shares, cotangents[0]);
-    if (context->needs_input_grad(1)) gradients[1] = pull_back_to_right(shares, cotangents[0]);
+    if (context->needs_input_grad(0)) gradients[0] = pull_back_to_left(shares, cotangent);
+    if (context->needs_input_grad(1)) gradients[1] = pull_back_to_right(shares, cotangent);
     return gradients;
   }
 };
@@ -85,15 +101,13 @@ struct LogProduct : torch::autograd::Function<LogProduct> {
 struct WeighedTerms : torch::autograd::Function<WeighedTerms> {
   static at::Tensor forward(AutogradContext* context, at::TensorList inputs, int64_t last,
                             const at::Tensor* result) {
-    variable_list saved = inputs.vec();
-    saved.push_back(*result);
-    context->save_for_backward(saved);
+    context->save_for_backward(inputs.vec());
     context->saved_data["last"] = last;
     return *result;
   }
 
   static variable_list backward(AutogradContext* context, variable_list cotangents) {
-    enum { A, B, C, U, V, Result };
+    enum { A, B, C, U, V };
     const variable_list saved = context->get_saved_variables();
     const Weighing sum = {saved[A], saved[B], saved[C],
                           saved[U], saved[V], context->saved_data["last"].toInt()};
@@ -106,7 +120,7 @@ struct WeighedTerms : torch::autograd::Function<WeighedTerms> {
       gradients[V] = pull_back_to_right(sum, cotangents[0]);
       gradients[B] = gradients[V].mul(sum.v);
     }
-    if (context->needs_input_grad(C)) gradients[C] = cotangents[0].mul(saved[Result]);
+    if (context->needs_input_grad(C)) gradients[C] = cotangents[0].mul(weigh_terms(sum));
     return gradients;
   }
 };
@@ -119,7 +133,7 @@ at::Tensor product_with_derivatives(const at::Tensor& a, const at::Tensor& b, Se
   if (needs_gradient({a, b})) result = record([&] { return LogProduct::apply(a, b, &computed); });
   if (has_tangent(a) || has_tangent(b)) {
     const Weighing shares = shares_of(a._fw_primal(0), b._fw_primal(0), result);
-    result._set_fw_grad(push_forward(shares, a._fw_grad(0), b._fw_grad(0)), 0, false);
+    result._set_fw_grad(normalised(push_forward(shares, a._fw_grad(0), b._fw_grad(0)), shares), 0, false);
   }
   return result;
 }

@@ -34,7 +34,7 @@ def _verdict(errors: Sequence[float], epsilon: float, is_double: bool) -> tuple[
 
 
 class ArrayBench:
-    def __init__(self, device: str, backward: bool, semiring: Any) -> None:
+    def __init__(self, device: str, backward: bool, semiring: Any = None) -> None:
         if device != "cpu" or backward:
             raise UsageError("--backward and devices other than the CPU need torch, which is not installed")
         self.device, self.backward, self.semiring = device, backward, semiring

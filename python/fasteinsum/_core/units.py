@@ -45,13 +45,14 @@ def format_count(count: float) -> str:
 
 
 def format_seconds(seconds: float) -> str:
-    import humanize
-
-    return (
-        humanize.metric(seconds, "s").replace("\N{GREEK SMALL LETTER MU}", "u")
-        if seconds < 1000
-        else f"{seconds:.0f} s"
+    value, unit = (
+        (seconds, "s")
+        if seconds >= 1
+        else (seconds * 1e3, "ms")
+        if seconds >= 1e-3
+        else (seconds * 1e6, "us")
     )
+    return f"{value:.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
 
 
 def format_shapes(shapes: tuple[tuple[int, ...], ...]) -> str:

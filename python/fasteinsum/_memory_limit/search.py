@@ -20,10 +20,11 @@ from .._order.paths import torchs_pairs
 from .slicing import MAX_SLICES, Extents, Slicing, halvings
 
 FREE = 1.02  # slices that multiply the FLOPs by no more than this cost nothing to speak of
+_MANY_OPERANDS = 60
 _INTERMEDIATES_AT_ONCE = 3  # of the largest size: a step's two operands and its result
-_HOPELESS = (
-    16  # times the limit. Fused steps seldom shrink an intermediate by more, so it is not worth planning.
-)
+# A plan is not worth making if its intermediates would exceed the limit so many times. Fused steps can shrink
+# them, but seldom those of a large network, whose plans are slow to make.
+_HOPELESS, _HOPELESS_IN_A_NETWORK = 16, 1.2
 
 
 def _frugal_price(left: Any, right: Any, result: Any, products: Any) -> Any:
@@ -33,8 +34,6 @@ def _frugal_price(left: Any, right: Any, result: Any, products: Any) -> Any:
 def _other_orders(first: Slicing, network: Network, limit: int) -> Iterator[tuple[Pairs, Extents]]:
     """Each with the slices to start from. Only those of a large network depend on the limit."""
     count, shared = len(network.inputs), network.summed_alone()
-    yield search.left_to_right(count), {}
-    yield torchs_pairs(first.problem.equation, first.problem.shapes, "auto"), {}
     if count <= MOST_OPERANDS:
         for price in price_step, _frugal_price:
             yield from ((pairs, {}) for _, pairs in exhaustive(shared, most=3, price=price))
@@ -42,6 +41,8 @@ def _other_orders(first: Slicing, network: Network, limit: int) -> Iterator[tupl
         most_elements = max(limit // (_INTERMEDIATES_AT_ONCE * dtypes.ITEM_BYTES[first.dtype]), 1)
         for pairs, labels in annealing.sliced_orders(shared, first.part.pairs, most_elements):
             yield pairs, dict.fromkeys(labels, 1)
+    yield search.left_to_right(count), {}
+    yield torchs_pairs(first.problem.equation, first.problem.shapes, "auto"), {}
 
 
 class _Search:
@@ -50,16 +51,24 @@ class _Search:
         self.best: Slicing | None = None
         self.least_bytes = math.inf
 
+    def _is_beaten(self, slices: int, part: Network, pairs: Pairs) -> bool:
+        products = sum(part.elements(left | right) for left, right, _ in part.summed_alone().steps(pairs))
+        return self.best is not None and slices * products >= self.best.cost
+
     def try_order(self, whole: Slicing, start: Extents, skips_hopeless: bool = True) -> None:
         """Finds its coarsest slices that fit, unless they would cost more than the best so far."""
-        item_bytes = dtypes.ITEM_BYTES[whole.dtype]
+        if self.best and whole.flops >= self.best.cost:
+            return
+        is_large = len(whole.terms) > _MANY_OPERANDS
+        most_bytes = self._limit * (_HOPELESS_IN_A_NETWORK if is_large else _HOPELESS)
         for extents in halvings(self._network, whole.part.pairs, start):
             slices = whole._replace(extents=extents).slices
-            if slices > MAX_SLICES:
-                return
             sizes = [extents.get(label, size) for label, size in enumerate(self._network.sizes)]
-            elements = self._network._replace(sizes=sizes).peak_elements(whole.part.pairs)
-            if skips_hopeless and extents != start and elements * item_bytes > _HOPELESS * self._limit:
+            part = self._network._replace(sizes=sizes)
+            if slices > MAX_SLICES or (is_large and self._is_beaten(slices, part, whole.part.pairs)):
+                return
+            held = part.peak_elements(whole.part.pairs) * dtypes.ITEM_BYTES[whole.dtype]
+            if skips_hopeless and held > most_bytes and (is_large or extents != start):
                 continue
             slicing = whole.cut(extents, self._in_stages)
             self.least_bytes = min(self.least_bytes, slicing.peak_bytes)

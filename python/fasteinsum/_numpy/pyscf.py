@@ -45,6 +45,9 @@ def _try_einsum(equation: Any, tensors: tuple[Any, ...], options: dict[str, Any]
     for factor in keywords.keys() - {"out"}:
         keywords[factor] = numpy.asarray(keywords[factor]).tolist()
     threads = module._np_helper.get_omp_threads()  # what lib.num_threads() sets
+    if keywords.keys() == {"alpha"} and isinstance(keywords["alpha"], complex):  # it may widen the result
+        product = engine.try_library((equation, *tensors), {}, threads)
+        return None if product is None else product * options["alpha"]
     return engine.try_library((equation, *tensors), keywords, threads)
 
 

@@ -8,16 +8,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import numpy
+
 from .exhaustive import MOST_OPERANDS
 from .network import Network, Pairs
 
 _CYCLES_PER_SECOND = 3e9
 _LEAST_SECONDS = 2  # of a contraction, for a search to repay importing cotengra too
 _SHARE_OF_CONTRACTION = 0.25  # that the search may take
-_MOST_SECONDS = 6  # as much again may go to finding slices
+_MOST_SECONDS = 4  # half as much again may go to finding slices
 # For each operand, on a slow core.
-_SWEEP_SECONDS, _GREEDY_SECONDS = 18e-6, 200e-6
+_SWEEP_SECONDS, _GREEDY_SECONDS = 22e-6, 400e-6
 _GREEDY_RUNS, _SWEEPS_AT_A_TEMPERATURE, _MOST_TEMPERATURES = 8, 20, 30
+_MOST_RESLICINGS = 8  # each takes as long as many sweeps
+_MOST_OPERANDS_SWEPT = 1500
 _MOST_OPERANDS = 10_000  # beyond which not even a few sweeps fit in the time
 
 
@@ -57,10 +61,28 @@ def _temperatures(network: Network, seconds: float) -> int:
     return int(min(max(seconds / each, 2), _MOST_TEMPERATURES))
 
 
+def _sweep(network: Network) -> Pairs:
+    """Takes the operands in their order along the network's longest extent, by its Fiedler vector.
+
+    Annealing seldom finds its way from a greedy order to this one, which suits a lattice best.
+    """
+    count = len(network.inputs)
+    incidence = numpy.zeros((count, len(network.sizes)))
+    for operand, labels in enumerate(network.inputs):
+        incidence[operand, list(labels)] = 1
+    links = incidence * (numpy.log(network.sizes) / numpy.maximum(incidence.sum(0) - 1, 1)) @ incidence.T
+    along = numpy.linalg.eigh(numpy.diag(links.sum(1)) - links)[1][:, 1]
+    order = numpy.argsort(along.round(9), kind="stable").tolist()
+    return [(order[step + 1], count + step - 1 if step else order[0]) for step in range(count - 1)]
+
+
 def cheap_orders(network: Network, start: Pairs) -> Iterator[Pairs]:
-    """Anneals `start`, and then greedy orders, for as long as the best order so far makes that worthwhile."""
+    """Anneals `start` or a sweep, and then greedy orders, for as long as the best order so far makes that worthwhile."""
     from cotengra.pathfinders.path_basic import RandomGreedyOptimizer
 
+    if len(network.inputs) <= _MOST_OPERANDS_SWEPT:
+        start = min(start, _sweep(network), key=network.price)
+        yield start
     least, spent, count = network.price(start), 0.0, len(network.inputs)
     tree = _tree_along(network, start)
     for seed in range(100):
@@ -82,11 +104,11 @@ def sliced_orders(network: Network, start: Pairs, most_elements: int) -> Iterato
     """Orders, each with the labels to slice so that no intermediate has more elements."""
     tree = _tree_along(network, start).slice(target_size=most_elements, seed=0)
     yield _pairs_of(tree), list(tree.sliced_inds)
-    temperatures = _temperatures(network, _seconds_for(network.price(start)) / 2)
+    temperatures = _temperatures(network, _seconds_for(network.price(start)) / 4)
     tree.simulated_anneal_(
         tstart=0.5,
-        tsteps=temperatures,
-        numiter=_SWEEPS_AT_A_TEMPERATURE,
+        tsteps=min(temperatures, _MOST_RESLICINGS),
+        numiter=2 * _SWEEPS_AT_A_TEMPERATURE,
         target_size=most_elements,
         slice_mode="reslice",
         seed=0,

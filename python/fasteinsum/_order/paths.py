@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections import ChainMap
@@ -90,7 +91,10 @@ def follow_torch_flags(optimize: Any) -> Any:
 def _automatic(equation: str, shapes: Shapes, native: bool) -> Proposal:
     network = Network.of(equation, shapes)
     if native:
-        return Proposal(search.shortlist(network), contiguous=True)
+        # Among more operands, torch's order is the greedy one, which the search starts from.
+        differs = len(shapes) <= STRATEGIES["auto"].opt_einsums_up_to
+        rival = functools.partial(_by_strategy, "auto", equation, shapes) if differs else None
+        return Proposal(search.shortlist(network, rival=rival), contiguous=True)
     torchs = _by_strategy("auto", equation, shapes)
     price = network.summed_alone().price
     if price(torchs) >= _LEAST_PRICE_TO_IMPROVE:
