@@ -3,8 +3,8 @@
     python bench/kernel_choice.py random models --cases
     ATEN_CPU_CAPABILITY=avx2 python bench/kernel_choice.py random
 
-Every kernel that applies is forced in turn, and so are other paths. The fastest is then timed again beside the
-choice, in turns, so that a lucky timing does not count as a loss.
+Every kernel that applies is forced in turn, and so are other paths. The fastest is then timed again beside
+the choice, in turns, so that a lucky timing does not count as a loss.
 """
 
 from __future__ import annotations
@@ -107,10 +107,9 @@ def main() -> None:
             losses[kind].append(loss)
             if arguments.cases and loss > 1.15:
                 engine.set_switches(aten_on_cpu=False)
+                faster = fastest.kernel or fastest.optimize
                 chosen = " + ".join(step.kernel for step in case.problem().describe().steps)
-                print(
-                    f"  {loss:5.2f} {case.name[:70]:70} {chosen}; faster: {fastest.kernel or fastest.optimize}"
-                )
+                print(f"  {loss:5.2f} {case.name[:70]:70} {chosen}; faster: {faster}")
         figures = [
             f"{statistics.geometric_mean(found) - 1:.1%} to the {kind} in {len(found)} cases"
             for kind, found in losses.items()

@@ -23,7 +23,7 @@ py::object dtype_from(PyObject* given) {
 }
 
 bool can_convert(const Arrays& arrays, PyArray_Descr* dtype, NPY_CASTING casting) {
-  return std::ranges::all_of(arrays.all(), [&](PyArrayObject* array) {
+  return ranges::all_of(arrays.all(), [&](PyArrayObject* array) {
     return PyArray_DESCR(array) == dtype ||
            PyArray_CanCastTypeTo(PyArray_DESCR(array), dtype, std::min(casting, NPY_SAFE_CASTING));
   });
@@ -31,14 +31,13 @@ bool can_convert(const Arrays& arrays, PyArray_Descr* dtype, NPY_CASTING casting
 
 bool suit_semirings(const Arrays& arrays, PyArray_Descr* dtype) {
   const auto is_empty = [](PyArrayObject* array) { return PyArray_SIZE(array) == 0; };
-  return std::ranges::none_of(arrays.all(), is_empty) &&
+  return ranges::none_of(arrays.all(), is_empty) &&
          (!PyDataType_ISUNSIGNED(dtype) || dtype->type_num == NPY_UINT8);
 }
 
 ResultOrder result_order_for(const Arrays& arrays, const Manner& manner) {
   const auto all_have = [&](int flag) {
-    return std::ranges::all_of(arrays.all(),
-                               [&](PyArrayObject* array) { return PyArray_CHKFLAGS(array, flag); });
+    return ranges::all_of(arrays.all(), [&](PyArrayObject* array) { return PyArray_CHKFLAGS(array, flag); });
   };
   switch (manner.order) {
     case 'C': return ResultOrder::Rows;
@@ -88,7 +87,7 @@ Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& array
   }
   const SharedPlan plan = plan_call(binding(), call.equation, arrays.operands, keywords.order, request);
   if (plan->is_view()) return {view_of(*plan->expression, arrays.all()[0])};
-  if (out && !std::ranges::equal(sizes_of(out), plan->sizes)) return decline("an out of another shape");
+  if (out && !ranges::equal(sizes_of(out), plan->sizes)) return decline("an out of another shape");
   py::object result = out ? owned(Py_NewRef(out)) : allocate_result(*plan, dtype);
   if (manner.sees_to_memory && may_need_slices(*plan, manner.original) &&
       ran_in_slices(call, manner, arrays, result))

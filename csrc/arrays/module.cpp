@@ -48,7 +48,7 @@ PyObject* fast(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
     return kind == 'o' || (kind == 't' ? PyTuple_Check(object) : PyDict_Check(object));
   };
   const Objects given(arguments, count);
-  if (!std::ranges::equal(std::array{Kinds...}, given, is_of_kind))
+  if (!ranges::equal(std::array{Kinds...}, given, is_of_kind))
     return PyErr_Format(PyExc_TypeError, "wrong arguments");
   return for_python([&] { return Function(given); });
 }
@@ -116,7 +116,7 @@ py::dict closed_notes() {
 
 template <class Table, class Name>
 int position_in(const Table& table, std::string_view name, Name name_of_row, const char* complaint) {
-  const auto found = std::ranges::find(table, name, name_of_row);
+  const auto found = ranges::find(table, name, name_of_row);
   if (found == std::end(table)) throw py::value_error(complaint);
   return found - std::begin(table);
 }

@@ -49,7 +49,7 @@ py::object Arrays::promoted_dtype() const {
   InlineVector<PyArray_Descr*, 8> dtypes;
   for (PyArrayObject* array : arrays_) dtypes.push_back(PyArray_DESCR(array));
 
-  if (size_t(std::ranges::count(dtypes, dtypes[0])) == dtypes.size()) return owned(Py_NewRef(dtypes[0]));
+  if (size_t(ranges::count(dtypes, dtypes[0])) == dtypes.size()) return owned(Py_NewRef(dtypes[0]));
   return owned(PyArray_ResultType(0, nullptr, dtypes.size(), dtypes.data()));
 }
 
@@ -75,7 +75,7 @@ void Arrays::read() {
   int64_t* next = numbers_.extend(2 * axes);
   for (PyArrayObject* array : arrays_) {
     const size_t rank = PyArray_NDIM(array);
-    std::ranges::copy(sizes_of(array), next);
+    ranges::copy(sizes_of(array), next);
     count_strides(array, next + rank);
     operands.push_back({{next, rank}, {next + rank, rank}, *element_of(PyArray_DESCR(array)), false, false});
     operands.end()[-1].is_unsigned = PyArray_ISUNSIGNED(array);
@@ -106,7 +106,7 @@ bool may_write_into(PyArrayObject* out, const Arrays& operands) {
   };
   int64_t strides[NPY_MAXDIMS];
   count_strides(out, strides);
-  return std::ranges::none_of(operands.all(), overlaps) &&
+  return ranges::none_of(operands.all(), overlaps) &&
          (PyArray_IS_C_CONTIGUOUS(out) ||
           has_distinct_elements({sizes_of(out), {strides, sizes_of(out).size()}, Element::U8, false, false}));
 }

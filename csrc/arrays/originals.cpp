@@ -119,7 +119,7 @@ std::optional<Expression> tensordot_of(PyArrayObject* a, PyArrayObject* b, PyObj
   const auto size = [](PyArrayObject* array) {
     return [array](int64_t axis) { return PyArray_DIM(array, axis < 0 ? axis + PyArray_NDIM(array) : axis); };
   };
-  return expression && std::ranges::equal(left, right, {}, size(a), size(b)) ? expression : std::nullopt;
+  return expression && ranges::equal(left, right, {}, size(a), size(b)) ? expression : std::nullopt;
 }
 
 }  // namespace
@@ -137,7 +137,7 @@ py::object numpy_einsum(Objects args, PyObject* out, PyObject* optimize, PyObjec
   for (Py_ssize_t position = 0; PyDict_Next(given, &position, &name, &value);) {
     if (!read_keyword(text_of(name).value_or(""), value, keywords, manner)) return pass_on(kUnusualForm);
   }
-  if (in_pairs && !std::ranges::all_of(spelled.operands, stays_plain))
+  if (in_pairs && !ranges::all_of(spelled.operands, stays_plain))
     return pass_on("an array subclass, with optimize");
   const Call call = {spelled.equation, spelled.operands, keywords};
   // Of one operand without a sum, NumPy gives a view whatever the dtype.

@@ -24,8 +24,7 @@ bool may_stand_beside_array(PyObject* object) {
 }
 
 bool are_arrays(Objects operands) {
-  return std::ranges::all_of(operands, may_stand_beside_array) &&
-         std::ranges::any_of(operands, is_plain_array);
+  return ranges::all_of(operands, may_stand_beside_array) && ranges::any_of(operands, is_plain_array);
 }
 
 py::object try_call(const Call& call) try {

@@ -4,7 +4,7 @@ namespace fasteinsum {
 namespace {
 
 bool continues(const Dim& inner, const Dim& outer) {
-  return std::ranges::all_of(kSides, [&](Side s) { return outer.stride[s] == inner.stride[s] * inner.size; });
+  return ranges::all_of(kSides, [&](Side s) { return outer.stride[s] == inner.stride[s] * inner.size; });
 }
 
 // Moves leading dimensions to `to` until they hold `tile` elements. A long one is split at a
@@ -54,7 +54,7 @@ int64_t span_of(DimSpan dims, Side side) {
 }
 
 bool has_negative_stride(DimSpan dims, Side side) {
-  return std::ranges::any_of(dims, [side](const Dim& dim) { return dim.stride[side] < 0; });
+  return ranges::any_of(dims, [side](const Dim& dim) { return dim.stride[side] < 0; });
 }
 
 int64_t least_stride(DimSpan dims, Side side) {

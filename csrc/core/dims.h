@@ -8,6 +8,8 @@
 #include <span>
 #include <stdexcept>
 
+#include "core/ranges.h"
+
 namespace fasteinsum {
 
 // A call that is wrong, or past a limit. Python sees it as EinsumError.
@@ -71,6 +73,8 @@ class Dims {
   bool empty() const { return count_ == 0; }
   Dim& operator[](int index) { return items_[index]; }
   const Dim& operator[](int index) const { return items_[index]; }
+  Dim* data() { return items_; }
+  const Dim* data() const { return items_; }
   Dim* begin() { return items_; }
   Dim* end() { return items_ + count_; }
   const Dim* begin() const { return items_; }

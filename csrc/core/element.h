@@ -6,6 +6,8 @@
 #include <optional>
 #include <string_view>
 
+#include "core/ranges.h"
+
 namespace fasteinsum {
 
 enum class Element : uint8_t { Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64, C64, C128 };
@@ -18,7 +20,7 @@ constexpr std::string_view kElementNames[] = {"bool",    "uint8",   "int8",     
 constexpr std::string_view name_of(Element type) { return kElementNames[int(type)]; }
 
 constexpr std::optional<Element> element_named(std::string_view name) {
-  const auto* found = std::ranges::find(kElementNames, name);
+  const auto* found = ranges::find(kElementNames, name);
   return found == std::end(kElementNames) ? std::nullopt : std::optional(Element(found - kElementNames));
 }
 

@@ -23,7 +23,7 @@ Sizes contiguous_strides(std::span<const int64_t> sizes) {
 }
 
 bool has_distinct_elements(const Operand& tensor) {
-  if (std::ranges::count(tensor.sizes, 0)) return true;
+  if (ranges::count(tensor.sizes, 0)) return true;
   Dims dims;
   for (size_t axis = 0; axis < tensor.sizes.size(); ++axis) {
     if (tensor.sizes[axis] > 1) dims.push_back({tensor.sizes[axis], {0, 0, tensor.strides[axis]}});
@@ -41,7 +41,7 @@ bool bind_sizes(const Expression& expression, std::span<const Operand> operands,
     const Labels& term = expression.terms[i];
     for (size_t axis = 0; axis < term.size(); ++axis) {
       const int64_t size = operands[i].sizes[axis];
-      if (size != operands[i].sizes[std::ranges::find(term, term[axis]) - term.begin()]) return false;
+      if (size != operands[i].sizes[ranges::find(term, term[axis]) - term.begin()]) return false;
       if (size == 1) continue;
       if (sizes[term[axis]] != 1 && sizes[term[axis]] != size) return false;
       sizes[term[axis]] = size;
@@ -57,7 +57,7 @@ std::vector<Labels> labels_along(const Expression& expression, std::span<const O
   for (size_t i = 0; i < operands.size(); ++i) {
     for (size_t axis = 0; axis < operands[i].sizes.size(); ++axis) {
       const int label = expression.terms[i][axis];
-      if (operands[i].sizes[axis] == 1 || std::ranges::count(all[i], label)) continue;
+      if (operands[i].sizes[axis] == 1 || ranges::count(all[i], label)) continue;
       all[i].push_back(label);
       holders.add(label);
     }
@@ -71,7 +71,7 @@ std::vector<Labels> labels_along(const Expression& expression, std::span<const O
 }
 
 bool is_plainly_spelled(std::string_view equation) {
-  return std::ranges::all_of(equation, [](char c) {
+  return ranges::all_of(equation, [](char c) {
     return ((c | 32) >= 'a' && (c | 32) <= 'z') || c == ',' || c == '.' || c == '-' || c == '>' || c == ' ';
   });
 }
@@ -85,7 +85,7 @@ std::string spell(const Expression& expression) {
              char(0x80 | (code & 63))};
   };
   for (const Labels& term : expression.terms) {
-    std::ranges::for_each(term, put);
+    ranges::for_each(term, put);
     text += &term == &expression.terms.back() ? "->" : ",";
   }
   for (int label = 0; label < expression.rank; ++label) put(label);
@@ -119,7 +119,7 @@ Expression renumbered(std::vector<Labels> terms, const Labels& output) {
   Labels seen = output;
   for (Labels& term : terms) {
     for (int& label : term) {
-      const size_t number = std::ranges::find(seen, label) - seen.begin();
+      const size_t number = ranges::find(seen, label) - seen.begin();
       if (number == seen.size()) seen.push_back(label);
       label = number;
     }

@@ -30,7 +30,7 @@ struct Expression {
 };
 
 inline bool has_repeats(const Labels& term) {
-  return std::ranges::any_of(term, [&](int label) { return std::ranges::count(term, label) > 1; });
+  return ranges::any_of(term, [&](int label) { return ranges::count(term, label) > 1; });
 }
 
 // Pairs to contract. Operands count from 0, and each pair's result takes the next number.
@@ -81,7 +81,7 @@ class Holders {
     merged.reserve(left.size() + right.size());
     merged = left;
     for (const Axis& axis : right) {
-      if (const int label = std::invoke(label_of, axis); std::ranges::count(left, label, label_of))
+      if (const int label = std::invoke(label_of, axis); ranges::count(left, label, label_of))
         --counts_[label];
       else
         merged.push_back(axis);

@@ -40,7 +40,7 @@ void lay_out(Tree& tree, int index, int reader, AxisOrder order) {
     if (in_next == 0) return {order == AxisOrder::SumsInside ? 2 : 1, -in_sibling, outward};
     return {in_sibling ? 0 : order == AxisOrder::SumsInside ? 1 : 2, -in_next, 0};
   };
-  std::ranges::sort(node.axes, {}, [&](const Axis& axis) { return std::pair(key(axis), axis.label); });
+  ranges::sort(node.axes, {}, [&](const Axis& axis) { return std::pair(key(axis), axis.label); });
   tree.lay_out_densely(index);
 }
 
@@ -63,7 +63,7 @@ void compare_layouts(Tree& tree, int node, int reader, const Pricing& pricing) {
   double least = price() - (reader < 0 ? tree.bytes(node) * pricing.copy_byte : 0);
   for (int order = 0; order <= int(reader < 0 ? AxisOrder::ByLabel : AxisOrder::KeptInside); ++order) {
     lay_out(tree, node, reader, AxisOrder(order));
-    if (std::ranges::count(tried, tree.nodes[node].axes)) continue;
+    if (ranges::count(tried, tree.nodes[node].axes)) continue;
     tried.push_back(tree.nodes[node].axes);
     if (const double candidate = price(); candidate < least) {
       least = candidate;
@@ -114,12 +114,12 @@ void rearrange_small_inputs(Tree& tree, const Pricing& pricing, int64_t most_byt
           tree.add({.axes = tree.nodes[input].axes, .type = tree.nodes[input].type, .left = input});
       tree.nodes[node].*side = copy;
       for (int model : {partner, node}) {
-        std::ranges::sort(tree.nodes[copy].axes, {}, [&](const Axis& axis) {
+        ranges::sort(tree.nodes[copy].axes, {}, [&](const Axis& axis) {
           const int64_t stride = tree.nodes[model].stride_of(axis.label);
           return std::tuple(stride != 0, -stride, -tree.nodes[input].stride_of(axis.label), axis.label);
         });
         tree.lay_out_densely(copy);
-        if (std::ranges::is_permutation(tree.nodes[copy].axes, tree.nodes[input].axes)) continue;
+        if (ranges::is_permutation(tree.nodes[copy].axes, tree.nodes[input].axes)) continue;
         const double price = pricing.price(tree.step(copy)) + pricing.price(tree.step(node));
         if (price < least) {
           least = price;

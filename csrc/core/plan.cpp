@@ -10,7 +10,7 @@ namespace {
 Labels without_repeats(const Labels& term) {
   Labels labels;
   for (int label : term) {
-    if (!std::ranges::count(labels, label)) labels.push_back(label);
+    if (!ranges::count(labels, label)) labels.push_back(label);
   }
   return labels;
 }
@@ -19,7 +19,7 @@ Labels without_repeats(const Labels& term) {
 
 void Plan::compile(std::span<const Operand> operands, const Sizes& label_sizes, const Device& device,
                    bool strides_are_fixed, std::vector<PlanRow>* rows) {
-  if (std::ranges::count(sizes, 0)) return void(program.emplace());
+  if (ranges::count(sizes, 0)) return void(program.emplace());
   Tree tree = grow_tree(*expression, operands, label_sizes, path, {type, working_type, semiring}, strides);
   tree.nodes[tree.root].fixed = strides_are_fixed || tree.nodes[tree.root].repeats.never();
   tree.nodes[tree.root].scaled = scaled;

@@ -24,7 +24,7 @@ std::vector<int> unfused_order(const Tree& tree, const std::map<int, Fusion>& fu
 
 bool is_same_work(const Step& a, const Step& b) {
   return a.element == b.element && a.conjugated == b.conjugated && a.repeats.count == b.repeats.count &&
-         std::ranges::equal(a.dims, b.dims);
+         ranges::equal(a.dims, b.dims);
 }
 
 // One tensor given twice may be summed twice. Drops from `order` each node that repeats an earlier one, and
@@ -32,7 +32,7 @@ bool is_same_work(const Step& a, const Step& b) {
 std::map<int, int> drop_repeats(const Tree& tree, const std::map<int, Fusion>& fusions,
                                 std::vector<int>& order) {
   std::map<int, int> stand_ins;
-  if (std::ranges::none_of(tree.nodes, [](const Node& node) { return node.twin >= 0; })) return stand_ins;
+  if (ranges::none_of(tree.nodes, [](const Node& node) { return node.twin >= 0; })) return stand_ins;
   const auto source = [&](int node) {
     return node < 0 ? node : stand_ins.contains(node) ? stand_ins[node] : tree.first_twin(node);
   };
@@ -41,7 +41,7 @@ std::map<int, int> drop_repeats(const Tree& tree, const std::map<int, Fusion>& f
   };
   std::vector<int> kept;
   for (int node : order) {
-    const auto same = std::ranges::find_if(kept, [&](int earlier) {
+    const auto same = ranges::find_if(kept, [&](int earlier) {
       return node != tree.root && !fusions.contains(node) && !fusions.contains(earlier) &&
              sources(earlier) == sources(node) && is_same_work(tree.step(earlier), tree.step(node));
     });

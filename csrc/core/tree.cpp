@@ -25,7 +25,7 @@ class Grower {
     node.axes.reserve(term.size());
     for (size_t axis = 0; axis < term.size(); ++axis) {
       if (operand.sizes[axis] == 1 || operand.strides[axis] == 0) continue;
-      const auto same = std::ranges::find(node.axes, term[axis], &Axis::label);
+      const auto same = ranges::find(node.axes, term[axis], &Axis::label);
       if (same == node.axes.end())
         node.axes.push_back({term[axis], operand.strides[axis]});
       else
@@ -92,8 +92,8 @@ class Grower {
   }
 
   bool has_lone_label(int node) const {
-    return std::ranges::any_of(tree_.nodes[node].axes,
-                               [&](const Axis& axis) { return holders_.is_finished(axis.label); });
+    return ranges::any_of(tree_.nodes[node].axes,
+                          [&](const Axis& axis) { return holders_.is_finished(axis.label); });
   }
 
   // Kernels read two operands of one type, and widen 16-bit floats themselves.
@@ -124,7 +124,7 @@ class Grower {
 };
 
 Semiring semiring_of(const Step& step, Semiring of_tree) {
-  if (std::ranges::any_of(step.dims, &Dim::is_summed)) return of_tree;
+  if (ranges::any_of(step.dims, &Dim::is_summed)) return of_tree;
   if (step.unary && step.repeats.once()) return Semiring::Plain;  // a copy is the same in all
   return of_tree == Semiring::Log ? Semiring::MaxPlus : of_tree;  // and so is a product in these two
 }
@@ -189,7 +189,7 @@ std::vector<int> Tree::order() const {
       if (child >= inputs) pending.push_back(child);
     }
   }
-  std::ranges::reverse(reversed);
+  ranges::reverse(reversed);
   return reversed;
 }
 
@@ -204,7 +204,7 @@ void Tree::lay_out_densely(int node) {
 Tree grow_tree(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
                const Path& path, TreeTypes types, std::span<const int64_t> result_strides) {
   Grower grower(expression, sizes, types);
-  if (std::ranges::count(sizes, 0)) return grower.finish_empty(operands.size(), result_strides);
+  if (ranges::count(sizes, 0)) return grower.finish_empty(operands.size(), result_strides);
   for (size_t i = 0; i < operands.size(); ++i) grower.add_input(expression.terms[i], operands[i]);
   return grower.finish(path, result_strides);
 }
@@ -215,7 +215,7 @@ PlanRow row_for(const Tree& tree, int node, const StepReport& report) {
   for (int tensor : {tree.nodes[node].left, tree.nodes[node].right, node}) {
     if (tensor < 0) continue;
     std::vector<Axis> axes = tree.nodes[tensor].axes;
-    std::ranges::stable_sort(axes, std::greater{}, &Axis::distance);
+    ranges::stable_sort(axes, std::greater{}, &Axis::distance);
     Labels& labels = row.terms.emplace_back();
     for (const Axis& axis : axes) labels.push_back(axis.label);
   }

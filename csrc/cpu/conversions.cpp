@@ -10,7 +10,7 @@ int unconverted(const Tree& tree, int index) {
   const Node& node = tree.nodes[index];
   const bool converts =
       !node.is_input() && node.right < 0 && node.repeats.once() &&
-      std::ranges::is_permutation(tree.nodes[node.left].axes, node.axes, {}, &Axis::label, &Axis::label);
+      ranges::is_permutation(tree.nodes[node.left].axes, node.axes, {}, &Axis::label, &Axis::label);
   return converts ? node.left : index;
 }
 

@@ -46,7 +46,7 @@ void add_places(void* openmp, cpu_set_t& cores) {
 
 bool openmp_binds_threads() {
   const auto names = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"};
-  return std::ranges::any_of(names, [](const char* name) { return std::getenv(name) != nullptr; });
+  return ranges::any_of(names, [](const char* name) { return std::getenv(name) != nullptr; });
 }
 
 }  // namespace

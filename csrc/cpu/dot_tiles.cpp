@@ -154,7 +154,7 @@ bool applies(const Step& step, const Census& census, const Machine& machine, Var
   const Element type = step.element[kLeft];
   if (step.unary || census.summed != 1 || !has_dot_tiles(type) || step.semiring != Semiring::Plain)
     return false;
-  const Dim& sum = *std::ranges::find_if(step.dims, &Dim::is_summed);
+  const Dim& sum = *ranges::find_if(step.dims, &Dim::is_summed);
   const int64_t vectors = sum.size / machine.geometry().lanes(type);
   const Side side = side_of_rows(step);
   return sum.stride[kLeft] == 1 && sum.stride[kRight] == 1 && vectors > 0 && vectors <= kMostVectorsInASum &&
@@ -165,7 +165,7 @@ double price(const Step& step, const Machine& machine, Variant) {
   const Element type = step.element[kLeft];
   const Side side = side_of_rows(step);
   const int64_t rows = longest_of(step, side).size, columns = longest_of(step, Side(1 - side)).size;
-  const int64_t terms = std::ranges::find_if(step.dims, &Dim::is_summed)->size,
+  const int64_t terms = ranges::find_if(step.dims, &Dim::is_summed)->size,
                 lanes = machine.geometry().lanes(type);
   double strip = 0;
   for (int64_t rest = columns, width; rest > 0; rest -= width) {

@@ -50,14 +50,14 @@ bool choose_cuts(FusedSteps& steps, const Tree& tree, int label, int64_t room, c
   int64_t largest = 0;
   for (int node : inner) largest = std::max(largest, tree.bytes(node));
   std::vector<Axis> axes = steps.cut_a_sum ? summed_axes(tree, root) : tree.nodes[root].axes;
-  std::ranges::sort(axes, std::greater{},
-                    [&](const Axis& axis) { return std::pair(axis.label == label, axis.distance()); });
+  ranges::sort(axes, std::greater{},
+               [&](const Axis& axis) { return std::pair(axis.label == label, axis.distance()); });
 
   int64_t wanted = round_up(std::max<int64_t>(ceil_div(largest, room), 2 * machine.threads), machine.threads);
   steps.cuts.clear();
   for (const Axis& axis : axes) {
     const auto holds = [&](int node) { return tree.nodes[node].stride_of(axis.label) != 0; };
-    if (wanted <= 1 || !std::ranges::all_of(inner, holds)) continue;
+    if (wanted <= 1 || !ranges::all_of(inner, holds)) continue;
     const int64_t size = tree.sizes[axis.label], extent = ceil_div(size, wanted);
     steps.cuts.push_back({axis.label, extent > 16 ? round_up(extent, 16) : extent});
     if (extent > 1) break;
@@ -71,13 +71,12 @@ bool choose_cuts(FusedSteps& steps, const Tree& tree, int label, int64_t room, c
 void add_labels_to_try(std::vector<Axis> axes, size_t most, const Tree& tree, const std::vector<int>& large,
                        Labels& labels) {
   std::erase_if(axes, [&](const Axis& axis) {
-    return std::ranges::none_of(large,
-                                [&](int child) { return tree.nodes[child].stride_of(axis.label) != 0; });
+    return ranges::none_of(large, [&](int child) { return tree.nodes[child].stride_of(axis.label) != 0; });
   });
   if (axes.empty()) return;
-  std::ranges::sort(axes, std::greater{}, &Axis::distance);
-  std::ranges::stable_sort(axes.begin() + 1, axes.end(), std::greater{},
-                           [&](const Axis& axis) { return tree.sizes[axis.label]; });
+  ranges::sort(axes, std::greater{}, &Axis::distance);
+  ranges::stable_sort(std::span(axes).subspan(1), std::greater{},
+                      [&](const Axis& axis) { return tree.sizes[axis.label]; });
   for (size_t i = 0; i < std::min(axes.size(), most); ++i) labels.push_back(axes[i].label);
 }
 
@@ -139,14 +138,14 @@ Tree FusedSteps::slice(const Tree& tree, int64_t last_extent, const Processor& p
     node.twin = -1;  // their slices may start apart
     if (node.fixed) node.whole_bytes = tree.bytes(index);
     for (int* child : {&node.left, &node.right})
-      *child = position < part.root || *child < 0 ? -1 : std::ranges::find(old, *child) - old.begin();
+      *child = position < part.root || *child < 0 ? -1 : ranges::find(old, *child) - old.begin();
   }
   if (cut_a_sum) {
     Node& total = part.nodes[part.root];
     total.type = accumulator_of(total.type);
     total.repeats = {};
     total.scaled = true;
-    std::ranges::sort(total.axes, std::greater{}, &Axis::distance);
+    ranges::sort(total.axes, std::greater{}, &Axis::distance);
     part.lay_out_densely(part.root);
   }
   choose_layouts(part, processor.pricing());

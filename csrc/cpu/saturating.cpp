@@ -136,7 +136,7 @@ double price_along(const Dim& along, const Step& step, const Machine& machine) {
 
 Dim best_along(const Step& step, const Machine& machine) {
   if (step.dims.empty()) return {1, {}};
-  return std::ranges::min(step.dims, {}, [&](const Dim& dim) { return price_along(dim, step, machine); });
+  return ranges::min(step.dims, {}, [&](const Dim& dim) { return price_along(dim, step, machine); });
 }
 
 std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
@@ -144,7 +144,7 @@ std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
   SaturatingPlan& plan = kernel->plan;
   plan.along = best_along(step, machine);
   Dims others = step.dims;
-  if (!others.empty()) others.erase(std::ranges::find(others, plan.along) - others.begin());
+  if (!others.empty()) others.erase(ranges::find(others, plan.along) - others.begin());
   sort_by(others, kLeft);
   for (const Dim& dim : others) {
     if (dim.is_summed() && plan.inner_sum.size == 1)

@@ -52,7 +52,7 @@ bool is_symmetric(const Step& step) {
     return dim.is_row() || dim.is_column() || dim.stride[kLeft] == dim.stride[kRight];
   };
   return rows.size() == 1 && columns.size() == 1 && rows[0].size == columns[0].size &&
-         rows[0].stride[kLeft] == columns[0].stride[kRight] && std::ranges::all_of(step.dims, is_alike);
+         rows[0].stride[kLeft] == columns[0].stride[kRight] && ranges::all_of(step.dims, is_alike);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <vector>
 
+#include "core/ranges.h"
 #include "cpu/float_state.h"
 
 namespace fasteinsum::cpu {
@@ -48,11 +49,11 @@ double busiest_part(int64_t tasks, int workers, int64_t grains, const Weight& we
   grains = std::min(grains, tasks);
   std::vector<double> loads(workers);
   for (int64_t grain = 0; grain < grains; ++grain) {
-    double& load = *std::ranges::min_element(loads);
+    double& load = *ranges::min_element(loads);
     for (int64_t task = start_of(grain, tasks, grains); task < start_of(grain + 1, tasks, grains); ++task)
       load += weight(task);
   }
-  return std::ranges::max(loads) / std::accumulate(loads.begin(), loads.end(), 0.0);
+  return ranges::max(loads) / std::accumulate(loads.begin(), loads.end(), 0.0);
 }
 
 }  // namespace fasteinsum::cpu

@@ -17,7 +17,7 @@ bool needs_no_advice(std::span<const Operand> operands, const Sizes& sizes, cons
   if (operands.size() > 2 || !(order.kind == Order::LeftToRight || order.is_automatic())) return false;
   const Element common = common_type(operands);
   const auto differs = [&](const Operand& operand) { return operand.type != common; };
-  const bool is_mixed_and_empty = std::ranges::any_of(operands, differs) && std::ranges::count(sizes, 0);
+  const bool is_mixed_and_empty = ranges::any_of(operands, differs) && ranges::count(sizes, 0);
   return request.type || (common >= Element::I64 && !is_mixed_and_empty);
 }
 
@@ -34,7 +34,7 @@ std::shared_ptr<const Advice> advice_for_similar(const Binding& binding, std::st
     return std::accumulate(operand.sizes.begin(), operand.sizes.end(), 1.0, std::multiplies()) <=
            kSmallElements;
   };
-  const int bits_kept = std::ranges::all_of(operands, is_small) ? 2 : 3;
+  const int bits_kept = ranges::all_of(operands, is_small) ? 2 : 3;
   Key key;
   if (!binding.add_search_settings(key)) return nullptr;
   key.add(equation);

@@ -32,7 +32,7 @@ struct Block {
 
 // Under such a limit, spare pages would make some other allocation of the process fail.
 bool memory_is_limited() {
-  return std::ranges::any_of(std::array{RLIMIT_AS, RLIMIT_DATA}, [](auto resource) {
+  return ranges::any_of(std::array{RLIMIT_AS, RLIMIT_DATA}, [](auto resource) {
     rlimit limit;
     return getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
   });

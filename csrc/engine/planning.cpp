@@ -24,8 +24,7 @@ void check_result_size(const Sizes& sizes) {
 
 // Those of an `out` of the wrong shape do not, which its owner learns from the plan.
 bool strides_fit(std::span<const int64_t> strides, const Sizes& sizes) {
-  return std::ranges::equal(strides, sizes,
-                            [](int64_t stride, int64_t size) { return stride != 0 || size <= 1; });
+  return ranges::equal(strides, sizes, [](int64_t stride, int64_t size) { return stride != 0 || size <= 1; });
 }
 
 Sizes column_strides(const Sizes& sizes) {

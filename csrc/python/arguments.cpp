@@ -32,7 +32,7 @@ std::optional<Element> read_factor(PyObject* number, std::complex<double>& value
 
 std::optional<Semiring> semiring_from(PyObject* name) {
   if (name == Py_None) return Semiring::Plain;
-  const auto* found = std::ranges::find(kSemiringNames, text_of(name).value_or(""));
+  const auto* found = ranges::find(kSemiringNames, text_of(name).value_or(""));
   if (found == std::end(kSemiringNames) || found == kSemiringNames) return std::nullopt;
   return Semiring(found - kSemiringNames);
 }
@@ -152,7 +152,10 @@ bool Keywords::can_scale(Element result) const {
 }
 
 bool Call::has_its_shapes(std::span<const Operand> read) const {
-  return !shapes || std::ranges::equal(*shapes, read, std::ranges::equal, {}, &Operand::sizes);
+  const auto fits = [](const Sizes& shape, const Operand& operand) {
+    return ranges::equal(shape, operand.sizes);
+  };
+  return !shapes || ranges::equal(*shapes, read, fits);
 }
 
 void define_fast(py::module_& module, const char* name,

@@ -32,7 +32,7 @@ struct OperandRecord {
     words.insert(words.end(), {operand.is_complex(), int64_t(term.size())});
     for (size_t axis = 0; axis < term.size(); ++axis) {
       const int label = term[axis];
-      const size_t other_axis = std::ranges::find(other, label) - other.begin();
+      const size_t other_axis = ranges::find(other, label) - other.begin();
       const c10::SymInt size = operand.sym_size(axis);
       const bool varies = label < expression.rank ? size == result.sym_size(label)
                                                   : operands.size() == 2 && other_axis < other.size() &&
@@ -93,7 +93,7 @@ at::Tensor gradient_of(const OperandRecord& own, const OperandRecord* other, con
     gradient = contract_any(renumbered({std::move(result), other->term}, own.varying),
                             {cotangent, other_value.is_complex() ? other_value.conj() : other_value}, request,
                             traced);
-  } else if (!std::ranges::is_sorted(own.varying)) {
+  } else if (!ranges::is_sorted(own.varying)) {
     gradient = gradient.permute(at::DimVector(own.varying.begin(), own.varying.end()));
   }
   if (gradient.is_complex() && !own.is_complex) gradient = at::real(gradient);
@@ -171,8 +171,7 @@ at::Tensor contract_by_operator(Expression expression, at::TensorList operands, 
     if (saving[i] == Saving::Copy && converted[i].is_same(operands[i])) converted[i] = operands[i].clone();
   }
   for (int label = 0; label < expression.rank; ++label) {
-    if (std::ranges::count(expression.terms.front(), label) ||
-        std::ranges::count(expression.terms.back(), label))
+    if (ranges::count(expression.terms.front(), label) || ranges::count(expression.terms.back(), label))
       continue;
     expression.terms[0].push_back(label);
     converted[0] = converted[0].unsqueeze(-1);
@@ -223,7 +222,7 @@ at::Tensor differentiate(const Expression& expression, at::TensorList operands, 
     });
     result = record([&] { return Einsum::apply(operands, &expression, &computed, &saved, traced); });
   }
-  if (std::ranges::any_of(operands, has_tangent))
+  if (ranges::any_of(operands, has_tangent))
     result._set_fw_grad(tangent_of(expression, operands, result), 0, false);
   return result;
 }

@@ -37,7 +37,7 @@ bool torch_may_copy_less(const Plan& staged, const Path& torchs, std::span<const
   const aten::DeviceTraits traits = lowering_for(request.hardware);
   const auto is_usual = [&](const Operand& operand) { return operand.type == plan.type && !operand.negated; };
   if (traits.is_measured || request.result_order != ResultOrder::Usual || is_integer(plan.type) ||
-      plan.expression->label_count > kTorchsLabels || !std::ranges::all_of(operands, is_usual))
+      plan.expression->label_count > kTorchsLabels || !ranges::all_of(operands, is_usual))
     return false;
   Sizes sizes;
   bind_sizes(*plan.expression, operands, sizes);
@@ -46,7 +46,7 @@ bool torch_may_copy_less(const Plan& staged, const Path& torchs, std::span<const
   const auto is_ours = [&](const PlanRow& row) {
     return row.kernel.starts_with("triton") || may_need_guard(row, traits);
   };
-  if (std::ranges::any_of(rows, is_ours)) return false;
+  if (ranges::any_of(rows, is_ours)) return false;
   const bool is_one_product =
       operands.size() == 2 && rows.size() == 1 && rows[0].launches == 1 && rows[0].batch_m_n_k[3] > 1;
   return !(is_one_product && plan.strides == contiguous_strides(plan.sizes));

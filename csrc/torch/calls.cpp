@@ -18,9 +18,9 @@ bool is_tensor(PyObject* object) {
 bool has_override(Objects operands) {
   if (at::impl::torch_function_mode_enabled()) return true;
   const auto is_plain = [](PyObject* object) { return THPVariable_CheckExact(object); };
-  if (std::ranges::all_of(operands, is_plain)) return false;
+  if (ranges::all_of(operands, is_plain)) return false;
   return at::impl::PythonTorchFunctionTLS::get_disabled_state() == at::impl::ENABLED ||
-         !std::ranges::all_of(operands, is_tensor);
+         !ranges::all_of(operands, is_tensor);
 }
 
 Tensors tensors_of(Objects objects) {
@@ -36,7 +36,7 @@ std::optional<Element> element_from(PyObject* dtype, bool may_be_name) {
 }
 
 bool holds_operands(Element type, at::TensorList operands) {
-  return std::ranges::all_of(
+  return ranges::all_of(
       operands, [&](const at::Tensor& x) { return promoted(type, *element_of(x.scalar_type())) == type; });
 }
 
@@ -55,7 +55,7 @@ bool torch_takes_as_it_is(std::string_view equation, at::TensorList operands) {
     return operand.dtype() == operands[0].dtype() && !operand.key_set().has(c10::DispatchKey::Python);
   };
   return is_plainly_spelled(equation) && operands[0].scalar_type() != at::kBool &&
-         std::ranges::all_of(operands, is_usual);
+         ranges::all_of(operands, is_usual);
 }
 
 bool may_be_sharded(PyObject* object) {
@@ -95,7 +95,7 @@ py::object torch_einsum(Objects args) {
   spelled.unpack_operand_list();
   if (!spelled.is_read()) return py::none();
   if (has_override(spelled.operands))
-    return std::ranges::all_of(spelled.operands, may_be_sharded) ? py::none() : left_to_torch();
+    return ranges::all_of(spelled.operands, may_be_sharded) ? py::none() : left_to_torch();
   Tensors tensors = tensors_of(spelled.operands);
   if (const char* found = obstacle_to_call(tensors)) {
     if (!torch_takes_as_it_is(spelled.equation, tensors)) return py::none();

@@ -16,7 +16,7 @@ constexpr c10::DeviceType kDeviceTypes[] = {c10::kCPU, c10::kCUDA, c10::kMPS, c1
 }  // namespace
 
 Hardware hardware_of(c10::DeviceType type) {
-  const auto* found = std::ranges::find(kDeviceTypes, type);
+  const auto* found = ranges::find(kDeviceTypes, type);
   TORCH_CHECK_VALUE(found != std::end(kDeviceTypes), "fasteinsum cannot plan for the device ", type);
   return Hardware(found - kDeviceTypes);
 }

@@ -27,8 +27,7 @@ bool suits_operator(at::TensorList operands, const Options& options) {
 // Only the CPU's kernels have semirings, and they have no empty sums in them.
 bool semiring_needs_stages(at::TensorList operands) {
   const auto needs_them = [](const at::Tensor& operand) { return operand.numel() == 0 || operand.is_neg(); };
-  return !runs_natively(hardware_of(operands[0].device().type())) ||
-         std::ranges::any_of(operands, needs_them);
+  return !runs_natively(hardware_of(operands[0].device().type())) || ranges::any_of(operands, needs_them);
 }
 
 Request request_for(at::TensorList operands, const Options& options, bool in_stages) {
@@ -104,7 +103,7 @@ Sizes positions_along(const Path& path) {
   std::iota(alive.begin(), alive.end(), 0);
   Sizes positions;
   for (const auto& pair : path) {
-    for (int tensor : pair) positions.push_back(std::ranges::find(alive, tensor) - alive.begin());
+    for (int tensor : pair) positions.push_back(ranges::find(alive, tensor) - alive.begin());
     for (int tensor : pair) std::erase(alive, tensor);
   }
   return positions;
@@ -122,7 +121,7 @@ at::Tensor run_in_stages(std::string_view equation, const Plan& plan, const Tens
     if (at::Tensor result = run_in_slices(equation, kept, options, {}); result.defined()) return result;
   }
   const bool by_torch =
-      plan.original.is_faster && !lowered && std::ranges::none_of(operands, &at::Tensor::is_inference);
+      plan.original.is_faster && !lowered && ranges::none_of(operands, &at::Tensor::is_inference);
   if (!by_torch) return run_stages(plan, operands, options.type, lowered);
   note_fallback("a product with gradients, for which torch copies less");
   return at::native::einsum(spell(*plan.expression), operands, positions_along(plan.path));

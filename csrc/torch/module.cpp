@@ -71,7 +71,7 @@ at::Tensor semiring_step(std::string_view equation, const std::vector<at::Tensor
   GilRelease gil;
   gil.release();
   return contract_in_semiring(*expression, operands,
-                              Semiring(std::ranges::find(kSemiringNames, name) - kSemiringNames));
+                              Semiring(ranges::find(kSemiringNames, name) - kSemiringNames));
 }
 
 }  // namespace

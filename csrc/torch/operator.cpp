@@ -24,12 +24,12 @@ at::Tensor compute(std::string_view equation, at::TensorList operands, int64_t m
 }
 
 bool is_one_step(const Expression& expression) {
-  return expression.terms.size() <= 2 && std::ranges::none_of(expression.terms, has_repeats);
+  return expression.terms.size() <= 2 && ranges::none_of(expression.terms, has_repeats);
 }
 
 at::Tensor compute_with_derivatives(std::string_view equation, at::TensorList operands, int64_t mapped) {
   const auto compute_below = [&] { return call_operator(equation, operands, mapped); };
-  if (!needs_gradient(operands) && std::ranges::none_of(operands, has_tangent))
+  if (!needs_gradient(operands) && ranges::none_of(operands, has_tangent))
     return below_autograd(compute_below);
   const auto expression = parse(equation, operands);
   if (is_one_step(*expression))

@@ -19,8 +19,7 @@ const char* obstacle_in_dispatcher(at::TensorList operands) {
   const auto is_like_first = [&](const at::Tensor& operand) {
     return operand.dtype() == operands[0].dtype();
   };
-  const bool is_usual =
-      std::ranges::all_of(operands, is_like_first) && operands[0].scalar_type() != at::kBool;
+  const bool is_usual = ranges::all_of(operands, is_like_first) && operands[0].scalar_type() != at::kBool;
   return is_usual ? nullptr : "mixed dtypes or bools, through the dispatcher";
 }
 

@@ -18,7 +18,7 @@ ProfiledSteps::ProfiledSteps(const Plan& plan, at::TensorList tensors) {
   for (size_t step = 0; step < plan.path.size(); ++step) {
     int64_t batch = 1, rows = 1, columns = 1, terms = 1;
     for (int label = 0; label < plan.expression->label_count; ++label) {
-      const auto is_in = [&](size_t tensor) { return std::ranges::count(labels[tensor], label) > 0; };
+      const auto is_in = [&](size_t tensor) { return ranges::count(labels[tensor], label) > 0; };
       const bool left = is_in(plan.path[step][0]), right = is_in(plan.path[step][1]);
       if (is_in(operands.size() + step))
         (left && right ? batch : left ? rows : columns) *= sizes[label];

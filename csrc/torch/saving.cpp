@@ -8,11 +8,11 @@
 namespace fasteinsum {
 namespace {
 
-bool holds(const Labels& labels, int label) { return std::ranges::count(labels, label) > 0; }
+bool holds(const Labels& labels, int label) { return ranges::count(labels, label) > 0; }
 
 // Whether reshape can join these labels, in the order of their numbers, without a copy.
 bool can_join(Labels group, const Labels& term, const Operand& operand) {
-  std::ranges::sort(group, std::greater());
+  ranges::sort(group, std::greater());
   std::optional<int64_t> expected;
   for (int label : group) {
     int64_t size = 1, stride = 0;

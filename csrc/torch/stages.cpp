@@ -20,7 +20,7 @@ bool lower(at::Tensor& operand, at::ScalarType type) {
 
 bool is_matrix_product(const Expression& expression, at::TensorList operands) {
   const auto holds = [&](int i, int label) {
-    const size_t axis = std::ranges::find(expression.terms[i], label) - expression.terms[i].begin();
+    const size_t axis = ranges::find(expression.terms[i], label) - expression.terms[i].begin();
     return axis < expression.terms[i].size() && operands[i].size(axis) != 1;
   };
   for (int label = expression.rank; operands.size() == 2 && label < expression.label_count; ++label) {
@@ -50,7 +50,7 @@ std::optional<at::ScalarType> apply_autocast(Tensors& operands) {
 
 at::Tensor take_diagonals(at::Tensor operand, Labels& term) {
   for (int axis = term.size() - 1; axis > 0; --axis) {
-    const int first = std::ranges::find(term, term[axis]) - term.begin();
+    const int first = ranges::find(term, term[axis]) - term.begin();
     if (first == axis) continue;
     operand = operand.diagonal(0, first, axis);
     if (first != operand.dim() - 1) operand = operand.movedim(-1, first);

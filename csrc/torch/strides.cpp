@@ -81,7 +81,7 @@ DimVector elementwise_strides(const Aligned& a, const Aligned& b, const DimVecto
     }
     return 0;
   };
-  std::ranges::reverse(order);
+  ranges::reverse(order);
   for (size_t i = 1; i < order.size(); ++i) {
     for (int moving = i, other = i - 1; other >= 0; --other) {
       const int verdict = compare(order[other], order[moving]);
@@ -92,8 +92,8 @@ DimVector elementwise_strides(const Aligned& a, const Aligned& b, const DimVecto
       }
     }
   }
-  std::ranges::reverse(order);
-  return dense_strides(shape, order, std::ranges::is_sorted(order));
+  ranges::reverse(order);
+  return dense_strides(shape, order, ranges::is_sorted(order));
 }
 
 // bmm writes batch, left, right; the summed labels stay in between with size 1.
@@ -135,10 +135,10 @@ Sizes torch_strides(const Expression& expression, std::span<const Operand> opera
       b.resolve(operands[1]);
       strides = elementwise_strides(a, b, shape);
     }
-  } else if (operands.size() > 2 && std::ranges::count(sizes, 0) == 0) {
+  } else if (operands.size() > 2 && ranges::count(sizes, 0) == 0) {
     const std::vector<Labels> labels = labels_along(expression, operands, path);
     const auto has = [](const Labels& held) {
-      return [&held](int label) { return std::ranges::count(held, label) > 0; };
+      return [&held](int label) { return ranges::count(held, label) > 0; };
     };
     strides = product_strides(has(labels[path.back()[0]]), has(labels[path.back()[1]]), shape, rank);
   }

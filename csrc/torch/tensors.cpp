@@ -44,9 +44,8 @@ const char* thread_obstacle() {
   const auto functionalizes = [](const auto& layer) {
     return layer.key() == at::functorch::TransformType::Functionalize;
   };
-  return std::ranges::any_of(at::functorch::getDynamicLayerStack(), functionalizes)
-             ? "torch.func.functionalize"
-             : nullptr;
+  return ranges::any_of(at::functorch::getDynamicLayerStack(), functionalizes) ? "torch.func.functionalize"
+                                                                               : nullptr;
 }
 
 const char* tensor_obstacle(const at::Tensor& tensor, c10::Device device) {
@@ -88,6 +87,10 @@ bool has_tangent(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->autograd_meta() && tensor._fw_grad(0).defined();
 }
 
+bool is_plain_on_cpu(const at::Tensor& tensor) {
+  return !(tensor.key_set().raw_repr() & ~kPlainKeys) && tensor.is_cpu() && element_of(tensor.scalar_type());
+}
+
 const char* obstacle(at::TensorList tensors) {
   if (const char* found = thread_obstacle()) return found;
   for (const at::Tensor& tensor : tensors) {
@@ -107,7 +110,7 @@ bool is_transformed(at::TensorList tensors) {
   const auto is_special = [](const at::Tensor& tensor) {
     return (tensor.key_set().raw_repr() & kWrapperKeys) || (has_tangent(tensor) && autograd_is_on());
   };
-  return is_under_transform() || std::ranges::any_of(tensors, is_special);
+  return is_under_transform() || ranges::any_of(tensors, is_special);
 }
 
 void check_storage(const at::Tensor& tensor) {
@@ -121,7 +124,7 @@ void check_storage(const at::Tensor& tensor) {
 }
 
 bool needs_gradient(at::TensorList tensors) {
-  return std::ranges::any_of(tensors, &at::Tensor::requires_grad) && c10::GradMode::is_enabled() &&
+  return ranges::any_of(tensors, &at::Tensor::requires_grad) && c10::GradMode::is_enabled() &&
          autograd_is_on();
 }
 
@@ -135,7 +138,7 @@ bool may_write_into(const at::Tensor& out, at::TensorList operands) {
     return start(out) < start(operand) + operand.storage().nbytes() &&
            start(operand) < start(out) + out.storage().nbytes();
   };
-  return has_distinct_elements(operand_of(out)) && std::ranges::none_of(operands, overlaps);
+  return has_distinct_elements(operand_of(out)) && ranges::none_of(operands, overlaps);
 }
 
 }  // namespace fasteinsum

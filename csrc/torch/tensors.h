@@ -14,6 +14,8 @@ struct TensorOperands : Operands {
   explicit TensorOperands(at::TensorList tensors);
 };
 
+// Whether it is dense, unwrapped and on the CPU, with a dtype that has kernels. This is the quickest test.
+bool is_plain_on_cpu(const at::Tensor& tensor);
 // Why torch has to run a call on these itself, or nullptr.
 const char* obstacle(at::TensorList tensors);
 // The same for a call that a program makes. A hook may match what is saved with what torch would have saved,

@@ -235,8 +235,7 @@ struct Problem {
   bool has_lone_sum() const {
     for (int label = expression.rank; expression.terms.size() > 1 && label < expression.label_count;
          ++label) {
-      if (std::ranges::count(expression.terms[0], label) != std::ranges::count(expression.terms[1], label))
-        return true;
+      if (ranges::count(expression.terms[0], label) != ranges::count(expression.terms[1], label)) return true;
     }
     return false;
   }

@@ -98,7 +98,7 @@ constexpr double kWindowCycles = 1.2, kChunkCycles = 0.6, kTileCycles = 40, kTab
 // Widens the tile until it has a run of this many elements in one tensor. Only one dimension is cut for that.
 void widen(Dims& tile, const Dims& dims, Side side, int64_t wanted) {
   for (int64_t run = 1; run < wanted;) {
-    const Dim* next = std::ranges::find(dims, run, [&](const Dim& dim) { return dim.stride[side]; });
+    const Dim* next = ranges::find(dims, run, [&](const Dim& dim) { return dim.stride[side]; });
     if (next == dims.end()) return;
     const int64_t needed = ceil_div(wanted, run);
     int64_t& extent = tile[next - dims.begin()].size;
@@ -135,7 +135,7 @@ struct Tiling {
     Odometer at(tile, first);
     for (int byte = 0; byte < kChunkBytes; byte += item, at.advance())
       sources.push_back({at.offset[kLeft] * item, byte});
-    std::ranges::sort(sources);
+    ranges::sort(sources);
     std::vector<Window> windows;
     for (const auto& [offset, byte] : sources) {
       if (windows.empty() || offset + item > windows.back().offset + kChunkBytes) {
@@ -201,7 +201,7 @@ void list_loops(ShufflePlan& plan, const Tiling& tiling) {
       shift[side] = tiling.dims[d].stride[side] * tiling.item * (size % extent);
     }
   }
-  std::ranges::stable_sort(loops, {}, [](const auto& loop) {
+  ranges::stable_sort(loops, {}, [](const auto& loop) {
     return std::min(loop.first.stride[kLeft], loop.first.stride[kResult]);
   });
   for (const auto& [loop, shift] : loops) {
@@ -212,7 +212,7 @@ void list_loops(ShufflePlan& plan, const Tiling& tiling) {
 
 std::vector<int64_t> lines_of(std::vector<int64_t> offsets) {
   for (int64_t& offset : offsets) offset -= offset % kLineBytes;
-  std::ranges::sort(offsets);
+  ranges::sort(offsets);
   offsets.erase(std::unique(offsets.begin(), offsets.end()), offsets.end());
   return offsets;
 }

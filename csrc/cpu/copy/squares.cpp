@@ -142,7 +142,7 @@ namespace {
 
 // Moves the dimension that continues a side in its tensor, if there is one.
 bool extend(SquareSide& side, Side tensor, Dims& rest) {
-  const Dim* next = std::ranges::find(rest, side.size, [&](const Dim& dim) { return dim.stride[tensor]; });
+  const Dim* next = ranges::find(rest, side.size, [&](const Dim& dim) { return dim.stride[tensor]; });
   if (next == rest.end()) return false;
   side.dims.push_back(*next);
   side.size *= next->size;
@@ -174,7 +174,7 @@ std::optional<SquarePlan> find_sides(const Step& step, const Machine& machine) {
   plan.outer.assign(rest.begin(), rest.end());
   const auto keeps_lines = [&](const Dim& dim) { return dim.stride[kResult] * item % kLineBytes == 0; };
   plan.streams = step.exceeds(kResult, machine.caches.l3 / 2) && plan.rows.size * item % kLineBytes == 0 &&
-                 std::ranges::all_of(plan.columns.dims, keeps_lines) && side * item == kLineBytes;
+                 ranges::all_of(plan.columns.dims, keeps_lines) && side * item == kLineBytes;
   return plan;
 }
 

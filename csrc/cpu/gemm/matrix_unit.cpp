@@ -47,7 +47,7 @@ bool agrees_with_vectors(Element type) {
   const auto product = [&](std::string_view kernel) {
     std::vector<char> result(kRows * kColumns * 4);
     const Buffer operands[] = {{numbers.data()}, {&numbers[kRows * kTerms * item]}};
-    const Choice choice = force(*std::ranges::find(kKernels, kernel, &KernelRow::name), step, machine);
+    const Choice choice = force(*ranges::find(kKernels, kernel, &KernelRow::name), step, machine);
     KernelTask(step, machine, choice).run(operands, {result.data()}, {});
     return result;
   };
@@ -59,7 +59,7 @@ bool agrees_with_vectors(Element type) {
 bool has_working_matrix_unit() {
   static const bool kWorks =
       is_granted() &&
-      std::ranges::all_of(std::array{Element::BF16, Element::I8, Element::U8}, agrees_with_vectors);
+      ranges::all_of(std::array{Element::BF16, Element::I8, Element::U8}, agrees_with_vectors);
   return kWorks;
 }
 

@@ -37,8 +37,8 @@ LaneGroup lane_group(const Step& step, const Dims& kept, int64_t lanes) {
   while (group.period * kept[group.whole].size < lanes) group.period *= kept[group.whole++].size;
   // Rows of a vector or two would each end in a wasted part, so they are joined where that needs no
   // gathering.
-  const auto [whole, period] = group;
-  const int64_t length = period * kept[whole].size;
+  const int whole = group.whole;
+  const int64_t length = group.period * kept[whole].size;
   if (length > kLongestPeriod || length % lanes == 0 || whole + 1 == kept.size() ||
       kept[whole + 1].size < kLeastCycles * lanes || !only_multiplies(step, kept))
     return group;
@@ -48,7 +48,7 @@ LaneGroup lane_group(const Step& step, const Dims& kept, int64_t lanes) {
     return stride == 0 || leading_run(joined, side) == volume(joined) ||
            (stride == 1 && footprint(joined.first(whole + 1), side) == 1);
   };
-  return std::ranges::all_of(kSides, is_cheap) ? LaneGroup{whole + 1, length} : group;
+  return ranges::all_of(kSides, is_cheap) ? LaneGroup{whole + 1, length} : group;
 }
 
 Access access_of(const Step& step, const Geometry& geometry, const Dims& kept, Side side) {
@@ -68,10 +68,10 @@ Access access_of(const Step& step, const Geometry& geometry, const Dims& kept, S
 Reach reach_of(const Step& step, const std::array<Access, 3>& access, const Dims& kept, int64_t lanes) {
   const int64_t length = kept[0].size, stretch = kEntriesAtOnce * lanes;
   const auto [whole, period] = lane_group(step, kept, lanes);
-  if (whole > 0 || std::ranges::any_of(access, has_pattern) ||
+  if (whole > 0 || ranges::any_of(access, has_pattern) ||
       std::min(access[kLeft], access[kRight]) != Access::Contiguous) {
     const bool cycles = only_multiplies(step, kept) && access[kResult] == Access::Contiguous &&
-                        std::ranges::any_of(access, has_pattern) &&
+                        ranges::any_of(access, has_pattern) &&
                         kept[whole].size >= kLeastCycles * lanes / std::gcd(lanes, period);
     return cycles ? Reach::Cycles : Reach::Vector;
   }
@@ -109,7 +109,7 @@ class Locality {
   Locality(const Step& step, const Machine& machine) {
     Offsets bytes;
     for (Side side : kSides) bytes[side] = step.bytes(side);
-    const int64_t most = std::ranges::max(bytes);
+    const int64_t most = ranges::max(bytes);
     for (Side side : kSides) {
       large_[side] = bytes[side] == most || (bytes[side] > machine.caches.l1 && 16 * bytes[side] >= most);
       reused_[side] = large_[side] && 2 * bytes[side] > bytes[kResult];
@@ -154,7 +154,7 @@ class BlockPlanner {
     repeat_entries_along_other_loops();
     pad_entries();
     std::erase_if(plan_.blocks, [](const Loop& loop) { return loop.count == 1; });
-    std::ranges::sort(plan_.blocks, {}, [&](const Loop& loop) { return remoteness(loop); });
+    ranges::sort(plan_.blocks, {}, [&](const Loop& loop) { return remoteness(loop); });
   }
 
  private:
@@ -185,7 +185,7 @@ class BlockPlanner {
     }
     while (entry_count() < wanted_entries) {
       Loop& nearest =
-          *std::ranges::min_element(plan_.blocks, {}, [&](const Loop& loop) { return remoteness(loop); });
+          *ranges::min_element(plan_.blocks, {}, [&](const Loop& loop) { return remoteness(loop); });
       if (nearest.extent == nearest.size) break;
       nearest.extent = std::min(nearest.size, 2 * nearest.extent);
     }
@@ -369,10 +369,10 @@ double price_lanes(const Step& step, const Machine& machine, Variant variant) {
   const Dims kept = ordered_kept(step, variant.lead);
   std::array<Access, 3> access;
   for (Side side : kSides) access[side] = access_of(step, machine.geometry(), kept, side);
-  const auto [whole, period] = lane_group(step, kept, lanes);
+  const LaneGroup group = lane_group(step, kept, lanes);
   const Reach reach = reach_of(step, access, kept, lanes);
   const auto cycles_to = [&](Side side) {
-    if (reach == Reach::Cycles && !kept[whole].in(side)) return 0.0;  // it stays in a register
+    if (reach == Reach::Cycles && !kept[group.whole].in(side)) return 0.0;  // it stays in a register
     switch (access[side]) {
       case Access::Absent: return 0.0;
       case Access::Window: return cost::kWindow;
@@ -380,7 +380,7 @@ double price_lanes(const Step& step, const Machine& machine, Variant variant) {
       default: return cost::kLoad;
     }
   };
-  const int64_t positions = period * kept[whole].size;
+  const int64_t positions = group.period * kept[group.whole].size;
   const double vectors = round_up(outputs / positions * ceil_div(positions, lanes), kEntriesAtOnce);
   const double term = cost::vector_term(machine.geometry(), type, cycles_to(kLeft) + cycles_to(kRight));
   const double share = reach == Reach::Vector ? 1 : cost::kAdjacentShare;

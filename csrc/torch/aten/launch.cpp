@@ -86,12 +86,12 @@ Launch::Launch(const Step& step, const DeviceTraits& device)
   sort_by(dims, kLeft);
   sort_by(dims, kResult);
   dims_.assign(dims.begin(), dims.end());
-  kept_ = std::ranges::count_if(dims, &Dim::is_kept);
+  kept_ = ranges::count_if(dims, &Dim::is_kept);
   const bool sums = kept_ < dims.size();
 
   if (sums && !step.unary) {
     const MatmulPlan& plan = matmul_.emplace(plan_matmul(step, device));
-    const int64_t calls = plan.launches - std::ranges::count(plan.copied, true);
+    const int64_t calls = plan.launches - ranges::count(plan.copied, true);
     report_ = {plan.batch.size > 1 ? "bmm" : "mm", plan.copied_bytes, plan.copied_bytes, plan.launches};
     if (calls > 1) report_.kernel += ", " + std::to_string(calls) + " calls";
     cycles = plan.cost;

@@ -34,7 +34,7 @@ struct Runs {
         const auto continues = [&](Side s) {
           return copied[s] || group[i].stride[s] == all.back().dim.stride[s] * all.back().dim.size;
         };
-        if (i == 0 || !std::ranges::all_of(kSides, continues))
+        if (i == 0 || !ranges::all_of(kSides, continues))
           all.push_back({{1, group[i].stride}, dims.size(), 0});
         all.back().dim.size *= group[i].size;
         ++all.back().count;
@@ -124,13 +124,13 @@ class Search {
     std::vector<Candidate> candidates;
     for (int mask = 0; mask < 8; ++mask) {
       const Copied copied = {bool(mask & 1), bool(mask & 2), bool(mask & 4)};
-      if (std::ranges::any_of(kSides, [&](Side side) { return forced_[side] && !copied[side]; })) continue;
+      if (ranges::any_of(kSides, [&](Side side) { return forced_[side] && !copied[side]; })) continue;
       add_candidates(copied, candidates);
       if (mask == 0 && !candidates.empty() && candidates.back().is_plain()) break;
     }
     const auto rank_as_plain = [](const Candidate& c) { return std::pair(!c.is_plain(), c.copied_bytes); };
-    const Candidate plain = std::ranges::min(candidates, {}, rank_as_plain);
-    return build(std::ranges::min(candidates, {}, [&](const Candidate& c) {
+    const Candidate plain = ranges::min(candidates, {}, rank_as_plain);
+    return build(ranges::min(candidates, {}, [&](const Candidate& c) {
       return std::pair(!is_never_worse(c, plain), c.cost * (c.is_plain() ? 1 : device_.least_gain));
     }));
   }
@@ -221,7 +221,7 @@ class Search {
   // Whatever the estimates say, never copy more than the plain lowering does. Where the costs are not
   // measured, neither launch more, nor give a product a shorter side.
   bool is_never_worse(const Candidate& c, const Candidate& plain) const {
-    const auto launches = [](const Candidate& x) { return x.calls + std::ranges::count(x.copied, true); };
+    const auto launches = [](const Candidate& x) { return x.calls + ranges::count(x.copied, true); };
     const auto shortest = [](const Candidate& x) { return std::min({x.m.size, x.n.size, x.k.size}); };
     return moved_bytes(c) <= plain.copied_bytes &&
            (device_.is_measured || (launches(c) <= launches(plain) && shortest(c) >= shortest(plain)));
@@ -291,7 +291,7 @@ class Search {
     count_dense_copy(plan.sum, plan.columns, kRight);
     plan.sum_piece = even_piece(plan.sum.size, sum_piece_);
     plan.launches =
-        volume(plan.loops) * ceil_div(plan.sum.size, plan.sum_piece) + std::ranges::count(plan.copied, true);
+        volume(plan.loops) * ceil_div(plan.sum.size, plan.sum_piece) + ranges::count(plan.copied, true);
     return plan;
   }
 

@@ -13,8 +13,9 @@ namespace {
 
 // In cycles of one core.
 constexpr double kCall = 20e3, kMatrix = 1500, kCopiedByte = 0.6, kReadByte = 0.1;
-constexpr double kEdge = 24;           // a product costs as much as if its shortest side were longer by this
-constexpr double kCyclesOfPart = 5e8;  // on each thread, for which Ctrl-C has to wait
+constexpr double kEdge = 24;  // a product costs as much as if its shortest side were longer by this
+constexpr int64_t kLeastSide = 16, kLeastSideForASmallLead = 128;  // the rates say nothing of thinner ones
+constexpr double kCyclesOfPart = 5e8;        // on each thread, for which Ctrl-C has to wait
 constexpr int64_t kLeastProducts = 1 << 20;  // below which the call alone costs more than could be saved
 
 // Cycles for each product of large matrices, and infinite where our kernels are as fast.
@@ -55,6 +56,8 @@ double price(const Step& step) {
   const int64_t copied = plan.copied_bytes + step.conjugated[kLeft] * step.bytes(kLeft) +
                          step.conjugated[kRight] * step.bytes(kRight);
   const int64_t shortest = std::min({plan.rows.size, plan.columns.size, plan.sum.size});
+  const bool is_far_ahead = plan.operand_type == Element::BF16 || plan.operand_type == Element::C128;
+  if (shortest < (is_far_ahead ? kLeastSide : kLeastSideForASmallLead)) return INFINITY;
   return census.products * rate * (1 + kEdge / shortest) + plan.launches * kCall + copied * kCopiedByte +
          matrices * (kMatrix + elements * bytes_of(plan.operand_type) * kReadByte);
 }

@@ -50,7 +50,7 @@ struct Product {
   double copying(Side side) const {
     const Operand& operand = operands[side];
     const auto strides = operand.strides.last(std::min<size_t>(operand.strides.size(), 2));
-    const bool suits_blas = std::ranges::count(strides, 1) > 0 || m * n * k < kLeastBlasProducts;
+    const bool suits_blas = ranges::count(strides, 1) > 0 || m * n * k < kLeastBlasProducts;
     if (matmul_joins_batch(operands, side) && suits_blas) return 0;
     const double elements = batch * k * (side == kLeft ? m : n);
     const bool keeps_runs = strides.back() == 1 && operand.sizes.back() * bytes_of(type) >= cpu::kLineBytes;

@@ -13,12 +13,16 @@
 namespace fasteinsum {
 namespace {
 
-// Whatever is unusual stays with torch, and so does whatever it might refuse.
+// Whatever is unusual stays with torch, and so does whatever it might refuse. Most products are passed on, so
+// that is decided first.
 bool takes(const at::Tensor& a, const at::Tensor& b, Spelling spelling) {
-  if (is_standing_aside() || !a.is_cpu()) return false;
+  if (!is_plain_on_cpu(a) || !is_plain_on_cpu(b)) return false;
+  const bool learns =
+      spelling == Spelling::Matmul && (a.requires_grad() || b.requires_grad()) && needs_gradient({a, b});
+  if (!gains_on_torch(a, b, spelling, learns)) return false;
   const std::array pair = {a, b};
-  return !obstacle_to_call(pair) && !is_transformed(pair) && !autocast_is_on(c10::kCPU) &&
-         gains_on_torch(a, b, spelling, needs_gradient(pair));
+  return !is_standing_aside() && !obstacle_to_call(pair) && !is_transformed(pair) &&
+         !autocast_is_on(c10::kCPU);
 }
 
 at::Tensor aten_matmul(const at::Tensor& a, const at::Tensor& b) {

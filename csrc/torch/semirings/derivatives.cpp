@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "torch/autograd.h"
+#include "torch/semirings/values.h"
 
 namespace fasteinsum::semirings {
 namespace {
@@ -11,7 +12,7 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 bool has_derivatives(at::TensorList tensors) {
-  return needs_gradient(tensors) || std::ranges::any_of(tensors, has_tangent);
+  return needs_gradient(tensors) || ranges::any_of(tensors, has_tangent);
 }
 
 void accumulate(at::Tensor& total, const at::Tensor& part) {
@@ -21,8 +22,7 @@ void accumulate(at::Tensor& total, const at::Tensor& part) {
 // The terms of a product in log space, each as its share of the result. An empty result has no shares.
 Weighing shares_of(const at::Tensor& a, const at::Tensor& b, const at::Tensor& result) {
   const at::Tensor one = a.new_ones({});
-  return {a, b, result.neg().masked_fill(result.eq(-HUGE_VAL), -HUGE_VAL), one.expand_as(a), one.expand_as(b),
-          2};
+  return {a, b, result.neg().nan_to_num(NAN, -HUGE_VAL, -HUGE_VAL), one.expand_as(a), one.expand_as(b), 2};
 }
 
 // A result is rounded to its last place, so if it is large, its shares do not quite add up to 1. This divides
@@ -91,6 +91,10 @@ struct LogProduct : torch::autograd::Function<LogProduct> {
     const Weighing shares =
         shares_of(a, b, has_tangent(a) || has_tangent(b) ? product(a, b, Semiring::Log) : saved[2]);
     const at::Tensor cotangent = normalised(cotangents[0], shares);
+    const std::array all = {a, b, cotangent};
+    if (!needs_gradient(all) && !obstacle(all) && !is_transformed(all)) {
+      if (const auto both = try_both_gradients(shares, cotangent)) return {(*both)[0], (*both)[1], {}};
+    }
     variable_list gradients(3);
     if (context->needs_input_grad(0)) gradients[0] = pull_back_to_left(shares, cotangent);
     if (context->needs_input_grad(1)) gradients[1] = pull_back_to_right(shares, cotangent);
@@ -145,8 +149,7 @@ at::Tensor weighing_with_derivatives(const Weighing& sum) {
   at::Tensor result = computed;
   if (needs_gradient(inputs))
     result = record([&] { return WeighedTerms::apply(inputs, sum.last, &computed); });
-  if (std::ranges::any_of(inputs, has_tangent))
-    result._set_fw_grad(tangent_of_weighing(sum, result), 0, false);
+  if (ranges::any_of(inputs, has_tangent)) result._set_fw_grad(tangent_of_weighing(sum, result), 0, false);
   return result;
 }
 

@@ -19,7 +19,7 @@ auto handle_of(const char* name) {
 }
 
 Semiring semiring_named(std::string_view name, Tensor operand) {
-  const auto* found = std::ranges::find(kSemiringNames, name);
+  const auto* found = ranges::find(kSemiringNames, name);
   const auto type = element_of(operand.scalar_type());
   TORCH_CHECK(found != std::end(kSemiringNames) && found != kSemiringNames && type && !is_half(*type) &&
                   has_semiring(*type, Semiring(found - kSemiringNames)),
@@ -55,7 +55,7 @@ void run_mapped(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   const auto is_mapped = [&](const c10::IValue& argument) {
     return argument.isTensor() && at::functorch::isBatchedAtLevel(argument.toTensor(), level);
   };
-  if (std::ranges::none_of(arguments, is_mapped)) return handle.callBoxed(stack);
+  if (ranges::none_of(arguments, is_mapped)) return handle.callBoxed(stack);
   const c10::SymInt batch = arguments[0].toTensor().sym_size(0);
   for (c10::IValue& argument : arguments) {
     if (!argument.isTensor()) continue;

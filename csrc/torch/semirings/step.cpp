@@ -11,8 +11,8 @@ struct Labelled {
   at::Tensor tensor;
   Labels labels;
 
-  bool has(int label) const { return std::ranges::count(labels, label) > 0; }
-  int64_t axis_of(int label) const { return std::ranges::find(labels, label) - labels.begin(); }
+  bool has(int label) const { return ranges::count(labels, label) > 0; }
+  int64_t axis_of(int label) const { return ranges::find(labels, label) - labels.begin(); }
   c10::SymInt size_of(int label) const { return has(label) ? tensor.sym_size(axis_of(label)) : 1; }
 
   // Each group of labels becomes one axis.
@@ -49,8 +49,7 @@ at::Tensor multiply_matrices(const at::Tensor& a, const at::Tensor& b, Semiring 
 Labelled multiply(const Labelled& left, const Labelled& right, int rank, Semiring semiring) {
   Labels batch, rows, columns, summed;
   for (int label : left.labels) (!right.has(label) ? rows : label < rank ? batch : summed).push_back(label);
-  std::ranges::copy_if(right.labels, std::back_inserter(columns),
-                       [&](int label) { return !left.has(label); });
+  ranges::copy_if(right.labels, std::back_inserter(columns), [&](int label) { return !left.has(label); });
   const at::Tensor matrices =
       multiply_matrices(left.grouped({batch, rows, summed}), right.grouped({batch, summed, columns}),
                         semiring, !summed.empty());
@@ -88,7 +87,7 @@ at::Tensor contract_in_semiring(const Expression& expression, at::TensorList ope
   if (operands.size() == 2)
     result = multiply(result, summed_alone(right, left, rank, semiring), rank, semiring);
   Labels order = result.labels;
-  std::ranges::sort(order);
+  ranges::sort(order);
   c10::SymDimVector shape;
   for (int label = 0; label < rank; ++label) shape.push_back(result.size_of(label));
   return result.grouped({order}).reshape_symint(shape).contiguous();

@@ -30,7 +30,7 @@ void check_floats(const at::Tensor& a) {
 
 bool suit_kernels(at::TensorList tensors) {
   return tensors[0].is_cpu() && runs_natively(Hardware::Cpu) &&
-         std::ranges::all_of(tensors, [](const at::Tensor& tensor) { return tensor.numel() > 0; });
+         ranges::all_of(tensors, [](const at::Tensor& tensor) { return tensor.numel() > 0; });
 }
 
 at::Tensor new_result(const at::Tensor& a, const at::Tensor& b, at::ScalarType type) {
@@ -115,25 +115,29 @@ at::Tensor weigh_on_kernel(const Weighing& sum) {
   return result;
 }
 
-// By an ordinary product of shifted exponentials. No tensor if that would lose terms that matter.
-at::Tensor weigh_by_product(const Weighing& sum) {
-  constexpr int64_t kLeastSide = 48;
+// exp(a + b + c) as three factors, so that an ordinary product can sum it.
+struct Factorised {
+  at::Tensor a, b, c;
+};
+
+// Nothing if the product is small, or if that would lose terms that matter.
+std::optional<Factorised> factorised(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c) {
+  constexpr int64_t kLeastSide = 12, kLeastProducts = 1 << 19;
   constexpr double kLargestShift = 1e4, kLargestExponent = 30;
-  if (std::min({sum.a.size(1), sum.a.size(2), sum.b.size(2)}) < kLeastSide) return {};
+  if (std::min({a.size(1), a.size(2), b.size(2)}) < kLeastSide || a.numel() * b.size(2) < kLeastProducts)
+    return std::nullopt;
   const auto shift_of = [](const at::Tensor& operand, int axis) {
     return operand.amax(axis, true).nan_to_num_(HUGE_VAL, HUGE_VAL, 0);
   };
-  const at::Tensor row_shift = shift_of(sum.a, 2), column_shift = shift_of(sum.b, 1);
-  const at::Tensor exponent = sum.c.add(row_shift).add_(column_shift);
+  const at::Tensor row_shift = shift_of(a, 2), column_shift = shift_of(b, 1);
+  const at::Tensor exponent = c.add(row_shift).add_(column_shift);
   const auto is_below = [](const at::Tensor& values, double limit) {
     return values.max().item<double>() <= limit;
   };
   if (!is_below(row_shift.abs(), kLargestShift) || !is_below(column_shift.abs(), kLargestShift) ||
       !is_below(exponent, kLargestExponent))
-    return {};
-  return multiply_on_kernels(sum.a.sub(row_shift).exp_().mul_(sum.u),
-                             sum.b.sub(column_shift).exp_().mul_(sum.v), Semiring::Plain)
-      .mul_(exponent.exp_());
+    return std::nullopt;
+  return Factorised{a.sub(row_shift).exp_(), b.sub(column_shift).exp_(), exponent.exp_()};
 }
 
 }  // namespace
@@ -166,6 +170,15 @@ at::Tensor compute_best_terms(const at::Tensor& a, const at::Tensor& b) {
   return indices;
 }
 
+std::optional<std::array<at::Tensor, 2>> try_both_gradients(const Weighing& terms,
+                                                            const at::Tensor& cotangent) {
+  const auto shares = suit_kernels({terms.a, terms.b}) ? factorised(terms.a, terms.b, terms.c) : std::nullopt;
+  if (!shares) return std::nullopt;
+  const at::Tensor weights = shares->c.mul_(cotangent);
+  return std::array{multiply_on_kernels(weights, shares->b.mT(), Semiring::Plain).mul_(shares->a),
+                    multiply_on_kernels(shares->a.mT(), weights, Semiring::Plain).mul_(shares->b)};
+}
+
 at::Tensor compute_weighing(const Weighing& sum) {
   check_matrices(sum.a, sum.b);
   check_matrices(sum.u, sum.b);
@@ -176,8 +189,9 @@ at::Tensor compute_weighing(const Weighing& sum) {
                   sum.c.size(1) == sum.a.size(1) && sum.last >= 0 && sum.last <= 2,
               "the arguments of weigh_terms do not fit");
   if (suit_kernels({sum.a, sum.b})) {
-    const at::Tensor quick = weigh_by_product(sum);
-    return quick.defined() ? quick : weigh_on_kernel(sum);
+    const auto shares = factorised(sum.a, sum.b, sum.c);
+    if (!shares) return weigh_on_kernel(sum);
+    return multiply_on_kernels(shares->a.mul_(sum.u), shares->b.mul_(sum.v), Semiring::Plain).mul_(shares->c);
   }
   return by_blocks(sum.a, sum.b, sum.a.scalar_type(), [&](const Block& block) {
     std::array parts = {block.of_left(sum.a), block.of_right(sum.b), block.of_result(sum.c).unsqueeze(2)};

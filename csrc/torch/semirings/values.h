@@ -10,4 +10,8 @@ at::Tensor compute_product(const at::Tensor& a, const at::Tensor& b, Semiring se
 at::Tensor compute_best_terms(const at::Tensor& a, const at::Tensor& b);
 at::Tensor compute_weighing(const Weighing& sum);
 
+// The gradients of a product in log space share their exponentials. This gives them at once, if it can.
+std::optional<std::array<at::Tensor, 2>> try_both_gradients(const Weighing& terms,
+                                                            const at::Tensor& cotangent);
+
 }  // namespace fasteinsum::semirings

@@ -47,8 +47,8 @@ void Launcher::run(const Buffer* operands, const Buffer& result, const Context& 
   const std::array<const void*, 3> tensors = {tensor(operands[0]).const_data_ptr(),
                                               tensor(operands[!unary_]).const_data_ptr(),
                                               tensor(result).mutable_data_ptr()};
-  if (std::ranges::any_of(tensors,
-                          [](const void* start) { return reinterpret_cast<uintptr_t>(start) % kAlignment; }))
+  if (ranges::any_of(tensors,
+                     [](const void* start) { return reinterpret_cast<uintptr_t>(start) % kAlignment; }))
     return fallback_->run(operands, result, context);
 
   // The tensors' device need not be the current one, and a new thread such as autograd's has no context at

@@ -77,7 +77,7 @@ def _sweep(network: Network) -> Pairs:
 
 
 def cheap_orders(network: Network, start: Pairs) -> Iterator[Pairs]:
-    """Anneals `start` or a sweep, and then greedy orders, for as long as the best order so far makes that worthwhile."""
+    """Anneals `start` or a sweep, and then greedy orders, for as long as the best so far repays that."""
     from cotengra.pathfinders.path_basic import RandomGreedyOptimizer
 
     if len(network.inputs) <= _MOST_OPERANDS_SWEPT:

@@ -54,7 +54,7 @@ def _jittered_cost(
 
 
 def _after_merging(network: Network, most: int) -> Pairs:
-    """Merges the operands that make the smallest tensors, until few enough are left for the exhaustive search.
+    """Merges the operands that make the smallest tensors, until the exhaustive search can take the rest.
 
     A greedy search never builds up small tensors so, as many vectors against one core need.
     """
