@@ -49,8 +49,9 @@ aten::DeviceTraits lowering_for(Hardware hardware) {
 std::unique_ptr<const Device> device_for(const Request& request) {
   if (runs_natively(request.hardware)) {
     const cpu::Machine machine = on_torchs_threads(switches().processor.value_or(host_machine()));
-    return std::make_unique<cpu::Processor>(machine.with_threads(request.threads), switches().forced,
-                                            &aten::kOnCpu);
+    // The rates of torch's BLAS are those of this processor, and not of one that is only planned for.
+    const cpu::OutsideKernel* blas = switches().processor ? nullptr : &aten::kOnCpu;
+    return std::make_unique<cpu::Processor>(machine.with_threads(request.threads), switches().forced, blas);
   }
   if (!may_use_triton(request.hardware))
     return std::make_unique<aten::Library>(lowering_for(request.hardware));

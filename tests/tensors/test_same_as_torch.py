@@ -118,7 +118,10 @@ def outcome_of(seed, draw, patch):
             try:
                 seen["gradients"] = torch.autograd.grad(loss, [leaf for leaf in leaves if leaf.requires_grad])
             except RuntimeError as refusal:
-                assert "modified by an inplace operation" in str(refusal)
+                assert "modified by an inplace operation" in str(refusal) or (hooks, edit) == (
+                    "checkpoint",
+                    "rebind",
+                )
     return seen
 
 

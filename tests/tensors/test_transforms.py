@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
 
@@ -47,12 +48,16 @@ def dual(f, x):
 
 def without_torchs_products(call):
     """On our kernels, that is. The other route is made of them."""
-    with torch.profiler.profile() as trace, on_engine():
+    with (
+        torch.profiler.profile() as trace,
+        on_engine(),
+        torch.library._scoped_library("aten", "IMPL") as library,
+    ):
+        # The profiler cannot tell, since our steps show in it under these names too.
+        for name in ("bmm", "bmm.out", "mm", "mm.out") if binding.runs_natively("cpu") else ():
+            library.impl(name, lambda *_, **__: pytest.fail("one of torch's products ran"), "CPU")
         result = call()
-    names = {event.name for event in trace.events()}
-    assert "aten::einsum" not in names and not (
-        binding.runs_natively("cpu") and names & {"aten::bmm", "aten::mm"}
-    )
+    assert "aten::einsum" not in {event.name for event in trace.events()}
     return result
 
 
