@@ -12,6 +12,8 @@
 #include <thread>
 #include <vector>
 
+#include "core/ranges.h"
+
 namespace fasteinsum::cpu {
 
 #ifdef __linux__

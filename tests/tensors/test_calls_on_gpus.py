@@ -4,7 +4,6 @@ import contextlib
 import functools
 from dataclasses import dataclass
 
-import pytest
 import torch
 
 from common import each, falls_back, slow
@@ -13,7 +12,7 @@ from fasteinsum._extension import engine
 from helpers import oracle
 from suites import load
 
-pytestmark = [slow, falls_back, pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered")]
+pytestmark = [slow, falls_back]
 
 PRODUCTS = ["mm", "mm.out", "bmm", "bmm.out", "addmm_", "baddbmm_"]
 OTHERS = [
