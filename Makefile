@@ -36,12 +36,13 @@ $(VENV)/with-%: $(VENV)/built
 	$(INSTALL) --no-build-isolation --editable '.[$*]'
 	touch $@
 
-# The narrower instruction sets; `make test` covers the widest that this processor has.
+# The narrower instruction sets; `make test` covers the widest that this processor has. Compiled graphs are left out,
+# because Inductor would reuse code that it has cached for the widest.
 ALSO_ON_KERNELS := tests/core/test_accumulation.py tests/core/test_semirings.py tests/arrays/test_arrays.py
 test-isa: $(VENV)/built
 	FASTEINSUM_KERNELS=all $(INSTALL) --no-build-isolation --editable .
 	for isa in default $$(grep -qs avx512vl /proc/cpuinfo && echo avx2); do \
-	  ATEN_CPU_CAPABILITY=$$isa $(PYTEST) -q -k 'not aten' tests/engine $(ALSO_ON_KERNELS) || exit; \
+	  ATEN_CPU_CAPABILITY=$$isa $(PYTEST) -q -k 'not aten and not compile' tests/engine $(ALSO_ON_KERNELS) || exit; \
 	done
 
 # The package as someone gets it who has only NumPy.

@@ -60,8 +60,9 @@ def test_real_times_complex(eq, real, complex_):
 
 
 def test_real_times_complex_takes_two_products_and_no_conversion():
-    (step,) = steps_of(MM, meta(300, 300, dtype=f64), meta(300, 300, dtype=c128))
-    assert step.flops == 2 * 2 * 300**3
+    # Too thin for BLAS to repay a conversion, which on a large square it does against the portable kernels.
+    (step,) = steps_of(MM, meta(300, 300, dtype=f64), meta(300, 8, dtype=c128))
+    assert step.flops == 2 * 2 * 300 * 300 * 8
 
 
 def test_int8_is_widened_while_it_is_packed():

@@ -113,7 +113,9 @@ namespace {
 // Measured on Skylake.
 constexpr int64_t kLongestBlock = 1024;  // in elements
 constexpr int64_t kBlockRowBytes = 128, kBlockColumnBytes = 2048, kBytesAhead = 128;
-constexpr double kSquareVector = 5, kGatheredRow = 2, kListedOffset = 3, kSquareBlock = 150;  // in cycles
+// In cycles. A wider vector takes more shuffles.
+constexpr double kSquareVector = 2, kShuffledByte = 3.0 / 64, kGatheredRow = 2;
+constexpr double kListedOffset = 3, kSquareBlock = 150;
 
 struct SquareSide {
   std::vector<Dim> dims;
@@ -188,9 +190,9 @@ double price(const Step& step, const Machine& machine, Variant) {
   const double vectors = round_up(plan.rows.size, side) * ceil_div(plan.columns.size, side);
   const double listed = (plan.rows.dims.size() > 1) * plan.rows.size +
                         (plan.columns.dims.size() > 1) * plan.columns.size * plan.rows.blocks;
-  return volume(plan.outer) *
-         (vectors * (kSquareVector + kGatheredRow * (4 / item)) + listed * kListedOffset +
-          plan.rows.blocks * plan.columns.blocks * kSquareBlock);
+  const double each_vector = kSquareVector + kShuffledByte * side * item + kGatheredRow * (4 / item);
+  return volume(plan.outer) * (vectors * each_vector + listed * kListedOffset +
+                               plan.rows.blocks * plan.columns.blocks * kSquareBlock);
 }
 
 std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
