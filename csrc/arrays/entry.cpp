@@ -2,6 +2,7 @@
 
 #include "arrays/binding.h"
 #include "arrays/operands.h"
+#include "arrays/quirks.h"
 #include "arrays/results.h"
 #include "engine/advice.h"
 #include "engine/host.h"
@@ -66,16 +67,19 @@ bool ran_in_slices(const Call& call, const Manner& manner, const Arrays& arrays,
   py::list operands;
   for (PyArrayObject* array : arrays.all()) operands.append(reinterpret_cast<PyObject*>(array));
   faults_of_slices = 0;
-  return !ask_slicer(call.equation, operands, call.keywords, result, manner.original).is_none();
+  constexpr const char* kOriginalNames[] = {nullptr, "term by term", "numpy in pairs"};
+  const char* original = kOriginalNames[int(manner.original)];
+  return !ask_slicer(call.equation, operands, call.keywords, result, original).is_none();
 }
 
-Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& arrays, PyArray_Descr* dtype) {
+Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& arrays, PyArray_Descr* dtype,
+                     ResultOrder order) {
   const Keywords& keywords = call.keywords;
   PyArrayObject* const out = as_array(keywords.out);
   Request request = {
       .threads = std::max(std::min(thread_count(), manner.most_threads), 1),
       .type = element_of(dtype),
-      .result_order = result_order_for(arrays, manner),
+      .result_order = order,
       .may_view = !out && !keywords.scaling && PyArray_DESCR(arrays.all()[0])->type_num == dtype->type_num,
       .scaled = keywords.scaling.has_value(),
       .semiring = keywords.semiring};
@@ -87,9 +91,10 @@ Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& array
   }
   const SharedPlan plan = plan_call(binding(), call.equation, arrays.operands, keywords.order, request);
   if (plan->is_view()) return {view_of(*plan->expression, arrays.all()[0])};
+  if (const char* quirk = quirk_of_original(*plan->expression, arrays, dtype, manner)) return decline(quirk);
   if (out && !ranges::equal(sizes_of(out), plan->sizes)) return decline("an out of another shape");
   py::object result = out ? owned(Py_NewRef(out)) : allocate_result(*plan, dtype);
-  if (manner.sees_to_memory && may_need_slices(*plan, manner.original) &&
+  if (manner.sees_to_memory && may_need_slices(*plan, manner.stands_in()) &&
       ran_in_slices(call, manner, arrays, result))
     return {.result = std::move(result), .float_faults = faults_of_slices};
   return run(*plan, arrays, std::move(result), call);
@@ -121,13 +126,14 @@ Outcome einsum(const Call& call, const Manner& manner) {
     // The kernels would read a copy, and a view of that would lose what is written to it.
     if (py::object view = try_view(call)) return {std::move(view)};
   }
-  if (manner.original && arrays.bytes_to_copy() > std::min(kUnaskedBytes, patch_limit()))
+  if (manner.stands_in() && arrays.bytes_to_copy() > std::min(kUnaskedBytes, patch_limit()))
     return decline("a large array that is not aligned");
+  const ResultOrder order = result_order_for(arrays, manner);  // of the arrays themselves, not of copies
   arrays.read();
   if (keywords.semiring != Semiring::Plain && !suit_semirings(arrays, dtype))
     return decline("an empty array or a wide unsigned dtype, in a semiring");
   if (!call.has_its_shapes(arrays.operands)) return decline("other shapes than the plan's");
-  return plan_and_run(call, manner, arrays, dtype);
+  return plan_and_run(call, manner, arrays, dtype, order);
 }
 
 py::object try_view(const Call& call) {

@@ -5,14 +5,23 @@
 
 namespace fasteinsum::arrays {
 
+// How the function that a call stands in for would compute.
+enum class Original {
+  None,
+  TermByTerm,  // with no intermediate to overflow or underflow, and silently
+  InPairs,     // in an order of its own, and under numpy.errstate
+};
+
 // What NumPy's and pyscf's functions ask for beyond our own keywords.
 struct Manner {
   char order = 'K';           // as in NumPy
   bool prefers_rows = false;  // order K then gives a contiguous result from contiguous operands
   NPY_CASTING casting = NPY_SAFE_CASTING;
   int most_threads = INT32_MAX;
-  const char* original = nullptr;  // as for ask_slicer
-  bool sees_to_memory = true;      // unless Python has
+  Original original = Original::None;
+  bool sees_to_memory = true;  // unless Python has
+
+  bool stands_in() const { return original != Original::None; }
 };
 
 struct Outcome {

@@ -31,26 +31,19 @@ bool errstate_heeds(int faults) {
   return heeds(FE_OVERFLOW, "over") || heeds(FE_UNDERFLOW, "under") || heeds(FE_INVALID, "invalid");
 }
 
-// How the original computes, which decides when the processor's flags matter.
-enum class Arithmetic {
-  TermByTerm,  // with no intermediate to overflow or underflow, and silently
-  InPairs,     // in an order of its own, and under numpy.errstate
-};
-
-bool original_may_differ(const Outcome& outcome, size_t operands, Arithmetic arithmetic) {
+bool original_may_differ(const Outcome& outcome, size_t operands, Original original) {
   if (outcome.float_faults & FE_OVERFLOW) return true;
-  if (arithmetic == Arithmetic::InPairs) return errstate_heeds(outcome.float_faults);
+  if (original == Original::InPairs) return errstate_heeds(outcome.float_faults);
   // The intermediates of float16 are float32, so there it is the result that underflowed.
   return (outcome.float_faults & FE_UNDERFLOW) && operands > 2 &&
          PyArray_TYPE(as_array(outcome.result)) != NPY_HALF;
 }
 
 // Its result is null if the call has been passed on.
-Outcome stand_in(const Call& call, Manner manner, Arithmetic arithmetic) try {
-  manner.original = arithmetic == Arithmetic::InPairs ? "numpy in pairs" : "term by term";
+Outcome stand_in(const Call& call, const Manner& manner) try {
   Outcome outcome = einsum(call, manner);
   const bool can_run_again = !call.keywords.scaling || call.keywords.scaling->beta == 0.0;
-  if (outcome.result && can_run_again && original_may_differ(outcome, call.operands.size(), arithmetic))
+  if (outcome.result && can_run_again && original_may_differ(outcome, call.operands.size(), manner.original))
     outcome = {.obstacle = "an overflow, an underflow or an invalid operation"};
   if (outcome.obstacle) note_fallback(outcome.obstacle);
   return outcome;
@@ -129,7 +122,8 @@ py::object numpy_einsum(Objects args, PyObject* out, PyObject* optimize, PyObjec
   const bool in_pairs = optimize != Py_False;
   const Spelled spelled(args);
   Keywords keywords = {.out = out == Py_None ? nullptr : out};
-  Manner manner = {.prefers_rows = in_pairs && spelled.operands.size() > 1};
+  Manner manner = {.prefers_rows = in_pairs && spelled.operands.size() > 1,
+                   .original = in_pairs ? Original::InPairs : Original::TermByTerm};
   if (!spelled.is_read() || !is_spelled_for_numpy(spelled.equation) ||
       !read_optimize(optimize, keywords.order) || (!in_pairs && spelled.operands.size() > kMostOperands))
     return pass_on(kUnusualForm);
@@ -143,8 +137,7 @@ py::object numpy_einsum(Objects args, PyObject* out, PyObject* optimize, PyObjec
   // Of one operand without a sum, NumPy gives a view whatever the dtype.
   if (keywords.dtype && !keywords.out && call.operands.size() == 1 && try_view(call))
     return pass_on("a view, with a dtype");
-  const Arithmetic arithmetic = in_pairs ? Arithmetic::InPairs : Arithmetic::TermByTerm;
-  return deliver(stand_in(call, manner, arithmetic), keywords);
+  return deliver(stand_in(call, manner), keywords);
 } catch (const Mistake&) {
   return py::none();
 }
@@ -155,7 +148,8 @@ py::object numpy_tensordot(PyObject* a, PyObject* b, PyObject* axes) {
   const std::optional<Expression> expression = tensordot_of(arrays.all()[0], arrays.all()[1], axes);
   if (!expression) return pass_on(kUnusualForm);
   const Objects operands(reinterpret_cast<PyObject* const*>(arrays.all().data()), 2);
-  const Outcome outcome = stand_in({spell(*expression), operands, {}}, {.order = 'C'}, Arithmetic::InPairs);
+  const Outcome outcome =
+      stand_in({spell(*expression), operands, {}}, {.order = 'C', .original = Original::InPairs});
   return outcome.result ? outcome.result : py::none();
 }
 
@@ -164,9 +158,8 @@ py::object library_einsum(Objects args, PyObject* given, int threads) {
   Keywords keywords;
   if (!spelled.is_read() || !is_spelled_for_numpy(spelled.equation) || !keywords.read(given))
     return pass_on(kUnusualForm);
-  const Manner manner = {.order = 'C', .most_threads = threads};
-  return deliver(stand_in({spelled.equation, spelled.operands, keywords}, manner, Arithmetic::InPairs),
-                 keywords);
+  const Manner manner = {.order = 'C', .most_threads = threads, .original = Original::InPairs};
+  return deliver(stand_in({spelled.equation, spelled.operands, keywords}, manner), keywords);
 }
 
 }  // namespace fasteinsum::arrays

@@ -27,6 +27,13 @@ struct Repeats {
 enum class Semiring : uint8_t { Plain, MaxPlus, MinPlus, Log };
 constexpr std::string_view kSemiringNames[] = {"", "max_plus", "min_plus", "log"};
 
+// The plain one has no name.
+constexpr std::optional<Semiring> semiring_named(std::string_view name) {
+  const auto* found = ranges::find(kSemiringNames, name);
+  if (name.empty() || found == std::end(kSemiringNames)) return std::nullopt;
+  return Semiring(found - kSemiringNames);
+}
+
 constexpr bool has_semiring(Element type, Semiring semiring) {
   if (semiring == Semiring::Plain) return true;
   return !is_complex(type) && type != Element::Bool && !(is_integer(type) && semiring == Semiring::Log);

@@ -47,7 +47,7 @@ class Key {
   void add_part(const Request& request) {
     add(request.hardware, request.device_index, request.threads, request.type.has_value(),
         request.type.value_or(Element::Bool), request.result_order, request.may_view, request.scaled,
-        request.semiring, request.in_stages, request.spelling, request.mapped);
+        request.semiring, request.in_stages, request.on_originals_path, request.spelling, request.mapped);
     if (request.result_order >= ResultOrder::Exact) add(request.strides);
   }
 

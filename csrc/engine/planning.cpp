@@ -87,16 +87,11 @@ std::shared_ptr<Plan> plan_along_cheapest(const Problem& problem, const std::vec
 
 // Backward needs all the intermediates, and their gradients. Slices would not help, since they cost a second
 // pass.
-std::shared_ptr<Plan> within_originals_memory(const Problem& problem, std::shared_ptr<Plan> staged,
-                                              const Request& request) {
+bool is_hungrier_than_original(const Problem& problem, const Plan& staged) {
   const auto bytes = [&](const Path& path) {
-    return intermediate_bytes(*staged, problem.operands, problem.sizes, path);
+    return intermediate_bytes(staged, problem.operands, problem.sizes, path);
   };
-  const Path& theirs = staged->original.path;
-  if (theirs.size() < 2 || 2 * (bytes(staged->path) - bytes(theirs)) <= kUnaskedBytes) return staged;
-  std::shared_ptr<Plan> plan = plan_along(problem, theirs, request);
-  plan->original = staged->original;
-  return plan;
+  return 2 * (bytes(staged.path) - bytes(staged.original.path)) > kUnaskedBytes;
 }
 
 SharedPlan make_plan(const Binding& binding, std::string_view equation, std::span<const Operand> operands,
@@ -118,7 +113,11 @@ SharedPlan make_plan(const Binding& binding, std::string_view equation, std::spa
   const std::shared_ptr<Plan> plan = plan_along_cheapest(problem, advice->paths, request, rows);
   if (plan->stages.empty() || request.semiring != Semiring::Plain) return plan;
   plan->original = binding.original_steps(equation, *plan, operands, order, request);
-  return within_originals_memory(problem, plan, request);
+  const bool has_choice = plan->original.path.size() > 1;
+  if (!has_choice || !(request.on_originals_path || is_hungrier_than_original(problem, *plan))) return plan;
+  const std::shared_ptr<Plan> like_original = plan_along(problem, plan->original.path, request);
+  like_original->original = plan->original;
+  return like_original;
 }
 
 }  // namespace

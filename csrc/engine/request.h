@@ -50,6 +50,7 @@ struct Request {
   bool scaled = false;
   Semiring semiring = Semiring::Plain;
   bool in_stages = false;
+  bool on_originals_path = false;  // as under autocast, where the path decides the result's dtype
   Spelling spelling = Spelling::Einsum;
   int mapped = 0;             // how many leading axes of the result are vmap's
   bool is_described = false;  // and will not run

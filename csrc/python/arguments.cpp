@@ -31,10 +31,7 @@ std::optional<Element> read_factor(PyObject* number, std::complex<double>& value
 }
 
 std::optional<Semiring> semiring_from(PyObject* name) {
-  if (name == Py_None) return Semiring::Plain;
-  const auto* found = ranges::find(kSemiringNames, text_of(name).value_or(""));
-  if (found == std::end(kSemiringNames) || found == kSemiringNames) return std::nullopt;
-  return Semiring(found - kSemiringNames);
+  return name == Py_None ? Semiring::Plain : semiring_named(text_of(name).value_or(""));
 }
 
 template <class T>

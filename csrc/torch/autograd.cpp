@@ -114,7 +114,7 @@ at::Tensor tangent_of(const Expression& expression, at::TensorList operands, con
       part = part.clone();  // it may be one of torch's zero tensors, which cannot be changed
     // torch also multiplies by the other operand's tangent of zeros, so its tangent has a gradient for this
     // one.
-    if (operands.size() == 2 && !has_tangent(operands[1 - i]) && needs_gradient({operands[i]}))
+    if (operands.size() == 2 && !has_tangent(operands[1 - i]) && learns_at_any_level(operands[i]))
       part = part.add(operands[i]._fw_primal(0).unsqueeze(0).narrow(0, 0, 0).sum());
     total = total.defined() ? total.add(part) : part;
   }

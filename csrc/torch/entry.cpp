@@ -4,15 +4,14 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "cpu/float_state.h"
 #include "engine/memory.h"
 #include "engine/notes.h"
 #include "engine/run.h"
 #include "python/slicer.h"
-#include "torch/aten/on_cpu.h"
 #include "torch/devices.h"
 #include "torch/operator.h"
 #include "torch/profiler.h"
+#include "torch/range.h"
 #include "torch/saving.h"
 #include "torch/stages.h"
 
@@ -20,6 +19,7 @@ namespace fasteinsum {
 namespace {
 
 bool suits_operator(at::TensorList operands, const Options& options) {
+  if (options.stands_in_for_torch && torch_may_wrap(operands, Element::I64)) return false;
   return !options.in_stages && operands.size() > 1 && options.keywords->order.is_automatic() &&
          !options.type && options.keywords->semiring == Semiring::Plain;
 }
@@ -30,13 +30,14 @@ bool semiring_needs_stages(at::TensorList operands) {
   return !runs_natively(hardware_of(operands[0].device().type())) || ranges::any_of(operands, needs_them);
 }
 
-Request request_for(at::TensorList operands, const Options& options, bool in_stages) {
+Request request_for(at::TensorList operands, const Options& options, bool in_stages, bool is_lowered) {
   Request request = request_on(operands[0].device());
   request.type = options.type;
   request.scaled = options.keywords->scaling.has_value();
   request.may_view = !options.out && !request.scaled;
   request.semiring = options.keywords->semiring;
   request.in_stages = in_stages;
+  request.on_originals_path = is_lowered;
   request.spelling = options.spelling;
   request.mapped = options.mapped;
   if (options.spelling >= Spelling::Tensordot || request.semiring != Semiring::Plain)
@@ -54,18 +55,6 @@ bool device_can_write(const at::Tensor& out) {
   const bool offset_is_safe = out.storage_offset() == 0 || !lowering_for(hardware).needs_whole_result;
   return out.numel() > 0 &&
          (runs_natively(hardware) || (out.is_non_overlapping_and_dense() && offset_is_safe));
-}
-
-void forget_overflows() {
-  cpu::clear_float_faults();
-  aten::has_run_on_cpu();
-}
-
-// The flags of the threads of a BLAS stay there, so only the result can tell.
-bool may_have_overflowed(const at::Tensor& result) {
-  if (cpu::float_faults() & FE_OVERFLOW) return true;
-  return aten::has_run_on_cpu() && !is_transformed({result}) &&
-         !result.detach().sum().isfinite().item<bool>();
 }
 
 bool asks_slicer(const Plan& plan, const Options& options) {
@@ -109,6 +98,16 @@ Sizes positions_along(const Path& path) {
   return positions;
 }
 
+// No tensor if torch refuses these dtypes together.
+at::Tensor try_on_torchs_path(std::string_view equation, at::TensorList operands) try {
+  const Path path = torchs_path(equation, TensorOperands(operands));
+  const at::Tensor result = at::native::einsum(equation, operands, positions_along(path));
+  note_fallback("narrow integers, which may wrap on torch's path");
+  return result;
+} catch (const c10::Error&) {
+  return {};
+}
+
 at::Tensor run_in_stages(std::string_view equation, const Plan& plan, const Tensors& operands,
                          const Options& options, std::optional<at::ScalarType> lowered) {
   if (plan.semiring != Semiring::Plain) return run_stages_in_semiring(plan, operands);
@@ -146,16 +145,20 @@ at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& op
 
   const SharedPlan plan = with_torchs_errors([&] {
     return plan_call(tensor_binding(), equation, TensorOperands(tensors), options.keywords->order,
-                     request_for(tensors, options, in_stages));
+                     request_for(tensors, options, in_stages, lowered.has_value()));
   });
   if (plan->is_view()) return view_of(*plan, tensors[0]);
   if (in_stages || plan->program->cycles() >= kCyclesOfLongWork) before_long_work();
+  if (options.stands_in_for_torch && torch_may_wrap(tensors, plan->type)) {
+    if (at::Tensor result = try_on_torchs_path(equation, tensors); result.defined()) return result;
+  }
   const bool watches = options.stands_in_for_torch && tensors.size() > 2 && tensors[0].is_cpu();
-  if (watches) forget_overflows();
+  if (watches) watch_range();
   at::Tensor result = in_stages ? run_in_stages(equation, *plan, tensors, options, lowered)
                                 : run_whole(equation, *plan, tensors, options);
-  if (!watches || !may_have_overflowed(result)) return result;
-  note_fallback("an overflow");
+  const char* fault = watches ? range_fault(tensors, result) : nullptr;
+  if (!fault) return result;
+  note_fallback(fault);
   return {};
 }
 

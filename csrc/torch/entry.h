@@ -19,7 +19,7 @@ struct Options {
   Spelling spelling = Spelling::Einsum;
   int mapped = 0;          // as in Request
   bool in_stages = false;  // even where the operator could take the whole call
-  // Declines if a step overflows, since on torch's own path none might.
+  // Gives way to torch where a step leaves the range of its dtype: see torch/range.h.
   bool stands_in_for_torch = false;
   bool sees_to_memory = true;  // unless Python has
 };

@@ -70,8 +70,7 @@ at::Tensor semiring_step(std::string_view equation, const std::vector<at::Tensor
   const auto expression = parse(equation, operands);
   GilRelease gil;
   gil.release();
-  return contract_in_semiring(*expression, operands,
-                              Semiring(ranges::find(kSemiringNames, name) - kSemiringNames));
+  return contract_in_semiring(*expression, operands, semiring_named(name).value());
 }
 
 }  // namespace

@@ -38,6 +38,14 @@ bool step_reads_in_place(const Labels& term, const Operand& operand, const Label
   return can_join(batch, term, operand) && can_join(kept, term, operand) && can_join(summed, term, operand);
 }
 
+// Against such an axis of its right operand, tensordot sums the left one, even if that changes nothing.
+bool sums_an_axis_of_one(const Expression& expression, const Operand& right) {
+  for (size_t axis = 0; axis < right.sizes.size(); ++axis) {
+    if (expression.terms[kRight][axis] >= expression.rank && right.sizes[axis] == 1) return true;
+  }
+  return false;
+}
+
 // Beside a single matrix that needs a gradient, matmul folds a stack's batch into its free axis. We count
 // that as a copy, which is always safe. It takes a stack of one for a single matrix too.
 bool matmul_reads_in_place(std::span<const Operand> operands, Side side) {
@@ -98,6 +106,8 @@ std::vector<bool> torch_reads_in_place(const Expression& expression, std::span<c
                               labels[operands.size() + step], spelling);
     }
   }
+  if (spelling == Spelling::Tensordot && sums_an_axis_of_one(expression, operands[kRight]))
+    in_place[kLeft] = false;
   return in_place;
 }
 

@@ -29,6 +29,14 @@ bool is_matrix_product(const Expression& expression, at::TensorList operands) {
   return false;
 }
 
+// Nothing leaves the type to the operands. Integers alone need one in which their sums do not wrap.
+std::optional<Element> type_under_autocast(at::TensorList operands) {
+  const auto is_exact = [](const at::Tensor& operand) {
+    return is_integer(*element_of(operand.scalar_type()));
+  };
+  return ranges::all_of(operands, is_exact) ? std::optional(Element::I64) : std::nullopt;
+}
+
 }  // namespace
 
 bool autocast_is_on(c10::DeviceType device) {
@@ -60,6 +68,9 @@ at::Tensor take_diagonals(at::Tensor operand, Labels& term) {
 }
 
 at::Tensor view_of(const Plan& plan, const at::Tensor& operand) {
+  // Where torch's dispatcher skips autograd, it resolves a lazy conjugate or negation in a copy.
+  if ((operand.is_conj() || operand.is_neg()) && (c10::InferenceMode::is_enabled() || operand.is_inference()))
+    return view_of(plan, operand.resolve_conj().resolve_neg());
   const Labels& given = plan.expression->terms[0];
   at::DimVector order(plan.expression->rank);
   const auto permuted = [&](const at::Tensor& tensor, const Labels& term) {
@@ -91,7 +102,7 @@ at::Tensor run_stages(const Plan& plan, Tensors tensors, std::optional<Element> 
     }
     Request step = request_on(device);
     const bool is_last = &stage == &plan.stages.back();
-    step.type = lowered && !is_integer(plan.type) ? asked_type : plan.type;
+    step.type = lowered && !is_integer(plan.type) && !asked_type ? type_under_autocast(operands) : plan.type;
     step.result_order = is_last ? ResultOrder::Exact : ResultOrder::Preferred;
     if (is_last) step.strides = plan.strides;
     if (lowered && is_matrix_product(stage.expression, operands)) {

@@ -47,9 +47,9 @@ struct Aligned {
     std::fill(sizes.begin() + rank, sizes.end(), 1);
     strides = dense_strides(sizes, in_order(sizes.size()), 1);
   }
-  // mul copies a lazily conjugated or negated operand first.
-  void resolve(const Operand& operand) {
-    if (!(operand.conjugated || operand.negated) || is_dense()) return;
+  // mul first copies an operand that it has to convert, or that is lazily conjugated or negated.
+  void resolve(const Operand& operand, Element common) {
+    if (!(operand.conjugated || operand.negated || operand.type != common) || is_dense()) return;
     const std::vector<int64_t> dense = at::infer_dense_strides(sizes, strides);
     strides.assign(dense.begin(), dense.end());
   }
@@ -131,8 +131,8 @@ Sizes torch_strides(const Expression& expression, std::span<const Operand> opera
     if (strides.empty()) {
       a.sum_from(rank);
       b.sum_from(rank);
-      a.resolve(operands[0]);
-      b.resolve(operands[1]);
+      a.resolve(operands[0], common_type(operands));
+      b.resolve(operands[1], common_type(operands));
       strides = elementwise_strides(a, b, shape);
     }
   } else if (operands.size() > 2 && ranges::count(sizes, 0) == 0) {

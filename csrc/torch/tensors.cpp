@@ -48,15 +48,17 @@ const char* thread_obstacle() {
                                                                                : nullptr;
 }
 
+// The tensor that a transform has wrapped, or nullptr.
+const at::Tensor* wrapped_in(const at::Tensor& tensor) {
+  if (!(tensor.key_set().raw_repr() & kWrapperKeys)) return nullptr;
+  if (const auto* batched = at::functorch::maybeGetBatchedImpl(tensor)) return &batched->value();
+  const auto* wrapper = at::functorch::maybeGetTensorWrapper(tensor);
+  return wrapper ? &wrapper->value() : nullptr;
+}
+
 const char* tensor_obstacle(const at::Tensor& tensor, c10::Device device) {
-  const uint64_t keys = tensor.key_set().raw_repr();
-  if (keys & kWrapperKeys) {
-    if (const auto* batched = at::functorch::maybeGetBatchedImpl(tensor))
-      return tensor_obstacle(batched->value(), device);
-    if (const auto* wrapper = at::functorch::maybeGetTensorWrapper(tensor))
-      return tensor_obstacle(wrapper->value(), device);
-  }
-  if (keys & ~kPlainKeys) return "a tensor that is not dense on CPU, CUDA, MPS or XPU";
+  if (const at::Tensor* inner = wrapped_in(tensor)) return tensor_obstacle(*inner, device);
+  if (tensor.key_set().raw_repr() & ~kPlainKeys) return "a tensor that is not dense on CPU, CUDA, MPS or XPU";
   if (tensor.device() != device) return "operands on different devices";
   return element_of(tensor.scalar_type()) ? nullptr : "a dtype without kernels";
 }
@@ -126,6 +128,11 @@ void check_storage(const at::Tensor& tensor) {
 bool needs_gradient(at::TensorList tensors) {
   return ranges::any_of(tensors, &at::Tensor::requires_grad) && c10::GradMode::is_enabled() &&
          autograd_is_on();
+}
+
+bool learns_at_any_level(const at::Tensor& tensor) {
+  const at::Tensor* inner = wrapped_in(tensor);
+  return (tensor.requires_grad() && c10::GradMode::is_enabled()) || (inner && learns_at_any_level(*inner));
 }
 
 bool may_write_into(const at::Tensor& out, at::TensorList operands) {

@@ -28,6 +28,8 @@ bool has_tangent(const at::Tensor& tensor);
 // Raises if the storage is too small for the tensor, as after FSDP has freed it.
 void check_storage(const at::Tensor& tensor);
 bool needs_gradient(at::TensorList tensors);
+// Whether it needs one here, or outside any of the transforms that have wrapped it.
+bool learns_at_any_level(const at::Tensor& tensor);
 // Whether kernels may store to it while they read the operands.
 bool may_write_into(const at::Tensor& out, at::TensorList operands);
 

@@ -20,8 +20,11 @@ def patched():
     return fasteinsum.patch(numpy=True)
 
 
-def draw_operand(rng, shape, dtype):
-    values = np.array([rng.randint(0, 3) for _ in range(int(np.prod(shape)))]).reshape(shape).astype(dtype)
+def draw_operand(rng, shape, dtype, is_exact):
+    top = (
+        120 if np.dtype(dtype).kind in "iu" and np.dtype(dtype).itemsize < 4 and is_exact else 3
+    )  # these wrap
+    values = np.array([rng.randint(0, top) for _ in range(int(np.prod(shape)))]).reshape(shape).astype(dtype)
     kind = rng.choice(
         ["plain"] * 5 + ["columns", "reversed", "field", "subclass", "read-only", "list", "swapped"]
     )
@@ -41,17 +44,20 @@ def draw_operand(rng, shape, dtype):
 
 
 def draw_call(rng):
-    size = {letter: rng.choice([1, 2, 3]) for letter in "abcd"}
+    size = {letter: rng.choice([0, *[1, 2, 3] * 8]) for letter in "abcd"}
     terms = ["".join(rng.choices("abcd", k=rng.randint(0, 3))) for _ in range(rng.choice([1, 2, 2, 2, 3]))]
     present = sorted(set("".join(terms)))
     output = "".join(rng.sample(present, rng.randint(0, len(present))))
-    dtypes = rng.choices(["?", "u1", "u2", "i4", "i8", "f4", "f8", "f8", "c16"], k=2)
-    operands = [draw_operand(rng, [size[letter] for letter in term], rng.choice(dtypes)) for term in terms]
+    dtypes = rng.choices(["?", "i1", "u1", "u2", "i4", "i8", "f4", "f8", "f8", "c16"], k=2)
+    operands = [
+        draw_operand(rng, [size[letter] for letter in term], rng.choice(dtypes), "f4" not in dtypes)
+        for term in terms
+    ]
     choices = {"dtype": ["f8", complex, "i4"], "order": "CFAK", "casting": ["no", "safe", "unsafe"]}
     keywords = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.2}
     if rng.random() < 0.15:
         keywords["out"] = np.zeros([size[letter] for letter in output], rng.choice([*dtypes, "c16"]))
-    if rng.random() < 0.2 and not keywords and all(np.asarray(x).dtype.kind in "fc" for x in operands):
+    if rng.random() < 0.3:
         keywords["optimize"] = rng.choice([True, "optimal"])
     sublist = rng.choice([None, None, list, tuple, iter, lambda labels: np.array(labels, int)])
     if sublist is None:
@@ -74,7 +80,8 @@ def outcome_of(seed):
     except Exception as refusal:
         return type(refusal), str(refusal)
     seen = [type(result), result.dtype, result.shape, result.tolist(), result is keywords.get("out")]
-    if "optimize" in keywords or not isinstance(result, np.ndarray):
+    has_a_layout = "optimize" not in keywords or keywords.get("order", "K") != "K"
+    if not (has_a_layout and isinstance(result, np.ndarray) and result.size):
         return seen
     aliases = [np.shares_memory(result, x) for x in operands if isinstance(x, np.ndarray)]
     strides = [stride for stride, size in zip(result.strides, result.shape) if size > 1]
@@ -89,6 +96,16 @@ def test_random_calls():
             want = outcome_of(seed)
             with patched():
                 assert outcome_of(seed) == want, f"seed {seed}"
+
+
+@falls_back
+@each("equation, shapes", [("ij,i->i", [(2, 300), (2,)]), ("i,i,ij->j", [(9,), (9,), (9, 50)])])
+@each("dtype, value", [("?", True), ("i1", 100), ("u2", 60000)])
+def test_with_optimize_narrow_operands_wrap_as_in_numpys_steps(equation, shapes, dtype, value):
+    operands = [*(np.full(shape, value, dtype) for shape in shapes[:-1]), np.ones(shapes[-1])]
+    want = np.einsum(equation, *operands, optimize=True)
+    with patched():
+        np.testing.assert_array_equal(np.einsum(equation, *operands, optimize=True), want)
 
 
 def test_any_byte_but_zero_is_true():

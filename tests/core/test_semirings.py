@@ -285,6 +285,7 @@ def test_other_forms_and_options(semiring):
     close(pickle.loads(pickle.dumps(planned))(a, a, a, out=torch.empty(5, 10, dtype=f64)[:, ::2]), want)
     got = einsum("ij,jk,kl", a.numpy()[::-1], a.numpy(), a.numpy(), semiring=semiring)
     assert got.flags.owndata and np.allclose(got[::-1], want)
+    assert np.allclose(einsum("ij,jk,kl", *[a.numpy().astype(">f8")] * 3, semiring=semiring), want)
     close(einsum("ij,jk,kl", *[a.to(bf16)] * 3, semiring=semiring), want.to(bf16))
     close(einsum("ij,jk,kl", a, a.long(), a, semiring=semiring), want)
     assert einsum("i->ii", a[0], semiring=semiring)[0].tolist() == [a[0, 0].item()] + [ZEROS[semiring]] * 4

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import fasteinsum
 from common import FUZZ, SEED, each, falls_back, on_engine, python, slow
 from fasteinsum import einsum
-from helpers import close, f64, shares_memory
+from helpers import bf16, c64, close, f32, f64, shares_memory
 
 LETTERS = "abcde"
 
@@ -52,11 +52,11 @@ def draw_einsum(rng):
 
 
 def draw_tensordot(rng):
-    left, right = ([rng.randint(2, 3) for _ in range(rng.randint(1, 3))] for _ in range(2))
+    left, right = ([rng.randint(1, 3) for _ in range(rng.randint(1, 3))] for _ in range(2))
     count = rng.randint(0, min(len(left), len(right)))
     axes = rng.sample(range(len(left)), count), rng.sample(range(len(right)), count)
     for a, b in zip(*axes):
-        right[b] = left[a]
+        right[b] = left[a] if rng.random() < 0.9 else 1
     return lambda a, b: torch.tensordot(a, b, axes), [left, right]
 
 
@@ -145,6 +145,69 @@ def test_random_programs(draw, switch):
     assert refused_by_both > 0.7 * refused_by_torch > 0
 
 
+DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, bf16, f32, f32, f64, c64]
+MODES = [contextlib.nullcontext, torch.inference_mode, lambda: torch.autocast("cpu")]
+
+
+def draw_numbers(rng, shape, dtype, can_wrap):
+    """Small enough for every float to be exact."""
+    top = 120 if can_wrap and dtype in (torch.uint8, torch.int8) else 2
+    order = rng.sample(range(len(shape)), len(shape))
+    stored = torch.randint(top, [*(shape[axis] for axis in order), rng.choice([1, 1, 2])]).to(dtype)
+    operand = stored[..., 0].permute([order.index(axis) for axis in range(len(shape))])
+    return (operand * 1j).conj() if dtype == c64 and rng.random() < 0.5 else operand
+
+
+def outcome_with_dtypes(seed, patch):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    call, shapes = draw_einsum(rng)
+    dtypes, mode = rng.choices(DTYPES, k=2), rng.choice(MODES)
+    can_wrap = not {bf16, f32, c64} & set(dtypes)
+    operands = [draw_numbers(rng, shape, rng.choice(dtypes), can_wrap) for shape in shapes]
+    with patch(), mode():
+        result = call(*operands)
+    return {
+        "values": result.resolve_conj(),
+        "aliases": [shares_memory(result, operand) for operand in operands],
+        "strides": [n for n, size in zip(result.stride(), result.shape) if size > 1 and len(shapes) < 3],
+    }
+
+
+@falls_back  # where integers might wrap
+def test_random_dtypes_and_modes():
+    count = int(3000 * FUZZ)
+    with on_engine(count // 3):
+        for seed in range(SEED * count, (SEED + 1) * count):
+            try:
+                want = outcome_with_dtypes(seed, contextlib.nullcontext)
+            except RuntimeError:
+                continue  # torch refuses most products of mixed dtypes
+            close(outcome_with_dtypes(seed, fasteinsum.patch), want, msg=lambda text: f"seed {seed}: {text}")
+
+
+@falls_back
+@each("transform", [lambda f: f, torch.vmap])
+def test_narrow_integers_wrap_where_torchs_path_pairs_them(transform):
+    small, wide = torch.full((2, 3), 100, dtype=torch.uint8), torch.ones(2, 50, dtype=f64)
+    call = transform(lambda a, b: torch.einsum("...i,...i,...j->...ij", a, a, b))
+    with fasteinsum.patch():
+        assert call(small, wide).eq(100 * 100 % 256).all()
+
+
+def test_narrow_integers_are_promoted_where_torch_refuses_them():
+    small, wide = torch.full((3, 3), 100, dtype=torch.uint8), torch.ones(3, 3)
+    with fasteinsum.patch():
+        assert torch.einsum("ij,jk,kl", small, small, wide).eq(9 * 100 * 100).all()
+
+
+def test_a_tangent_has_a_gradient_for_its_primal_as_torchs_does():
+    x, w = torch.ones(2, 3, requires_grad=True), torch.ones(3, 4, requires_grad=True)
+    with fasteinsum.patch():
+        _, tangent = torch.func.jvp(lambda x: torch.einsum("ij,jk", x, w), (x,), (torch.ones(2, 3),))
+    close(torch.autograd.grad(tangent.sum(), [x, w]), [torch.zeros(2, 3), torch.full((3, 4), 2.0)])
+
+
 def test_any_byte_but_zero_is_true():
     mask = torch.from_numpy(np.full((40, 40), 255, "u1").view(bool))
     with fasteinsum.patch():
@@ -158,10 +221,19 @@ def test_small_results_are_aligned_as_torchs_are():
 
 
 @falls_back
-def test_an_overflow_on_our_path_leaves_the_call_to_torch():
-    kernel, u = torch.full((100, 100), 1e-30), torch.full((100,), 1e25)
+@each("first, rest", [(1e-30, 1e25), (1e30, 1e-25)], ids=["overflow", "underflow"])
+@each("learns", [False, True])
+def test_a_step_out_of_range_on_our_path_leaves_the_call_to_torch(first, rest, learns):
+    kernel, u = torch.full((100, 100), first), torch.full((100,), rest, requires_grad=learns)
     with fasteinsum.patch():
-        close(torch.ops.aten.einsum("ij,j,j->i", [kernel, u, u]), torch.full((100,), 1e22))
+        result = torch.ops.aten.einsum("ij,j,j->i", [kernel, u, u])
+    close(result / (100 * first * rest * rest), torch.ones(100))
+
+
+def test_an_underflow_that_no_later_factor_undoes_stays_with_us():
+    kernel, u = torch.full((100, 100), 3.0), torch.tensor([1e-25, 1] * 50)
+    with fasteinsum.patch():
+        close(torch.einsum("ij,j,j->i", kernel, u, u), torch.full((100,), 150.0))
 
 
 def test_threads_take_the_callers_flush_mode(threads):

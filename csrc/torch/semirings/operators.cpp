@@ -18,18 +18,17 @@ auto handle_of(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
 }
 
-Semiring semiring_named(std::string_view name, Tensor operand) {
-  const auto* found = ranges::find(kSemiringNames, name);
+Semiring checked_semiring(std::string_view name, Tensor operand) {
+  const std::optional<Semiring> semiring = semiring_named(name);
   const auto type = element_of(operand.scalar_type());
-  TORCH_CHECK(found != std::end(kSemiringNames) && found != kSemiringNames && type && !is_half(*type) &&
-                  has_semiring(*type, Semiring(found - kSemiringNames)),
-              "there is no semiring '", name, "' on ", operand.scalar_type());
-  return Semiring(found - kSemiringNames);
+  TORCH_CHECK(semiring && type && !is_half(*type) && has_semiring(*type, *semiring), "there is no semiring '",
+              name, "' on ", operand.scalar_type());
+  return *semiring;
 }
 
 template <auto Function>
 at::Tensor product_by(Tensor a, Tensor b, std::string_view semiring) {
-  return Function(a, b, semiring_named(semiring, a));
+  return Function(a, b, checked_semiring(semiring, a));
 }
 
 template <auto Function>

@@ -35,11 +35,17 @@ def _has_own_einsum(array: Any) -> bool:
     return type(array).__array_function__ is not numpy.ndarray.__array_function__
 
 
+def _in_native_order(array: Any) -> Any:
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
 class Arrays:
     name = "numpy"
 
     def checked(self, call: Call) -> Call:
         call = call._replace(operands=tuple(map(numpy.asanyarray, call.operands)))
+        if call.semiring:  # which NumPy cannot run for us
+            call = call._replace(operands=tuple(map(_in_native_order, call.operands)))
         if not (call.out is None or isinstance(call.out, numpy.ndarray)):
             raise TypeError(f"with arrays, out must be an array, not {type(call.out).__name__}")
         if call.out_dtype is None:
