@@ -73,6 +73,13 @@ void compare_layouts(Tree& tree, int node, int reader, const Pricing& pricing) {
   tree.nodes[node].axes = tried[best];
 }
 
+// A copy is added to the tree only for a clear gain, since it also takes memory.
+constexpr double kLeastGain = 1.15;
+
+double price_copy(const Tree& tree, int copy, int kept, const Pricing& pricing) {
+  return pricing.price(tree.step(copy)) + pricing.device.price_keeping(tree.bytes(kept));
+}
+
 }  // namespace
 
 void choose_layouts(Tree& tree, const Pricing& pricing) {
@@ -98,7 +105,6 @@ void choose_layouts(Tree& tree, const Pricing& pricing) {
 
 void rearrange_small_inputs(Tree& tree, const Pricing& pricing, int64_t most_bytes) {
   constexpr int64_t kLeastReuse = 3, kLeastProducts = 4096;
-  constexpr double kLeastGain = 1.15;
   for (int node = tree.inputs, end = tree.nodes.size(); node < end; ++node) {
     if (tree.nodes[node].right < 0) continue;
     for (int Node::* side : {&Node::left, &Node::right}) {
@@ -120,7 +126,7 @@ void rearrange_small_inputs(Tree& tree, const Pricing& pricing, int64_t most_byt
         });
         tree.lay_out_densely(copy);
         if (ranges::is_permutation(tree.nodes[copy].axes, tree.nodes[input].axes)) continue;
-        const double price = pricing.price(tree.step(copy)) + pricing.price(tree.step(node));
+        const double price = price_copy(tree, copy, copy, pricing) + pricing.price(tree.step(node));
         if (price < least) {
           least = price;
           best = tree.nodes[copy].axes;
@@ -132,6 +138,39 @@ void rearrange_small_inputs(Tree& tree, const Pricing& pricing, int64_t most_byt
       tree.nodes[node].*side = input;
     }
   }
+}
+
+void rearrange_result(Tree& tree, const Pricing& pricing, int64_t most_bytes) {
+  constexpr int64_t kLeastElements = 4096;
+  const int product = tree.root;
+  const Node wanted = tree.nodes[product];
+  if (!wanted.fixed || wanted.scaled || wanted.axes.size() < 2 || tree.elements(product) < kLeastElements ||
+      tree.bytes(product) > most_bytes)
+    return;
+  const Step direct = tree.step(product);
+  if (direct.dims.size() < 2 || (direct.unary && ranges::none_of(direct.dims, &Dim::is_summed))) return;
+
+  double least = pricing.price(direct) / kLeastGain;
+  std::vector<Axis> best;
+  const int copy = tree.add({.axes = wanted.axes, .type = wanted.type, .fixed = true, .left = product});
+  for (AxisOrder order : {AxisOrder::LikeOperand, AxisOrder::Product, AxisOrder::Transposed}) {
+    lay_out(tree, product, -1, order);
+    if (ranges::is_permutation(tree.nodes[product].axes, wanted.axes)) continue;
+    const double copying = price_copy(tree, copy, product, pricing);
+    if (copying >= least) continue;
+    if (const double price = copying + pricing.price(tree.step(product)); price < least) {
+      least = price;
+      best = tree.nodes[product].axes;
+    }
+  }
+  if (best.empty()) {
+    tree.nodes.pop_back();
+    tree.nodes[product] = wanted;
+    return;
+  }
+  tree.nodes[product].axes = best;
+  tree.nodes[product].fixed = false;
+  tree.root = copy;
 }
 
 }  // namespace fasteinsum

@@ -20,4 +20,8 @@ void choose_layouts(Tree& tree, const Pricing& pricing);
 // Adds a step that rearranges a small input to suit its partner, wherever that is cheaper.
 void rearrange_small_inputs(Tree& tree, const Pricing& pricing, int64_t most_bytes);
 
+// Where the result's strides would slow the last step, lets it write another order, which a copy then
+// permutes.
+void rearrange_result(Tree& tree, const Pricing& pricing, int64_t most_bytes);
+
 }  // namespace fasteinsum

@@ -13,6 +13,27 @@ struct Source<Type, true> {
   static FE_INLINE Vector<Real> load(const Stored* from) { return PlainFormat<Stored, Real>::load(from); }
 };
 
+// One vector of the operand. It may be two of the result, or half of one, and GCC would pass a vector that is
+// wider than a register through memory.
+template <class From, class To>
+FE_INLINE void convert_vector(const typename From::Stored* from, typename To::Stored* to) {
+  using Loaded = typename From::Real;
+  using Real = typename To::Real;
+  constexpr int kAtOnce = std::min(kWidth<Loaded>, kWidth<Real>);
+  const Vector<Loaded> loaded = From::load(from);
+  FE_UNROLL
+  for (int i = 0; i < kWidth<Loaded>; i += kAtOnce) {
+    const auto part = read<Vector<Loaded, kAtOnce>>(reinterpret_cast<const Loaded*>(&loaded) + i);
+    const auto converted = __builtin_convertvector(part, Vector<Real, kAtOnce>);
+    if constexpr (kAtOnce == kWidth<Real>) {
+      To::store(to + i, converted);
+    } else {
+      FE_UNROLL
+      for (int lane = 0; lane < kAtOnce; ++lane) to[lane] = To::narrow(converted[lane]);
+    }
+  }
+}
+
 template <class From, Element Type>
 void convert_run(const void* source, int64_t from_stride, void* target, int64_t to_stride, int64_t count) {
   using To = Format<Type>;
@@ -20,14 +41,9 @@ void convert_run(const void* source, int64_t from_stride, void* target, int64_t 
   const auto* from = static_cast<const typename From::Stored*>(source);
   auto* to = static_cast<typename To::Stored*>(target);
   if constexpr (From::kParts == To::kParts) {
-    constexpr int64_t kLoaded = kWidth<typename From::Real>, kStep = std::max<int64_t>(kLoaded, kWidth<Real>);
+    constexpr int64_t kStep = kWidth<typename From::Real>;
     for (; from_stride == 1 && to_stride == 1 && count * To::kParts >= kStep; count -= kStep / To::kParts) {
-      Real wide[kStep];
-      FE_UNROLL
-      for (int64_t i = 0; i < kStep; i += kLoaded)
-        write(wide + i, __builtin_convertvector(From::load(from + i), Vector<Real, kLoaded>));
-      FE_UNROLL
-      for (int64_t i = 0; i < kStep; i += kWidth<Real>) To::store(to + i, read<Vector<Real>>(wide + i));
+      convert_vector<From, To>(from, to);
       from += kStep;
       to += kStep;
     }

@@ -14,6 +14,9 @@ constexpr double kWindow = 1.3;
 constexpr double kTranspose = 4;
 constexpr double kGather = 1;
 constexpr double kScatter = 2;
+// One element, in a loop that takes it from another cache line than the last, of a tensor beyond L1 or L2.
+constexpr double kNearJump = 1;
+constexpr double kFarJump = 3;
 
 // Streaming kernels.
 constexpr double kScalarTerm = 1.1;

@@ -8,6 +8,7 @@ namespace {
 constexpr size_t kMostMembers = 48;  // bounds the search on long chains
 constexpr size_t kKeptLabelsTried = 3, kSummedLabelsTried = 2;
 constexpr double kSliceCycles = 150;
+constexpr double kRunCycles = 100;             // until the first line of a run has come from memory
 constexpr int64_t kMostTotalBytes = 16 << 20;  // of all threads together, where slices cut a sum
 
 double price_members(const Tree& tree, const std::vector<int>& members, int root, const Device& device) {
@@ -87,8 +88,22 @@ bool can_cut_sum(const Tree& tree, int root, const Machine& machine) {
          machine.threads * tree.elements(root) * bytes_of(accumulator_of(type)) <= kMostTotalBytes;
 }
 
-// A cut through the cache lines of a tensor fetches them once for every slice.
-double price_broken_lines(const Tree& slice, const FusedSteps::Cut& last) {
+// The bytes that lie together in memory, with the gaps between neighbouring elements.
+int64_t run_bytes(const Tree& slice, const Node& node) {
+  std::vector<Axis> axes = node.axes;
+  ranges::sort(axes, {}, &Axis::distance);
+  const int64_t item = bytes_of(node.type);
+  int64_t run = item;
+  for (const Axis& axis : axes) {
+    if (axis.distance() * item > std::max(run, kLineBytes)) break;
+    run = axis.distance() * item * slice.sizes[axis.label];
+  }
+  return run;
+}
+
+// A cut through the cache lines of a tensor fetches them once for every slice. Even whole lines come slowly
+// unless enough follow each other for the hardware to prefetch them.
+double price_broken_lines(const Tree& slice, const FusedSteps::Cut& last, const Machine& machine) {
   double cycles = 0;
   for (int outer = 0; outer <= slice.root; ++outer) {
     const Node& node = slice.nodes[outer];
@@ -99,6 +114,8 @@ double price_broken_lines(const Tree& slice, const FusedSteps::Cut& last) {
     const int64_t run = least == item && node.stride_of(last.label) == 1 ? last.extent * item : kLineBytes;
     const double waste = std::max(double(least) / item, double(kLineBytes) / run) - 1;
     cycles += waste * slice.bytes(outer) * cost::kMemoryByte;
+    if (node.whole_bytes > machine.caches.l2)
+      cycles += kRunCycles * slice.bytes(outer) / std::max(run_bytes(slice, node), kLineBytes);
   }
   return cycles;
 }
@@ -107,7 +124,7 @@ double price_slices(const FusedSteps& steps, const Tree& tree, const Processor& 
   const FusedSteps::Cut& last = steps.cuts.back();
   const Tree slice = steps.slice(tree, last.extent, processor);
   double each = price_members(slice, slice.order(), slice.root, processor) +
-                kSliceCycles * steps.members.size() + price_broken_lines(slice, last);
+                kSliceCycles * steps.members.size() + price_broken_lines(slice, last, processor.machine());
   if (steps.cut_a_sum)
     each += cost::kCachedByte * slice.bytes(slice.root) + processor.price_keeping(slice.bytes(slice.root));
   const int64_t size = tree.sizes[last.label];

@@ -11,6 +11,7 @@ namespace fasteinsum::cpu {
 namespace {
 
 constexpr int64_t kLeastProductsForLayouts = 1 << 13;
+constexpr int64_t kMostCopiedBytes = 8 << 20;  // for a better layout, which the original may do without
 constexpr int64_t kMostStepsPriced = 1 << 13;  // bounds the search for slices in a very long contraction
 
 }  // namespace
@@ -39,7 +40,9 @@ Pricing Processor::pricing() const { return {*this, kLeastProductsForLayouts, co
 void Processor::arrange(Tree& tree) const {
   choose_layouts(tree, pricing());
   skip_conversions(tree, *this);
-  if (!forced_) rearrange_small_inputs(tree, pricing(), machine_.caches.l2 * 2);
+  if (forced_) return;
+  rearrange_small_inputs(tree, pricing(), kMostCopiedBytes);
+  rearrange_result(tree, pricing(), kMostCopiedBytes);
 }
 
 std::map<int, Fusion> Processor::fuse(const Tree& tree, bool described) const {

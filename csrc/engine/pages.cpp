@@ -30,12 +30,15 @@ struct Block {
   bool reusable;
 };
 
-// Under such a limit, spare pages would make some other allocation of the process fail.
-bool memory_is_limited() {
-  return ranges::any_of(std::array{RLIMIT_AS, RLIMIT_DATA}, [](auto resource) {
-    rlimit limit;
-    return getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
-  });
+// Under a limit, spare pages could make some other allocation of the process fail, so they get a sliver of
+// it. With none at all, a result would fault on every call where glibc's does not.
+size_t most_spare_bytes() {
+  constexpr rlim_t kShareOfLimit = 128;
+  rlim_t most = kMostSpareBytes;
+  for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
+    if (rlimit limit; getrlimit(resource, &limit) == 0) most = std::min(most, limit.rlim_cur / kShareOfLimit);
+  }
+  return most;
 }
 
 // Its start is null if the system refuses.
@@ -49,7 +52,7 @@ Block map_block(size_t bytes) {
 #ifdef MADV_HUGEPAGE
   madvise(mapped + lead, bytes, MADV_HUGEPAGE);
 #endif
-  return {mapped + lead, bytes, !reuse_is_paused && bytes <= kMostSpareBytes};
+  return {mapped + lead, bytes, !reuse_is_paused};
 }
 
 class PagePool {
@@ -97,9 +100,10 @@ class PagePool {
   void give_back(void* start) {
     const std::lock_guard lock(mutex_);
     const Block block = in_use_.extract(start).mapped();
-    if (!block.reusable || memory_is_limited()) return void(munmap(block.start, block.bytes));
+    const size_t most = most_spare_bytes();
+    if (!block.reusable || block.bytes > most) return void(munmap(block.start, block.bytes));
     if (block.bytes > kLargestFirmBlock) madvise(block.start, block.bytes, MADV_FREE);
-    trim_to(kMostSpareBytes - block.bytes);
+    trim_to(most - block.bytes);
     spare_.push_back(block);
     spare_bytes_ += block.bytes;
   }

@@ -1,5 +1,52 @@
 // How each element type is stored, and how it widens to the numbers that the kernels compute with.
 
+// Between narrow integers and the 32 bits that they are computed in. Left to itself, GCC moves bytes one by
+// one.
+template <class Narrow>
+FE_INLINE Vector<int32_t> load_widened(const Narrow* from) {
+  [[maybe_unused]] constexpr bool kIsByte = sizeof(Narrow) == 1, kIsSigned = std::is_signed_v<Narrow>;
+#if FE_X86_BITS == 512
+  if constexpr (kIsByte) {
+    const auto bytes = read<__m128i>(from);
+    return bits<Vector<int32_t>>(kIsSigned ? _mm512_maskz_cvtepi8_epi32(0xffff, bytes)
+                                           : _mm512_maskz_cvtepu8_epi32(0xffff, bytes));
+  } else {
+    const auto halves = read<__m256i>(from);
+    return bits<Vector<int32_t>>(kIsSigned ? _mm512_maskz_cvtepi16_epi32(0xffff, halves)
+                                           : _mm512_maskz_cvtepu16_epi32(0xffff, halves));
+  }
+#elif FE_X86_BITS == 256
+  if constexpr (kIsByte) {
+    const __m128i bytes = _mm_cvtsi64_si128(read<int64_t>(from));
+    return bits<Vector<int32_t>>(kIsSigned ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+  } else {
+    const auto halves = read<__m128i>(from);
+    return bits<Vector<int32_t>>(kIsSigned ? _mm256_cvtepi16_epi32(halves) : _mm256_cvtepu16_epi32(halves));
+  }
+#else
+  return __builtin_convertvector(read<Vector<Narrow, kWidth<int32_t>>>(from), Vector<int32_t>);
+#endif
+}
+
+template <class Narrow>
+FE_INLINE void store_low_bits(Narrow* to, Vector<int32_t> v) {
+#if FE_X86_BITS == 512
+  if constexpr (sizeof(Narrow) == 1)
+    write(to, _mm512_maskz_cvtepi32_epi8(0xffff, bits<__m512i>(v)));
+  else
+    write(to, _mm512_maskz_cvtepi32_epi16(0xffff, bits<__m512i>(v)));
+#else
+#if FE_X86_BITS == 256
+  if constexpr (sizeof(Narrow) == 1) {
+    const __m256i in_each_half = _mm256_shuffle_epi8(bits<__m256i>(v), _mm256_set1_epi32(0x0c080400));
+    const auto together = permute_words(in_each_half, Vector<int32_t>{0, 4});
+    return write(to, _mm_cvtsi128_si64(_mm256_castsi256_si128(together)));
+  }
+#endif
+  write(to, __builtin_convertvector(v, Vector<Narrow, kWidth<int32_t>>));
+#endif
+}
+
 template <class StoredAs, class ComputedAs, int PartCount = 1>
 struct PlainFormat {
   using Stored = StoredAs;
@@ -9,25 +56,20 @@ struct PlainFormat {
   static FE_INLINE Real widen(Stored x) { return x; }
   static FE_INLINE Stored narrow(Real x) { return static_cast<Stored>(x); }
   static FE_INLINE Vector<Real> load(const Stored* from) {
-    return __builtin_convertvector(read<Vector<Stored, kWidth<Real>>>(from), Vector<Real>);
+    if constexpr (sizeof(Stored) < sizeof(Real))
+      return bits<Vector<Real>>(load_widened(from));
+    else
+      return read<Vector<Real>>(from);
   }
   static FE_INLINE void store(Stored* to, Vector<Real> v) {
-    write(to, __builtin_convertvector(v, Vector<Stored, kWidth<Real>>));
+    if constexpr (sizeof(Stored) < sizeof(Real))
+      store_low_bits(to, bits<Vector<int32_t>>(v));
+    else
+      write(to, v);
   }
 };
 
 using Words = Vector<uint32_t>;
-using HalfWords = Vector<uint16_t, kWidth<float>>;
-
-FE_INLINE Words load_half_words(const uint16_t* from) {
-#if FE_X86_BITS == 512
-  return bits<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, read<__m256i>(from)));
-#elif FE_X86_BITS == 256
-  return bits<Words>(_mm256_cvtepu16_epi32(read<__m128i>(from)));
-#else
-  return __builtin_convertvector(read<HalfWords>(from), Words);
-#endif
-}
 
 template <Element Type>
 struct Format;
@@ -69,10 +111,10 @@ struct Format<Element::BF16> : PlainFormat<uint16_t, float> {
   static FE_INLINE Real widen(Stored x) { return bits<float>(uint32_t{x} << 16); }
   static FE_INLINE Stored narrow(Real x) { return round_to_even<uint32_t>(x); }
   static FE_INLINE Vector<Real> load(const Stored* from) {
-    return bits<Vector<Real>>(load_half_words(from) << 16);
+    return bits<Vector<Real>>(bits<Words>(load_widened(from)) << 16);
   }
   static FE_INLINE void store(Stored* to, Vector<Real> v) {
-    write(to, __builtin_convertvector(round_to_even<Words>(v), HalfWords));
+    store_low_bits(to, bits<Vector<int32_t>>(round_to_even<Words>(v)));
   }
 };
 
@@ -114,10 +156,10 @@ struct Format<Element::F16> : PlainFormat<uint16_t, float> {
   static FE_INLINE Real widen(Stored x) { return decode<float>(uint32_t{x}); }
   static FE_INLINE Stored narrow(Real x) { return encode<uint32_t>(x); }
   static FE_INLINE Vector<Real> load(const Stored* from) {
-    return decode<Vector<Real>>(load_half_words(from));
+    return decode<Vector<Real>>(bits<Words>(load_widened(from)));
   }
   static FE_INLINE void store(Stored* to, Vector<Real> v) {
-    write(to, __builtin_convertvector(encode<Words>(v), HalfWords));
+    store_low_bits(to, bits<Vector<int32_t>>(encode<Words>(v)));
   }
 #endif
 };

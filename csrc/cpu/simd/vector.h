@@ -181,6 +181,17 @@ FE_INLINE V conjugate(V z) {
   return shuffle<Blocks<1, 0>>(z, shuffle<Blocks<1, 1>>(-z, -z));
 }
 
+// Factors of 1 or -1. They come from a table, so that a loop reads them once and does not branch.
+template <class V>
+FE_INLINE V signs_of_parts(bool negates_real, bool negates_imaginary) {
+  static constexpr auto kSigns = [] {
+    std::array<LaneOf<V>, 4 * kCount<V>> signs = {};
+    for (int i = 0; i < 4 * kCount<V>; ++i) signs[i] = (i / kCount<V> >> i % 2) & 1 ? -1 : 1;
+    return signs;
+  }();
+  return read<V>(kSigns.data() + (negates_real + 2 * negates_imaginary) * kCount<V>);
+}
+
 template <class V>
 FE_INLINE V times_i(V z) {
   const V flipped = conjugate(z);

@@ -20,9 +20,11 @@ struct Sum {
   FE_INLINE V finish([[maybe_unused]] const std::array<bool, 2>& conjugated) const {
     V value = total;
     if constexpr (Parts == 2) {
+      // Signs, and not branches, which a loop without a sum would take for every vector.
+      const bool is_alike = conjugated[kLeft] == conjugated[kRight];
       if constexpr (!Unary)
-        value += times_i(conjugated[kLeft] != conjugated[kRight] ? -imaginary : imaginary);
-      if (conjugated[kLeft]) value = conjugate(value);
+        value += shuffle<SwappedPairs>(imaginary, imaginary) * signs_of_parts<V>(is_alike, !is_alike);
+      value *= signs_of_parts<V>(false, conjugated[kLeft]);
     }
     return value;
   }

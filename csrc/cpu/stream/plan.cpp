@@ -332,12 +332,31 @@ struct Work {
   double padded_outputs, terms, pieces;
 };
 
-double price_scalar(const Step& step, const Machine&, Variant) {
+// What it costs that the innermost loops, over the sum and the kept dimensions `along`, run across the cache
+// lines of some tensor.
+double price_jumps(const Step& step, const Machine& machine, DimSpan along) {
+  if (volume(step.dims) * bytes_of(step.element[kResult]) <= machine.caches.l1) return 0;
+  const Dims sums = select(step.dims, &Dim::is_summed);
+  double cycles = 0;
+  for (Side side : kSides) {
+    const int64_t least = std::min(least_stride(along, side), least_stride(sums, side));
+    const bool jumps = footprint(along, side) > 1 && least >= kLineBytes / bytes_of(step.element[side]);
+    if (!jumps || step.bytes(side) <= machine.caches.l1) continue;
+    const double accesses = side == kResult ? footprint(step.dims, kResult) : volume(step.dims);
+    cycles += accesses * (step.bytes(side) > machine.caches.l2 ? cost::kFarJump : cost::kNearJump);
+  }
+  return cycles;
+}
+
+double price_scalar(const Step& step, const Machine& machine, Variant) {
   const Element type = step.element[kLeft];
   const auto [outputs, padded, terms, pieces] = Work(step);
   const double term = cost::kScalarTerm * (is_complex(type) || is_half(type) ? 2 : 1);
-  return padded * (terms * (term + 2 * log_term(step)) + pieces * (cost::kScalarOutput + 2 * log_sum(step))) +
-         pieces * cost::kPiece;
+  const double output =
+      terms * (term + 2 * log_term(step)) + pieces * (cost::kScalarOutput + 2 * log_sum(step));
+  const Dims kept = ordered_kept(step, kResult);
+  return padded * output + pieces * cost::kPiece +
+         price_jumps(step, machine, DimSpan(kept.begin(), !kept.empty()));
 }
 
 bool dot_applies(const Step& step, const Census& census, const Machine& machine, Variant) {
@@ -386,7 +405,8 @@ double price_lanes(const Step& step, const Machine& machine, Variant variant) {
   const double share = reach == Reach::Vector ? 1 : cost::kAdjacentShare;
   const double vector = share * (terms * term + pieces * cost::kLaneOutput) + cycles_to(kResult) +
                         terms * log_term(step) + (2 * pieces - 1) * log_sum(step);
-  return vectors * vector + pieces * cost::kPiece;
+  return vectors * vector + pieces * cost::kPiece +
+         price_jumps(step, machine, DimSpan(kept.begin(), group.whole + 1));
 }
 
 void plan_dot_terms(StreamPlan& plan, const Dims& sums, int64_t lanes, bool few_outputs) {

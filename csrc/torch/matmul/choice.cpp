@@ -21,7 +21,7 @@ constexpr double kPlainOutput = 4, kPlainProduct = 3;      // in bmm's own loop
 constexpr int64_t kLeastBlasProducts = 400;                // in a matrix; below, that loop runs
 constexpr double kCopiedByte = 0.2, kTransposedElement = 3;
 // The C library maps a block of this size afresh for each call, and we keep such pages.
-constexpr double kMappedBytes = 32 << 20, kFaultedByte = 0.5;
+constexpr double kMappedBytes = 32 << 20, kFaultedByte = 1;
 
 // torch's way: both operands are broadcast and reshaped to one batch, and go to bmm.
 struct Product {
