@@ -21,7 +21,7 @@ void lay_out(Tree& tree, int index, int reader, AxisOrder order) {
   Node& node = tree.nodes[index];
   const Node &left = at(node.left), &right = at(node.right), &next = at(reader);
   const Node& sibling = at(next.left == index ? next.right : next.left);
-  const bool left_is_larger = node.right < 0 || tree.elements(node.left) >= tree.elements(node.right);
+  const bool left_is_larger = tree.larger_operand(index) == node.left;
 
   const auto key = [&](const Axis& axis) -> std::tuple<int, int64_t, int64_t> {
     const int64_t in_left = left.stride_of(axis.label), in_right = right.stride_of(axis.label);
@@ -80,6 +80,39 @@ double price_copy(const Tree& tree, int copy, int kept, const Pricing& pricing) 
   return pricing.price(tree.step(copy)) + pricing.device.price_keeping(tree.bytes(kept));
 }
 
+// Tries a copy of one of the node's inputs, in the order of its partner and in that of the node.
+void rearrange_input(Tree& tree, int node, int Node::* side, const Pricing& pricing) {
+  constexpr int64_t kLeastReuse = 3, kLeastProducts = 4096;
+  constexpr int64_t kLeastBytesReadOnce = 128 << 10;  // a smaller one is quick to read in any order
+  const int input = tree.nodes[node].*side;
+  const int partner = tree.nodes[node].left + tree.nodes[node].right - input;
+  const Step step = tree.step(node);
+  const bool is_reused = volume(step.dims) >= kLeastReuse * tree.elements(input);
+  if (volume(step.dims) < kLeastProducts || !(is_reused || tree.bytes(input) >= kLeastBytesReadOnce)) return;
+
+  double least = pricing.price(step) / kLeastGain;
+  std::vector<Axis> best;
+  const int copy = tree.add({.axes = tree.nodes[input].axes, .type = tree.nodes[input].type, .left = input});
+  tree.nodes[node].*side = copy;
+  for (int model : {partner, node}) {
+    ranges::sort(tree.nodes[copy].axes, {}, [&](const Axis& axis) {
+      const int64_t stride = tree.nodes[model].stride_of(axis.label);
+      return std::tuple(stride != 0, -stride, -tree.nodes[input].stride_of(axis.label), axis.label);
+    });
+    tree.lay_out_densely(copy);
+    if (ranges::is_permutation(tree.nodes[copy].axes, tree.nodes[input].axes)) continue;
+    const double price = price_copy(tree, copy, copy, pricing) + pricing.price(tree.step(node));
+    if (price < least) {
+      least = price;
+      best = tree.nodes[copy].axes;
+    }
+  }
+  tree.nodes[copy].axes = best;
+  if (!best.empty()) return;
+  tree.nodes.pop_back();
+  tree.nodes[node].*side = input;
+}
+
 }  // namespace
 
 void choose_layouts(Tree& tree, const Pricing& pricing) {
@@ -103,39 +136,16 @@ void choose_layouts(Tree& tree, const Pricing& pricing) {
   }
 }
 
-void rearrange_small_inputs(Tree& tree, const Pricing& pricing, int64_t most_bytes) {
-  constexpr int64_t kLeastReuse = 3, kLeastProducts = 4096;
+void rearrange_inputs(Tree& tree, const Pricing& pricing, int64_t most_bytes) {
   for (int node = tree.inputs, end = tree.nodes.size(); node < end; ++node) {
     if (tree.nodes[node].right < 0) continue;
-    for (int Node::* side : {&Node::left, &Node::right}) {
-      const int input = tree.nodes[node].*side,
-                partner = tree.nodes[node].left + tree.nodes[node].right - input;
-      if (input >= tree.inputs || tree.bytes(input) > most_bytes || tree.nodes[input].axes.empty()) continue;
-      const Step step = tree.step(node);
-      if (volume(step.dims) < std::max(kLeastProducts, kLeastReuse * tree.elements(input))) continue;
-
-      double least = pricing.price(step) / kLeastGain;
-      std::vector<Axis> best;
-      const int copy =
-          tree.add({.axes = tree.nodes[input].axes, .type = tree.nodes[input].type, .left = input});
-      tree.nodes[node].*side = copy;
-      for (int model : {partner, node}) {
-        ranges::sort(tree.nodes[copy].axes, {}, [&](const Axis& axis) {
-          const int64_t stride = tree.nodes[model].stride_of(axis.label);
-          return std::tuple(stride != 0, -stride, -tree.nodes[input].stride_of(axis.label), axis.label);
-        });
-        tree.lay_out_densely(copy);
-        if (ranges::is_permutation(tree.nodes[copy].axes, tree.nodes[input].axes)) continue;
-        const double price = price_copy(tree, copy, copy, pricing) + pricing.price(tree.step(node));
-        if (price < least) {
-          least = price;
-          best = tree.nodes[copy].axes;
-        }
-      }
-      tree.nodes[copy].axes = best;
-      if (!best.empty()) continue;
-      tree.nodes.pop_back();
-      tree.nodes[node].*side = input;
+    std::array sides = {&Node::left, &Node::right};
+    // Once the smaller one suits the larger, that seldom needs a copy too.
+    if (tree.bytes(tree.nodes[node].right) < tree.bytes(tree.nodes[node].left)) ranges::reverse(sides);
+    for (int Node::* side : sides) {
+      const int input = tree.nodes[node].*side;
+      if (input < tree.inputs && tree.bytes(input) <= most_bytes && !tree.nodes[input].axes.empty())
+        rearrange_input(tree, node, side, pricing);
     }
   }
 }

@@ -17,8 +17,8 @@ struct Pricing {
 // A root that is not fixed leaves its strides only for a gain that would pay for copying it back.
 void choose_layouts(Tree& tree, const Pricing& pricing);
 
-// Adds a step that rearranges a small input to suit its partner, wherever that is cheaper.
-void rearrange_small_inputs(Tree& tree, const Pricing& pricing, int64_t most_bytes);
+// Adds a step that rearranges an input to suit its partner, wherever that is cheaper.
+void rearrange_inputs(Tree& tree, const Pricing& pricing, int64_t most_bytes);
 
 // Where the result's strides would slow the last step, lets it write another order, which a copy then
 // permutes.

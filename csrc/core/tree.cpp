@@ -148,6 +148,31 @@ int Tree::add(Node node) {
   return nodes.size() - 1;
 }
 
+int Tree::split_label(int label, int64_t size) {
+  const int inner = sizes.size();
+  split_from.push_back(label_in_expression(label));
+  sizes[label] /= size;
+  sizes.push_back(size);
+  for (Node& node : nodes) {
+    const auto outer = ranges::find(node.axes, label, &Axis::label);
+    if (outer == node.axes.end()) continue;
+    const int64_t stride = outer->stride;
+    outer->stride *= size;
+    node.axes.insert(outer + 1, {inner, stride});
+  }
+  return inner;
+}
+
+int Tree::label_in_expression(int label) const {
+  const int first_added = sizes.size() - split_from.size();
+  return label < first_added ? label : split_from[label - first_added];
+}
+
+int Tree::larger_operand(int index) const {
+  const Node& node = nodes[index];
+  return node.right >= 0 && elements(node.right) > elements(node.left) ? node.right : node.left;
+}
+
 Step Tree::step(int index) const {
   static const Node kAbsent = {};
   const Node &node = nodes[index], &left = nodes[node.left],
@@ -217,7 +242,10 @@ PlanRow row_for(const Tree& tree, int node, const StepReport& report) {
     std::vector<Axis> axes = tree.nodes[tensor].axes;
     ranges::stable_sort(axes, std::greater{}, &Axis::distance);
     Labels& labels = row.terms.emplace_back();
-    for (const Axis& axis : axes) labels.push_back(axis.label);
+    for (const Axis& axis : axes) {
+      const int label = tree.label_in_expression(axis.label);
+      if (!ranges::count(labels, label)) labels.push_back(label);
+    }
   }
   const Step step = tree.step(node);
   row.is_complex = is_complex(step.element[kLeft]);

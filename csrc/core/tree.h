@@ -40,8 +40,13 @@ struct Tree {
   int inputs = 0;
   int root = 0;
   Semiring semiring = Semiring::Plain;
+  Labels split_from;  // for each label that split_label has added, the expression's own
 
   int add(Node node);
+  // Makes two labels of one, in every tensor. Returns the new one, which is the inner and has this size.
+  int split_label(int label, int64_t size);
+  int label_in_expression(int label) const;
+  int larger_operand(int node) const;
   Step step(int node) const;
   int first_twin(int node) const { return nodes[node].twin < 0 ? node : nodes[node].twin; }
   int64_t elements(int node) const;

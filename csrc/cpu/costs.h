@@ -10,13 +10,16 @@ namespace fasteinsum::cpu::cost {
 
 // Moving one vector, or one lane of it.
 constexpr double kLoad = 0.6;
-constexpr double kWindow = 1.3;
+constexpr double kWindow = 1.7;
+constexpr double kReload = 0.4;  // more, for an operand that is read again and again but does not fit in L1
 constexpr double kTranspose = 4;
 constexpr double kGather = 1;
 constexpr double kScatter = 2;
-// One element, in a loop that takes it from another cache line than the last, of a tensor beyond L1 or L2.
-constexpr double kNearJump = 1;
-constexpr double kFarJump = 3;
+constexpr double kScatteredVector = 8;  // beyond its lanes
+// A loop that takes each element from another cache line than the last pays this for one that is not in L1,
+// and this much more for each byte that is not in L2, since the hardware cannot prefetch it.
+constexpr double kJump = 1;
+constexpr double kUnfetchedByte = 0.4;
 
 // Streaming kernels.
 constexpr double kScalarTerm = 1.1;

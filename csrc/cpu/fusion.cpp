@@ -37,8 +37,7 @@ FusedSteps gather_members(const Tree& tree, int root, int label) {
 // The labels that a step sums, with their strides in its larger operand.
 std::vector<Axis> summed_axes(const Tree& tree, int index) {
   const Node& node = tree.nodes[index];
-  const bool right_is_larger = node.right >= 0 && tree.elements(node.right) > tree.elements(node.left);
-  std::vector<Axis> axes = tree.nodes[right_is_larger ? node.right : node.left].axes;
+  std::vector<Axis> axes = tree.nodes[tree.larger_operand(index)].axes;
   std::erase_if(axes, [&](const Axis& axis) { return node.stride_of(axis.label) != 0; });
   return axes;
 }
@@ -114,7 +113,7 @@ double price_broken_lines(const Tree& slice, const FusedSteps::Cut& last, const 
     const int64_t run = least == item && node.stride_of(last.label) == 1 ? last.extent * item : kLineBytes;
     const double waste = std::max(double(least) / item, double(kLineBytes) / run) - 1;
     cycles += waste * slice.bytes(outer) * cost::kMemoryByte;
-    if (node.whole_bytes > machine.caches.l2)
+    if (node.whole_bytes > machine.caches.l3 / 4)
       cycles += kRunCycles * slice.bytes(outer) / std::max(run_bytes(slice, node), kLineBytes);
   }
   return cycles;
@@ -143,6 +142,7 @@ Tree FusedSteps::slice(const Tree& tree, int64_t last_extent, const Processor& p
   Tree part;
   part.sizes = tree.sizes;
   part.semiring = tree.semiring;
+  part.split_from = tree.split_from;
   for (const Cut& cut : cuts) part.sizes[cut.label] = &cut == &cuts.back() ? last_extent : 1;
   std::vector<int> old = inputs;
   old.insert(old.end(), members.begin(), members.end());

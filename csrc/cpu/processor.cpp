@@ -5,14 +5,15 @@
 #include "cpu/conversions.h"
 #include "cpu/costs.h"
 #include "cpu/fused_task.h"
+#include "cpu/partial_sums.h"
 #include "cpu/symmetric_task.h"
 
 namespace fasteinsum::cpu {
 namespace {
 
 constexpr int64_t kLeastProductsForLayouts = 1 << 13;
-constexpr int64_t kMostCopiedBytes = 8 << 20;  // for a better layout, which the original may do without
-constexpr int64_t kMostStepsPriced = 1 << 13;  // bounds the search for slices in a very long contraction
+constexpr int64_t kMostCopiedBytes = 16 << 20;  // for a better layout, which the original may do without
+constexpr int64_t kMostStepsPriced = 1 << 13;   // bounds the search for slices in a very long contraction
 
 }  // namespace
 
@@ -41,7 +42,8 @@ void Processor::arrange(Tree& tree) const {
   choose_layouts(tree, pricing());
   skip_conversions(tree, *this);
   if (forced_) return;
-  rearrange_small_inputs(tree, pricing(), kMostCopiedBytes);
+  join_short_rows(tree, *this);
+  rearrange_inputs(tree, pricing(), kMostCopiedBytes);
   rearrange_result(tree, pricing(), kMostCopiedBytes);
 }
 

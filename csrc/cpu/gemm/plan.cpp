@@ -124,14 +124,15 @@ Method method_for(const Step& step, const Machine& machine, const GemmBlocks& b,
   return has_words(type) && has_instruction && shortest >= kLeastPairedSide ? Method::Words : Method::Direct;
 }
 
+int64_t tile_height(const Geometry& geometry, Variant variant) {
+  return variant.on_matrix_unit ? kUnitSide : geometry.tile_rows;
+}
+
 // Cuts a product into blocks that suit the caches, and into shares for the threads.
 class Blocking {
  public:
   Blocking(const Step& step, const Machine& machine, const Roles& roles, Variant variant)
-      : step_(step),
-        machine_(machine),
-        roles_(roles),
-        tile_rows_(variant.on_matrix_unit ? kUnitSide : machine.geometry().tile_rows) {
+      : step_(step), machine_(machine), roles_(roles), tile_rows_(tile_height(machine.geometry(), variant)) {
     b.m = volume(roles.rows);
     b.n = volume(roles.columns);
     b.k = volume(roles.sums);
@@ -348,7 +349,7 @@ double price_gemm(const Step& given, const Machine& machine, Variant variant) {
     return vectors / geometry.tile_vectors * tile(rows, geometry.tile_vectors) +
            tile(rows, vectors % geometry.tile_vectors);
   };
-  const int64_t height = variant.on_matrix_unit ? kUnitSide : geometry.tile_rows;
+  const int64_t height = tile_height(geometry, variant);
   double cycles = b.m / height * strip(height) + strip(b.m % height);
 
   if (!b.right_in_place) {
@@ -380,7 +381,13 @@ double price_gemm(const Step& given, const Machine& machine, Variant variant) {
       cycles += step.bytes(side) * cost::kCachedByte * std::min(line / stride, volume(roles.batch));
     }
   }
-  return cycles + cost::kGemmCall + cost::kIndex * (b.m + b.n + b.k);
+  // Along a single dimension, one list of offsets serves every block but the last.
+  const auto listed = [](const Dims& dims, int64_t block) {
+    return dims.size() == 1 ? std::min(volume(dims), 2 * block) : volume(dims);
+  };
+  const int64_t indices = listed(roles.rows, b.block_rows) + listed(roles.columns, b.block_columns) +
+                          listed(roles.sums, b.block_sum);
+  return cycles + cost::kGemmCall + cost::kIndex * indices;
 }
 
 std::unique_ptr<Kernel> plan_gemm(Step& step, const Machine& machine, Variant variant) {

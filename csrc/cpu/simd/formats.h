@@ -164,6 +164,19 @@ struct Format<Element::F16> : PlainFormat<uint16_t, float> {
 #endif
 };
 
+#if FE_X86_BITS > 0
+// Each complex128 is one load, where the compiler would make two.
+FE_INLINE Vector<double> gather_pairs(const double* from, const int64_t* offsets) {
+  const __m256d first = _mm256_loadu2_m128d(from + 2 * offsets[1], from + 2 * offsets[0]);
+#if FE_X86_BITS == 512
+  const __m256d second = _mm256_loadu2_m128d(from + 2 * offsets[3], from + 2 * offsets[2]);
+  return _mm512_maskz_insertf64x4(0xff, _mm512_castpd256_pd512(first), second, 1);
+#else
+  return first;
+#endif
+}
+#endif
+
 // Reads and writes that count in elements, whatever the type.
 template <Element Type>
 struct Elements : Format<Type> {
@@ -201,6 +214,10 @@ struct Elements : Format<Type> {
   static FE_INLINE V gather(const Item* from, const int64_t* offsets) {
     if constexpr (Type == Element::C64) {
       return bits<V>(gather_as<double>(from, offsets, std::make_integer_sequence<int, kLanes>{}));
+#if FE_X86_BITS > 0
+    } else if constexpr (Type == Element::C128) {
+      return gather_pairs(reinterpret_cast<const double*>(from), offsets);
+#endif
     } else {
       const auto stored = gather_as<Stored>(from, offsets, std::make_integer_sequence<int, kWidth<Real>>{});
       return Base::load(reinterpret_cast<const Stored*>(&stored));

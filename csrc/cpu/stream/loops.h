@@ -135,6 +135,15 @@ class Stream {
                {}} {
     // The cascade adds whole vectors, and stale bits past the last sum could be slow subnormals.
     if (!is_lanes()) write(cascade_.inlet() + plan.entries.size() * E::kParts, typename E::V{});
+    for (Side side : {kLeft, kRight}) operands_[side] = readable(side);
+  }
+
+  // Most blocks would reach the end of a small operand, and would have to gather where they could load a
+  // window.
+  FE_INLINE const Item* readable(Side side) {
+    const void* operand = side == kLeft ? job_.left : job_.right;
+    const int64_t bytes = plan_.padded_bytes[side];
+    return static_cast<const Item*>(bytes == 0 ? operand : std::memcpy(padded_[side], operand, bytes));
   }
 
   static FE_INLINE typename Loops::Function choose_loop(const StreamPlan& plan, bool unary) {
@@ -176,8 +185,8 @@ class Stream {
   }
 
   FE_INLINE void run_piece(int64_t left_at, int64_t right_at) {
-    piece_.left = static_cast<const Item*>(job_.left) + left_at;
-    piece_.right = static_cast<const Item*>(job_.right) + right_at;
+    piece_.left = operands_[kLeft] + left_at;
+    piece_.right = operands_[kRight] + right_at;
     piece_.adds = cascade_.inlet_is_used();
     const bool at_edge = (is_windowed(kLeft) && left_at > plan_.last_window[kLeft]) ||
                          (is_windowed(kRight) && right_at > plan_.last_window[kRight]);
@@ -238,6 +247,8 @@ class Stream {
   const Offsets first_along_;
   Cascade<Ring, Real> cascade_;
   typename Loops::Piece piece_;
+  const Item* operands_[2];
+  alignas(kLineBytes) char padded_[2][kMostPaddedBytes + kLineBytes];
   bool has_moved_ = false;
   int64_t overlaps_[Dims::kCapacity];  // by how much the block has moved back along each loop
 };

@@ -60,8 +60,7 @@ Access access_of(const Step& step, const Geometry& geometry, const Dims& kept, S
   if (leading_run(group, side) == volume(group)) return Access::Contiguous;
   const int64_t steps = lanes % period == 0 ? lanes / period - 1 : ceil_div(lanes - 1, period);
   const int64_t reach = span_of(group.first(whole), side) + steps * kept[whole].stride[side];
-  const bool fits = side != kResult && reach <= lanes && !has_negative_stride(step.dims, side) &&
-                    span_of(step.dims, side) > 4 * lanes;
+  const bool fits = side != kResult && reach <= lanes && !has_negative_stride(step.dims, side);
   return fits && geometry.has_window(step.element[kLeft]) ? Access::Window : Access::Scattered;
 }
 
@@ -287,6 +286,12 @@ void plan_lane_offsets(StreamPlan& plan, const Step& step, const Dims& kept, int
     for (int64_t offset : offsets) {
       for (int64_t word = 0; word < words; ++word) plan.window_words[side].push_back(offset * words + word);
     }
+    if (const int64_t bytes = span_of(step.dims, side) * bytes_of(step.element[side]);
+        bytes <= kMostPaddedBytes) {
+      plan.padded_bytes[side] = bytes;
+      plan.last_window[side] = INT64_MAX;
+      continue;
+    }
     int64_t entry_reach = 0, term_reach = 0;
     for (const auto& entry : plan.entries) entry_reach = std::max(entry_reach, entry.offset[side]);
     for (const auto& term : plan.terms) term_reach = std::max(term_reach, term[side]);
@@ -321,6 +326,18 @@ void plan_pieces(StreamPlan& plan, const Dims& sums, int first, int64_t target) 
 double log_term(const Step& step) { return step.semiring == Semiring::Log ? cost::kExponential : 0; }
 double log_sum(const Step& step) { return step.semiring == Semiring::Log ? cost::kLogarithm : 0; }
 
+// One vector term, given what its loads cost. A sum of complex numbers is one of their parts.
+double price_term(const Step& step, const Machine& machine, double loads) {
+  const Element type = step.element[kLeft];
+  return cost::vector_term(machine.geometry(), step.unary && is_complex(type) ? real_of(type) : type, loads);
+}
+
+double price_reloading(const Step& step, const Machine& machine, Side side) {
+  constexpr int64_t kLeastReuse = 4;
+  const bool is_reused = volume(step.dims) >= kLeastReuse * footprint(step.dims, side);
+  return side != kResult && is_reused && step.bytes(side) > machine.caches.l1 ? cost::kReload : 0;
+}
+
 // What the three forms' prices start from.
 struct Work {
   explicit Work(const Step& step)
@@ -332,18 +349,30 @@ struct Work {
   double padded_outputs, terms, pieces;
 };
 
-// What it costs that the innermost loops, over the sum and the kept dimensions `along`, run across the cache
-// lines of some tensor.
-double price_jumps(const Step& step, const Machine& machine, DimSpan along) {
+// The leading dimensions, up to the first that makes more streams than the hardware can follow.
+Dims innermost(const Dims& dims) {
+  Dims inner;
+  for (const Dim& dim : dims) {
+    if (volume(inner) <= kFarStreams) inner.push_back(dim);
+  }
+  return inner;
+}
+
+// What it costs that the innermost loops run across the cache lines of some tensor.
+double price_jumps(const Step& step, const Machine& machine, Side lead) {
   if (volume(step.dims) * bytes_of(step.element[kResult]) <= machine.caches.l1) return 0;
-  const Dims sums = select(step.dims, &Dim::is_summed);
+  const Dims along = innermost(ordered_kept(step, lead));
+  Dims inner = innermost(ordered_sums(step, Form::Lanes));
+  for (const Dim& dim : along) inner.push_back(dim);
   double cycles = 0;
   for (Side side : kSides) {
-    const int64_t least = std::min(least_stride(along, side), least_stride(sums, side));
-    const bool jumps = footprint(along, side) > 1 && least >= kLineBytes / bytes_of(step.element[side]);
-    if (!jumps || step.bytes(side) <= machine.caches.l1) continue;
-    const double accesses = side == kResult ? footprint(step.dims, kResult) : volume(step.dims);
-    cycles += accesses * (step.bytes(side) > machine.caches.l2 ? cost::kFarJump : cost::kNearJump);
+    const int64_t item = bytes_of(step.element[side]), bytes = step.bytes(side);
+    if (bytes <= machine.caches.l1 || footprint(inner, side) == 1 ||
+        least_stride(inner, side) < kLineBytes / item)
+      continue;
+    const bool is_read_for_each_product = side != kResult && footprint(along, side) > 1;
+    const double accesses = is_read_for_each_product ? volume(step.dims) : bytes / item;
+    cycles += accesses * (cost::kJump + (bytes > machine.caches.l2 ? item * cost::kUnfetchedByte : 0));
   }
   return cycles;
 }
@@ -354,9 +383,7 @@ double price_scalar(const Step& step, const Machine& machine, Variant) {
   const double term = cost::kScalarTerm * (is_complex(type) || is_half(type) ? 2 : 1);
   const double output =
       terms * (term + 2 * log_term(step)) + pieces * (cost::kScalarOutput + 2 * log_sum(step));
-  const Dims kept = ordered_kept(step, kResult);
-  return padded * output + pieces * cost::kPiece +
-         price_jumps(step, machine, DimSpan(kept.begin(), !kept.empty()));
+  return padded * output + pieces * cost::kPiece + price_jumps(step, machine, kResult);
 }
 
 bool dot_applies(const Step& step, const Census& census, const Machine& machine, Variant) {
@@ -370,7 +397,7 @@ double price_dot(const Step& step, const Machine& machine, Variant) {
   const int64_t lanes = machine.geometry().lanes(type), run = ordered_sums(step, Form::Dot)[0].size;
   const auto [outputs, padded, terms, pieces] = Work(step);
   const double vectors = (run / lanes + 1.5 * (run % lanes != 0)) *
-                         (cost::vector_term(machine.geometry(), type, 2 * cost::kLoad) + log_term(step));
+                         (price_term(step, machine, 2 * cost::kLoad) + log_term(step));
   return padded * (terms / run * (vectors + cost::kDotRun) + cost::kDotOutput + 4 * log_sum(step));
 }
 
@@ -395,18 +422,22 @@ double price_lanes(const Step& step, const Machine& machine, Variant variant) {
     switch (access[side]) {
       case Access::Absent: return 0.0;
       case Access::Window: return cost::kWindow;
-      case Access::Scattered: return lanes * (side == kResult ? cost::kScatter : cost::kGather);
+      case Access::Scattered:
+        return side == kResult ? cost::kScatteredVector + lanes * cost::kScatter : lanes * cost::kGather;
+      case Access::Contiguous: return cost::kLoad + price_reloading(step, machine, side);
       default: return cost::kLoad;
     }
   };
   const int64_t positions = group.period * kept[group.whole].size;
   const double vectors = round_up(outputs / positions * ceil_div(positions, lanes), kEntriesAtOnce);
-  const double term = cost::vector_term(machine.geometry(), type, cycles_to(kLeft) + cycles_to(kRight));
+  const double term = price_term(step, machine, cycles_to(kLeft) + cycles_to(kRight));
   const double share = reach == Reach::Vector ? 1 : cost::kAdjacentShare;
-  const double vector = share * (terms * term + pieces * cost::kLaneOutput) + cycles_to(kResult) +
-                        terms * log_term(step) + (2 * pieces - 1) * log_sum(step);
-  return vectors * vector + pieces * cost::kPiece +
-         price_jumps(step, machine, DimSpan(kept.begin(), group.whole + 1));
+  // Along a row, a vector has no entry of its own to look up.
+  const double finding =
+      cost::kLaneOutput * (reach == Reach::Row ? std::min(1.0, 3.0 * lanes / positions) : pieces);
+  const double vector = share * (terms * term + finding) + cycles_to(kResult) + terms * log_term(step) +
+                        (2 * pieces - 1) * log_sum(step);
+  return vectors * vector + pieces * cost::kPiece + price_jumps(step, machine, variant.lead);
 }
 
 void plan_dot_terms(StreamPlan& plan, const Dims& sums, int64_t lanes, bool few_outputs) {

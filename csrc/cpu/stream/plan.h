@@ -42,6 +42,7 @@ enum class Reach : uint8_t {
 
 constexpr int kEntriesAtOnce = 4;  // independent sums, which hide the latency of an FMA
 constexpr int kMaxEntries = 256;
+constexpr int64_t kMostPaddedBytes = 4096;
 constexpr int64_t kLongestPeriod = 24;  // of the short dimensions that a vector's lanes run through
 
 struct Loop {
@@ -81,6 +82,7 @@ struct StreamPlan {
   std::array<std::vector<int64_t>, 3> lane_offsets;
   std::array<std::vector<int32_t>, 2> window_words;  // the same offsets in 32-bit words
   std::array<int64_t, 2> last_window;                // from past here, a window would leave the operand
+  std::array<int64_t, 2> padded_bytes = {};          // of a small one, which is copied to where no window can
 
   std::array<bool, 2> prefetched;  // a piece fetches the same addresses of the next one
   bool prefetch_result = false;
