@@ -1,10 +1,10 @@
 #include "torch/matmul/choice.h"
 
-#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
 #include "engine/host.h"
 #include "torch/devices.h"
+#include "torch/matmul/blas.h"
 #include "torch/run.h"
 #include "torch/saving.h"
 
@@ -13,12 +13,8 @@ namespace {
 
 constexpr double kLeastGain = 1.3;
 
-// In cycles of one core, on the scale of cpu/costs.h. Measured on Skylake with MKL.
-constexpr double kOurCall = 3000, kMatmulCall = 7000, kBmmCall = 2500;
-constexpr double kBlasMatrix = 200, kLoopedMatrix = 2500;  // each of a batch, with MKL and without
-constexpr double kBlasShare = 0.85;                        // of our time for the same, contiguous matrices
-constexpr double kPlainOutput = 4, kPlainProduct = 3;      // in bmm's own loop
-constexpr int64_t kLeastBlasProducts = 400;                // in a matrix; below, that loop runs
+// In cycles of one core, on the scale of cpu/costs.h.
+constexpr double kOurCall = 3000, kMatmulCall = 12000, kBmmCall = 2500;
 constexpr double kCopiedByte = 0.2, kTransposedElement = 3;
 // The C library maps a block of this size afresh for each call, and we keep such pages.
 constexpr double kMappedBytes = 32 << 20, kFaultedByte = 1;
@@ -50,7 +46,7 @@ struct Product {
   double copying(Side side) const {
     const Operand& operand = operands[side];
     const auto strides = operand.strides.last(std::min<size_t>(operand.strides.size(), 2));
-    const bool suits_blas = ranges::count(strides, 1) > 0 || m * n * k < kLeastBlasProducts;
+    const bool suits_blas = ranges::count(strides, 1) > 0 || !stack().goes_to_blas();
     if (matmul_joins_batch(operands, side) && suits_blas) return 0;
     const double elements = batch * k * (side == kLeft ? m : n);
     const bool keeps_runs = strides.back() == 1 && operand.sizes.back() * bytes_of(type) >= cpu::kLineBytes;
@@ -58,17 +54,16 @@ struct Product {
            allocating(elements);
   }
 
+  // The gradient of a broadcast operand is first written out for the whole batch.
+  double summing(Side side) const {
+    const double elements = batch * k * (side == kLeft ? m : n);
+    const bool is_broadcast = c10::multiply_integers(operands[side].sizes) < elements;
+    return is_broadcast ? elements * bytes_of(type) * kCopiedByte + allocating(elements) : 0;
+  }
+
+  Stack stack() const { return {type, batch, m, k, n}; }
   double multiplying(const Device& device) const {
-    const double allocated = allocating(batch * m * n);
-    if (m * n * k < kLeastBlasProducts || is_integer(type))
-      return allocated + batch * m * n * (kPlainOutput + k * kPlainProduct);
-    Step step;
-    step.element = {type, type, type};
-    for (const Dim& dim : {Dim{n, {0, 1, 1}}, Dim{k, {1, n, 0}}, Dim{m, {k, 0, n}},
-                           Dim{int64_t(batch), {m * k, k * n, m * n}}}) {
-      if (dim.size > 1) step.dims.push_back(dim);
-    }
-    return allocated + kBlasShare * device.price(step) + batch * (at::hasMKL() ? kBlasMatrix : kLoopedMatrix);
+    return allocating(batch * m * n) + price_bmm(stack(), device);
   }
 
   const TensorOperands operands;
@@ -87,7 +82,8 @@ bool decide(const at::Tensor& left, const at::Tensor& right, Spelling spelling, 
   if (switches().takes_every_matmul) return true;
   // With one matrix on the right, it is a plain product or a linear layer, which keeps torch's bits.
   if (!product.right_varies) return false;
-  const double copies = product.copying(kLeft) + product.copying(kRight);
+  double copies = product.copying(kLeft) + product.copying(kRight);
+  if (with_backward) copies += product.summing(kLeft) + product.summing(kRight);
   // If so, the three products that torch then makes come back one by one, as bmm.
   if (with_backward && copies == 0) return false;
 
