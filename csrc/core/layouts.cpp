@@ -74,7 +74,7 @@ void compare_layouts(Tree& tree, int node, int reader, const Pricing& pricing) {
 }
 
 // A copy is added to the tree only for a clear gain, since it also takes memory.
-constexpr double kLeastGain = 1.15;
+constexpr double kLeastGain = 1.15, kLeastUncachedGain = 1.5;
 
 double price_copy(const Tree& tree, int copy, int kept, const Pricing& pricing) {
   return pricing.price(tree.step(copy)) + pricing.device.price_keeping(tree.bytes(kept));
@@ -90,7 +90,9 @@ void rearrange_input(Tree& tree, int node, int Node::* side, const Pricing& pric
   const bool is_reused = volume(step.dims) >= kLeastReuse * tree.elements(input);
   if (volume(step.dims) < kLeastProducts || !(is_reused || tree.bytes(input) >= kLeastBytesReadOnce)) return;
 
-  double least = pricing.price(step) / kLeastGain;
+  // Prices are less exact beyond the cache.
+  const bool is_cached = pricing.device.price_keeping(tree.bytes(input)) == 0;
+  double least = pricing.price(step) / (is_cached ? kLeastGain : kLeastUncachedGain);
   std::vector<Axis> best;
   const int copy = tree.add({.axes = tree.nodes[input].axes, .type = tree.nodes[input].type, .left = input});
   tree.nodes[node].*side = copy;

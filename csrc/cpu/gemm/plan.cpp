@@ -13,7 +13,7 @@ constexpr int64_t kLongestSum = 512;   // real terms in one register; more would
 constexpr int64_t kLinesInPlace = 32;  // of a strip that can share one cache set's neighbourhood
 constexpr int64_t kRowsInPlace = 768;  // offsets listed at a time
 constexpr int64_t kWayBytes = 4096, kWaysInPlace = 4;  // of L1
-constexpr int64_t kMostColumns = 8192;
+constexpr int64_t kMostColumns = 8192, kStackedColumnBytes = 1024;
 constexpr int64_t kStageBytes = 2 << 20;
 constexpr int64_t kShortestSum = 32, kSumMultiple = 16, kStripsInL2 = 64;
 constexpr int64_t kThinTiles = 4, kThinSum = 64;  // a product this many tiles wide takes this many terms
@@ -194,7 +194,11 @@ class Blocking {
   }
 
   void cut_sides() {
-    const int64_t most_columns = std::clamp(right_room() / b.block_sum, tile_columns_, kMostColumns);
+    int64_t most_columns = std::clamp(right_room() / b.block_sum, tile_columns_, kMostColumns);
+    // Where the columns run through a stack of small matrices, a narrow block passes through memory in order.
+    const int64_t run = leading_run(roles_.columns, kRight);
+    if (b.right_in_place && run < b.n && roles_.sums[0].distance(kRight) == run)
+      most_columns = std::min(most_columns, round_up(kStackedColumnBytes / bytes_, run));
     b.block_columns = even_piece(b.n, most_columns, tile_columns_);
     const int64_t left_room = room() / 4 / (b.block_sum * bytes_), multiple = std::lcm(tile_rows_, lanes_);
     b.block_rows =

@@ -15,7 +15,7 @@ constexpr double kLeastGain = 1.3;
 
 // In cycles of one core, on the scale of cpu/costs.h.
 constexpr double kOurCall = 3000, kMatmulCall = 12000, kBmmCall = 2500;
-constexpr double kCopiedByte = 0.2, kTransposedElement = 3;
+constexpr double kCopiedByte = 0.2, kTransposedElement = 3, kStreamedByte = 0.6;
 // The C library maps a block of this size afresh for each call, and we keep such pages.
 constexpr double kMappedBytes = 32 << 20, kFaultedByte = 1;
 
@@ -61,6 +61,13 @@ struct Product {
     return is_broadcast ? elements * bytes_of(type) * kCopiedByte + allocating(elements) : 0;
   }
 
+  // Both sides wait for what is in no cache, which leaves less to gain.
+  double streaming() const {
+    double bytes = batch * m * n * bytes_of(type);
+    for (const Operand& operand : operands) bytes += c10::multiply_integers(operand.sizes) * bytes_of(type);
+    return bytes > host_machine().caches.l3 / 2 ? bytes * kStreamedByte : 0;
+  }
+
   Stack stack() const { return {type, batch, m, k, n}; }
   double multiplying(const Device& device) const {
     return allocating(batch * m * n) + price_bmm(stack(), device);
@@ -93,8 +100,8 @@ bool decide(const at::Tensor& left, const at::Tensor& right, Spelling spelling, 
   const double products = with_backward ? 3 : 1;
   const SharedPlan plan = plan_call(tensor_binding(), matmul_equation(left), product.operands, {}, request);
   const double saving = with_backward ? (left.nbytes() + right.nbytes()) * kCopiedByte : 0;
-  const double ours = products * plan->program->cycles() + saving;
-  const double theirs = copies + products * product.multiplying(*device_for(request));
+  const double ours = products * (plan->program->cycles() + product.streaming()) + saving;
+  const double theirs = copies + products * (product.multiplying(*device_for(request)) + product.streaming());
   const auto waited = [&](double cycles) {
     return cycles / std::clamp<double>(cycles / host_machine().cycles_per_thread, 1, request.threads);
   };

@@ -46,8 +46,9 @@ def einsum(*operands: Any, out: Any = None, optimize: Any = False, **kwargs: Any
     here: Any = "THIS MODULE"
     result = here._try_einsum(operands, out, optimize, kwargs)
     if result is not None:
-        is_final = optimize is False or out is not None or result.ndim
-        return result if is_final else here._as_original_gives(result, operands, optimize)
+        if optimize is False or out is not None or result.ndim:
+            return result
+        return here._as_original_gives(result, operands, optimize)
     if optimize is False and out is None:  # which spares a call that we pass on the time of a second frame
         return here._plain_einsum(*operands, **kwargs)
     return here.original_einsum(*operands, out=out, optimize=optimize, **kwargs)
