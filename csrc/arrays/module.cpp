@@ -128,6 +128,7 @@ cpu::Machine machine_from(const py::dict& processor) {
   machine.caches = {processor["l1"].cast<int64_t>(), processor["l2"].cast<int64_t>(),
                     processor["l3"].cast<int64_t>()};
   machine.pairs_bfloat16 = false;
+  machine.has_vnni = false;
   machine.has_matrix_unit = nullptr;
   return machine;
 }

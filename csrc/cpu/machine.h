@@ -52,8 +52,8 @@ struct Machine {
   Caches caches;
   int threads;
   Pool pool;
-  bool pairs_bfloat16 = false;          // AVX-512 BF16 is there, and twice as fast as float32
-  bool fuses_integer_pairs = false;     // AVX-512 VNNI
+  bool pairs_bfloat16 = false;  // AVX-512 BF16 is there, and twice as fast as float32
+  bool has_vnni = false;        // in AVX-512: narrow integers are multiplied and added in one instruction
   bool (*has_matrix_unit)() = nullptr;  // AMX, which is looked for only when a step could use it
   double cycles_per_thread = 9000;      // work that pays for waking one more thread (Zen 3)
 

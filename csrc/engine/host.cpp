@@ -32,7 +32,7 @@ cpu::Machine machine_with(cpu::Isa isa) {
   if (isa != cpu::Isa::Avx512) return machine;
   // Intel's processors have the instruction too, but run it no faster than two multiply-adds.
   machine.pairs_bfloat16 = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
-  machine.fuses_integer_pairs = __builtin_cpu_supports("avx512vnni");
+  machine.has_vnni = __builtin_cpu_supports("avx512vnni");
   machine.has_matrix_unit = cpu::has_working_matrix_unit;
 #endif
   return machine;

@@ -304,12 +304,13 @@ cpu::Machine machine_with(cpu::Isa isa, const cpu::Caches& caches) {
   cpu::Machine machine = {isa, caches, std::array{1, 2, 3, 64}[between(0, 3)], run_workers};
   if (isa == cpu::Isa::Wide) {
     machine.pairs_bfloat16 = true;
+    machine.has_vnni = between(0, 1);
     machine.has_matrix_unit = [] { return true; };
   }
 #ifdef __x86_64__
   if (isa == cpu::Isa::Avx512) {
     machine.pairs_bfloat16 = __builtin_cpu_supports("avx512bf16");
-    machine.fuses_integer_pairs = __builtin_cpu_supports("avx512vnni") && between(0, 1);
+    machine.has_vnni = __builtin_cpu_supports("avx512vnni") && between(0, 1);
     machine.has_matrix_unit = cpu::has_working_matrix_unit;
   }
 #endif

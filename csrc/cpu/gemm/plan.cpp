@@ -119,6 +119,7 @@ Method method_for(const Step& step, const Machine& machine, const GemmBlocks& b,
   if (variant.on_matrix_unit) return Method::MatrixUnit;
   if (step.semiring == Semiring::Log) return Method::Exponentials;
   if (type == Element::I64 && shortest >= kLeastSideInDoubles && b.group == 1) return Method::Doubles;
+  if (type == Element::I8 && machine.has_vnni && shortest >= kLeastPairedSide) return Method::Bytes;
   const bool has_instruction =
       type == Element::BF16 ? machine.pairs_bfloat16 : type == Element::Bool || machine.isa != Isa::Portable;
   return has_words(type) && has_instruction && shortest >= kLeastPairedSide ? Method::Words : Method::Direct;
@@ -320,10 +321,10 @@ double price_tile(const Step& step, const Machine& machine, const GemmBlocks& b,
   const int64_t words = has_words(type) ? ceil_div(b.k, terms_in_word(type, b.method)) : b.k;
   switch (b.method) {
     case Method::Words: {
-      const bool is_one_instruction =
-          type == Element::BF16 || type == Element::Bool || machine.fuses_integer_pairs;
+      const bool is_one_instruction = type == Element::BF16 || type == Element::Bool || machine.has_vnni;
       return words * term(is_one_instruction ? of_floats : 2 * of_floats) + storing(1);
     }
+    case Method::Bytes: return words * term(of_floats) + storing(1);
     case Method::MatrixUnit: return ceil_div(words, kUnitSide) * width * cost::kUnitProduct + storing(3);
     case Method::Doubles: return b.k * term(of_floats) + storing(3);
     case Method::Exponentials: return b.k * term(of_floats) + storing(cost::kLogarithm);
@@ -421,7 +422,7 @@ std::unique_ptr<Kernel> plan_gemm(Step& step, const Machine& machine, Variant va
   plan.stage_pitch = odd_lines(panels * tile_reals);
   plan.stage_block = plan.staged ? plan.share_rows * plan.stage_pitch : 0;
   plan.exponentials_at = plan.group * (plan.left_block + plan.right_block + plan.stage_block);
-  plan.fuses_pairs = machine.fuses_integer_pairs;
+  plan.fuses_pairs = machine.has_vnni;
   plan_lookahead(plan, step, machine);
   const int64_t reals = plan.exponentials_at + in_logs * plan.group * (plan.left_block + plan.right_block);
   kernel->scratch_bytes = round_up(plan.lookahead_lines * sizeof(int64_t), kLineBytes) + reals * real_bytes +

@@ -27,7 +27,8 @@ constexpr bool may_read_in_place(Element type) { return type == Element::F32 || 
 enum class Method : uint8_t {
   Direct,
   Words,         // several narrow terms in each 32-bit word
-  MatrixUnit,    // the same, on AMX
+  Bytes,         // four terms of int8 in each, with VNNI
+  MatrixUnit,    // as many as fit, on AMX
   Doubles,       // 64-bit integers as doubles, where that is exact
   Exponentials,  // log space, by an ordinary product wherever that is safe
 };
@@ -40,7 +41,8 @@ constexpr bool suits_matrix_unit(Element type) {
 }
 // Bools take only half the bits, so that the parts of a split sum can be added without wrapping to 0.
 constexpr int terms_in_word(Element type, Method method) {
-  return type == Element::Bool ? 16 : method == Method::MatrixUnit ? 4 / bytes_of(type) : 2;
+  if (type == Element::Bool) return 16;
+  return method == Method::Bytes || method == Method::MatrixUnit ? 4 / bytes_of(type) : 2;
 }
 constexpr int64_t most_tile_rows(const Geometry& geometry, Element type) {
   return suits_matrix_unit(type) && geometry.vector_bytes == 4 * kUnitSide ? kUnitSide : geometry.tile_rows;

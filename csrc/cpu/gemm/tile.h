@@ -8,6 +8,7 @@ enum class Panel {
   InPlace,
   Pairs,       // of terms in each word: see cpu/gemm/words.h
   FusedPairs,  // the same for integers, with VNNI
+  Bytes,       // four unsigned terms in each word, against signed ones on the left
 };
 
 // Assembly, since as intrinsics these would need a target that not every AVX-512 processor has.
@@ -36,6 +37,17 @@ FE_INLINE Vector<int32_t> add_pair_products(Vector<int32_t> sum, Vector<int32_t>
   sum += (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
 #endif
   keep_in_register(sum);  // or GCC adds up the products of several terms first, and runs out of registers
+  return sum;
+}
+
+FE_INLINE Vector<int32_t> add_byte_products(Vector<int32_t> sum, Vector<int32_t> signed_bytes,
+                                            Vector<int32_t> unsigned_bytes) {
+#if FE_X86_BITS == 512
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+#else
+  for (int bit = 0; bit < 32; bit += 8)
+    sum += (signed_bytes << (24 - bit) >> 24) * (unsigned_bytes >> bit & 255);
+#endif
   return sum;
 }
 
@@ -72,8 +84,9 @@ void multiply_tile(const Tile<Real>& tile) {
   FE_UNROLL
   for (int row = 0; row < Rows; ++row) {
     left[row] = tile.left + tile.left_rows[row] * Parts;
+    const Real start = Kind == Panel::Bytes ? left[row][tile.terms] : Ring::template kZero<Real>;
     FE_UNROLL
-    for (int v = 0; v < Vectors; ++v) sum[row][v] = repeat<V>(Ring::template kZero<Real>);
+    for (int v = 0; v < Vectors; ++v) sum[row][v] = repeat<V>(start);
     prefetch_to_write(tile.to + (tile.to_rows[row] + tile.to_columns[Vectors - 1]) * Parts + kWidth<Real> -
                       1);
   }
@@ -90,7 +103,9 @@ void multiply_tile(const Tile<Real>& tile) {
       const V factor = repeat<V>(left[row][at]);
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        if constexpr (Kind >= Panel::Pairs)
+        if constexpr (Kind == Panel::Bytes)
+          sum[row][v] = add_byte_products(sum[row][v], factor, right[v]);
+        else if constexpr (Kind >= Panel::Pairs)
           sum[row][v] = add_pair_products<Kind>(sum[row][v], factor, right[v]);
         else
           sum[row][v] = Ring::multiply_add(factor, right[v], sum[row][v]);

@@ -32,7 +32,7 @@ void narrow_left(const PackedBlock<Real>& left, int64_t words) {
 }
 
 template <Element Type, int Terms, class Real>
-void narrow_right(const PackedBlock<Real>& right, int64_t words) {
+void narrow_right(const PackedBlock<Real>& right, int64_t words, uint32_t flipped_bits = 0) {
   constexpr int64_t kRow = PackedBlock<Real>::kPanelWidth;
   for (int64_t column = 0; column < right.count; column += kWidth<Real>) {
     Real* const first = right.vector_at(column);
@@ -44,8 +44,26 @@ void narrow_right(const PackedBlock<Real>& right, int64_t words) {
         if (term < right.terms)
           combined |= in_word<Type, Terms>(read<Vector<Real>>(first + term * kRow), place);
       }
-      write(first + word * kRow, combined);
+      write(first + word * kRow, combined ^ flipped_bits);
     }
+  }
+}
+
+// VNNI multiplies signed bytes by unsigned ones, so 128 is added to every term on the right. A row's sums
+// then start from minus 128 times the total of its terms, which is kept after its last word.
+constexpr uint32_t kSignsOfBytes = 0x80808080;
+
+FE_INLINE void narrow_left_to_bytes(const PackedBlock<int32_t>& left, int64_t words) {
+  using V = Vector<int32_t>;
+  const V lanes = lane_positions<V, 1>();
+  for (int32_t *row = left.first, *end = row + left.count * left.pitch; row < end; row += left.pitch) {
+    V totals = {};
+    for (int64_t term = 0; term < left.terms; term += kWidth<int32_t>)
+      totals += lanes < int32_t(left.terms - term) ? read<V>(row + term) : V{};
+    int32_t total;
+    add_across<Arithmetic, 1, 1>(&totals, &total);
+    narrow_left<Element::I8, 4>(PackedBlock<int32_t>{row, 1, left.pitch, left.terms}, words);
+    row[words] = -128 * total;
   }
 }
 
@@ -56,6 +74,7 @@ class Multiplier<Type, Ring> : public DirectMultiplier<Type, Ring> {
   using Real = typename Direct::Real;
   using Direct::plan_;
   static constexpr bool kMayUseUnit = kHasWideVectors && suits_matrix_unit(Type);
+  static constexpr bool kMayUseBytes = kHasWideVectors && Type == Element::I8;
   static constexpr int kTerms = terms_in_word(Type, Method::Words);
 
  public:
@@ -63,15 +82,20 @@ class Multiplier<Type, Ring> : public DirectMultiplier<Type, Ring> {
 
   FE_INLINE int64_t words_for(int64_t terms) const {
     if (plan_.method == Method::Direct) return terms;
-    return on_unit() ? round_up(ceil_div(terms, kTermsOnUnit), kUnitSide) : ceil_div(terms, kTerms);
+    const int64_t words = ceil_div(terms, terms_in_word(Type, plan_.method));
+    return on_unit() ? round_up(words, kUnitSide) : words;
   }
 
   FE_INLINE void take_left(const PackedBlock<Real>& left) const {
-    if (on_unit()) return narrow_left<Type, kTermsOnUnit>(left, words_for(left.terms));
+    if constexpr (kMayUseBytes) {
+      if (in_bytes()) return narrow_left_to_bytes(left, words_for(left.terms));
+    }
+    if (on_unit()) return narrow_left<Type, kMostTerms>(left, words_for(left.terms));
     if (plan_.method == Method::Words) narrow_left<Type, kTerms>(left, words_for(left.terms));
   }
   FE_INLINE void take_right(const PackedBlock<Real>& right) const {
-    if (on_unit()) return narrow_right<Type, kTermsOnUnit>(right, words_for(right.terms));
+    if (in_bytes()) return narrow_right<Type, kMostTerms>(right, words_for(right.terms), kSignsOfBytes);
+    if (on_unit()) return narrow_right<Type, kMostTerms>(right, words_for(right.terms));
     if (plan_.method == Method::Words) narrow_right<Type, kTerms>(right, words_for(right.terms));
   }
 
@@ -87,6 +111,9 @@ class Multiplier<Type, Ring> : public DirectMultiplier<Type, Ring> {
     if constexpr (kMayUseUnit) {
       if (on_unit()) return multiply_on_unit<Type>(tile, plan_.left_pitch, rows, vectors);
     }
+    if constexpr (kMayUseBytes) {
+      if (in_bytes()) return Tiles<Ring, Real, 1, Panel::Bytes>::multiply(tile, rows, vectors);
+    }
     if constexpr (Type != Element::Bool && (kHasWideVectors || is_integer(Type))) {
       if constexpr (is_integer(Type) && FE_X86_BITS == 512) {
         if (plan_.method == Method::Words && plan_.fuses_pairs)
@@ -99,6 +126,7 @@ class Multiplier<Type, Ring> : public DirectMultiplier<Type, Ring> {
   }
 
  private:
-  static constexpr int kTermsOnUnit = terms_in_word(Type, Method::MatrixUnit);
+  static constexpr int kMostTerms = terms_in_word(Type, Method::MatrixUnit);
+  FE_INLINE bool in_bytes() const { return kMayUseBytes && plan_.method == Method::Bytes; }
   FE_INLINE bool on_unit() const { return kMayUseUnit && plan_.method == Method::MatrixUnit; }
 };
