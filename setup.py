@@ -118,7 +118,8 @@ class Module(Part):
         up = "/.." * (self.name.count(".") - PACKAGE.count(".") - 1)
         if sys.platform == "darwin":
             return [str(engine), "-bundle", "-undefined", "dynamic_lookup", f"-Wl,-rpath,@loader_path{up}"]
-        return [str(engine), "-shared", f"-Wl,-rpath,$ORIGIN{up}", "-pthread", "-ldl"]
+        # glibc ends a daemon thread with libgcc's unwinder, so libc++ must find that one before LLVM's.
+        return [str(engine), "-shared", f"-Wl,-rpath,$ORIGIN{up}", "-pthread", "-ldl", "-lgcc_s"]
 
 
 class TorchBinding(Module):
