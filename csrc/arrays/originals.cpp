@@ -134,9 +134,11 @@ py::object numpy_einsum(Objects args, PyObject* out, PyObject* optimize, PyObjec
   if (in_pairs && !ranges::all_of(spelled.operands, stays_plain))
     return pass_on("an array subclass, with optimize");
   const Call call = {spelled.equation, spelled.operands, keywords};
-  // Of one operand without a sum, NumPy gives a view whatever the dtype.
-  if (keywords.dtype && !keywords.out && call.operands.size() == 1 && try_view(call))
-    return pass_on("a view, with a dtype");
+  // Of one operand without a sum, NumPy gives a view whatever the dtype. With `optimize` and an order, some
+  // of its releases give a copy.
+  const bool asks_for_more = keywords.dtype || (in_pairs && manner.order != 'K');
+  if (asks_for_more && !keywords.out && call.operands.size() == 1 && try_view(call))
+    return pass_on("a view, with a dtype or an order");
   return deliver(stand_in(call, manner), keywords);
 } catch (const Mistake&) {
   return py::none();
