@@ -1,10 +1,14 @@
 """Steps that the planner adds because they save time: partial sums, and copies to a better layout."""
 
+import math
+import random
+
+import numpy as np
 import pytest
 import torch
 
 import fasteinsum
-from common import each
+from common import FUZZ, SEED, each
 from fasteinsum import einsum
 from helpers import bf16, c64, f32, f64, oracle, same, shapes_of, steps_of, whole, wide
 
@@ -52,6 +56,29 @@ def test_permuted_results(equation, dtype):
     operands = [whole(*s, dtype=dtype, top=1) for s in shapes_of(equation, size)]
     out = torch.empty([size[label] for label in equation.split("->")[1]], dtype=dtype)
     same(einsum(equation, *operands, out=out, out_dtype=dtype), exactly(equation, *operands))
+
+
+def random_arrays(rng, dtype):
+    """Large enough for steps to be added, and with short axes."""
+    while True:
+        size = {label: rng.choice([2, 3, 3, 5, 16, 144, 333, 1024]) for label in "abcd"}
+        terms = ["".join(rng.sample("abcd", rng.randint(1, 3))) for _ in range(rng.choice([1, 1, 2, 2, 3]))]
+        present = sorted(set("".join(terms)))
+        if 8000 < math.prod(size[label] for label in present) < 200_000:
+            break
+    equation = ",".join(terms) + "->" + "".join(rng.sample(present, rng.randint(0, len(present))))
+    values = np.random.default_rng(rng.getrandbits(32))
+    return equation, [values.integers(-1, 2, shape).astype(dtype) for shape in shapes_of(equation, size)]
+
+
+@each("dtype", ["?", "u1", "i1", "u2", "i2", "u4", "u8", "f4", "c16"])
+def test_random_arrays(dtype):
+    rng = random.Random(SEED)
+    for _ in range(int(150 * FUZZ)):
+        equation, arrays = random_arrays(rng, dtype)
+        want = np.einsum(equation, *arrays)
+        with fasteinsum.patch(numpy=True):
+            assert np.array_equal(np.einsum(equation, *arrays, order="C"), want), equation
 
 
 def test_a_result_that_would_be_gathered_is_transposed_afterwards():
