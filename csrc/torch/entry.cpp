@@ -126,6 +126,18 @@ at::Tensor run_in_stages(std::string_view equation, const Plan& plan, const Tens
   return at::native::einsum(spell(*plan.expression), operands, positions_along(plan.path));
 }
 
+// No tensor if torch has to run the call again.
+template <class Run>
+at::Tensor unless_out_of_range(at::TensorList operands, const Options& options, const Run& run) {
+  if (!options.stands_in_for_torch || operands.size() <= 2 || !operands[0].is_cpu()) return run();
+  watch_range();
+  at::Tensor result = run();
+  const char* fault = range_fault(operands, result);
+  if (!fault) return result;
+  note_fallback(fault);
+  return {};
+}
+
 }  // namespace
 
 at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& options,
@@ -133,7 +145,8 @@ at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& op
   const bool transformed = is_transformed(tensors);
   const bool needs_one_program = options.out || options.keywords->scaling;
   if (transformed && !needs_one_program && suits_operator(tensors, options))
-    return call_operator(equation, tensors, options.mapped);
+    return unless_out_of_range(tensors, options,
+                               [&] { return call_operator(equation, tensors, options.mapped); });
 
   RECORD_FUNCTION("fasteinsum::einsum", profiled_inputs(equation, tensors));
   const bool is_plain = options.keywords->semiring == Semiring::Plain;
@@ -152,14 +165,10 @@ at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& op
   if (options.stands_in_for_torch && torch_may_wrap(tensors, plan->type)) {
     if (at::Tensor result = try_on_torchs_path(equation, tensors); result.defined()) return result;
   }
-  const bool watches = options.stands_in_for_torch && tensors.size() > 2 && tensors[0].is_cpu();
-  if (watches) watch_range();
-  at::Tensor result = in_stages ? run_in_stages(equation, *plan, tensors, options, lowered)
-                                : run_whole(equation, *plan, tensors, options);
-  const char* fault = watches ? range_fault(tensors, result) : nullptr;
-  if (!fault) return result;
-  note_fallback(fault);
-  return {};
+  return unless_out_of_range(tensors, options, [&] {
+    return in_stages ? run_in_stages(equation, *plan, tensors, options, lowered)
+                     : run_whole(equation, *plan, tensors, options);
+  });
 }
 
 }  // namespace fasteinsum

@@ -230,6 +230,15 @@ def test_a_step_out_of_range_on_our_path_leaves_the_call_to_torch(first, rest, l
     close(result / (100 * first * rest * rest), torch.ones(100))
 
 
+@falls_back
+@each("first, rest", [(1e-30, 1e25), (1e30, 1e-25)], ids=["overflow", "underflow"])
+def test_a_step_out_of_range_under_vmap(first, rest):
+    kernels, us = torch.full((2, 100, 100), first), torch.full((2, 100), rest)
+    with fasteinsum.patch():
+        result = torch.vmap(lambda kernel, u: torch.ops.aten.einsum("ij,j,j->i", [kernel, u, u]))(kernels, us)
+    close(result / (100 * first * rest * rest), torch.ones(2, 100))
+
+
 def test_an_underflow_that_no_later_factor_undoes_stays_with_us():
     kernel, u = torch.full((100, 100), 3.0), torch.tensor([1e-25, 1] * 50)
     with fasteinsum.patch():
