@@ -91,7 +91,8 @@ Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& array
   }
   const SharedPlan plan = plan_call(binding(), call.equation, arrays.operands, keywords.order, request);
   if (plan->is_view()) return {view_of(*plan->expression, arrays.all()[0])};
-  if (const char* quirk = quirk_of_original(*plan->expression, arrays, dtype, manner)) return decline(quirk);
+  if (const char* quirk = quirk_of_original(*plan->expression, arrays, dtype, keywords, manner))
+    return decline(quirk);
   if (out && !ranges::equal(sizes_of(out), plan->sizes)) return decline("an out of another shape");
   py::object result = out ? owned(Py_NewRef(out)) : allocate_result(*plan, dtype);
   if (manner.sees_to_memory && may_need_slices(*plan, manner.stands_in()) &&

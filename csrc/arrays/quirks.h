@@ -8,6 +8,6 @@ namespace fasteinsum::arrays {
 
 // Why the original has to run the call, or nullptr. The arrays must have been read.
 const char* quirk_of_original(const Expression& expression, const Arrays& arrays, PyArray_Descr* dtype,
-                              const Manner& manner);
+                              const Keywords& keywords, const Manner& manner);
 
 }  // namespace fasteinsum::arrays

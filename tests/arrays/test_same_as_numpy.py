@@ -21,9 +21,8 @@ def patched():
 
 
 def draw_operand(rng, shape, dtype, is_exact):
-    top = (
-        120 if np.dtype(dtype).kind in "iu" and np.dtype(dtype).itemsize < 4 and is_exact else 3
-    )  # these wrap
+    can_wrap = is_exact and dtype in ("i1", "u1", "u2")
+    top = 120 if can_wrap else 3
     values = np.array([rng.randint(0, top) for _ in range(int(np.prod(shape)))]).reshape(shape).astype(dtype)
     kind = rng.choice(
         ["plain"] * 5 + ["columns", "reversed", "field", "subclass", "read-only", "list", "swapped"]

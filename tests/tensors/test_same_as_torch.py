@@ -227,7 +227,7 @@ def test_a_step_out_of_range_on_our_path_leaves_the_call_to_torch(first, rest, l
     kernel, u = torch.full((100, 100), first), torch.full((100,), rest, requires_grad=learns)
     with fasteinsum.patch():
         result = torch.ops.aten.einsum("ij,j,j->i", [kernel, u, u])
-    close(result / (100 * first * rest * rest), torch.ones(100))
+    close(result, torch.full((100,), 100 * first * rest * rest), rtol=1.3e-6, atol=0)
 
 
 @falls_back
@@ -236,7 +236,7 @@ def test_a_step_out_of_range_under_vmap(first, rest):
     kernels, us = torch.full((2, 100, 100), first), torch.full((2, 100), rest)
     with fasteinsum.patch():
         result = torch.vmap(lambda kernel, u: torch.ops.aten.einsum("ij,j,j->i", [kernel, u, u]))(kernels, us)
-    close(result / (100 * first * rest * rest), torch.ones(2, 100))
+    close(result, torch.full((2, 100), 100 * first * rest * rest), rtol=1.3e-6, atol=0)
 
 
 def test_an_underflow_that_no_later_factor_undoes_stays_with_us():
