@@ -1,8 +1,8 @@
 PYTHON ?= python3
-TORCH ?= torch==2.13.0
+TORCH ?= torch
 VENV ?= .venv
 DEVICE ?= cpu
-TORCHES ?= 2.11 2.12 2.13 2.14
+TORCHES ?= 2.11 2.12 2.13 2.14 2.15 2.16
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -102,11 +102,12 @@ format: $(VENV)/with-lint
 docs: $(VENV)/with-docs
 	$(BIN)/mkdocs build --strict --site-dir build/site
 
-# Only their headers and the names of their libraries are used, so any Python's copy will do.
+# Only their headers and the names of their libraries are used, so any Python's copy will do. Not every
+# release has one for the Python that builds.
 torches: $(TORCHES:%=build/torches/%/torch)
 
 build/torches/%/torch:
-	$(PYTHON) -m pip install --quiet --no-deps --no-compile --target $(@D) 'torch==$*.*'
+	$(PYTHON) -m pip install --quiet --no-deps --no-compile --only-binary :all: --python-version 3.12 --target $(@D) 'torch==$*.*'
 
 build/tools/created:
 	$(PYTHON) -m venv $(@D)

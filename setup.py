@@ -10,6 +10,7 @@ FASTEINSUM_WERROR   makes warnings errors
 import compileall
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -20,8 +21,10 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-OLDEST, NEWEST = (2, 11), (2, 14)
-SUPPORTED_TORCH = f"torch>={OLDEST[0]}.{OLDEST[1]},<{NEWEST[0]}.{NEWEST[1] + 1}"
+RELEASES = runpy.run_path("python/fasteinsum/_extension/releases.py")
+OLDEST, NEWEST = RELEASES["OLDEST_TORCH"], RELEASES["NEWEST_TORCH"]
+# With no upper bound: a newer torch is tried, and checked when it is imported.
+SUPPORTED_TORCH = f"torch>={OLDEST[0]}.{OLDEST[1]}"
 REQUIREMENTS = [
     "bitmath>=2",
     "cotengra>=0.7",
@@ -126,7 +129,7 @@ class TorchBinding(Module):
     def __init__(self, torch: Path) -> None:
         found = re.search(r"__version__ = .(\d+)\.(\d+)", (torch / "version.py").read_text())
         major, minor = map(int, found.groups())
-        if not OLDEST <= (major, minor) <= NEWEST:
+        if (major, minor) < OLDEST:
             raise SystemExit(
                 f"fasteinsum needs {SUPPORTED_TORCH}, but torch {major}.{minor} is installed. "
                 "For NumPy alone, build with FASTEINSUM_TORCHES=none."
@@ -134,6 +137,7 @@ class TorchBinding(Module):
         name = f"torch_{major}_{minor}"
         super().__init__(f"{name}._C", {name: sources("python", "torch")})
         self.torch = torch
+        self.optional = (major, minor) > NEWEST  # arrays need no binding, and tensors can go to torch
 
     def headers(self) -> list[Path | str]:
         import pybind11
@@ -195,7 +199,17 @@ class Build(build_ext):
             lines += [f"build {built[part.name]}: link {objects}{needs}"]
             lines += ["  " + setting("libraries", part.link_flags(engine))]
         (folder / "build.ninja").write_text("\n".join(lines) + "\n")
-        subprocess.run(["ninja", "-k0", "-f", folder / "build.ninja", f"-j{os.cpu_count()}"], check=True)
+        ninja = ["ninja", "-k0", "-f", folder / "build.ninja", f"-j{os.cpu_count()}"]
+        subprocess.run(
+            [*ninja, *(built[part.name] for part in self.extensions if not part.optional)], check=True
+        )
+        for part in [part for part in self.extensions if part.optional]:
+            if subprocess.run([*ninja, built[part.name]]).returncode != 0:
+                self.warn(
+                    f"{part.name} does not compile against this newer torch, which will run its own calls"
+                )
+                self.extensions.remove(part)
+                del built[part.name]
         for name, file in built.items():
             target = Path(self.get_ext_fullpath(name))
             target.parent.mkdir(parents=True, exist_ok=True)

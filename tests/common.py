@@ -37,7 +37,7 @@ def calls_so_far():
 
 @contextlib.contextmanager
 def on_engine(least=1):
-    """The block must make this many calls to the engine."""
+    """The block must have the engine run this many calls to their end."""
     before = calls_so_far()
     yield
-    assert calls_so_far() - before >= least, "the call did not reach the engine"
+    assert calls_so_far() - before >= least, "the call was not run by the engine"

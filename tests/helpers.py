@@ -25,6 +25,13 @@ oracle = types.FunctionType(
     TORCH_EINSUM.__code__, TORCH_EINSUM.__globals__, "einsum"
 )  # a patch leaves it alone
 numpy_oracle = copy_of(np.einsum.__wrapped__)
+# torch 2.16 has taken these out of torch.jit, and libraries that still need them reach for the private ones.
+jit = types.SimpleNamespace(
+    script=torch.jit._script.script,
+    trace=torch.jit._trace.trace,
+    save=torch.jit._serialization.save,
+    load=torch.jit._serialization.load,
+)
 both_routes = pytest.mark.usefixtures("route")
 
 f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64

@@ -67,9 +67,6 @@ struct ArrayBinding final : PythonBinding {
     return strides;
   }
 
-  // NumPy rounds to float16 only at the end.
-  Element working_type(Element result) const override { return is_half(result) ? Element::F32 : result; }
-
   // Our kernels whatever the switches say, since only they take negative strides.
   std::unique_ptr<const Device> device_for(const Request& request) const override {
     return std::make_unique<cpu::Processor>(host_machine().with_threads(request.threads), switches().forced);

@@ -7,6 +7,7 @@
 #include "engine/advice.h"
 #include "engine/host.h"
 #include "engine/memory.h"
+#include "engine/notes.h"
 #include "engine/planning.h"
 #include "engine/run.h"
 #include "python/slicer.h"
@@ -52,13 +53,15 @@ ResultOrder result_order_for(const Arrays& arrays, const Manner& manner) {
 // Python may compute between two slices of one call, and so clear the processor's own flags.
 thread_local int faults_of_slices = 0;
 
-Outcome run(const Plan& plan, const Arrays& arrays, py::object result, const Call& call) {
+Outcome run(const Plan& plan, const Arrays& arrays, py::object&& result, const Call& call) {
   const Buffer target = {PyArray_BYTES(as_array(result))};
   const std::optional<Scaling>& scaling = call.keywords.scaling;
   GilRelease gil;
   if (plan.program->cycles() >= kCyclesOfLongWork) gil.release();
   cpu::clear_float_faults();
-  run_at(*plan.program, arrays.buffers.data(), target, scaling ? &*scaling : nullptr, poll_signals);
+  const bool is_in_range = run_at(
+      {plan, arrays.buffers.data(), target, scaling ? &*scaling : nullptr, poll_signals}, arrays.operands);
+  if (!is_in_range) return decline(kOutOfRange);
   if (call.is_checked) faults_of_slices |= cpu::float_faults();
   return {.result = std::move(result), .float_faults = cpu::float_faults()};
 }
@@ -67,9 +70,34 @@ bool ran_in_slices(const Call& call, const Manner& manner, const Arrays& arrays,
   py::list operands;
   for (PyArrayObject* array : arrays.all()) operands.append(reinterpret_cast<PyObject*>(array));
   faults_of_slices = 0;
-  constexpr const char* kOriginalNames[] = {nullptr, "term by term", "numpy in pairs"};
-  const char* original = kOriginalNames[int(manner.original)];
+  const char* original = !manner.stands_in()    ? nullptr
+                         : manner.is_in_pairs() ? "numpy in pairs"
+                                                : "term by term";
   return !ask_slicer(call.equation, operands, call.keywords, result, original).is_none();
+}
+
+Outcome compute(const Plan& plan, const Call& call, const Manner& manner, const Arrays& arrays,
+                PyArray_Descr* dtype) {
+  PyArrayObject* const out = as_array(call.keywords.out);
+  if (const char* quirk = quirk_of_original(*plan.expression, arrays, dtype, call.keywords, manner))
+    return decline(quirk);
+  if (out && !ranges::equal(sizes_of(out), plan.sizes)) return decline("an out of another shape");
+  if (plan.checks_range && call.keywords.adds_to_out())
+    return decline("beta, with steps that may have to run again");
+  py::object result = out ? owned(Py_NewRef(out)) : allocate_result(plan, dtype);
+  if (manner.sees_to_memory && may_need_slices(plan, manner.stands_in()) &&
+      ran_in_slices(call, manner, arrays, result))
+    return {.result = std::move(result), .float_faults = faults_of_slices};
+  return run(plan, arrays, std::move(result), call);
+}
+
+bool errstate_heeds(int faults) {
+  if (!faults) return false;
+  const py::object state = owned(try_calling(py::module_::import("numpy").attr("geterr")));
+  const auto heeds = [&](int fault, const char* name) {
+    return (faults & fault) && text_of(state[name].ptr()) != "ignore";
+  };
+  return heeds(FE_OVERFLOW, "over") || heeds(FE_UNDERFLOW, "under") || heeds(FE_INVALID, "invalid");
 }
 
 Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& arrays, PyArray_Descr* dtype,
@@ -82,7 +110,8 @@ Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& array
       .result_order = order,
       .may_view = !out && !keywords.scaling && PyArray_DESCR(arrays.all()[0])->type_num == dtype->type_num,
       .scaled = keywords.scaling.has_value(),
-      .semiring = keywords.semiring};
+      .semiring = keywords.semiring,
+      .spelling = manner.spelling};
   int64_t out_strides[NPY_MAXDIMS];
   if (out) {
     count_strides(out, out_strides);
@@ -90,15 +119,13 @@ Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& array
     request.strides = {out_strides, sizes_of(out).size()};
   }
   const SharedPlan plan = plan_call(binding(), call.equation, arrays.operands, keywords.order, request);
-  if (plan->is_view()) return {view_of(*plan->expression, arrays.all()[0])};
-  if (const char* quirk = quirk_of_original(*plan->expression, arrays, dtype, keywords, manner))
-    return decline(quirk);
-  if (out && !ranges::equal(sizes_of(out), plan->sizes)) return decline("an out of another shape");
-  py::object result = out ? owned(Py_NewRef(out)) : allocate_result(*plan, dtype);
-  if (manner.sees_to_memory && may_need_slices(*plan, manner.stands_in()) &&
-      ran_in_slices(call, manner, arrays, result))
-    return {.result = std::move(result), .float_faults = faults_of_slices};
-  return run(*plan, arrays, std::move(result), call);
+  Outcome outcome = plan->is_view() ? Outcome{view_of(*plan->expression, arrays.all()[0])}
+                                    : compute(*plan, call, manner, arrays, dtype);
+  if (outcome.result && manner.is_in_pairs() && !keywords.adds_to_out() &&
+      errstate_heeds(outcome.float_faults))
+    return decline("a fault that numpy.errstate heeds");
+  if (outcome.result) note_call(*plan, manner.spelling);
+  return outcome;
 }
 
 }  // namespace

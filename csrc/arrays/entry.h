@@ -5,30 +5,26 @@
 
 namespace fasteinsum::arrays {
 
-// How the function that a call stands in for would compute.
-enum class Original {
-  None,
-  TermByTerm,  // with no intermediate to overflow or underflow, and silently
-  InPairs,     // in an order of its own, and under numpy.errstate
-};
-
 // What NumPy's and pyscf's functions ask for beyond our own keywords.
 struct Manner {
   char order = 'K';           // as in NumPy
   bool prefers_rows = false;  // order K then gives a contiguous result from contiguous operands
   NPY_CASTING casting = NPY_SAFE_CASTING;
   int most_threads = INT32_MAX;
-  Original original = Original::None;
+  Spelling spelling = spellings::kOwnOnArrays;
   bool sees_to_memory = true;  // unless Python has
 
-  bool stands_in() const { return original != Original::None; }
+  bool stands_in() const { return spelling.stands_in; }
+  bool is_in_pairs() const { return spelling.steps == Spelling::InPairs; }
 };
 
 struct Outcome {
   py::object result = {};          // an array, even without axes
-  const char* obstacle = nullptr;  // why there is none. Nothing has then been written.
+  const char* obstacle = nullptr;  // why there is none. An `out` that counts is then as it was.
   int float_faults = 0;            // the flags that the kernels raised
 };
+
+inline constexpr char kOutOfRange[] = "a step that may overflow or underflow in our order";
 
 // Does just what the call asks for, or nothing.
 Outcome einsum(const Call& call, const Manner& manner = {});

@@ -90,9 +90,10 @@ py::object checked_einsum(std::string_view equation, const py::tuple& operands, 
                           bool sees_to_memory) try {
   Keywords keywords;
   if (!keywords.read(given.ptr())) return py::none();
-  return deliver(einsum({equation, items_of(operands.ptr()), keywords, nullptr, true},
-                        {.sees_to_memory = sees_to_memory}),
-                 keywords);
+  Outcome outcome = einsum({equation, items_of(operands.ptr()), keywords, nullptr, true},
+                           {.sees_to_memory = sees_to_memory});
+  if (outcome.obstacle == kOutOfRange) return py::reinterpret_borrow<py::object>(Py_NotImplemented);
+  return deliver(std::move(outcome), keywords);
 } catch (const Mistake& mistake) {
   raise_as_einsum_error(mistake);
 }
@@ -105,12 +106,7 @@ std::optional<std::string> tensordot_equation(int left_rank, int right_rank, con
 
 py::dict closed_notes() {
   const Notes notes = close_notes();
-  std::vector<std::string> kernels;
-  for (const auto& plan : notes.plans) {
-    if (plan->program) plan->program->list_kernels(kernels);
-    if (plan->is_view()) kernels.push_back("view");
-  }
-  return py::dict("is_planned"_a = !notes.plans.empty(), "kernels"_a = kernels, "misses"_a = notes.misses,
+  return py::dict("has_run"_a = notes.has_run, "kernels"_a = notes.kernels, "misses"_a = notes.misses,
                   "fallback"_a = notes.fallback);
 }
 
@@ -157,7 +153,8 @@ void define_calls(py::module_& module) {
   module.def("einsum", checked_einsum, "equation"_a, "operands"_a, "keywords"_a, "sees_to_memory"_a);
   module.def("describe",
              [](std::string_view equation, const py::sequence& operands, const py::dict& keywords) {
-               return describe(binding(), equation, operands, keywords, {.threads = thread_count()});
+               return describe(binding(), equation, operands, keywords,
+                               {.threads = thread_count(), .spelling = spellings::kOwnOnArrays});
              });
   module.def("prepare", prepare);
   module.def("speed_up_calls",
@@ -188,9 +185,9 @@ void define_state(py::module_& module) {
   module.def("count_progress_in", count_progress_in);
   module.def("cache_clear", clear_caches);
   module.def("cache_info", [] {
-    const CacheInfo info = caches().calls.info();
-    return py::dict("hits"_a = info.hits, "misses"_a = info.misses, "maxsize"_a = info.maxsize,
-                    "currsize"_a = info.currsize);
+    Caches& all = caches();
+    return py::dict("hits"_a = all.hits.load(), "misses"_a = all.misses.load(),
+                    "maxsize"_a = all.calls.capacity(), "currsize"_a = all.calls.size());
   });
   module.def("thread_count", thread_count);
   module.def("has_matrix_unit",

@@ -54,7 +54,7 @@ py::object Arrays::promoted_dtype() const {
 }
 
 void Arrays::read_sizes() {
-  for (PyArrayObject* array : arrays_) operands.push_back({sizes_of(array), {}, Element::U8, false, false});
+  for (PyArrayObject* array : arrays_) operands.push_back({{}, sizes_of(array), {}});
 }
 
 int64_t Arrays::bytes_to_copy() const {
@@ -77,8 +77,9 @@ void Arrays::read() {
     const size_t rank = PyArray_NDIM(array);
     ranges::copy(sizes_of(array), next);
     count_strides(array, next + rank);
-    operands.push_back({{next, rank}, {next + rank, rank}, *element_of(PyArray_DESCR(array)), false, false});
-    operands.end()[-1].is_unsigned = PyArray_ISUNSIGNED(array);
+    const Properties properties = {.type = *element_of(PyArray_DESCR(array)),
+                                   .is_unsigned = PyArray_ISUNSIGNED(array)};
+    operands.push_back({properties, {next, rank}, {next + rank, rank}});
     buffers.push_back({PyArray_BYTES(array)});
     next += 2 * rank;
   }
@@ -108,7 +109,7 @@ bool may_write_into(PyArrayObject* out, const Arrays& operands) {
   count_strides(out, strides);
   return ranges::none_of(operands.all(), overlaps) &&
          (PyArray_IS_C_CONTIGUOUS(out) ||
-          has_distinct_elements({sizes_of(out), {strides, sizes_of(out).size()}, Element::U8, false, false}));
+          has_distinct_elements({{}, sizes_of(out), {strides, sizes_of(out).size()}}));
 }
 
 }  // namespace fasteinsum::arrays

@@ -1,7 +1,6 @@
 #include "arrays/originals.h"
 
 #include "arrays/operands.h"
-#include "cpu/float_state.h"
 #include "engine/notes.h"
 
 namespace fasteinsum::arrays {
@@ -22,29 +21,9 @@ bool is_spelled_for_numpy(std::string_view equation) {
   return is_plainly_spelled(equation) && !drops_ellipsis;
 }
 
-bool errstate_heeds(int faults) {
-  if (!faults) return false;
-  const py::object state = owned(try_calling(py::module_::import("numpy").attr("geterr")));
-  const auto heeds = [&](int fault, const char* name) {
-    return (faults & fault) && text_of(state[name].ptr()) != "ignore";
-  };
-  return heeds(FE_OVERFLOW, "over") || heeds(FE_UNDERFLOW, "under") || heeds(FE_INVALID, "invalid");
-}
-
-bool original_may_differ(const Outcome& outcome, size_t operands, Original original) {
-  if (outcome.float_faults & FE_OVERFLOW) return true;
-  if (original == Original::InPairs) return errstate_heeds(outcome.float_faults);
-  // The intermediates of float16 are float32, so there it is the result that underflowed.
-  return (outcome.float_faults & FE_UNDERFLOW) && operands > 2 &&
-         PyArray_TYPE(as_array(outcome.result)) != NPY_HALF;
-}
-
 // Its result is null if the call has been passed on.
 Outcome stand_in(const Call& call, const Manner& manner) try {
   Outcome outcome = einsum(call, manner);
-  const bool can_run_again = !call.keywords.scaling || call.keywords.scaling->beta == 0.0;
-  if (outcome.result && can_run_again && original_may_differ(outcome, call.operands.size(), manner.original))
-    outcome = {.obstacle = "an overflow, an underflow or an invalid operation"};
   if (outcome.obstacle) note_fallback(outcome.obstacle);
   return outcome;
 } catch (const Mistake&) {
@@ -123,7 +102,7 @@ py::object numpy_einsum(Objects args, PyObject* out, PyObject* optimize, PyObjec
   const Spelled spelled(args);
   Keywords keywords = {.out = out == Py_None ? nullptr : out};
   Manner manner = {.prefers_rows = in_pairs && spelled.operands.size() > 1,
-                   .original = in_pairs ? Original::InPairs : Original::TermByTerm};
+                   .spelling = in_pairs ? spellings::kNumpyInPairs : spellings::kNumpyEinsum};
   if (!spelled.is_read() || !is_spelled_for_numpy(spelled.equation) ||
       !read_optimize(optimize, keywords.order) || (!in_pairs && spelled.operands.size() > kMostOperands))
     return pass_on(kUnusualForm);
@@ -151,7 +130,7 @@ py::object numpy_tensordot(PyObject* a, PyObject* b, PyObject* axes) {
   if (!expression) return pass_on(kUnusualForm);
   const Objects operands(reinterpret_cast<PyObject* const*>(arrays.all().data()), 2);
   const Outcome outcome =
-      stand_in({spell(*expression), operands, {}}, {.order = 'C', .original = Original::InPairs});
+      stand_in({spell(*expression), operands, {}}, {.spelling = spellings::kNumpyProduct});
   return outcome.result ? outcome.result : py::none();
 }
 
@@ -160,7 +139,7 @@ py::object library_einsum(Objects args, PyObject* given, int threads) {
   Keywords keywords;
   if (!spelled.is_read() || !is_spelled_for_numpy(spelled.equation) || !keywords.read(given))
     return pass_on(kUnusualForm);
-  const Manner manner = {.order = 'C', .most_threads = threads, .original = Original::InPairs};
+  const Manner manner = {.most_threads = threads, .spelling = spellings::kNumpyProduct};
   return deliver(stand_in({spelled.equation, spelled.operands, keywords}, manner), keywords);
 }
 

@@ -33,7 +33,7 @@ bool may_have_narrow_step(const Expression& expression, const Arrays& arrays, Py
 
 const char* quirk_of_original(const Expression& expression, const Arrays& arrays, PyArray_Descr* dtype,
                               const Keywords& keywords, const Manner& manner) {
-  const bool in_pairs = manner.original == Original::InPairs;
+  const bool in_pairs = manner.is_in_pairs();
   // It asks whether the operands of its last step are in Fortran's order, once their diagonals are taken.
   if (manner.order == 'A' &&
       ((in_pairs && arrays.all().size() > 2) || ranges::any_of(expression.terms, has_repeats)))

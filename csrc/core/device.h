@@ -15,10 +15,16 @@ struct Buffer {
   const void* object = nullptr;
 };
 
+// What the checks of a run could not rule out.
+struct RangeFaults {
+  std::atomic<bool> overflow = false, underflow = false;
+};
+
 // What may differ between two runs of one plan, apart from the tensors.
 struct Context {
   const Scaling* scaling = nullptr;
-  Watch* watch = nullptr;  // of a long run
+  Watch* watch = nullptr;         // of a long run
+  RangeFaults* faults = nullptr;  // if steps check their range
 
   bool should_stop() const { return watch && watch->should_stop(); }
 };

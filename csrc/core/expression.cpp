@@ -1,10 +1,38 @@
 #include "core/expression.h"
 
+#include <numeric>
 #include <utility>
 
 #include "core/dims.h"
 
 namespace fasteinsum {
+
+double Operand::bytes() const {
+  return std::accumulate(sizes.begin(), sizes.end(), double(bytes_of(type)), std::multiplies());
+}
+
+Path left_to_right(int operands) {
+  Path path;
+  for (int next = 1; next < operands; ++next) path.push_back({next == 1 ? 0 : operands + next - 2, next});
+  return path;
+}
+
+bool is_same_tree(PathSpan first, PathSpan second) {
+  // A tensor's first operand and its count of operands tell it from all others.
+  const auto tensors_of = [](PathSpan path) {
+    std::vector<std::pair<int, int>> tensors;
+    for (size_t operand = 0; operand <= path.size(); ++operand) tensors.push_back({operand, 1});
+    std::vector<std::array<std::pair<int, int>, 2>> steps;
+    for (const auto& [left, right] : path) {
+      const auto a = std::min(tensors[left], tensors[right]), b = std::max(tensors[left], tensors[right]);
+      steps.push_back({a, b});
+      tensors.push_back({a.first, a.second + b.second});
+    }
+    ranges::sort(steps);
+    return steps;
+  };
+  return first.size() == second.size() && (first.size() < 2 || tensors_of(first) == tensors_of(second));
+}
 
 Element common_type(std::span<const Operand> operands) {
   Element common = operands[0].type;
@@ -51,7 +79,7 @@ bool bind_sizes(const Expression& expression, std::span<const Operand> operands,
 }
 
 std::vector<Labels> labels_along(const Expression& expression, std::span<const Operand> operands,
-                                 const Path& path) {
+                                 PathSpan path) {
   std::vector<Labels> all(operands.size());
   Holders holders(expression);
   for (size_t i = 0; i < operands.size(); ++i) {
@@ -125,6 +153,40 @@ Expression renumbered(std::vector<Labels> terms, const Labels& output) {
     }
   }
   return {std::move(terms), int(output.size()), int(seen.size())};
+}
+
+Expression gradient_expression(const Expression& expression, int operand, const Labels& varying) {
+  std::vector<Labels> terms = {Labels(expression.rank)};
+  std::iota(terms[0].begin(), terms[0].end(), 0);
+  for (int other = 0; other < std::ssize(expression.terms); ++other) {
+    if (other != operand) terms.push_back(expression.terms[other]);
+  }
+  return renumbered(std::move(terms), varying);
+}
+
+Path gradient_path(PathSpan path, int operand) {
+  const int count = path.size() + 1;
+  Path reversed;
+  const auto add_step = [&](int left, int right) {
+    reversed.push_back({left, right});
+    return count + int(reversed.size()) - 1;
+  };
+  // Steps that do not depend on the operand stay as they are. The others each leave a partner behind.
+  std::vector<int> numbers, partners;
+  for (int i = 0; i < count; ++i) numbers.push_back(i < operand ? i + 1 : i);
+  int dependent = operand;
+  for (const auto& [left, right] : path) {
+    const bool depends = left == dependent || right == dependent;
+    if (depends) {
+      partners.push_back(numbers[left + right - dependent]);
+      dependent = numbers.size();
+    }
+    numbers.push_back(depends ? -1 : add_step(numbers[left], numbers[right]));
+  }
+  int cotangent = 0;
+  for (auto partner = partners.rbegin(); partner != partners.rend(); ++partner)
+    cotangent = add_step(cotangent, *partner);
+  return reversed;
 }
 
 }  // namespace fasteinsum

@@ -35,13 +35,31 @@ inline bool has_repeats(const Labels& term) {
 
 // Pairs to contract. Operands count from 0, and each pair's result takes the next number.
 using Path = std::vector<std::array<int, 2>>;
+using PathSpan = std::span<const std::array<int, 2>>;
 
-struct Operand {
+Path left_to_right(int operands);
+// Whether two paths make the same intermediates, in whatever sequence.
+bool is_same_tree(PathSpan first, PathSpan second);
+
+// All that a plan knows of a tensor, apart from its sizes and strides. Operands and the nodes of a tree hold
+// this record, and a cache's key holds its bytes, so a new property reaches all three.
+struct Properties {
+  Element type = Element::U8;
+  bool conjugated = false, negated = false;  // lazily
+  bool is_unsigned = false;                  // an array's: it matters only when the integers are converted
+  bool learns = false;                       // autograd will ask for its gradient
+  int8_t twin =
+      -1;  // an earlier operand that starts at the same address, and reads its bits as the same numbers
+
+  bool reads_bits_like(const Properties& other) const {
+    return type == other.type && is_unsigned == other.is_unsigned;
+  }
+};
+
+struct Operand : Properties {
   std::span<const int64_t> sizes, strides;
-  Element type;
-  bool conjugated, negated;
-  int twin = -1;             // an earlier operand of its type that starts at the same address
-  bool is_unsigned = false;  // an array's: it matters only when the integers are converted
+
+  double bytes() const;  // as if it were dense
 };
 
 using Operands = InlineVector<Operand, 6>;
@@ -56,7 +74,7 @@ void find_twins(std::span<Operand> operands, const Coincide& coincide) {
   constexpr size_t kMostOperands = 8;
   for (size_t i = 1; i < operands.size() && operands.size() <= kMostOperands; ++i) {
     for (int earlier = i - 1; earlier >= 0; --earlier) {
-      if (coincide(earlier, i) && operands[earlier].type == operands[i].type) operands[i].twin = earlier;
+      if (coincide(earlier, i) && operands[i].reads_bits_like(operands[earlier])) operands[i].twin = earlier;
     }
   }
 }
@@ -99,7 +117,14 @@ bool bind_sizes(const Expression& expression, std::span<const Operand> operands,
 
 // For every operand and then every pair of the path, the labels of a size other than 1 that it has.
 std::vector<Labels> labels_along(const Expression& expression, std::span<const Operand> operands,
-                                 const Path& path);
+                                 PathSpan path);
+
+// Whether the operand has this axis only as a repetition of the same elements.
+inline bool is_expanded(const Operand& operand, size_t axis) {
+  return operand.sizes[axis] > 1 && operand.strides[axis] == 0;
+}
+
+constexpr int kLetters = 52;  // and torch and NumPy have no other labels
 
 // With nothing but ASCII letters, punctuation and spaces, as torch and NumPy want it.
 bool is_plainly_spelled(std::string_view equation);
@@ -114,5 +139,11 @@ std::optional<Expression> tensordot_expression(int left_rank, int right_rank,
 
 // Numbers the labels of some terms afresh, so that `output` is the result.
 Expression renumbered(std::vector<Labels> terms, const Labels& output);
+
+// An operand's gradient is a contraction too: of the cotangent and then the other operands. It keeps the
+// labels along which the gradient is `varying`.
+Expression gradient_expression(const Expression& expression, int operand, const Labels& varying);
+// The order in which reverse mode would contract those, after a forward pass along this path.
+Path gradient_path(PathSpan path, int operand);
 
 }  // namespace fasteinsum

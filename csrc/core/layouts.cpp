@@ -94,7 +94,7 @@ void rearrange_input(Tree& tree, int node, int Node::* side, const Pricing& pric
   const bool is_cached = pricing.device.price_keeping(tree.bytes(input)) == 0;
   double least = pricing.price(step) / (is_cached ? kLeastGain : kLeastUncachedGain);
   std::vector<Axis> best;
-  const int copy = tree.add({.axes = tree.nodes[input].axes, .type = tree.nodes[input].type, .left = input});
+  const int copy = tree.add({{tree.nodes[input].type}, tree.nodes[input].axes, input});
   tree.nodes[node].*side = copy;
   for (int model : {partner, node}) {
     ranges::sort(tree.nodes[copy].axes, {}, [&](const Axis& axis) {
@@ -164,7 +164,8 @@ void rearrange_result(Tree& tree, const Pricing& pricing, int64_t most_bytes) {
 
   double least = pricing.price(direct) / kLeastGain;
   std::vector<Axis> best;
-  const int copy = tree.add({.axes = wanted.axes, .type = wanted.type, .fixed = true, .left = product});
+  const int copy = tree.add({{wanted.type}, wanted.axes, product});
+  tree.nodes[copy].fixed = true;
   for (AxisOrder order : {AxisOrder::LikeOperand, AxisOrder::Product, AxisOrder::Transposed}) {
     lay_out(tree, product, -1, order);
     if (ranges::is_permutation(tree.nodes[product].axes, wanted.axes)) continue;

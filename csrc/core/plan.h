@@ -7,17 +7,20 @@
 
 namespace fasteinsum {
 
-// One step that is a call of its own. Its operands count like those of a path.
+// One or more steps that are a call of their own, with one node for autograd.
 struct Stage {
   Expression expression;
-  std::array<int, 2> operands;
+  std::vector<int> operands;  // the call's count from 0, and each stage's result takes the next number
+  Path path;                  // the original's, among these operands
 };
 
-// How the original library would differentiate a call. Programs lean on what it saves.
+// How the function that a call stands in for would run it.
 struct OriginalSteps {
+  bool is_known = false;  // or it has no way to run the call, or takes no steps
   Path path;
-  std::vector<bool> reads_in_place;  // for each operand: its step takes a view of it, and not a copy or a sum
-  bool is_faster = false;            // so it should run the call
+  // For each operand, whether autograd saves a view of it, and not a copy or nothing. Programs lean on that.
+  std::vector<bool> saves_view;
+  bool is_faster = false;  // so it should run the call
 };
 
 struct Plan {
@@ -25,20 +28,19 @@ struct Plan {
   Path path;
   Sizes sizes, strides;  // of the result
   Element type;
-  Element working_type = type;  // of the intermediates
   Semiring semiring = Semiring::Plain;
   bool scaled = false;
+  OriginalSteps original;
+  bool checks_range = false;  // since its steps are not the original's
 
   // A plan runs whole, as a program, or in stages, whose results autograd and autocast can see.
   // With neither, all that it takes is a view of its operand.
-  std::optional<Program> program = {};
-  std::vector<Stage> stages = {};
-  OriginalSteps original = {};  // only with stages
+  std::optional<Program> program;
+  std::vector<Stage> stages;
+  bool keeps_order = false;  // no stage may depart from its path
 
-  // `label_sizes` are from bind_sizes. Unless `strides_are_fixed`, much cheaper ones may replace them.
-  void compile(std::span<const Operand> operands, const Sizes& label_sizes, const Device& device,
-               bool strides_are_fixed, std::vector<PlanRow>* rows);
-  void split_into_stages(std::span<const Operand> operands);
+  mutable std::atomic<bool> has_run = false;  // for the statistics alone
+
   bool is_view() const { return !program && stages.empty(); }
 };
 

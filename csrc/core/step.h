@@ -54,19 +54,27 @@ struct StepTypes {
   bool scaled = false;       // by the Scaling that each run brings
   bool is_unsigned = false;  // a conversion reads the bits of its operand so, whatever its type says
 
+  // The integer that stands for a semiring's infinity has to become the wider type's.
+  bool widens_infinity() const {
+    return semiring != Semiring::Plain && is_integer(element[kLeft]) && element[kLeft] != element[kResult];
+  }
   void swap_operands() {
     std::swap(element[kLeft], element[kRight]);
     std::swap(conjugated[kLeft], conjugated[kRight]);
   }
 };
 
+// Which ways of leaving the range of its type a step must be seen to avoid: see cpu/range.h.
+enum class RangeCheck : uint8_t { None, Overflow, Both };
+
 // A summed dimension of a binary step is in both operands, and a kept one in at least one.
 struct Step : StepTypes {
   Dims dims;
   Offsets whole_bytes = {};  // if a tensor is one slice of a larger one, that one's
   bool twins = false;        // both operands start at one address
-  bool triangular =
-      false;  // of each square result, only what lies on the diagonal or before it in its row is needed
+  // Of each square result, only what lies on the diagonal or before it in its row is needed.
+  bool triangular = false;
+  RangeCheck check = RangeCheck::None;
 
   void swap_operands() {
     StepTypes::swap_operands();

@@ -8,20 +8,16 @@ constexpr double kMostProducts = 0x1p58;
 
 class Grower {
  public:
-  Grower(const Expression& expression, const Sizes& sizes, TreeTypes types)
-      : rank_(expression.rank), type_(types.working), result_type_(types.result), holders_(expression) {
+  Grower(const Expression& expression, const Sizes& sizes, TreeOptions options)
+      : rank_(expression.rank), type_(options.working), options_(options), holders_(expression) {
     tree_.sizes = sizes;
-    tree_.semiring = types.semiring;
+    tree_.semiring = options.semiring;
     tree_.nodes.reserve(2 * expression.terms.size());
   }
 
   void add_input(const Labels& term, const Operand& operand) {
-    Node node = {.axes = {},
-                 .type = operand.type,
-                 .conjugated = operand.conjugated,
-                 .fixed = true,
-                 .twin = operand.twin,
-                 .is_unsigned = operand.is_unsigned};
+    Node node(operand, {});
+    node.fixed = true;
     node.axes.reserve(term.size());
     for (size_t axis = 0; axis < term.size(); ++axis) {
       if (operand.sizes[axis] == 1 || operand.strides[axis] == 0) continue;
@@ -37,19 +33,32 @@ class Grower {
     tree_.inputs = tree_.add(std::move(node)) + 1;
   }
 
+  // For after all inputs have been added. Returns the node that stands for this one.
+  int write_out_sums(int input, const Labels& term, const Operand& operand) {
+    std::vector<Axis> axes = tree_.nodes[input].axes;
+    for (size_t axis = 0; axis < term.size(); ++axis) {
+      const int label = term[axis];
+      const bool is_missing = is_expanded(operand, axis) && !ranges::count(axes, label, &Axis::label);
+      if (label < rank_ || !is_missing || holders_.count(label) == 0) continue;
+      axes.push_back({label, 0});
+      holders_.add(label);
+    }
+    if (axes.size() == tree_.nodes[input].axes.size()) return input;
+    return tree_.add({{type_}, std::move(axes), readable(input, input)});
+  }
+
   // With an empty sum, no operand has a say in the result.
   Tree finish_empty(size_t inputs, std::span<const int64_t> result_strides) {
     tree_.inputs = inputs;
-    tree_.nodes.assign(inputs, {.axes = {}, .type = result_type_, .fixed = true});
-    tree_.root = tree_.add({.axes = result_axes(result_strides),
-                            .type = result_type_,
-                            .fixed = true,
-                            .left = 0,
-                            .repeats = {0, 0}});
+    tree_.nodes.assign(inputs, {{options_.result}, {}});
+    tree_.root = tree_.add({{options_.result}, result_axes(result_strides), 0});
+    for (Node& node : tree_.nodes) node.fixed = true;
+    tree_.nodes[tree_.root].repeats = {0, 0};
     return std::move(tree_);
   }
 
-  Tree finish(const Path& path, std::span<const int64_t> result_strides) {
+  // `node_of` has a node for each operand.
+  Tree finish(std::vector<int> node_of, PathSpan path, std::span<const int64_t> result_strides) {
     // A summed label along which nothing varies only multiplies.
     for (size_t label = rank_; label < tree_.sizes.size(); ++label)
       repeats_.multiply(holders_.count(label) == 0 ? tree_.sizes[label] : 1);
@@ -57,25 +66,26 @@ class Grower {
     if (path.empty()) {
       last = add_step(readable(0, 0), -1);
     } else {
-      std::vector<int> node_of(tree_.inputs + path.size());
-      for (int i = 0; i < tree_.inputs; ++i)
-        node_of[i] = has_lone_label(i) ? add_step(readable(i, i), -1) : i;
-      for (size_t i = 0; i < path.size(); ++i) {
-        const int left = node_of[path[i][0]], right = node_of[path[i][1]];
+      for (int& node : node_of) {
+        if (has_lone_label(node)) node = add_step(readable(node, node), -1);
+      }
+      for (const auto& pair : path) {
+        const int left = node_of[pair[0]], right = node_of[pair[1]];
         const int first = readable(left, right);
-        last = node_of[tree_.inputs + i] = add_step(first, readable(right, left));
+        node_of.push_back(last = add_step(first, readable(right, left)));
       }
     }
+    // No factor comes after the last step, so what underflows there is below the result's last place.
+    if (options_.checks_range) tree_.nodes[last].check = RangeCheck::Overflow;
     // The best of equal terms is that term.
     const bool counts_terms =
         tree_.semiring == Semiring::Plain ? type_ != Element::Bool : tree_.semiring == Semiring::Log;
     if (counts_terms) tree_.nodes[last].repeats = repeats_;
 
     std::vector<Axis> axes = result_axes(result_strides);
-    if (axes.size() > tree_.nodes[last].axes.size())
-      last = tree_.add({.axes = {}, .type = type_, .left = last});
+    if (axes.size() > tree_.nodes[last].axes.size()) last = tree_.add({{type_}, {}, last});
     tree_.nodes[last].axes = std::move(axes);
-    tree_.nodes[last].type = result_type_;
+    tree_.nodes[last].type = options_.result;
     tree_.nodes[last].fixed = true;
     tree_.root = last;
     return std::move(tree_);
@@ -102,11 +112,12 @@ class Grower {
     const bool widened = is_half(type) && type_ == Element::F32 && tree_.nodes[partner].type == type &&
                          tree_.semiring == Semiring::Plain;
     if (type == type_ || widened) return node;
-    return tree_.add({.axes = tree_.nodes[node].axes, .type = type_, .left = node});
+    return tree_.add({{type_}, tree_.nodes[node].axes, node});
   }
 
   int add_step(int left, int right) {
-    Node node = {.axes = {}, .type = type_, .left = left, .right = right};
+    Node node({type_}, {}, left, right);
+    if (options_.checks_range) node.check = right < 0 ? RangeCheck::Overflow : RangeCheck::Both;
     node.axes = right < 0 ? tree_.nodes[left].axes
                           : holders_.merge(tree_.nodes[left].axes, tree_.nodes[right].axes, &Axis::label);
     double products = 1;
@@ -118,13 +129,18 @@ class Grower {
 
   Tree tree_;
   int rank_;
-  Element type_, result_type_;
+  Element type_;
+  TreeOptions options_;
   Holders holders_;
   Repeats repeats_;
 };
 
 Semiring semiring_of(const Step& step, Semiring of_tree) {
   if (ranges::any_of(step.dims, &Dim::is_summed)) return of_tree;
+  const Element from = step.element[kLeft];
+  const bool has_infinity = is_integer(from) && has_semiring(from, of_tree) &&
+                            (of_tree == Semiring::MinPlus || !(step.is_unsigned || from == Element::U8));
+  if (step.unary && has_infinity && from != step.element[kResult]) return of_tree;
   if (step.unary && step.repeats.once()) return Semiring::Plain;  // a copy is the same in all
   return of_tree == Semiring::Log ? Semiring::MaxPlus : of_tree;  // and so is a product in these two
 }
@@ -189,6 +205,7 @@ Step Tree::step(int index) const {
     if (node.stride_of(label) == 0) step.dims.push_back({sizes[label], {stride, right.stride_of(label), 0}});
   }
   step.scaled = node.scaled;
+  step.check = node.check;
   step.is_unsigned = step.unary && left.is_unsigned && left.type != node.type && left.type != Element::U8;
   step.twins = !step.unary && first_twin(node.left) == first_twin(node.right);
   if (semiring != Semiring::Plain) step.semiring = semiring_of(step, semiring);
@@ -227,11 +244,15 @@ void Tree::lay_out_densely(int node) {
 }
 
 Tree grow_tree(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
-               const Path& path, TreeTypes types, std::span<const int64_t> result_strides) {
-  Grower grower(expression, sizes, types);
+               PathSpan path, TreeOptions options, std::span<const int64_t> result_strides) {
+  Grower grower(expression, sizes, options);
   if (ranges::count(sizes, 0)) return grower.finish_empty(operands.size(), result_strides);
   for (size_t i = 0; i < operands.size(); ++i) grower.add_input(expression.terms[i], operands[i]);
-  return grower.finish(path, result_strides);
+  std::vector<int> nodes;
+  nodes.reserve(2 * operands.size());
+  for (size_t i = 0; i < operands.size(); ++i)
+    nodes.push_back(options.writes_out_sums ? grower.write_out_sums(i, expression.terms[i], operands[i]) : i);
+  return grower.finish(std::move(nodes), path, result_strides);
 }
 
 PlanRow row_for(const Tree& tree, int node, const StepReport& report) {

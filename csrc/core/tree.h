@@ -13,17 +13,19 @@ struct Axis {
   bool operator==(const Axis&) const = default;
 };
 
-struct Node {
+struct Node : Properties {
+  Node() = default;
+  Node(const Properties& properties, std::vector<Axis> its_axes, int its_left = -1, int its_right = -1)
+      : Properties(properties), axes(std::move(its_axes)), left(its_left), right(its_right) {}
+
   std::vector<Axis> axes;  // without those of size 1 or stride 0; a diagonal is one axis
-  Element type;
-  bool conjugated = false;
-  bool fixed = false;  // the strides are not ours to choose
   int left = -1, right = -1;
+  bool fixed = false;  // the strides are not ours to choose
+  // These four are its step's.
   Repeats repeats = {};
   bool scaled = false;
-  int64_t whole_bytes = 0;   // as in Step
-  int twin = -1;             // of an input, as in Operand
-  bool is_unsigned = false;  // likewise
+  RangeCheck check = RangeCheck::None;
+  int64_t whole_bytes = 0;
 
   bool is_input() const { return left < 0; }
   int64_t stride_of(int label) const {
@@ -57,16 +59,19 @@ struct Tree {
   void lay_out_densely(int node);
 };
 
-struct TreeTypes {
+struct TreeOptions {
   Element result;
   Element working = result;  // of the intermediates
   Semiring semiring = Semiring::Plain;
+  bool checks_range = false;
+  // An operand that is expanded along a sum is written out, as torch does, so that no sum is taken early.
+  bool writes_out_sums = false;
 };
 
 // The result must not be empty. Sums that involve one operand alone, conversions and the repetition along
 // expanded axes become steps of their own.
 Tree grow_tree(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
-               const Path& path, TreeTypes types, std::span<const int64_t> result_strides);
+               PathSpan path, TreeOptions options, std::span<const int64_t> result_strides);
 
 // One line of a printed plan.
 struct PlanRow : StepReport {

@@ -104,6 +104,17 @@ namespace {
 constexpr double kRun = 14, kConvertedVector = 1.5, kConvertedElement = 1.3;
 constexpr int64_t kLongestRun = 4096;
 
+// The bytes of the value that stands for the empty sum of max-plus or min-plus. Only little-endian processors
+// are supported.
+std::array<char, 8> infinity_in(Element type, Semiring semiring, bool is_unsigned) {
+  using Bytes = std::array<char, 8>;
+  const double infinity = semiring == Semiring::MinPlus ? HUGE_VAL : -HUGE_VAL;
+  if (type == Element::F64) return std::bit_cast<Bytes>(infinity);
+  if (type == Element::F32) return std::bit_cast<Bytes>(std::array{float(infinity), 0.f});
+  const int64_t most = is_unsigned || type == Element::U8 ? -1 : INT64_MAX >> (64 - 8 * bytes_of(type));
+  return std::bit_cast<Bytes>(semiring == Semiring::MinPlus ? most : -most - 1);
+}
+
 struct Conversion final : Kernel {
   void run(const Job& job) const override {
     const int64_t pieces_of_run = ceil_div(inner.size, kLongestRun);
@@ -112,15 +123,27 @@ struct Conversion final : Kernel {
     Odometer at(outer, job.blocks.begin / pieces_of_run);
     int64_t start = job.blocks.begin % pieces_of_run * kLongestRun;
     for (int64_t block = job.blocks.begin; block < job.blocks.end; ++block) {
-      convert(
-          static_cast<const char*>(job.left) + (at.offset[kLeft] + start * inner.stride[kLeft]) * from_bytes,
-          inner.stride[kLeft],
-          static_cast<char*>(job.result) + (at.offset[kResult] + start * inner.stride[kResult]) * to_bytes,
-          inner.stride[kResult], std::min(kLongestRun, inner.size - start));
+      const char* from =
+          static_cast<const char*>(job.left) + (at.offset[kLeft] + start * inner.stride[kLeft]) * from_bytes;
+      char* to =
+          static_cast<char*>(job.result) + (at.offset[kResult] + start * inner.stride[kResult]) * to_bytes;
+      const int64_t count = std::min(kLongestRun, inner.size - start);
+      convert(from, inner.stride[kLeft], to, inner.stride[kResult], count);
+      if (job.types.widens_infinity()) widen_infinities(job.types, from, to, count);
       start += kLongestRun;
       if (start < inner.size) continue;
       start = 0;
       at.advance();
+    }
+  }
+
+  void widen_infinities(const StepTypes& types, const char* from, char* to, int64_t count) const {
+    const auto narrow = infinity_in(types.element[kLeft], types.semiring, types.is_unsigned),
+               wide = infinity_in(types.element[kResult], types.semiring, false);
+    const int64_t from_bytes = bytes_of(types.element[kLeft]), to_bytes = bytes_of(types.element[kResult]);
+    for (int64_t i = 0; i < count; ++i) {
+      if (std::memcmp(from + i * inner.stride[kLeft] * from_bytes, narrow.data(), from_bytes) == 0)
+        std::memcpy(to + i * inner.stride[kResult] * to_bytes, wide.data(), to_bytes);
     }
   }
 
@@ -166,7 +189,7 @@ std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
 
 }  // namespace
 
-extern const Family kConvert = {.applies = applies, .price = price, .plan = plan, .reads_unsigned = true};
+extern const Family kConvert = {.applies = applies, .price = price, .plan = plan, .converts = true};
 
 }  // namespace fasteinsum::cpu
 #endif

@@ -51,6 +51,7 @@ void FusedTask::plan_totals(const Tree& tree, const Tree& slice, int root, const
   step.unary = true;
   step.repeats = result.repeats;
   step.scaled = result.scaled;
+  step.check = std::min(result.check, RangeCheck::Overflow);
   for (const Axis& axis : result.axes)
     step.dims.push_back({tree.sizes[axis.label], {total.stride_of(axis.label), 0, axis.stride}});
   if (workers_ > 1) step.dims.push_back({workers_, {total_bytes_ / bytes_of(total.type), 0, 0}});

@@ -83,8 +83,8 @@ struct Family {
   std::unique_ptr<Kernel> (*plan)(Step&, const Machine&, Variant);
   double least_cycles = 0;      // no price is lower
   bool skips_triangle = false;  // it does half the work for a triangular step
-  bool reads_unsigned = false;
-  bool saturates = false;  // it takes all steps on integers in a semiring, and no others
+  bool converts = false;        // it alone reads unsigned integers, and widens a semiring's infinity
+  bool saturates = false;       // it takes all steps on integers in a semiring, and no others
 };
 
 }  // namespace fasteinsum::cpu

@@ -47,7 +47,8 @@ int split_off_parts(Tree& tree, int index, ShortRows rows) {
   const int inner = tree.split_label(rows.label, rows.joined);
   const Node& node = tree.nodes[index];
   const Element type = is_half(node.type) ? Element::F32 : node.type;  // integers wrap alike in parts
-  Node parts = {.axes = node.axes, .type = type, .left = node.left, .right = node.right};
+  Node parts({type}, node.axes, node.left, node.right);
+  parts.check = node.check;
   parts.axes.push_back({inner, 0});
   const Node& larger = tree.nodes[tree.larger_operand(index)];
   ranges::stable_sort(parts.axes, std::greater{}, [&](const Axis& axis) {

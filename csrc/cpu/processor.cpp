@@ -6,6 +6,7 @@
 #include "cpu/costs.h"
 #include "cpu/fused_task.h"
 #include "cpu/partial_sums.h"
+#include "cpu/range.h"
 #include "cpu/symmetric_task.h"
 
 namespace fasteinsum::cpu {
@@ -28,6 +29,11 @@ Processor::Candidate Processor::cheapest(const Step& step, const Choice& choice)
 }
 
 std::unique_ptr<const Task> Processor::compile(const Step& step) const {
+  std::unique_ptr<const Task> task = compile_unchecked(step);
+  return step.check == RangeCheck::None ? std::move(task) : with_range_check(std::move(task), step, machine_);
+}
+
+std::unique_ptr<const Task> Processor::compile_unchecked(const Step& step) const {
   const Choice choice = forced_ ? force(*forced_, step, machine_) : choose(step, machine_);
   switch (const Candidate best = cheapest(step, choice); best.way) {
     case Candidate::Symmetric: return std::make_unique<SymmetricTask>(step, machine_, choice);

@@ -35,6 +35,7 @@ class Processor : public Device {
     double cycles;
   };
   Candidate cheapest(const Step& step, const Choice& choice) const;
+  std::unique_ptr<const Task> compile_unchecked(const Step& step) const;
 
   Machine machine_;
   const KernelRow* forced_;

@@ -32,8 +32,10 @@ constexpr KernelRow kRows[] = {
 };
 
 bool applies(const KernelRow& row, const Step& step, const Census& census, const Machine& machine) {
-  const bool saturates = step.semiring != Semiring::Plain && is_integer(step.element[kLeft]);
-  return saturates == row.family->saturates && (!step.is_unsigned || row.family->reads_unsigned) &&
+  const bool needs_conversion = step.is_unsigned || step.widens_infinity();
+  const bool saturates =
+      step.semiring != Semiring::Plain && is_integer(step.element[kLeft]) && !needs_conversion;
+  return saturates == row.family->saturates && (!needs_conversion || row.family->converts) &&
          row.family->applies(step, census, machine, row.variant);
 }
 

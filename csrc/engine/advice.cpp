@@ -1,7 +1,6 @@
 #include "engine/advice.h"
 
 #include <bit>
-#include <numeric>
 
 #include "engine/caches.h"
 
@@ -31,8 +30,7 @@ int64_t round_down(int64_t size, int bits_kept) {
 std::shared_ptr<const Advice> advice_for_similar(const Binding& binding, std::string_view equation,
                                                  std::span<const Operand> operands) {
   const auto is_small = [](const Operand& operand) {
-    return std::accumulate(operand.sizes.begin(), operand.sizes.end(), 1.0, std::multiplies()) <=
-           kSmallElements;
+    return operand.bytes() <= kSmallElements * bytes_of(operand.type);
   };
   const int bits_kept = ranges::all_of(operands, is_small) ? 2 : 3;
   Key key;
@@ -64,8 +62,7 @@ std::shared_ptr<const Advice> advice_for(const Binding& binding, std::string_vie
                                          std::span<const Operand> operands, const Sizes& label_sizes,
                                          const Order& order, const Request& request) {
   if (needs_no_advice(operands, label_sizes, order, request))
-    return std::make_shared<Advice>(
-        Advice{{Path(operands.size() - 1, {0, 1})}, false, common_type(operands)});
+    return std::make_shared<Advice>(Advice{{Path(operands.size() - 1, {0, 1})}, common_type(operands)});
   const bool native = binding.runs_natively(request.hardware);
   if (native && order.is_automatic() && operands.size() <= kMostOperandsRounded) {
     if (auto advice = advice_for_similar(binding, equation, operands)) return advice;

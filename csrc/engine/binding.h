@@ -8,7 +8,6 @@ namespace fasteinsum {
 
 struct Advice {
   std::vector<Path> paths;  // of which the cheapest is kept
-  bool contiguous;          // the result is to be so
   Element type;             // the one that torch gives
 };
 
@@ -19,20 +18,15 @@ class Binding {
   virtual Expression parse(std::string_view equation, std::span<const Operand> operands) const = 0;
   virtual Advice advise(std::string_view equation, std::span<const Operand> operands, const Order& order,
                         bool native) const = 0;
+  virtual Path torchs_path(std::string_view equation, std::span<const Operand> operands) const = 0;
   // Adds the settings that the advice on an automatic order depends on. True if they leave the search to us.
   virtual bool add_search_settings(Key& key) const = 0;
 
   // The ways of the operands' library.
   virtual Sizes usual_strides(const Plan& plan, std::span<const Operand> operands, const Sizes& label_sizes,
                               const Request& request) const = 0;
-  virtual bool has_strides_for_any_path() const {
-    return true;
-  }  // or only for the one that the library takes
-  virtual Element working_type(Element result) const { return result; }
-  virtual OriginalSteps original_steps(std::string_view /*equation*/, const Plan&, std::span<const Operand>,
-                                       const Order&, const Request&) const {
-    return {};
-  }
+  // Fills in what the original of a plan in stages would save, and whether it is the faster.
+  virtual void study_original(Plan&, std::span<const Operand>, const Request&) const {}
 
   // What runs the steps.
   virtual bool runs_natively(Hardware) const { return true; }

@@ -11,10 +11,6 @@
 
 namespace fasteinsum {
 
-struct CacheInfo {
-  int64_t hits, misses, maxsize, currsize;
-};
-
 template <class Value>
 class Cache {
  public:
@@ -27,11 +23,9 @@ class Cache {
     {
       const std::lock_guard lock(mutex);
       if (const auto found = index_.find(key.bytes()); found != index_.end()) {
-        ++hits_;
         entries_.splice(entries_.begin(), entries_, found->second);
         return found->second->value;
       }
-      ++misses_;
     }
     Shared value = make();
     const std::lock_guard lock(mutex);
@@ -45,16 +39,16 @@ class Cache {
     return value;
   }
 
-  CacheInfo info() {
+  size_t capacity() const { return capacity_; }
+  size_t size() {
     const std::lock_guard lock(mutex);
-    return {hits_, misses_, int64_t(capacity_), int64_t(entries_.size())};
+    return entries_.size();
   }
 
   void clear() {
     const std::lock_guard lock(mutex);
     index_.clear();
     entries_.clear();
-    hits_ = misses_ = 0;
   }
 
   std::mutex mutex;  // public so that a fork can hold it
@@ -67,7 +61,6 @@ class Cache {
   size_t capacity_;
   std::list<Entry> entries_;
   std::unordered_map<std::string_view, typename std::list<Entry>::iterator> index_;
-  int64_t hits_ = 0, misses_ = 0;
 };
 
 }  // namespace fasteinsum

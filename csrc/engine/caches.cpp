@@ -33,6 +33,7 @@ Caches& caches() {
 
 void clear_caches() {
   for_each_cache([](auto& cache) { cache.clear(); });
+  caches().hits = caches().misses = 0;
   release_spare_pages();
   cpu::Scratch::release_all();
 }

@@ -9,8 +9,10 @@ namespace fasteinsum {
 struct Caches {
   Cache<Expression> expressions{1024};
   Cache<Advice> advice{1024};
-  Cache<Plan> calls{2048};  // one hit or miss for each call
+  Cache<Plan> calls{2048};
   Cache<Plan> parts{2048};  // of stages and gradients
+  // Of the calls that have run. A plan's first run is the miss.
+  std::atomic<int64_t> hits = 0, misses = 0;
 };
 
 Caches& caches();

@@ -7,12 +7,19 @@
 
 namespace fasteinsum {
 
+template <class Part>
+constexpr bool kIsPlainBytes =
+    std::is_scalar_v<Part> || std::is_same_v<Part, Properties> || std::is_same_v<Part, Spelling>;
+static_assert(std::has_unique_object_representations_v<Properties> &&
+                  std::has_unique_object_representations_v<Spelling>,
+              "padding would be part of a key");
+
 // Every list carries its length, so that different calls never spell the same key.
 class Key {
  public:
   template <class... Parts>
   void add(const Parts&... parts) {
-    if constexpr ((std::is_scalar_v<Parts> && ...)) {
+    if constexpr ((kIsPlainBytes<Parts> && ...)) {
       char* to = bytes_.extend((sizeof parts + ...));
       ((to = std::copy_n(reinterpret_cast<const char*>(&parts), sizeof parts, to)), ...);
     } else {
@@ -24,7 +31,7 @@ class Key {
  private:
   template <class Part>
   void add_part(const Part& part) {
-    if constexpr (std::is_scalar_v<Part>) {
+    if constexpr (kIsPlainBytes<Part>) {
       add(part);
     } else if constexpr (std::is_scalar_v<typename Part::value_type>) {
       add_part(uint32_t(part.size()));
@@ -35,8 +42,7 @@ class Key {
     }
   }
   void add_part(const Operand& operand) {
-    add(operand.type, operand.conjugated, operand.negated, operand.is_unsigned, int8_t(operand.twin),
-        uint32_t(operand.sizes.size()));
+    add(static_cast<const Properties&>(operand), uint32_t(operand.sizes.size()));
     for (size_t axis = 0; axis < operand.sizes.size(); ++axis)
       add(operand.sizes[axis], operand.strides[axis]);
   }
@@ -47,7 +53,9 @@ class Key {
   void add_part(const Request& request) {
     add(request.hardware, request.device_index, request.threads, request.type.has_value(),
         request.type.value_or(Element::Bool), request.result_order, request.may_view, request.scaled,
-        request.semiring, request.in_stages, request.on_originals_path, request.spelling, request.mapped);
+        request.semiring, request.in_stages, request.is_lowered, request.spelling, request.keeps_order,
+        request.follows_original, request.mapped);
+    add(request.original_path);
     if (request.result_order >= ResultOrder::Exact) add(request.strides);
   }
 

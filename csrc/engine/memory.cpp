@@ -7,18 +7,6 @@ std::atomic<int64_t> limit_of_patch = INT64_MAX;
 
 }  // namespace
 
-double intermediate_bytes(const Plan& plan, std::span<const Operand> operands, const Sizes& label_sizes,
-                          const Path& path) {
-  const std::vector<Labels> labels = labels_along(*plan.expression, operands, path);
-  double total = 0;
-  for (size_t i = operands.size(); i + 1 < labels.size(); ++i) {
-    double bytes = bytes_of(plan.type);
-    for (int label : labels[i]) bytes *= label_sizes[label];
-    total += bytes;
-  }
-  return total;
-}
-
 int64_t patch_limit() { return limit_of_patch.load(std::memory_order_relaxed); }
 void set_patch_limit(int64_t bytes) { limit_of_patch = bytes; }
 

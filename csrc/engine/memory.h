@@ -9,10 +9,6 @@ namespace fasteinsum {
 // for scratch memory, and for pages that are rounded up.
 constexpr int64_t kUnaskedBytes = 40 << 20;
 
-// Of all the intermediates on a path together, which is what autograd keeps.
-double intermediate_bytes(const Plan& plan, std::span<const Operand> operands, const Sizes& label_sizes,
-                          const Path& path);
-
 // What patch(memory_limit=) has set, or INT64_MAX.
 int64_t patch_limit();
 void set_patch_limit(int64_t bytes);

@@ -3,11 +3,10 @@
 #include <atomic>
 #include <utility>
 
+#include "engine/caches.h"
+
 namespace fasteinsum {
 namespace {
-
-// A call that runs in a million slices would otherwise keep as many references.
-constexpr size_t kMostPlansNoted = 256;
 
 std::atomic<bool> profiled = false;
 std::atomic<int64_t> fallbacks = 0;
@@ -20,14 +19,24 @@ bool takes_notes() { return is_profiled() && own_notes; }
 void open_notes() { own_notes.emplace(); }
 Notes close_notes() { return std::exchange(own_notes, std::nullopt).value_or(Notes()); }
 
-void note_plan(const std::shared_ptr<const Plan>& plan) {
+void note_kernels(const Program& program) {
   if (!takes_notes()) return;
-  own_notes->fallback.clear();  // the original has handed the call back
-  if (own_notes->plans.size() < kMostPlansNoted) own_notes->plans.push_back(plan);
+  std::vector<std::string> names;
+  program.list_kernels(names);
+  for (std::string& name : names) {
+    if (!ranges::count(own_notes->kernels, name)) own_notes->kernels.push_back(std::move(name));
+  }
 }
 
-void note_miss() {
-  if (takes_notes()) ++own_notes->misses;
+void note_call(const Plan& plan, const Spelling& spelling) {
+  const bool is_first = !plan.has_run.load(std::memory_order_relaxed) && !plan.has_run.exchange(true);
+  (is_first ? caches().misses : caches().hits).fetch_add(1, std::memory_order_relaxed);
+  if (!takes_notes()) return;
+  own_notes->misses += is_first;
+  if (plan.is_view()) own_notes->kernels.push_back("view");
+  if (spelling.is_part) return;
+  own_notes->has_run = true;
+  own_notes->fallback.clear();  // the original has handed the call back
 }
 
 void note_fallback(std::string_view reason) {

@@ -4,11 +4,13 @@
 #include <string>
 
 #include "core/plan.h"
+#include "engine/spellings.h"
 
 namespace fasteinsum {
 
 struct Notes {
-  std::vector<std::shared_ptr<const Plan>> plans;
+  bool has_run = false;  // the engine has run the call, and not only products within the original's run of it
+  std::vector<std::string> kernels;
   int64_t misses = 0;
   std::string fallback;  // why the original ran the call, if it did
 };
@@ -17,8 +19,9 @@ struct Notes {
 void open_notes();
 Notes close_notes();
 
-void note_plan(const std::shared_ptr<const Plan>& plan);
-void note_miss();
+void note_kernels(const Program& program);
+// For a call that the engine has run to its end. This also counts it as a hit or a miss.
+void note_call(const Plan& plan, const Spelling& spelling);
 void note_fallback(std::string_view reason);
 
 // In all threads, since the process began.

@@ -4,7 +4,12 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <string>
 #include <unordered_map>
@@ -139,6 +144,14 @@ void give_back_pages(void* start) { PagePool::instance().give_back(start); }
 size_t size_of_pages(void* start) { return PagePool::instance().size_of(start); }
 
 void release_spare_pages() { PagePool::instance().release_spare(); }
+
+void note_new_plan() {
+#ifdef __GLIBC__
+  constexpr int kPlansBetweenTrims = 256;
+  static std::atomic<int64_t> plans = 0;
+  if (++plans % kPlansBetweenTrims == 0) malloc_trim(0);
+#endif
+}
 
 bool pause_page_reuse(bool paused) { return std::exchange(reuse_is_paused, paused); }
 

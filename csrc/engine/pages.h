@@ -16,6 +16,11 @@ size_t size_of_pages(void* start);
 
 void release_spare_pages();
 
+// A cached plan is many small blocks on the C library's heap, which split the free space between freed
+// tensors. So a program whose shapes keep changing would hold ever more of it. Every so many plans, this
+// returns that space to the system.
+void note_new_plan();
+
 // While paused, this thread's blocks go back to the system when they are freed. Returns the old setting.
 bool pause_page_reuse(bool paused);
 

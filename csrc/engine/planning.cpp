@@ -1,20 +1,17 @@
 #include "engine/planning.h"
 
+#include <cmath>
+
 #include "engine/advice.h"
 #include "engine/caches.h"
-#include "engine/memory.h"
-#include "engine/notes.h"
+#include "engine/pages.h"
+#include "engine/stages.h"
 
 namespace fasteinsum {
 namespace {
 
-// A parsed call, whose operands agree on their sizes.
-struct Problem {
-  const Binding& binding;
-  std::shared_ptr<const Expression> expression;
-  std::span<const Operand> operands;
-  Sizes sizes = {};  // by label
-};
+// A path replaces the original's only if it takes less time by this factor, and by this many cycles.
+constexpr double kClearGain = 1.1, kClearCycles = 300;
 
 void check_result_size(const Sizes& sizes) {
   double elements = 1;
@@ -32,72 +29,197 @@ Sizes column_strides(const Sizes& sizes) {
   return Sizes(reversed.rbegin(), reversed.rend());
 }
 
-Sizes result_strides(const Problem& problem, const Plan& plan, const Request& request) {
-  switch (request.result_order) {
-    case ResultOrder::Usual:
-      return problem.binding.usual_strides(plan, problem.operands, problem.sizes, request);
-    case ResultOrder::Rows: return contiguous_strides(plan.sizes);
-    case ResultOrder::Columns: return column_strides(plan.sizes);
-    default:
-      if (!strides_fit(request.strides, plan.sizes)) return contiguous_strides(plan.sizes);
-      return Sizes(request.strides.begin(), request.strides.end());
-  }
+bool is_inexact(Element type, const Request& request) {
+  return !is_integer(type) && request.semiring == Semiring::Plain;
 }
 
-std::shared_ptr<Plan> plan_along(const Problem& problem, const Path& path, const Request& request,
-                                 std::vector<PlanRow>* rows = nullptr) {
-  const Element type = request.type.value_or(common_type(problem.operands));
-  auto plan = std::make_shared<Plan>(
-      Plan{.expression = problem.expression,
-           .path = path,
-           .sizes = {problem.sizes.begin(), problem.sizes.begin() + problem.expression->rank},
-           .strides = {},
-           .type = type,
-           .working_type = request.semiring != Semiring::Plain && is_half(type)
-                               ? Element::F32
-                               : problem.binding.working_type(type),
-           .semiring = request.semiring,
-           .scaled = request.scaled});
-  if (request.may_view && problem.expression->only_reorders() && type == problem.operands[0].type)
+// Plans one call, whose operands agree on their sizes.
+class Planner {
+ public:
+  Planner(const Binding& binding, std::shared_ptr<const Expression> expression,
+          std::span<const Operand> operands, Sizes sizes, const Request& request, OriginalSteps original)
+      : binding_(binding),
+        expression_(std::move(expression)),
+        operands_(operands),
+        sizes_(std::move(sizes)),
+        request_(request),
+        original_(std::move(original)),
+        type_(request.type.value_or(common_type(operands))) {}
+
+  // A check has to read values, and would wait for any other device.
+  bool may_depart() const { return !request_.follows_original && binding_.runs_natively(request_.hardware); }
+  bool has_choice() const { return !original_.is_known || (may_depart() && !request_.keeps_order); }
+
+  // The original's path, unless one of the others is clearly cheaper.
+  std::shared_ptr<Plan> cheapest(const std::vector<Path>& paths, std::vector<PlanRow>* rows) const {
+    if (operands_.size() <= 2) return along(paths[0], rows);
+    if (!has_choice()) return along(original_.path, rows);
+    if (!original_.is_known && paths.size() == 1) return along(paths[0], rows);
+    std::shared_ptr<Plan> best;
+    double least = INFINITY;
+    for (const Path& path : paths) {
+      if (original_.is_known && is_same_tree(path, original_.path)) continue;
+      std::shared_ptr<Plan> plan = along(path);
+      if (const double cycles = cycles_of(*plan); cycles < least)
+        std::tie(least, best) = std::pair(cycles, plan);
+    }
+    if (!best) return along(original_.path, rows);
+    const std::shared_ptr<Plan> original = original_.is_known ? try_along(original_.path) : nullptr;
+    if (original && cycles_of(*original) <= kClearGain * least + kClearCycles) best = original;
+    return rows ? along(best->path, rows) : best;
+  }
+
+  std::shared_ptr<Plan> along(const Path& path, std::vector<PlanRow>* rows = nullptr) const {
+    const std::shared_ptr<Plan> plan = outline(path);
+    if (only_views()) return plan;
+    if (ranges::count(plan->sizes, 0)) {
+      plan->program.emplace();
+      return plan;
+    }
+    const TreeOptions options = options_along(path);
+    plan->checks_range = options.checks_range;
+    Tree tree = grow_tree(*expression_, operands_, sizes_, path, options, plan->strides);
+    Node& root = tree.nodes[tree.root];
+    root.fixed = request_.result_order != ResultOrder::Preferred || root.repeats.never();
+    root.scaled = request_.scaled;
+    const std::unique_ptr<const Device> device = binding_.device_for(request_);
+    device->arrange(tree);
+    plan->program.emplace(tree, *device, rows);
+    for (const Axis& axis : tree.nodes[tree.root].axes) plan->strides[axis.label] = axis.stride;
     return plan;
-  check_result_size(plan->sizes);
-  plan->strides = result_strides(problem, *plan, request);
-  if (request.in_stages) {
-    plan->split_into_stages(problem.operands);
-  } else {
-    const bool strides_are_fixed = request.result_order != ResultOrder::Preferred;
-    plan->compile(problem.operands, problem.sizes, *problem.binding.device_for(request), strides_are_fixed,
-                  rows);
   }
-  return plan;
-}
 
-std::shared_ptr<Plan> plan_along_cheapest(const Problem& problem, const std::vector<Path>& paths,
-                                          const Request& request, std::vector<PlanRow>* rows) {
-  if (paths.size() == 1) return plan_along(problem, paths[0], request, rows);
-  Request whole = request;
-  whole.in_stages = false;  // only a program has a price
-  std::shared_ptr<Plan> best;
-  for (const Path& path : paths) {
-    std::shared_ptr<Plan> plan = plan_along(problem, path, whole);
-    if (!best || plan->program->cycles() < best->program->cycles()) best = std::move(plan);
+  // The stages of a call are the original's steps, so backward is too, and a graph holds what the original's
+  // would.
+  std::shared_ptr<Plan> in_stages(const Path& path, bool keeps_order) const {
+    const std::shared_ptr<Plan> plan = outline(path);
+    if (only_views()) return plan;
+    plan->keeps_order = keeps_order;
+    plan->stages = split_into_stages(*expression_, operands_, path);
+    if (request_.semiring != Semiring::Plain) return plan;
+    binding_.study_original(*plan, operands_, request_);
+    if (may_depart() && !request_.is_lowered) join_stages(*plan, binding_, operands_, sizes_, request_);
+    return plan;
   }
-  return request.in_stages || rows ? plan_along(problem, best->path, request, rows) : best;
-}
 
-// Backward needs all the intermediates, and their gradients. Slices would not help, since they cost a second
-// pass.
-bool is_hungrier_than_original(const Problem& problem, const Plan& staged) {
-  const auto bytes = [&](const Path& path) {
-    return intermediate_bytes(staged, problem.operands, problem.sizes, path);
-  };
-  return 2 * (bytes(staged.path) - bytes(staged.original.path)) > kUnaskedBytes;
+ private:
+  static double cycles_of(const Plan& plan) { return plan.program->cycles(); }
+
+  bool only_views() const {
+    return request_.may_view && expression_->only_reorders() && type_ == operands_[0].type;
+  }
+
+  std::shared_ptr<Plan> try_along(const Path& path) const try { return along(path); } catch (const Mistake&) {
+    return nullptr;  // a step is past what any machine finishes
+  }
+
+  std::shared_ptr<Plan> outline(const Path& path) const {
+    const auto plan = std::make_shared<Plan>();
+    plan->expression = expression_;
+    plan->path = path;
+    plan->sizes.assign(sizes_.begin(), sizes_.begin() + expression_->rank);
+    plan->type = type_;
+    plan->semiring = request_.semiring;
+    plan->scaled = request_.scaled;
+    plan->original = original_;
+    if (only_views()) return plan;
+    check_result_size(plan->sizes);
+    plan->strides = result_strides(*plan);
+    return plan;
+  }
+
+  Sizes result_strides(const Plan& plan) const {
+    switch (request_.result_order) {
+      case ResultOrder::Usual:
+        return spelling_gives_rows() ? contiguous_strides(plan.sizes)
+                                     : binding_.usual_strides(plan, operands_, sizes_, request_);
+      case ResultOrder::Rows: return contiguous_strides(plan.sizes);
+      case ResultOrder::Columns: return column_strides(plan.sizes);
+      default:
+        if (!strides_fit(request_.strides, plan.sizes)) return contiguous_strides(plan.sizes);
+        return Sizes(request_.strides.begin(), request_.strides.end());
+    }
+  }
+
+  bool spelling_gives_rows() const {
+    if (request_.spelling.layout != Spelling::RowsFromThree)
+      return request_.spelling.layout == Spelling::Rows;
+    return operands_.size() > 2 && (binding_.runs_natively(request_.hardware) || !original_.is_known);
+  }
+
+  // Whether we would sum over a label before all the factors are there that the original has by then. That is
+  // so where an operand is expanded along it. NumPy does not even sum an operand's own labels first.
+  bool sums_early() const {
+    if (operands_.size() < 2) return false;
+    InlineVector<int, 16> counts;
+    std::fill_n(counts.extend(2 * sizes_.size()), 2 * sizes_.size(), 0);
+    int *const varying = counts.data(), *const expanded = varying + sizes_.size();
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      for (size_t axis = 0; int label : expression_->terms[i]) {
+        const bool is_new =
+            ranges::find(expression_->terms[i], label) == expression_->terms[i].begin() + axis;
+        if (is_new && operands_[i].sizes[axis] > 1)
+          ++(is_expanded(operands_[i], axis) ? expanded : varying)[label];
+        ++axis;
+      }
+    }
+    for (size_t label = expression_->rank; label < sizes_.size(); ++label) {
+      if (varying[label] > 0 && expanded[label] > 0) return true;
+      if (varying[label] == 1 && request_.spelling.is_on_arrays()) return true;
+    }
+    return false;
+  }
+
+  // The one rule for range: steps that are not the original's keep float16 in float32, and are checked.
+  TreeOptions options_along(const Path& path) const {
+    TreeOptions options = {type_, type_, request_.semiring};
+    const bool is_on_arrays = request_.spelling.is_on_arrays();
+    // NumPy rounds to float16 only at the end, and so does a semiring.
+    if (is_half(type_) && (is_on_arrays || request_.semiring != Semiring::Plain))
+      options.working = Element::F32;
+    if (!is_inexact(type_, request_)) return options;
+    const bool adds_sum = sums_early();
+    options.writes_out_sums = adds_sum && !may_depart();
+    const bool reorders =
+        operands_.size() > 2 && (original_.is_known ? !is_same_tree(path, original_.path) : is_on_arrays);
+    if (!may_depart() || !(adds_sum || reorders)) return options;
+    if (type_ == Element::F16 || (type_ == Element::BF16 && adds_sum)) options.working = Element::F32;
+    options.checks_range = is_on_arrays ? expression_->label_count <= kLetters : original_.is_known;
+    return options;
+  }
+
+  const Binding& binding_;
+  const std::shared_ptr<const Expression> expression_;
+  const std::span<const Operand> operands_;
+  const Sizes sizes_;  // by label
+  const Request& request_;
+  const OriginalSteps original_;
+  const Element type_;
+};
+
+OriginalSteps known(PathSpan path) { return {true, {path.begin(), path.end()}, {}}; }
+
+// `advised` is the path that the call's order gives, or the best that a search has found.
+OriginalSteps original_steps(const Binding& binding, std::string_view equation,
+                             std::span<const Operand> operands, const Order& order, const Request& request,
+                             const Path& advised) {
+  if (operands.size() <= 2) return known(advised);
+  if (!request.original_path.empty()) return known(request.original_path);
+  if (request.spelling.is_on_arrays() || request.semiring != Semiring::Plain) return {};
+  // A path that was asked for is as good as the original's, unless we can check it against that.
+  const bool is_binding =
+      request.spelling.stands_in || request.in_stages || !binding.runs_natively(request.hardware);
+  if (!order.is_automatic() && is_binding) return known(advised);
+  if (!is_plainly_spelled(equation)) return {};
+  return known(request.spelling.steps == Spelling::Searched ? binding.torchs_path(equation, operands)
+                                                            : left_to_right(operands.size()));
 }
 
 SharedPlan make_plan(const Binding& binding, std::string_view equation, std::span<const Operand> operands,
                      const Order& order, Request request, std::vector<PlanRow>* rows) {
-  Problem problem = {binding, parse(binding, equation, operands), operands};
-  if (!bind_sizes(*problem.expression, operands, problem.sizes)) {
+  const auto expression = parse(binding, equation, operands);
+  Sizes sizes;
+  if (!bind_sizes(*expression, operands, sizes)) {
     binding.advise(equation, operands, order, false);  // which throws, and names the label
     throw Mistake("the operands disagree on a size");
   }
@@ -106,18 +228,40 @@ SharedPlan make_plan(const Binding& binding, std::string_view equation, std::spa
     if (!has_semiring(*request.type, request.semiring))
       throw Mistake("this semiring does not take the dtype");
   }
-  const auto advice = advice_for(binding, equation, operands, problem.sizes, order, request);
-  if (advice->contiguous && request.result_order == ResultOrder::Usual && !binding.has_strides_for_any_path())
-    request.result_order = ResultOrder::Rows;
+  const auto advice = advice_for(binding, equation, operands, sizes, order, request);
   if (!request.type) request.type = advice->type;
-  const std::shared_ptr<Plan> plan = plan_along_cheapest(problem, advice->paths, request, rows);
-  if (plan->stages.empty() || request.semiring != Semiring::Plain) return plan;
-  plan->original = binding.original_steps(equation, *plan, operands, order, request);
-  const bool has_choice = plan->original.path.size() > 1;
-  if (!has_choice || !(request.on_originals_path || is_hungrier_than_original(problem, *plan))) return plan;
-  const std::shared_ptr<Plan> like_original = plan_along(problem, plan->original.path, request);
-  like_original->original = plan->original;
-  return like_original;
+  const OriginalSteps original =
+      original_steps(binding, equation, operands, order, request, advice->paths[0]);
+  const Planner planner(binding, expression, operands, std::move(sizes), request, original);
+  if (!request.in_stages)
+    return order.is_automatic() ? planner.cheapest(advice->paths, rows)
+                                : planner.along(advice->paths[0], rows);
+  return planner.in_stages(original.is_known ? original.path : planner.cheapest(advice->paths, nullptr)->path,
+                           !order.is_automatic());
+}
+
+// Python reads equations, which cannot have a label in the result alone.
+std::string spell_for_advice(const Expression& expression) {
+  Labels present;
+  for (int label = 0; label < expression.rank; ++label) {
+    const auto holds = [&](const Labels& term) { return ranges::count(term, label) > 0; };
+    if (ranges::any_of(expression.terms, holds)) present.push_back(label);
+  }
+  return spell(renumbered(expression.terms, present));
+}
+
+SharedPlan make_part(const Binding& binding, const Expression& expression, std::span<const Operand> operands,
+                     const Request& request, std::vector<PlanRow>* rows) {
+  Sizes sizes;
+  if (!bind_sizes(expression, operands, sizes))
+    throw std::runtime_error("einsum: an operand changed its shape between steps");
+  const OriginalSteps original =
+      operands.size() > 2 ? known(request.original_path) : known(left_to_right(operands.size()));
+  const Planner planner(binding, std::make_shared<Expression>(expression), operands, sizes, request,
+                        original);
+  if (operands.size() <= 2 || !planner.has_choice()) return planner.along(original.path, rows);
+  return planner.cheapest(
+      advice_for(binding, spell_for_advice(expression), operands, sizes, {}, request)->paths, rows);
 }
 
 }  // namespace
@@ -127,13 +271,11 @@ SharedPlan plan_call(const Binding& binding, std::string_view equation, std::spa
   Key key;
   key.add(&binding, equation, order, request, operands);
   binding.add_device_settings(key, request);
-  if (operands.size() > 2 && (order.is_automatic() || request.in_stages)) binding.add_search_settings(key);
-  SharedPlan plan = caches().calls.get(key, [&] {
-    note_miss();
+  if (operands.size() > 2) binding.add_search_settings(key);
+  return caches().calls.get(key, [&] {
+    note_new_plan();
     return make_plan(binding, equation, operands, order, request, nullptr);
   });
-  note_plan(plan);
-  return plan;
 }
 
 SharedPlan describe_call(const Binding& binding, std::string_view equation, std::span<const Operand> operands,
@@ -146,14 +288,35 @@ SharedPlan plan_part(const Binding& binding, const Expression& expression, std::
   Key key;
   key.add(&binding, expression.rank, expression.terms, request, operands);
   binding.add_device_settings(key, request);
-  SharedPlan plan = caches().parts.get(key, [&] {
-    Problem problem = {binding, std::make_shared<Expression>(expression), operands};
-    if (!bind_sizes(expression, operands, problem.sizes))
-      throw std::runtime_error("einsum: an operand changed its shape between steps");
-    return plan_along(problem, Path(operands.size() - 1, {0, 1}), request);
+  return caches().parts.get(key, [&] {
+    note_new_plan();
+    return make_part(binding, expression, operands, request, nullptr);
   });
-  note_plan(plan);
-  return plan;
+}
+
+std::vector<PlanRow> describe_part(const Binding& binding, const Expression& expression,
+                                   std::span<const Operand> operands, const Request& request) {
+  std::vector<PlanRow> rows;
+  make_part(binding, expression, operands, request, &rows);
+  return rows;
+}
+
+SharedPlan plan_like_original(const Binding& binding, const Plan& departed, std::span<const Operand> operands,
+                              Request request) try {
+  // Some seconds, or as long as a program would have taken that got this far without us.
+  constexpr double kBearableCycles = 1e11, kBearableFactor = 1000;
+  request.type = departed.type;
+  request.result_order = ResultOrder::Exact;
+  request.strides = departed.strides;
+  request.may_view = false;
+  request.scaled = departed.scaled;
+  request.original_path = departed.original.path;
+  request.follows_original = true;
+  const SharedPlan plan = plan_part(binding, *departed.expression, operands, request);
+  const double most = std::max(kBearableCycles, kBearableFactor * departed.program->cycles());
+  return plan->program->cycles() <= most ? plan : nullptr;
+} catch (const Mistake&) {
+  return nullptr;
 }
 
 }  // namespace fasteinsum

@@ -6,6 +6,7 @@
 
 #include "core/expression.h"
 #include "core/step.h"
+#include "engine/spellings.h"
 
 namespace fasteinsum {
 
@@ -23,20 +24,11 @@ struct Order {
 
 // How the result is to lie in memory.
 enum class ResultOrder : uint8_t {
-  Usual,      // as the operands' library would have it
+  Usual,      // as the spelling has it
   Rows,       // contiguous
   Columns,    // the reverse of that
   Exact,      // by the request's strides, or contiguous if they do not fit
   Preferred,  // the same, unless another order is much cheaper
-};
-
-// The function that a call stands in for, which decides what that would have saved for backward.
-enum class Spelling : uint8_t {
-  Einsum,
-  EinsumWithoutSearch,  // as in TorchScript, which goes from left to right
-  Tensordot,
-  Matmul,
-  Bmm,  // below autograd, and where torch's profiler has seen the product already
 };
 
 struct Request {
@@ -50,10 +42,13 @@ struct Request {
   bool scaled = false;
   Semiring semiring = Semiring::Plain;
   bool in_stages = false;
-  bool on_originals_path = false;  // as under autocast, where the path decides the result's dtype
-  Spelling spelling = Spelling::Einsum;
-  int mapped = 0;             // how many leading axes of the result are vmap's
-  bool is_described = false;  // and will not run
+  bool is_lowered = false;  // by autocast, so the original's steps decide the result's dtype
+  Spelling spelling = spellings::kOperator;
+  PathSpan original_path = {};    // if the caller knows it
+  bool keeps_order = false;       // the path is the original's
+  bool follows_original = false;  // and so is every sum, since a run has left the range of its dtype
+  int mapped = 0;                 // how many leading axes of the result are vmap's
+  bool is_described = false;      // and will not run
 };
 
 }  // namespace fasteinsum

@@ -1,20 +1,28 @@
 // Runs a program that takes addresses, and finds the memory for its intermediates.
 #pragma once
 
-#include "core/program.h"
+#include "core/plan.h"
 
 namespace fasteinsum {
 
 // Below this, releasing the GIL costs more than it frees.
 constexpr double kCyclesOfLongWork = 5e4;
 
-// `poll` may throw to end the run. The `scaling` may be null.
-void run_at(const Program& program, const Buffer* operands, const Buffer& result, const Scaling* scaling,
-            void (*poll)());
+// What one run of a plan's program works on.
+struct Run {
+  const Plan& plan;
+  const Buffer* operands;
+  Buffer result;
+  const Scaling* scaling;  // which may be null
+  void (*poll)();          // which may throw to end the run
+};
 
-// The same with intermediates that the caller keeps, for any program.
-void run_with(Workspace& workspace, const Program& program, const Buffer* operands, const Buffer& result,
-              const Scaling* scaling, void (*poll)());
+// False if a step may have left the range of its dtype, so that the result cannot be trusted.
+[[nodiscard]] bool run_at(const Run& run, std::span<const Operand> operands);
+
+// The same with intermediates that the caller keeps, for a program that takes no addresses and so checks
+// none.
+void run_with(Workspace& workspace, const Run& run);
 
 // From now on, this thread's runs count their work there. It may be null.
 void count_progress_in(Progress* progress);

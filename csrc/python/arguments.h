@@ -51,6 +51,7 @@ struct Keywords {
 
   // From a dict. False if only Python can read them, or they do not go together.
   bool read(PyObject* keywords);
+  bool adds_to_out() const { return scaling && scaling->beta != 0.0; }
   // Whether a result of this type keeps it when it is scaled.
   bool can_scale(Element result) const;
 };

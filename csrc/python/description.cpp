@@ -36,13 +36,12 @@ py::dict describe(const Binding& binding, std::string_view equation, const py::s
   std::list<Sizes> numbers;  // that the operands point to
   std::vector<Operand> operands;
   for (py::handle record : records) {
-    operands.push_back({.sizes = numbers.emplace_back(record.attr("shape").cast<Sizes>()),
-                        .strides = numbers.emplace_back(record.attr("strides").cast<Sizes>()),
-                        .type = element_from(record.attr("dtype")),
-                        .conjugated = record.attr("conjugated").cast<bool>(),
-                        .negated = false,
-                        .twin = record.attr("twin").cast<int>(),
-                        .is_unsigned = record.attr("dtype").cast<std::string>().starts_with("u")});
+    const Properties properties = {.type = element_from(record.attr("dtype")),
+                                   .conjugated = record.attr("conjugated").cast<bool>(),
+                                   .is_unsigned = record.attr("dtype").cast<std::string>().starts_with("u"),
+                                   .twin = record.attr("twin").cast<int8_t>()};
+    operands.push_back({properties, numbers.emplace_back(record.attr("shape").cast<Sizes>()),
+                        numbers.emplace_back(record.attr("strides").cast<Sizes>())});
   }
   Keywords keywords;
   if (!keywords.read(given.ptr()))

@@ -43,7 +43,7 @@ Advice PythonBinding::advise(std::string_view equation, std::span<const Operand>
   for (const Operand& operand : operands) dtypes.append(name_of(operand.type));
   const py::object advice =
       ask("advise", equation, shapes_of(operands), dtypes, optimize_from(order), native);
-  return {advice.attr("paths").cast<std::vector<Path>>(), advice.attr("contiguous").cast<bool>(),
+  return {advice.attr("paths").cast<std::vector<Path>>(),
           element_named(advice.attr("dtype").cast<std::string>()).value()};
 }
 
@@ -78,7 +78,7 @@ void set_planner(py::object module) {
   flag_scopes = py::object(planner.attr("flag_scopes")).release();
 }
 
-Path torchs_path(std::string_view equation, std::span<const Operand> operands) {
+Path PythonBinding::torchs_path(std::string_view equation, std::span<const Operand> operands) const {
   const GilHold held;
   return ask("torchs_path", equation, shapes_of(operands)).cast<Path>();
 }

@@ -13,6 +13,7 @@ class PythonBinding : public Binding {
   Expression parse(std::string_view equation, std::span<const Operand> operands) const override;
   Advice advise(std::string_view equation, std::span<const Operand> operands, const Order& order,
                 bool native) const override;
+  Path torchs_path(std::string_view equation, std::span<const Operand> operands) const override;
   bool add_search_settings(Key& key) const override;
 
  protected:
@@ -23,7 +24,6 @@ class PythonBinding : public Binding {
 void set_planner(py::object module);
 
 py::object optimize_from(const Order& order);
-Path torchs_path(std::string_view equation, std::span<const Operand> operands);
 
 // Makes a Mistake Python's EinsumError.
 [[noreturn]] void raise_as_einsum_error(const Mistake& mistake);

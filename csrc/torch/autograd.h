@@ -1,4 +1,4 @@
-// One differentiable step. Its derivatives are steps of the same kind, so any order of them works.
+// One differentiable stage. Its derivatives are stages too, so any order of them works.
 #pragma once
 
 #include <ATen/FuncTorchTLS.h>
@@ -27,13 +27,18 @@ at::Tensor record(const Apply& apply) {
   return apply();
 }
 
-// Each of these takes one or two operands, neither with a repeated label.
+// In these two, no operand has a repeated label.
 
+// With three or more operands, the request has the original's path. Without `saving`, they are saved as they
+// are.
 at::Tensor contract(const Expression& expression, at::TensorList operands, Request request,
-                    std::array<Saving, 2> saving = {Saving::AsItIs, Saving::AsItIs});
+                    std::span<const Saving> saving = {});
 
 // Gives a result that was computed below autograd its history and its tangent.
-at::Tensor differentiate(const Expression& expression, at::TensorList operands, const at::Tensor& result,
-                         bool is_mapped);
+at::Tensor differentiate(const Expression& expression, PathSpan path, at::TensorList operands,
+                         const at::Tensor& result, int mapped);
+
+// torch's own, past the dispatcher and along this path.
+at::Tensor torchs_einsum(std::string_view equation, at::TensorList operands, PathSpan path);
 
 }  // namespace fasteinsum

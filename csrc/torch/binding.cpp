@@ -3,20 +3,13 @@
 #include <ATen/Parallel.h>
 
 #include "engine/advice.h"
+#include "engine/planning.h"
 #include "torch/devices.h"
 #include "torch/saving.h"
 #include "torch/strides.h"
 
 namespace fasteinsum {
 namespace {
-
-constexpr int kTorchsLabels = 52;
-
-Path left_to_right(int operands) {
-  Path path;
-  for (int next = 1; next < operands; ++next) path.push_back({next == 1 ? 0 : operands + next - 2, next});
-  return path;
-}
 
 // Whether a step, or one of its gradients, might need a guard against the device's faults.
 bool may_need_guard(const PlanRow& row, const aten::DeviceTraits& traits) {
@@ -30,19 +23,15 @@ bool may_need_guard(const PlanRow& row, const aten::DeviceTraits& traits) {
 // of a broadcast product without bmm. Our steps would each copy anew. So on torch's own path, and where the
 // costs are not measured, we keep only one plain matrix product, or what has a kernel of ours or needs a
 // guard.
-bool torch_may_copy_less(const Plan& staged, const Path& torchs, std::span<const Operand> operands,
-                         const Request& request) {
-  if (operands.size() < 2 || runs_natively(request.hardware) || staged.path != torchs) return false;
-  Plan plan = {staged.expression, staged.path, staged.sizes, staged.strides, staged.type};
+bool torch_may_copy_less(const Plan& plan, std::span<const Operand> operands, Request request) {
+  if (operands.size() < 2 || runs_natively(request.hardware)) return false;
   const aten::DeviceTraits traits = lowering_for(request.hardware);
   const auto is_usual = [&](const Operand& operand) { return operand.type == plan.type && !operand.negated; };
   if (traits.is_measured || request.result_order != ResultOrder::Usual || is_integer(plan.type) ||
-      plan.expression->label_count > kTorchsLabels || !ranges::all_of(operands, is_usual))
+      plan.expression->label_count > kLetters || !ranges::all_of(operands, is_usual))
     return false;
-  Sizes sizes;
-  bind_sizes(*plan.expression, operands, sizes);
-  std::vector<PlanRow> rows;
-  plan.compile(operands, sizes, *device_for(request), true, &rows);
+  request.original_path = plan.path;
+  const std::vector<PlanRow> rows = describe_part(tensor_binding(), *plan.expression, operands, request);
   const auto is_ours = [&](const PlanRow& row) {
     return row.kernel.starts_with("triton") || may_need_guard(row, traits);
   };
@@ -55,27 +44,15 @@ bool torch_may_copy_less(const Plan& staged, const Path& torchs, std::span<const
 struct TensorBinding final : PythonBinding {
   Sizes usual_strides(const Plan& plan, std::span<const Operand> operands, const Sizes& sizes,
                       const Request& request) const override {
-    return request.mapped ? mapped_strides(*plan.expression, operands, sizes, plan.path, request.mapped)
-                          : torch_strides(*plan.expression, operands, sizes, plan.path);
+    return torch_strides(*plan.expression, operands, sizes,
+                         plan.original.is_known ? plan.original.path : plan.path, request.mapped);
   }
-  bool has_strides_for_any_path() const override { return false; }
 
-  OriginalSteps original_steps(std::string_view equation, const Plan& plan, std::span<const Operand> operands,
-                               const Order& order, const Request& request) const override {
-    const bool is_known = operands.size() <= 2 || !order.is_automatic();
-    if (!is_known && !is_plainly_spelled(equation)) return {};
-    OriginalSteps original;
-    if (is_known)
-      original.path = plan.path;
-    else
-      original.path = request.spelling == Spelling::Einsum ? torchs_path(equation, operands)
-                                                           : left_to_right(operands.size());
-    original.reads_in_place =
-        torch_reads_in_place(*plan.expression, operands, original.path, request.spelling);
-    // Under vmap, torch's batching rules make copies of their own.
-    if (request.mapped) original.reads_in_place.assign(operands.size(), false);
-    original.is_faster = torch_may_copy_less(plan, original.path, operands, request);
-    return original;
+  void study_original(Plan& plan, std::span<const Operand> operands, const Request& request) const override {
+    if (!plan.original.is_known) return;
+    plan.original.saves_view =
+        torch_saves_views(*plan.expression, operands, plan.path, request.spelling.saving, request.mapped);
+    plan.original.is_faster = torch_may_copy_less(plan, operands, request);
   }
 
   bool runs_natively(Hardware hardware) const override { return fasteinsum::runs_natively(hardware); }
@@ -107,8 +84,7 @@ std::shared_ptr<const Expression> parse(std::string_view equation, at::TensorLis
   for (const at::Tensor& tensor : tensors) rank = std::max(rank, tensor.dim());
   const at::DimVector ones(rank, 1);
   Operands operands;
-  for (const at::Tensor& tensor : tensors)
-    operands.push_back({{ones.data(), size_t(tensor.dim())}, {}, Element::F32, false, false});
+  for (const at::Tensor& tensor : tensors) operands.push_back({{}, {ones.data(), size_t(tensor.dim())}, {}});
   return parse(tensor_binding(), equation, operands);
 }
 

@@ -102,7 +102,7 @@ py::object torch_einsum(Objects args) {
     note_fallback(found);
     return left_to_torch();
   }
-  py::object result = run_without_gil(spelled.equation, tensors, {.stands_in_for_torch = true});
+  py::object result = run_without_gil(spelled.equation, tensors, {.spelling = spellings::kTorchEinsum});
   return result.is_none() ? left_to_torch() : result;
 }
 

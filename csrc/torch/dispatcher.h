@@ -28,18 +28,25 @@ at::Tensor try_einsum(std::string_view equation, at::TensorList operands, const 
   return {};
 }
 
-// Never destroy one, as the dispatcher may be gone by then.
+// Taking a kernel out of the dispatcher can make another thread's call fail. So ours are registered the first
+// time that they are wanted, and stay. While they are off, each hands its calls to torch's own.
 class Overrides {
  public:
-  // Gives the library to register them in, if they have just been turned on.
-  torch::Library* turn(bool on) {
-    if (!on) library_.reset();
-    if (!on || library_) return nullptr;
-    return &library_.emplace(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+  explicit constexpr Overrides(void (*register_in)(torch::Library&)) : register_in_(register_in) {}
+
+  void turn(bool on) {
+    // Never destroyed, as the dispatcher may be gone by then.
+    if (on && !library_)
+      register_in_(
+          *(library_ = new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__)));
+    is_on_ = on;
   }
+  bool is_on() const { return is_on_.load(std::memory_order_relaxed); }
 
  private:
-  std::optional<torch::Library> library_;
+  void (*register_in_)(torch::Library&);
+  torch::Library* library_ = nullptr;
+  std::atomic<bool> is_on_ = false;
 };
 
 inline c10::DispatchKeySet after_backend_select(c10::DispatchKeySet keys) {

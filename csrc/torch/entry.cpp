@@ -8,18 +8,27 @@
 #include "engine/notes.h"
 #include "engine/run.h"
 #include "python/slicer.h"
+#include "torch/autograd.h"
 #include "torch/devices.h"
 #include "torch/operator.h"
 #include "torch/profiler.h"
-#include "torch/range.h"
 #include "torch/saving.h"
 #include "torch/stages.h"
 
 namespace fasteinsum {
 namespace {
 
+// Whether torch's path might multiply two integers in a dtype that is narrower than the `result`.
+bool torch_may_wrap(at::TensorList operands, Element result) {
+  const auto is_narrow = [&](const at::Tensor& operand) {
+    const Element type = *element_of(operand.scalar_type());
+    return type != Element::Bool && type < Element::I64 && type != result;
+  };
+  return operands.size() > 2 && ranges::count_if(operands, is_narrow) >= 2;
+}
+
 bool suits_operator(at::TensorList operands, const Options& options) {
-  if (options.stands_in_for_torch && torch_may_wrap(operands, Element::I64)) return false;
+  if (options.spelling.stands_in && torch_may_wrap(operands, Element::I64)) return false;
   return !options.in_stages && operands.size() > 1 && options.keywords->order.is_automatic() &&
          !options.type && options.keywords->semiring == Semiring::Plain;
 }
@@ -37,11 +46,11 @@ Request request_for(at::TensorList operands, const Options& options, bool in_sta
   request.may_view = !options.out && !request.scaled;
   request.semiring = options.keywords->semiring;
   request.in_stages = in_stages;
-  request.on_originals_path = is_lowered;
+  request.is_lowered = is_lowered;
+  request.original_path = options.original_path;
   request.spelling = options.spelling;
   request.mapped = options.mapped;
-  if (options.spelling >= Spelling::Tensordot || request.semiring != Semiring::Plain)
-    request.result_order = ResultOrder::Rows;
+  if (request.semiring != Semiring::Plain) request.result_order = ResultOrder::Rows;
   if (options.out) {
     request.result_order = ResultOrder::Exact;
     request.strides = operand_of(*options.out).strides;
@@ -58,23 +67,24 @@ bool device_can_write(const at::Tensor& out) {
 }
 
 bool asks_slicer(const Plan& plan, const Options& options) {
-  return options.sees_to_memory && may_need_slices(plan, options.stands_in_for_torch);
+  return options.sees_to_memory && may_need_slices(plan, options.spelling.stands_in);
 }
 
 // No tensor if the call should run whole after all.
 at::Tensor run_in_slices(std::string_view equation, at::TensorList operands, const Options& options,
                          const at::Tensor& out) {
-  const char* searches = options.spelling == Spelling::Einsum ? "torch" : "torch in order";
+  const char* searches = options.spelling.steps == Spelling::Searched ? "torch" : "torch in order";
   const GilHold held;
   const py::object result = ask_slicer(equation, py::cast(operands.vec()), *options.keywords, py::cast(out),
-                                       options.stands_in_for_torch ? searches : nullptr);
+                                       options.spelling.stands_in ? searches : nullptr);
   return result.is_none() ? at::Tensor() : result.cast<at::Tensor>();
 }
 
 at::Tensor run_whole(std::string_view equation, const Plan& plan, at::TensorList operands,
                      const Options& options) {
   const at::Tensor* out = options.out;
-  if (!options.keywords->can_scale(plan.type)) return {};
+  if (!options.keywords->can_scale(plan.type) || (plan.checks_range && options.keywords->adds_to_out()))
+    return {};
   if (out && (out->sizes() != plan.sizes || out->scalar_type() != scalar_type_of(plan.type))) return {};
   if (out) check_storage(*out);
   at::Tensor result = out ? *out : allocate(plan.sizes, plan.strides, plan.type, operands[0].device());
@@ -82,26 +92,13 @@ at::Tensor run_whole(std::string_view equation, const Plan& plan, at::TensorList
   if (out) out->unsafeGetTensorImpl()->bump_version();
   if (asks_slicer(plan, options) && run_in_slices(equation, operands, options, result).defined())
     return result;
-  run_into(plan, operands, result, scaling ? &*scaling : nullptr, options.spelling != Spelling::Bmm);
+  run_into(plan, operands, result, scaling ? &*scaling : nullptr, !options.spelling.is_counted);
   return result;
 }
 
-// torch's format: positions in a list that loses each pair, and gains its result at the end.
-Sizes positions_along(const Path& path) {
-  std::vector<int> alive(2 * path.size() + 1);
-  std::iota(alive.begin(), alive.end(), 0);
-  Sizes positions;
-  for (const auto& pair : path) {
-    for (int tensor : pair) positions.push_back(ranges::find(alive, tensor) - alive.begin());
-    for (int tensor : pair) std::erase(alive, tensor);
-  }
-  return positions;
-}
-
 // No tensor if torch refuses these dtypes together.
-at::Tensor try_on_torchs_path(std::string_view equation, at::TensorList operands) try {
-  const Path path = torchs_path(equation, TensorOperands(operands));
-  const at::Tensor result = at::native::einsum(equation, operands, positions_along(path));
+at::Tensor try_on_torchs_path(std::string_view equation, const Plan& plan, at::TensorList operands) try {
+  const at::Tensor result = torchs_einsum(equation, operands, plan.original.path);
   note_fallback("narrow integers, which may wrap on torch's path");
   return result;
 } catch (const c10::Error&) {
@@ -119,34 +116,41 @@ at::Tensor run_in_stages(std::string_view equation, const Plan& plan, const Tens
     for (size_t i = 0; i < operands.size(); ++i) kept.push_back(keep(operands[i], saving[i]));
     if (at::Tensor result = run_in_slices(equation, kept, options, {}); result.defined()) return result;
   }
-  const bool by_torch =
-      plan.original.is_faster && !lowered && ranges::none_of(operands, &at::Tensor::is_inference);
-  if (!by_torch) return run_stages(plan, operands, options.type, lowered);
-  note_fallback("a product with gradients, for which torch copies less");
-  return at::native::einsum(spell(*plan.expression), operands, positions_along(plan.path));
+  return run_stages(plan, operands, options.type, lowered);
 }
 
-// No tensor if torch has to run the call again.
-template <class Run>
-at::Tensor unless_out_of_range(at::TensorList operands, const Options& options, const Run& run) {
-  if (!options.stands_in_for_torch || operands.size() <= 2 || !operands[0].is_cpu()) return run();
-  watch_range();
-  at::Tensor result = run();
-  const char* fault = range_fault(operands, result);
-  if (!fault) return result;
-  note_fallback(fault);
-  return {};
+bool is_left_to_torch(const Plan& plan, at::TensorList operands, const Options& options, bool is_lowered) {
+  return plan.original.is_faster && !is_lowered && !asks_slicer(plan, options) &&
+         ranges::none_of(operands, &at::Tensor::is_inference);
+}
+
+SharedPlan plan_for(std::string_view equation, at::TensorList operands, const Options& options,
+                    bool in_stages, bool is_lowered) {
+  return with_torchs_errors([&] {
+    return plan_call(tensor_binding(), equation, TensorOperands(operands, in_stages), options.keywords->order,
+                     request_for(operands, options, in_stages, is_lowered));
+  });
+}
+
+// Under vmap, torch's path is that of one sample, which the operator will no longer be able to tell.
+at::Tensor run_as_operator(std::string_view equation, at::TensorList operands, const Options& options) {
+  if (operands.size() == 2) return call_operator(equation, operands, options.mapped);
+  const SharedPlan plan = plan_in_stages(equation, operands, options);
+  return call_operator(equation, operands, options.mapped, plan->original.path, !options.spelling.stands_in);
 }
 
 }  // namespace
+
+SharedPlan plan_in_stages(std::string_view equation, at::TensorList operands, const Options& options) {
+  return plan_for(equation, operands, options, true, false);
+}
 
 at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& options,
                   c10::function_ref<void()> before_long_work) {
   const bool transformed = is_transformed(tensors);
   const bool needs_one_program = options.out || options.keywords->scaling;
   if (transformed && !needs_one_program && suits_operator(tensors, options))
-    return unless_out_of_range(tensors, options,
-                               [&] { return call_operator(equation, tensors, options.mapped); });
+    return run_as_operator(equation, tensors, options);
 
   RECORD_FUNCTION("fasteinsum::einsum", profiled_inputs(equation, tensors));
   const bool is_plain = options.keywords->semiring == Semiring::Plain;
@@ -156,19 +160,20 @@ at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& op
   if (in_stages && needs_one_program) return {};
   if (options.out && !(may_write_into(*options.out, tensors) && device_can_write(*options.out))) return {};
 
-  const SharedPlan plan = with_torchs_errors([&] {
-    return plan_call(tensor_binding(), equation, TensorOperands(tensors), options.keywords->order,
-                     request_for(tensors, options, in_stages, lowered.has_value()));
-  });
-  if (plan->is_view()) return view_of(*plan, tensors[0]);
-  if (in_stages || plan->program->cycles() >= kCyclesOfLongWork) before_long_work();
-  if (options.stands_in_for_torch && torch_may_wrap(tensors, plan->type)) {
-    if (at::Tensor result = try_on_torchs_path(equation, tensors); result.defined()) return result;
+  const SharedPlan plan = plan_for(equation, tensors, options, in_stages, lowered.has_value());
+  if (!plan->is_view() && (in_stages || plan->program->cycles() >= kCyclesOfLongWork)) before_long_work();
+  if (options.spelling.stands_in && plan->original.is_known && torch_may_wrap(tensors, plan->type)) {
+    if (at::Tensor result = try_on_torchs_path(equation, *plan, tensors); result.defined()) return result;
   }
-  return unless_out_of_range(tensors, options, [&] {
-    return in_stages ? run_in_stages(equation, *plan, tensors, options, lowered)
-                     : run_whole(equation, *plan, tensors, options);
-  });
+  if (is_left_to_torch(*plan, tensors, options, lowered.has_value())) {
+    note_fallback("a product with gradients, for which torch copies less");
+    return torchs_einsum(spell(*plan->expression), tensors, plan->path);
+  }
+  at::Tensor result = plan->is_view() ? view_of(*plan, tensors[0])
+                      : in_stages     ? run_in_stages(equation, *plan, tensors, options, lowered)
+                                      : run_whole(equation, *plan, tensors, options);
+  if (result.defined()) note_call(*plan, options.spelling);
+  return result;
 }
 
 }  // namespace fasteinsum

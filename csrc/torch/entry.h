@@ -16,13 +16,14 @@ struct Options {
   std::optional<Element> type = std::nullopt;
   const at::Tensor* out = nullptr;
 
-  Spelling spelling = Spelling::Einsum;
-  int mapped = 0;          // as in Request
-  bool in_stages = false;  // even where the operator could take the whole call
-  // Gives way to torch where a step leaves the range of its dtype: see torch/range.h.
-  bool stands_in_for_torch = false;
+  Spelling spelling = spellings::kOwnOnTensors;
+  int mapped = 0;  // these two as in Request
+  PathSpan original_path = {};
+  bool in_stages = false;      // even where the operator could take the whole call
   bool sees_to_memory = true;  // unless Python has
 };
+
+SharedPlan plan_in_stages(std::string_view equation, at::TensorList operands, const Options& options);
 
 // Does just what the options ask for, or returns no tensor and leaves `out` as it was. The operands must have
 // no obstacle, and autocast may replace them. Planning is done by the time that `before_long_work` is called.

@@ -61,16 +61,19 @@ py::object checked_einsum(std::string_view equation, const py::tuple& operands, 
 py::dict describe_on(std::string_view equation, const py::sequence& operands, const py::dict& keywords,
                      const std::string& device) {
   return with_torchs_errors([&] {
-    return describe(tensor_binding(), equation, operands, keywords, request_on(c10::Device(device)));
+    Request request = request_on(c10::Device(device));
+    request.spelling = spellings::kOwnOnTensors;
+    return describe(tensor_binding(), equation, operands, keywords, request);
   });
 }
 
 at::Tensor semiring_step(std::string_view equation, const std::vector<at::Tensor>& operands,
-                         std::string_view name) {
+                         std::string_view name, std::string_view dtype) {
   const auto expression = parse(equation, operands);
   GilRelease gil;
   gil.release();
-  return contract_in_semiring(*expression, operands, semiring_named(name).value());
+  return contract_in_semiring(*expression, operands, semiring_named(name).value(),
+                              element_named(dtype).value());
 }
 
 }  // namespace
@@ -95,7 +98,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("override_aten", override_aten);
   module.def("override_matmul", override_matmul);
   module.def("takes_matmul", [](const at::Tensor& left, const at::Tensor& right) {
-    return right.dim() > 2 && left.dim() > 0 && gains_on_torch(left, right, Spelling::Matmul, false);
+    return right.dim() > 2 && left.dim() > 0 && gains_on_torch(left, right, spellings::kMatmul, false);
   });
   module.def("stand_aside", stand_aside);
   module.def("set_observer", set_observer);

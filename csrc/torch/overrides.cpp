@@ -11,6 +11,9 @@
 namespace fasteinsum {
 namespace {
 
+void register_einsums(torch::Library& library);
+Overrides einsums(register_einsums);
+
 // Why torch has to run the call, or nullptr. Whatever it might refuse stays with it.
 const char* obstacle_in_dispatcher(at::TensorList operands) {
   if (operands.empty()) return "no operands";
@@ -29,7 +32,7 @@ at::Tensor leave_to_torch(const char* reason) {
 }
 
 at::Tensor try_aten_einsum(std::string_view equation, at::TensorList operands, at::OptionalIntArrayRef path) {
-  if (is_standing_aside()) return {};
+  if (!einsums.is_on() || is_standing_aside()) return {};
   if (const char* found = obstacle_in_dispatcher(operands)) return leave_to_torch(found);
   // Between its steps, torch widens narrow integers and may then refuse them.
   if (*element_of(operands[0].scalar_type()) < Element::I64)
@@ -40,8 +43,7 @@ at::Tensor try_aten_einsum(std::string_view equation, at::TensorList operands, a
   if (path) keywords.order.kind = Order::Steps;
   for (size_t i = 0; path && i < path->size(); i += 2)
     keywords.order.steps.insert(keywords.order.steps.end(), {2, (*path)[i], (*path)[i + 1]});
-  const Options options = {
-      .keywords = &keywords, .spelling = Spelling::EinsumWithoutSearch, .stands_in_for_torch = true};
+  const Options options = {.keywords = &keywords, .spelling = spellings::kAtenEinsum};
   return try_einsum(equation, operands, options,
                     [&](at::TensorList given) { return at::native::einsum(equation, given, path); });
 }
@@ -53,17 +55,17 @@ at::Tensor aten_einsum(std::string_view equation, at::TensorList operands, at::O
 
 at::Tensor try_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes,
                          at::IntArrayRef b_axes, const at::Tensor* out) {
-  if (is_standing_aside()) return {};
+  if (!einsums.is_on() || is_standing_aside()) return {};
   if (const char* found = obstacle_in_dispatcher({a, b})) return leave_to_torch(found);
   // It lowers the mm even where there is no sum.
   if (autocast_is_on(a.device().type())) return leave_to_torch("tensordot under autocast");
+  if (is_transformed({a, b}) && (learns_at_any_level(a) || learns_at_any_level(b)))
+    return leave_to_torch("tensordot with gradients under torch.func");  // which saves by rules of its own
   const auto expression =
       tensordot_expression(a.dim(), b.dim(), {a_axes.data(), a_axes.size()}, {b_axes.data(), b_axes.size()});
   if (!expression) return {};
-  const Options options = {.type = element_of(a.scalar_type()),
-                           .out = out,
-                           .spelling = Spelling::Tensordot,
-                           .stands_in_for_torch = true};
+  const Options options = {
+      .type = element_of(a.scalar_type()), .out = out, .spelling = spellings::kTorchTensordot};
   return try_einsum(spell(*expression), {a, b}, options, [&](at::TensorList two) {
     return at::native::tensordot(two[0], two[1], a_axes, b_axes);
   });
@@ -77,6 +79,7 @@ at::Tensor aten_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArray
 
 at::Tensor& aten_tensordot_out(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes,
                                at::IntArrayRef b_axes, at::Tensor& out) {
+  if (!einsums.is_on()) return at::native::tensordot_out(a, b, a_axes, b_axes, out);
   const bool is_simple = !obstacle({a, out}) && out.dtype() == a.dtype() && !out.requires_grad();
   if (is_simple && try_tensordot(a, b, a_axes, b_axes, &out).defined()) return out;
   const at::Tensor result =
@@ -94,15 +97,14 @@ void take(torch::Library& library, const char* name) {
   library.impl(name, c10::DispatchKey::FuncTorchBatched, TORCH_FN(Ours));
 }
 
+void register_einsums(torch::Library& library) {
+  take<at::_ops::einsum, aten_einsum>(library, "einsum");
+  take<at::_ops::tensordot, aten_tensordot>(library, "tensordot");
+  take<at::_ops::tensordot_out, aten_tensordot_out>(library, "tensordot.out");
+}
+
 }  // namespace
 
-void override_aten(bool on) {
-  static Overrides& overrides = *new Overrides;
-  torch::Library* const library = overrides.turn(on);
-  if (!library) return;
-  take<at::_ops::einsum, aten_einsum>(*library, "einsum");
-  take<at::_ops::tensordot, aten_tensordot>(*library, "tensordot");
-  take<at::_ops::tensordot_out, aten_tensordot_out>(*library, "tensordot.out");
-}
+void override_aten(bool on) { einsums.turn(on); }
 
 }  // namespace fasteinsum

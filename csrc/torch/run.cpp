@@ -37,14 +37,20 @@ void run_into(const Plan& plan, at::TensorList operands, const at::Tensor& resul
                           : Buffer{nullptr, &operand});
   }
 
-  if (program.is_addressed()) {
-    std::optional<ProfiledSteps> profiled;
-    if (shows_steps && at::hasCallbacks()) profiled.emplace(plan, operands);
-    const Buffer target = {static_cast<char*>(result.mutable_data_ptr())};
-    return with_torchs_errors([&] { run_at(program, buffers.data(), target, scaling, poll_signals); });
+  if (!program.is_addressed()) {
+    TensorWorkspace workspace(program, result.device());
+    return run_with(workspace, {plan, buffers.data(), {nullptr, &result}, scaling, poll_signals});
   }
-  TensorWorkspace workspace(program, result.device());
-  run_with(workspace, program, buffers.data(), {nullptr, &result}, scaling, poll_signals);
+  std::optional<ProfiledSteps> profiled;
+  if (shows_steps && at::hasCallbacks()) profiled.emplace(plan, operands);
+  const Buffer target = {static_cast<char*>(result.mutable_data_ptr())};
+  with_torchs_errors([&] {
+    const TensorOperands checked(plan.checks_range ? operands : at::TensorList());
+    if (run_at({plan, buffers.data(), target, scaling, poll_signals}, checked)) return;
+    if (const SharedPlan safe =
+            plan_like_original(tensor_binding(), plan, checked, request_on(result.device())))
+      run_into(*safe, operands, result, scaling, false);
+  });
 }
 
 at::Tensor run(const Plan& plan, at::TensorList operands) {

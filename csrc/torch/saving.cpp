@@ -28,13 +28,17 @@ bool can_join(Labels group, const Labels& term, const Operand& operand) {
 }
 
 bool step_reads_in_place(const Labels& term, const Operand& operand, const Labels& own, const Labels& other,
-                         const Labels& result, Spelling spelling) {
+                         const Labels& result, Spelling::Saving rules, int mapped) {
   Labels batch, kept, summed;
   for (int label : own) {
     if (!holds(result, label) && !holds(other, label)) return false;  // it is summed first
-    (!holds(result, label) ? summed : holds(other, label) ? batch : kept).push_back(label);
+    if (label >= mapped)
+      (!holds(result, label) ? summed : holds(other, label) ? batch : kept).push_back(label);
   }
-  if (summed.empty() && spelling != Spelling::Tensordot) return true;  // by mul, which takes any strides
+  // Such a step goes to mul, which takes any strides.
+  if (rules == Spelling::LikeTensordot ? result.empty() : summed.empty()) return true;
+  // Under vmap, bmm becomes a matmul, which broadcasts the mapped axes and joins them with the batch.
+  ranges::copy_if(result, std::back_inserter(batch), [&](int label) { return label < mapped; });
   return can_join(batch, term, operand) && can_join(kept, term, operand) && can_join(summed, term, operand);
 }
 
@@ -46,13 +50,19 @@ bool sums_an_axis_of_one(const Expression& expression, const Operand& right) {
   return false;
 }
 
-// Beside a single matrix that needs a gradient, matmul folds a stack's batch into its free axis. We count
-// that as a copy, which is always safe. It takes a stack of one for a single matrix too.
-bool matmul_reads_in_place(std::span<const Operand> operands, Side side) {
+// Beside a single matrix that learns, matmul folds a stack's batch into its free axis. It takes a stack of
+// one for a single matrix too.
+bool matmul_reads_in_place(const Expression& expression, std::span<const Operand> operands, Side side) {
   const std::span own = operands[side].sizes, other = operands[1 - side].sizes;
-  const bool may_fold =
-      own.size() > 2 && (other.size() <= 2 || (other.size() == 3 && other[0] == 1 && own[0] != 1));
-  return !may_fold && matmul_joins_batch(operands, side);
+  const bool folds =
+      own.size() > 2 &&
+      (other.size() <= 2 || (own.size() == 3 && other.size() == 3 && other[0] == 1 && own[0] != 1));
+  if (!folds) return matmul_joins_batch(operands, side);
+  Labels kept;
+  for (size_t axis = 0; int label : expression.terms[side]) {
+    if (own[axis++] != 1 && label < expression.rank) kept.push_back(label);
+  }
+  return can_join(kept, expression.terms[side], operands[side]);
 }
 
 // Of the elements that it really holds: a broadcast or a window is not written out.
@@ -91,43 +101,34 @@ bool matmul_joins_batch(std::span<const Operand> operands, Side side) {
   return true;
 }
 
-std::vector<bool> torch_reads_in_place(const Expression& expression, std::span<const Operand> operands,
-                                       const Path& path, Spelling spelling) {
-  if (spelling == Spelling::Matmul)
-    return {matmul_reads_in_place(operands, kLeft), matmul_reads_in_place(operands, kRight)};
+std::vector<bool> torch_saves_views(const Expression& expression, std::span<const Operand> operands,
+                                    PathSpan path, Spelling::Saving rules, int mapped) {
   const std::vector<Labels> labels = labels_along(expression, operands, path);
-  std::vector<bool> in_place(operands.size());
-  for (size_t step = 0; step < path.size(); ++step) {
-    for (int side : {0, 1}) {
-      const size_t own = path[step][side];
-      if (own >= operands.size()) continue;
-      in_place[own] =
-          step_reads_in_place(expression.terms[own], operands[own], labels[own], labels[path[step][1 - side]],
-                              labels[operands.size() + step], spelling);
+  std::vector<bool> views(operands.size()), learns;
+  for (const Operand& operand : operands) learns.push_back(operand.learns);
+  for (const auto& pair : path) {
+    for (Side side : {kLeft, kRight}) {
+      const size_t own = pair[side], other = pair[1 - side];
+      if (own >= operands.size() || !learns[other]) continue;
+      views[own] = rules == Spelling::LikeMatmul
+                       ? matmul_reads_in_place(expression, operands, side)
+                       : step_reads_in_place(expression.terms[own], operands[own], labels[own], labels[other],
+                                             labels[learns.size()], rules, mapped);
     }
+    learns.push_back(learns[pair[kLeft]] || learns[pair[kRight]]);
   }
-  if (spelling == Spelling::Tensordot && sums_an_axis_of_one(expression, operands[kRight]))
-    in_place[kLeft] = false;
-  return in_place;
+  if (rules == Spelling::LikeTensordot && sums_an_axis_of_one(expression, operands[kRight]))
+    views[kLeft] = false;
+  return views;
 }
 
 void choose_saving(const OriginalSteps& original, at::TensorList operands,
                    std::optional<at::ScalarType> lowered, InlineVector<Saving, 12>& saving) {
-  // Where torch has no way to run the call, no program can lean on a copy.
-  const bool is_beyond_torch = original.path.empty();
-  InlineVector<bool, 24> learns;
-  for (const at::Tensor& operand : operands) {
-    learns.push_back(operand.requires_grad());
-    saving.push_back(is_beyond_torch || !c10::GradMode::is_enabled() ? Saving::View : Saving::Copy);
-  }
-  for (const auto& pair : original.path) {
-    learns.push_back(learns[pair[0]] || learns[pair[1]]);
-    for (int side : {0, 1}) {
-      const size_t own = pair[side];
-      if (own >= operands.size() || !original.reads_in_place[own] || !learns[pair[1 - side]]) continue;
-      const bool may_be_lowered = lowered && operands.size() > 2 && operands[own].scalar_type() != *lowered;
-      if (!may_be_lowered) saving[own] = Saving::View;
-    }
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const bool may_be_lowered = lowered && operands.size() > 2 && operands[i].scalar_type() != *lowered;
+    // Where torch has no way to run the call, no program can lean on a copy.
+    const bool is_free = !original.is_known || !c10::GradMode::is_enabled();
+    saving.push_back(is_free || (original.saves_view[i] && !may_be_lowered) ? Saving::View : Saving::Copy);
   }
 }
 

@@ -17,9 +17,10 @@ enum class Saving : uint8_t {
   Copy,
 };
 
-// For each operand, whether torch's step on this path takes a view of it.
-std::vector<bool> torch_reads_in_place(const Expression& expression, std::span<const Operand> operands,
-                                       const Path& path, Spelling spelling);
+// For each operand, whether torch would save a view of it on this path: its step reads it in place, and the
+// step's other operand learns. The result's first `mapped` axes are vmap's.
+std::vector<bool> torch_saves_views(const Expression& expression, std::span<const Operand> operands,
+                                    PathSpan path, Spelling::Saving rules, int mapped);
 
 // Whether matmul can view one operand's batch axes as one, once they have been broadcast against the other's.
 bool matmul_joins_batch(std::span<const Operand> operands, Side side);

@@ -93,21 +93,24 @@ at::Tensor run_stages(const Plan& plan, Tensors tensors, std::optional<Element> 
     tensors[i] = take_diagonals(std::move(tensors[i]), term);
   }
   for (const Stage& stage : plan.stages) {
-    std::array<at::Tensor, 2> pair;
-    std::array<Saving, 2> ways = {};
-    const at::TensorList operands(pair.data(), stage.expression.terms.size());
-    for (size_t i = 0; i < operands.size(); ++i) {
-      pair[i] = std::move(tensors[stage.operands[i]]);
-      ways[i] = size_t(stage.operands[i]) < saving.size() ? saving[stage.operands[i]] : Saving::AsItIs;
+    Tensors operands;
+    InlineVector<Saving, 4> ways;
+    for (size_t source : stage.operands) {
+      operands.push_back(std::move(tensors[source]));
+      ways.push_back(source < saving.size() ? saving[source] : Saving::AsItIs);
     }
     Request step = request_on(device);
     const bool is_last = &stage == &plan.stages.back();
     step.type = lowered && !is_integer(plan.type) && !asked_type ? type_under_autocast(operands) : plan.type;
     step.result_order = is_last ? ResultOrder::Exact : ResultOrder::Preferred;
     if (is_last) step.strides = plan.strides;
+    if (operands.size() > 2) {
+      step.original_path = stage.path;
+      step.keeps_order = plan.keeps_order;
+    }
     if (lowered && is_matrix_product(stage.expression, operands)) {
       for (int i : {0, 1}) {
-        if (lower(pair[i], *lowered)) ways[i] = Saving::AsItIs;
+        if (lower(operands[i], *lowered)) ways[i] = Saving::AsItIs;
       }
     }
     tensors.push_back(contract(stage.expression, operands, step, ways));
@@ -119,13 +122,13 @@ at::Tensor run_stages(const Plan& plan, Tensors tensors, std::optional<Element> 
 at::Tensor run_stages_in_semiring(const Plan& plan, Tensors tensors) {
   for (size_t i = 0; i < tensors.size(); ++i) {
     Labels term = plan.expression->terms[i];
-    tensors[i] = take_diagonals(tensors[i].resolve_neg().to(scalar_type_of(plan.working_type)), term);
+    tensors[i] = take_diagonals(std::move(tensors[i]), term);
   }
   for (const Stage& stage : plan.stages) {
     Tensors operands;
     for (size_t i = 0; i < stage.expression.terms.size(); ++i)
       operands.push_back(std::move(tensors[stage.operands[i]]));
-    tensors.push_back(contract_in_semiring(stage.expression, operands, plan.semiring));
+    tensors.push_back(contract_in_semiring(stage.expression, operands, plan.semiring, plan.type));
     poll_signals();
   }
   return tensors.back().to(scalar_type_of(plan.type));

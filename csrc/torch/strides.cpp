@@ -29,12 +29,14 @@ DimVector in_order(size_t count) {
   return labels;
 }
 
-// An operand with one axis for every label, as torch aligns it.
-struct Aligned {
+// An operand or an intermediate with one axis for every label, as torch aligns it.
+struct Aligned : Properties {
   DimVector sizes, strides;
 
+  Aligned(Element its_type, DimVector its_sizes, DimVector its_strides)
+      : Properties{its_type}, sizes(std::move(its_sizes)), strides(std::move(its_strides)) {}
   Aligned(const Labels& term, const Operand& operand, int label_count)
-      : sizes(label_count, 1), strides(label_count, 1) {
+      : Properties(operand), sizes(label_count, 1), strides(label_count, 1) {
     for (int label : term) strides[label] = 0;
     for (size_t axis = 0; axis < term.size(); ++axis) {
       sizes[term[axis]] = operand.sizes[axis];
@@ -42,14 +44,14 @@ struct Aligned {
     }
   }
 
-  void sum_from(int rank) {
-    if (std::all_of(sizes.begin() + rank, sizes.end(), [](int64_t size) { return size == 1; })) return;
-    std::fill(sizes.begin() + rank, sizes.end(), 1);
-    strides = dense_strides(sizes, in_order(sizes.size()), 1);
+  bool has(int label) const { return sizes[label] != 1; }
+  void sum_over(int label) {
+    sizes[label] = 1;
+    *this = {is_integer(type) ? Element::I64 : type, sizes, dense_strides(sizes, in_order(sizes.size()), 1)};
   }
   // mul first copies an operand that it has to convert, or that is lazily conjugated or negated.
-  void resolve(const Operand& operand, Element common) {
-    if (!(operand.conjugated || operand.negated || operand.type != common) || is_dense()) return;
+  void resolve(Element common) {
+    if (!(conjugated || negated || type != common) || is_dense()) return;
     const std::vector<int64_t> dense = at::infer_dense_strides(sizes, strides);
     strides.assign(dense.begin(), dense.end());
   }
@@ -96,81 +98,64 @@ DimVector elementwise_strides(const Aligned& a, const Aligned& b, const DimVecto
   return dense_strides(shape, order, ranges::is_sorted(order));
 }
 
-// bmm writes batch, left, right; the summed labels stay in between with size 1.
-template <class Has>
-DimVector product_strides(const Has& in_left, const Has& in_right, const DimVector& shape, int rank) {
-  DimVector order, rows, columns, shared_sums;
-  for (size_t label = 0; label < shape.size(); ++label) {
-    const bool left = in_left(label), right = in_right(label);
-    if (int(label) < rank)
-      (left && right ? order : left ? rows : columns).push_back(label);
-    else
-      (left && right ? shared_sums : columns).push_back(label);
+// bmm writes batch, left, right; the summed labels stay in between with size 1. vmap's labels come first.
+DimVector product_strides(const Aligned& a, const Aligned& b, const DimVector& shape, const DimVector& summed,
+                          int mapped) {
+  DimVector order, rows, columns;
+  for (int label = 0; label < std::ssize(shape); ++label) {
+    if (ranges::count(summed, label)) continue;
+    (label < mapped || (a.has(label) && b.has(label)) ? order
+     : a.has(label)                                   ? rows
+                                                      : columns)
+        .push_back(label);
   }
-  if (shared_sums.empty()) return {};
   if (!rows.empty() && !columns.empty() && columns.back() < rows.front()) std::swap(rows, columns);
-  for (const DimVector* group : {&rows, &shared_sums, &columns}) order.append(group->begin(), group->end());
+  for (const DimVector& group : {rows, summed, columns}) order.append(group.begin(), group.end());
   return dense_strides(shape, order, 1);
+}
+
+// `holders` counts, for each summed label, the tensors that still have it.
+Aligned contracted(Aligned a, Aligned b, DimVector& holders, int rank, int mapped) {
+  DimVector summed;
+  for (int label = rank; label < std::ssize(holders); ++label) {
+    if (a.has(label) && b.has(label)) {
+      if (--holders[label] == 1) summed.push_back(label);
+    } else if (holders[label] == 1 && (a.has(label) || b.has(label))) {
+      (a.has(label) ? a : b).sum_over(label);
+    }
+  }
+  DimVector shape = a.sizes;
+  for (int label = 0; label < std::ssize(shape); ++label) {
+    if (b.has(label)) shape[label] = ranges::count(summed, label) ? 1 : b.sizes[label];
+  }
+  const Element common = promoted(a.type, b.type);
+  if (!summed.empty()) return {common, shape, product_strides(a, b, shape, summed, mapped)};
+  a.resolve(common);
+  b.resolve(common);
+  return {common, shape, elementwise_strides(a, b, shape)};
 }
 
 }  // namespace
 
 Sizes torch_strides(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
-                    const Path& path) {
+                    PathSpan path, int mapped) {
   const int rank = expression.rank;
-  DimVector shape(sizes.begin(), sizes.begin() + rank), strides;
-  const DimVector result_shape = shape;
-  shape.resize(expression.label_count, 1);
-  if (operands.size() == 2) {
-    Aligned a(expression.terms[0], operands[0], expression.label_count),
-        b(expression.terms[1], operands[1], expression.label_count);
-    const auto has = [](const Aligned& operand) {
-      return [&operand](int label) { return operand.sizes[label] != 1; };
-    };
-    strides = product_strides(has(a), has(b), shape, rank);
-    if (strides.empty()) {
-      a.sum_from(rank);
-      b.sum_from(rank);
-      a.resolve(operands[0], common_type(operands));
-      b.resolve(operands[1], common_type(operands));
-      strides = elementwise_strides(a, b, shape);
-    }
-  } else if (operands.size() > 2 && ranges::count(sizes, 0) == 0) {
-    const std::vector<Labels> labels = labels_along(expression, operands, path);
-    const auto has = [](const Labels& held) {
-      return [&held](int label) { return ranges::count(held, label) > 0; };
-    };
-    strides = product_strides(has(labels[path.back()[0]]), has(labels[path.back()[1]]), shape, rank);
+  if (path.empty()) return contiguous_strides({sizes.data(), size_t(rank)});
+  c10::SmallVector<Aligned, 3> tensors;
+  DimVector holders(expression.label_count);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const Aligned& operand = tensors.emplace_back(expression.terms[i], operands[i], expression.label_count);
+    for (int label = rank; label < expression.label_count; ++label) holders[label] += operand.has(label);
   }
-  if (strides.empty()) return contiguous_strides({sizes.data(), size_t(rank)});
+  for (const auto& [left, right] : path)
+    tensors.push_back(contracted(std::move(tensors[left]), std::move(tensors[right]), holders, rank, mapped));
+  const DimVector& shape = tensors.back().sizes;
+  DimVector strides = tensors.back().strides;
   // Viewing the summed labels away gives new strides to the axes of size 1.
   if (rank < expression.label_count &&
-      *std::min_element(shape.begin(), shape.begin() + std::max(rank, 1)) <= 1) {
-    strides = *at::detail::computeStride(shape, strides, result_shape);
-  }
+      *std::min_element(shape.begin(), shape.begin() + std::max(rank, 1)) <= 1)
+    strides = *at::detail::computeStride(shape, strides, DimVector(shape.begin(), shape.begin() + rank));
   return Sizes(strides.begin(), strides.begin() + rank);
-}
-
-Sizes mapped_strides(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
-                     const Path& path, int mapped) {
-  mapped = std::min(mapped, expression.rank);
-  const Sizes outer = contiguous_strides({sizes.data(), size_t(expression.rank)});
-  if (torch_strides(expression, operands, sizes, path) == outer)
-    return outer;  // as mul may, on the whole batch
-  Sizes one_sample = sizes;
-  std::fill_n(one_sample.begin(), mapped, 1);
-  std::vector<Sizes> shapes(operands.size());
-  std::vector<Operand> samples(operands.begin(), operands.end());
-  for (size_t i = 0; i < operands.size(); ++i) {
-    for (size_t axis = 0; int label : expression.terms[i]) {
-      shapes[i].push_back(label < mapped ? 1 : operands[i].sizes[axis]);
-      ++axis;
-    }
-    samples[i].sizes = shapes[i];
-  }
-  Sizes strides = torch_strides(expression, samples, one_sample, path);
-  std::copy_n(outer.begin(), mapped, strides.begin());
-  return strides;
 }
 
 }  // namespace fasteinsum

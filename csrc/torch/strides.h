@@ -5,13 +5,8 @@
 
 namespace fasteinsum {
 
-// Exact for one or two operands. With more it follows the last pair of the path if that is a
-// matrix product, and is otherwise contiguous. So it is with an empty axis, where our path is not torch's.
+// Of the result that torch computes along this path. The result's first `mapped` axes are vmap's.
 Sizes torch_strides(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
-                    const Path& path);
-
-// The same under vmap, whose axes are the result's first `mapped`: they lie outside all the others.
-Sizes mapped_strides(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
-                     const Path& path, int mapped);
+                    PathSpan path, int mapped);
 
 }  // namespace fasteinsum

@@ -67,15 +67,16 @@ const char* tensor_obstacle(const at::Tensor& tensor, c10::Device device) {
 
 Operand operand_of(const at::Tensor& tensor) {
   const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
-  return {{sizes.data(), sizes.size()},
-          {strides.data(), strides.size()},
-          *element_of(tensor.scalar_type()),
-          tensor.is_conj(),
-          tensor.is_neg()};
+  return {{*element_of(tensor.scalar_type()), tensor.is_conj(), tensor.is_neg()},
+          {sizes.data(), sizes.size()},
+          {strides.data(), strides.size()}};
 }
 
-TensorOperands::TensorOperands(at::TensorList tensors) {
-  for (const at::Tensor& tensor : tensors) push_back(operand_of(tensor));
+TensorOperands::TensorOperands(at::TensorList tensors, bool with_gradients) {
+  for (const at::Tensor& tensor : tensors) {
+    push_back(operand_of(tensor));
+    end()[-1].learns = with_gradients && learns_at_any_level(tensor);
+  }
   const auto storage = [&](int i) {
     return tensors[i].unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
   };

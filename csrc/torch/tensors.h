@@ -11,7 +11,7 @@ using Tensors = c10::SmallVector<at::Tensor, 6>;
 Operand operand_of(const at::Tensor& tensor);
 
 struct TensorOperands : Operands {
-  explicit TensorOperands(at::TensorList tensors);
+  explicit TensorOperands(at::TensorList tensors, bool with_gradients = false);
 };
 
 // Whether it is dense, unwrapped and on the CPU, with a dtype that has kernels. This is the quickest test.

@@ -14,7 +14,6 @@ from common import FUZZ, SEED, calls_so_far, each, falls_back, on_engine, python
 from helpers import MM, numpy_oracle
 from random_problems import ARRAY_DTYPES, random_array, random_problem
 
-pytestmark = falls_back  # on_engine() does the checking here
 A = np.arange(9.0).reshape(3, 3)
 
 
@@ -49,6 +48,7 @@ def test_only_numpy_true_takes_numpy_and_only_while_it_lasts():
         torch.einsum(MM, A, A)
 
 
+@falls_back
 def test_random_calls_give_numpys_outcome():
     taken = 0
     for seed in range(int(1500 * FUZZ)):
@@ -66,6 +66,7 @@ def test_random_calls_give_numpys_outcome():
     assert taken > 900 * FUZZ
 
 
+@falls_back
 @each(
     "call",
     [
@@ -111,6 +112,7 @@ def test_every_form_runs_on_the_engine(optimize):
     assert np.array_equal(out, want)
 
 
+@falls_back
 @each(
     "operand, options, reason",
     [

@@ -237,3 +237,20 @@ del results
 print(np.ones(25_000_000).nbytes, outer(5000).nbytes)
 """
     assert python("-c", script).stdout.split() == ["200000000"] * 2
+
+
+@each("signed, unsigned", [("i1", "u1"), ("i2", "u2"), ("i4", "u4"), ("i8", "u8"), ("i4", "f4"), ("u1", "?")])
+def test_views_of_one_buffer_in_two_dtypes_are_different_operands(signed, unsigned):
+    rng = np.random.default_rng(SEED)
+    for side in 2, 7, 70:  # the last is large enough for a symmetric product
+        a = rng.integers(-3 * ("u" in unsigned and signed != "u1"), 2, (side, side)).astype(signed)
+        b = a.view(unsigned)
+        calls = [
+            lambda: np.einsum("ik,jk->ij", a, b),
+            lambda: np.einsum("ij,kl->ik", b, a),
+            lambda: np.tensordot(a, b, (1, 1)),
+        ]
+        want = [call() for call in calls]
+        with patched(), on_engine(3):
+            for call, expected in zip(calls, want):
+                np.testing.assert_allclose(call(), expected, rtol=1e-12, atol=1e6 * (signed == "i8"))

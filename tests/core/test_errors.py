@@ -1,5 +1,6 @@
 """Bad equations, shapes and arguments."""
 
+import itertools
 import signal
 
 import numpy as np
@@ -217,3 +218,13 @@ def test_under_the_patch_errors_are_torchs(args):
     with fasteinsum.patch(), pytest.raises(theirs.type) as ours:
         torch.einsum(*args)
     assert str(ours.value) == str(theirs.value)
+
+
+def test_an_endless_sublist_is_refused_at_once():
+    for sublist in range(10**10), itertools.count():
+        with pytest.raises(fasteinsum.EinsumError, match="more labels than the limit"):
+            fasteinsum.einsum(torch.ones(2), sublist)
+    with fasteinsum.patch(), pytest.raises(fasteinsum.EinsumError, match="labels"):
+        torch.einsum(torch.ones(2), range(10**10))
+    with pytest.raises(fasteinsum.EinsumError, match="cannot sum over"):
+        fasteinsum.tensordot(torch.ones(2), torch.ones(2), (range(10**10), range(10**10)))

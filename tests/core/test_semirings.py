@@ -321,3 +321,48 @@ def test_format_2_still_opens():
 @each("name", ["crf", "coupled_cluster"])
 def test_example(name):
     assert "agrees" in python(ROOT / f"examples/{name}.py").stdout
+
+
+@each("semiring", ["min_plus", "max_plus"])
+@each("wider", [torch.int32, torch.int64, torch.float32, torch.float64], ids=str)
+@each("how", ["tensors", "arrays", "vmap", "mixed"])
+def test_a_widened_integer_keeps_its_infinity(semiring, wider, how):
+    sign = 1 if semiring == "min_plus" else -1
+    none = torch.iinfo(torch.int16).max if sign == 1 else torch.iinfo(torch.int16).min
+    a = torch.tensor([[none, sign * 20000], [none, none]], dtype=torch.int16)
+    b = torch.tensor([[-sign * 5], [sign * 20000]], dtype=torch.int16)
+    call = lambda a, b, dtype: einsum("ij,jk->ik", a, b, semiring=semiring, out_dtype=dtype)
+    got = {
+        "tensors": lambda: call(a, b, wider),
+        "arrays": lambda: torch.tensor(call(a.numpy(), b.numpy(), str(wider).removeprefix("torch."))),
+        "vmap": lambda: torch.vmap(lambda a: call(a, b, wider))(a[None])[0],
+        "mixed": lambda: call(a, b.to(wider), None),
+    }[how]()
+    limits = None if wider.is_floating_point else torch.iinfo(wider)
+    assert got.flatten().tolist() == [
+        sign * 40000,
+        (limits.max if sign == 1 else limits.min) if limits else sign * INF,
+    ]
+
+
+@each("semiring", ["log", "max_plus"])
+@each(
+    "equation, shapes",
+    [("i->", [(1,)]), ("ij->i", [(3, 1)]), ("i,i->", [(1,), (1,)]), ("ij,k->i", [(2, 1), (1,)])],
+)
+def test_a_masked_sum_of_one_term_passes_on_no_gradient(semiring, equation, shapes):
+    operands = [torch.full(shape, -INF, requires_grad=True) for shape in shapes]
+    einsum(equation, *operands, semiring=semiring).sum().backward()
+    assert not any(operand.grad.any() for operand in operands)
+
+
+@each("semiring", ["log", "max_plus"])
+@each("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_slices_leave_a_16_bit_gradient_as_it_is(semiring, dtype):
+    a, b = (torch.randn(8, 20000) * 5 - 100).to(dtype), (torch.randn(20000, 8) * 5 - 100).to(dtype)
+
+    def gradient(**options):
+        x = a.clone().requires_grad_()
+        return torch.autograd.grad(einsum("ij,jk->ik", x, b, semiring=semiring, **options)[0, 0], x)
+
+    close(gradient(memory_limit="1MiB"), gradient())

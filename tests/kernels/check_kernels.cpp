@@ -205,8 +205,9 @@ struct Problem {
       inputs[1].labels = expression.terms[1];
     }
     for (const Tensor& input : inputs) {
-      operands.push_back({input.sizes, input.strides, input.type, is_complex(input.type) && between(0, 1),
-                          stored >= Element::F16 && !between(0, 9)});
+      const Properties properties = {input.type, is_complex(input.type) && between(0, 1),
+                                     stored >= Element::F16 && !between(0, 9)};
+      operands.push_back({properties, input.sizes, input.strides});
     }
     if (are_twins) operands[1].twin = 0;
   }

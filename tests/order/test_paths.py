@@ -159,7 +159,8 @@ def test_search_with_an_empty_axis(empty, optimize):
     same(einsum(eq, *ops, optimize=optimize), by_numpy(eq, *ops))
 
 
-def test_repeated_labels_need_no_large_intermediate():
+def test_repeated_labels_need_no_large_intermediate(switch):
+    switch(aten_on_cpu=False)  # elsewhere the path is torch's
     steps = steps_of("ij,jk,kl,jk->il", *[meta(500, 500)] * 4)
     assert max(len(step.equation.partition("->")[2]) for step in steps) <= 2
     assert sum(step.flops for step in steps) < 4.1 * 500**3
@@ -202,7 +203,8 @@ def test_many_vectors_meet_their_core_halfway():
 
 
 @each("count", [10, 11, 12, 13, 14, 17, 20])
-def test_many_vectors_against_one_core_meet_no_cliff(count):
+def test_many_vectors_against_one_core_meet_no_cliff(count, switch):
+    switch(aten_on_cpu=False)  # elsewhere the path is torch's
     labels = "ABCDEFGHIJKLMNOPQRST"[:count]
     eq, shapes = (
         ",".join(f"n{c}" for c in labels) + f",{labels}z->nz",

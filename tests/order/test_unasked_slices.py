@@ -75,3 +75,23 @@ def test_the_patch_caps_every_call():
 def test_a_cap_that_cannot_be_met_is_refused():
     with fasteinsum.patch(numpy=True, memory_limit=0), pytest.raises(ValueError, match="cannot be met"):
         np.einsum("ij,jk,kl->il", *np.ones((3, 9, 9)))
+
+
+@slow
+@linux
+def test_a_loop_whose_shapes_change_holds_little_more_than_torchs():
+    script = """
+import random, re, torch, fasteinsum
+torch.set_num_threads(1)
+def resident_after(steps):
+    rng = random.Random(1)
+    for _ in range(steps):
+        x = torch.ones([rng.randint(1, most) for most in (40, 150, 8, 32)], requires_grad=True)
+        torch.einsum("bnhd,bmhd,bmhe->bnhe", x, x, x).sum().backward()
+        torch.einsum("bnhd,bmhd->bhnm", x, x).sum().backward()
+    return int(re.search(r"VmRSS:.*?([0-9]+)", open("/proc/self/status").read())[1]) // 1024
+theirs = resident_after(300)
+fasteinsum.patch()
+print(resident_after(2000) - theirs)
+"""
+    assert int(python("-c", script).stdout) <= 256 + 64

@@ -108,3 +108,59 @@ print(fasteinsum.cache_info().misses)
 """
     done = python("-c", script, cwd=tmp_path)
     assert done.stdout.split() == ["3.0", "3.0", "1"] and done.stderr.count("does not fit torch") == 1
+
+
+@slow
+@each(
+    "change, verdict",
+    [
+        ("pass", "1"),
+        ("del torch._C._DisableFuncTorch", "_DisableFuncTorch"),
+        (
+            "torch._VF.einsum = lambda *args, own=torch._VF.einsum, **path: own(*args, **path).contiguous()",
+            "other strides",
+        ),
+    ],
+)
+def test_a_newer_torch_gets_our_kernels_only_if_it_passes_the_check(tmp_path, change, verdict):
+    folder_of_ours = copy_package(tmp_path)
+    folder_of_ours.rename(folder_of_ours.with_name("torch_2_99"))
+    script = f"""
+import torch
+torch.__version__ = "2.99.0"
+{change}
+import fasteinsum
+with fasteinsum.patch():
+    assert torch.einsum("ij,jk->", torch.ones(2, 2), torch.ones(2, 2)) == 8
+print(fasteinsum.cache_info().misses)
+"""
+    done = python("-c", script, cwd=tmp_path)
+    assert (done.stdout.strip(), done.stderr.count("is newer than")) == (
+        ("1", 0) if verdict == "1" else ("0", 1)
+    )
+    assert verdict in done.stdout + done.stderr
+
+
+@slow
+@each(
+    "change, lost",
+    [
+        ("del numpy._core.einsumfunc.einsum", "numpy.einsum"),
+        ("del numpy._core.numeric.tensordot", "numpy.tensordot"),
+        ("import pyscf.lib; del pyscf.lib.numpy_helper._np_helper", "pyscf"),
+        ("import cotengra; sys.modules['cotengra.contract'].einsum = lambda eq, *arrays: 0", "cotengra"),
+    ],
+)
+def test_a_private_name_that_is_gone_turns_off_one_patch(change, lost):
+    script = f"""
+import sys, numpy
+{change}
+import fasteinsum
+fasteinsum.patch(numpy=True)
+x = numpy.ones((2, 2))
+assert numpy.einsum("ij,ij", x, x) == numpy.tensordot(x, x) == fasteinsum.einsum("ij,ij", x, x) == 4
+print(sum(fasteinsum.cache_info()[:2]))
+"""
+    done = python("-c", script)
+    assert done.stdout.strip() == ("2" if lost.startswith("numpy") else "3")
+    assert done.stderr.count("does not know") == 1 and lost in done.stderr

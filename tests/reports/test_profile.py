@@ -11,7 +11,7 @@ import torch
 import fasteinsum
 from common import each, falls_back, slow
 from fasteinsum import einsum
-from helpers import MM, operands, steps_of, whole
+from helpers import MM, jit, operands, steps_of, whole
 
 
 @falls_back
@@ -111,7 +111,7 @@ def two_products(a, b):
 @falls_back  # while it is traced
 @each(
     "convert, kind",
-    [(torch.jit.script, "TorchScript"), (torch.fx.symbolic_trace, "generated"), (torch.compile, "compiled")],
+    [(jit.script, "TorchScript"), (torch.fx.symbolic_trace, "generated"), (torch.compile, "compiled")],
 )
 def test_code_that_nobody_wrote_is_named_by_its_caller(convert, kind):
     a, b = operands(MM)
@@ -144,7 +144,7 @@ def test_a_pair_that_a_gpu_leaves_to_torch_shows_as_torchs(switch):
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 def test_a_profile_adds_no_warning_to_a_trace():
     with fasteinsum.patch(), fasteinsum.profile() as recorded:
-        torch.jit.trace(lambda a: torch.einsum("ij,jk", a, a), whole(3, 3), check_trace=False)
+        jit.trace(lambda a: torch.einsum("ij,jk", a, a), whole(3, 3), check_trace=False)
     assert recorded.records[0].shapes == ((3, 3), (3, 3))
 
 

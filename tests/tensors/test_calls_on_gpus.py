@@ -4,6 +4,7 @@ import contextlib
 import functools
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 from common import each, falls_back, slow
@@ -12,7 +13,7 @@ from fasteinsum._extension import engine
 from helpers import oracle
 from suites import load
 
-pytestmark = [slow, falls_back]
+pytestmark = slow
 
 PRODUCTS = ["mm", "mm.out", "bmm", "bmm.out", "addmm_", "baddbmm_"]
 OTHERS = [
@@ -89,7 +90,7 @@ def trace_of(function, case, backward):
     return trace
 
 
-@each("backward", [False, True], ids=["forward", "backward"])
+@each("backward", [False, pytest.param(True, marks=falls_back)], ids=["forward", "backward"])
 @each("lowering", ["cuda", "mps", "xpu"])
 def test_never_more_launches_more_copies_or_shorter_sides(lowering, backward, switch):
     switch(aten_on_cpu=True, lower_as=lowering)

@@ -10,9 +10,7 @@ import torch
 import fasteinsum
 from common import calls_so_far, each, falls_back, python, slow
 from fasteinsum import einsum
-from helpers import MM, TORCH_EINSUM, close, f64, grads, operands, rand, same
-
-pytestmark = falls_back
+from helpers import MM, TORCH_EINSUM, close, f64, grads, jit, operands, rand, same
 
 
 def two(a, b):
@@ -52,6 +50,7 @@ def check_is_matmul(fn, sizes, grad=False):
             close(grads(got, [a, b]), grads(a @ b, [a, b]))
 
 
+@falls_back
 @each("fn", CALLERS)
 def test_compile_fullgraph_dynamic(fn):
     from torch._dynamo.testing import CompileCounterWithBackend
@@ -102,6 +101,7 @@ def test_compiled_autograd_over_an_eager_graph():
     close((a.grad, b.grad), torch.autograd.grad((a @ b).sum(), (a, b)))
 
 
+@falls_back
 @each("use_dynamo", [False, True])
 def test_export_with_dynamic_dims(use_dynamo):
     i, j = torch.export.Dim("i"), torch.export.Dim("j")
@@ -113,6 +113,7 @@ def test_export_with_dynamic_dims(use_dynamo):
     check_is_matmul(program.module(), [(3, 4, 5), (9, 7, 5)])
 
 
+@falls_back
 @each("mode", ["real", "fake", "symbolic", "pre_dispatch"])
 def test_make_fx(mode):
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -124,6 +125,7 @@ def test_make_fx(mode):
     check_is_matmul(make_fx(two, **options)(*ops), sizes)
 
 
+@falls_back
 @each("fn", CALLERS)
 def test_fx_symbolic_trace(fn):
     traced = torch.fx.symbolic_trace(fn)
@@ -132,18 +134,19 @@ def test_fx_symbolic_trace(fn):
     check_is_matmul(pickle.loads(pickle.dumps(traced)), [(3, 4, 5)])
 
 
+@falls_back
 @each("fn", CALLERS)
 @each("how", ["trace", "script"])
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_torchscript_survives_saving(how, fn):
     ops = tuple(operands(MM))
     fn(*ops)
-    scripted = torch.jit.script(fn) if how == "script" else torch.jit.trace(fn, ops)
+    scripted = jit.script(fn) if how == "script" else jit.trace(fn, ops)
     assert "aten::einsum" in str(scripted.graph)
     file = io.BytesIO()
-    torch.jit.save(scripted, file)
+    jit.save(scripted, file)
     file.seek(0)
-    check_is_matmul(torch.jit.load(file), [(3, 4, 5), (6, 7, 8)], grad=True)
+    check_is_matmul(jit.load(file), [(3, 4, 5), (6, 7, 8)], grad=True)
 
 
 def patched_three(a, b):
@@ -154,6 +157,7 @@ def with_options(a, b):
     return einsum("éj,jk,k->ék", a, b, torch.ones_like(b[0], dtype=torch.bool), optimize=False, out_dtype=f64)
 
 
+@falls_back
 @each("fn", [three, patched_three, with_options])
 def test_three_operands_keep_their_sizes_symbolic(fn):
     from torch._dynamo.testing import CompileCounterWithBackend
@@ -181,6 +185,7 @@ def test_out_and_memory_limit_under_compile():
     close(torch.compile(lambda: einsum(MM, a, b, memory_limit="1MiB"), backend="eager")(), a @ b)
 
 
+@falls_back
 @slow
 @each("backend", ["fasteinsum", "inductor"])
 def test_our_kernels_stay_in_compiled_code(backend):
@@ -203,6 +208,7 @@ def test_our_kernels_stay_in_compiled_code(backend):
     assert counters["stats"]["unique_graphs"] == 1
 
 
+@falls_back
 def test_code_that_was_compiled_under_the_patch_is_not_served_without_it():
     ops = rand(6, 7), rand(7, 8)
     for patched in (False, True, False):

@@ -1,9 +1,13 @@
 """patch(matmul=True)."""
 
 import functools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import fasteinsum
 from common import calls_so_far, each, falls_back, on_engine, python, slow
@@ -42,7 +46,53 @@ def test_only_the_flag_turns_it_on_and_unpatch_turns_it_off():
     finally:
         fasteinsum.unpatch()
     assert not is_taken(lambda: a @ b)
-    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::matmul", "AutogradCPU")
+
+
+def test_patching_never_disturbs_another_threads_product(threads):
+    threads(1)
+    a, is_done = torch.ones(2, 2, 2), threading.Event()
+
+    def work():
+        while not is_done.is_set():
+            assert (a @ a).sum() == 16
+
+    with ThreadPoolExecutor(1) as pool:
+        working = pool.submit(work)
+        for _ in range(300):
+            with patch():
+                time.sleep(0)
+        is_done.set()
+        working.result()
+    # The race was with the removal of a kernel, and is too rare to wait for.
+    assert torch._C._dispatch_has_kernel_for_dispatch_key("aten::matmul", "AutogradCPU")
+
+
+def test_a_product_that_is_left_to_torch_counts_as_no_call():
+    a, before = whole(8, 2, 2), calls_so_far()
+    with patch():
+        with pytest.raises(RuntimeError):
+            a @ a[:3]
+        assert not is_taken(lambda: whole(4, 4) @ whole(4, 4))
+    assert calls_so_far() == before
+
+
+@falls_back
+def test_a_profile_shows_that_torch_ran_a_checkpointed_einsum(every_product):
+    x = rand(4, 5, 6, grad=True)
+    block = lambda x: torch.einsum("ikc,jkc->ijc", x.sin(), x.cos())
+    with patch(), fasteinsum.profile(compare=True) as recorded:
+        for _ in range(3):
+            checkpoint(block, x, use_reentrant=False).sum().backward()
+    einsums = [record for record in recorded.records if record.equation == "ikc,jkc->ijc"]
+    assert einsums and all(record.fallback == "saved-tensor hooks" for record in einsums)
+
+
+def test_a_comparison_leaves_a_checkpoint_alone(every_product):
+    x = rand(4, 5, 5, grad=True)
+    block = lambda x: (x.sin() @ x.cos()).sin().sum()
+    want = torch.autograd.grad(block(x), x)
+    with patch(), fasteinsum.profile(compare=True), on_engine():
+        close(torch.autograd.grad(checkpoint(block, x, use_reentrant=False), x), want)
 
 
 def test_plain_products_and_linear_layers_keep_torchs_bits():

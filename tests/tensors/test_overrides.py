@@ -9,7 +9,7 @@ import torch
 
 import fasteinsum
 from common import FUZZ, SEED, calls_so_far, each, falls_back, on_engine
-from helpers import MM, bf16, c128, close, f32, f64, grads, operands, rand, same, whole
+from helpers import MM, bf16, c128, close, f32, f64, grads, jit, operands, rand, same, whole
 from random_problems import random_tensor
 
 
@@ -99,8 +99,8 @@ class Chain(torch.nn.Module):
 
 
 PROGRAMS = {
-    "script": lambda ops: torch.jit.script(chain),
-    "trace": lambda ops: torch.jit.trace(chain, ops),
+    "script": lambda ops: jit.script(chain),
+    "trace": lambda ops: jit.trace(chain, ops),
     "export": lambda ops: torch.export.export(Chain(), ops).module(),
 }
 

@@ -9,7 +9,7 @@ from torch import einsum as imported_early
 
 import fasteinsum
 from common import calls_so_far, each, falls_back, python, slow
-from helpers import INTS, MM, TORCH_EINSUM, bf16, both_routes, c64, c128, close, f16, f32, f64, operands
+from helpers import INTS, MM, TORCH_EINSUM, bf16, both_routes, c64, c128, close, f16, f32, f64, jit, operands
 
 
 def reaches_us(call):
@@ -76,7 +76,7 @@ def test_tracers_and_compilers_work_under_the_patch():
     a, b = operands(MM)
     torch._dynamo.reset()
     with fasteinsum.patch():
-        scripted, traced = torch.jit.script(matmul), torch.jit.trace(matmul, (a, b))
+        scripted, traced = jit.script(matmul), jit.trace(matmul, (a, b))
         assert "aten::einsum" in str(scripted.graph) and "aten::einsum" in str(traced.graph)
         graph = torch.fx.symbolic_trace(matmul)
         assert sum(node.target is TORCH_EINSUM for node in graph.graph.nodes) == 1

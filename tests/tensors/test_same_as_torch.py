@@ -4,6 +4,7 @@ import contextlib
 import random
 
 import numpy as np
+import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
@@ -104,9 +105,7 @@ def outcome_of(seed, draw, patch):
         "values": result.detach().clone(),
         "learns": result.requires_grad,
         "aliases": [shares_memory(result, memory) for memory in memories],
-        "strides": [
-            stride for stride, size in zip(result.stride(), result.shape) if size > 1 and len(shapes) < 3
-        ],
+        "strides": [stride for stride, size in zip(result.stride(), result.shape) if size > 1],
     }
     loss, edited = result.clone().sin().sum(), rng.randrange(len(shapes))
     if edit == "in place":
@@ -145,6 +144,55 @@ def test_random_programs(draw, switch):
     assert refused_by_both > 0.7 * refused_by_torch > 0
 
 
+def bytes_held_by(call):
+    """What the call allocates and keeps, as long as its result lives."""
+    with torch.profiler.profile(profile_memory=True) as trace:
+        result = call()
+    return sum(event.self_cpu_memory_usage for event in trace.events()), result
+
+
+def mapped_outcome(seed, draw, patch):
+    """The same under vmap or without it, with what the graph holds."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    call, shapes = draw(rng)
+    axes = [rng.choice([None, rng.randint(0, len(shape))]) if seed % 3 else None for shape in shapes]
+    shapes = [
+        shape if axis is None else [*shape[:axis], 3, *shape[axis:]] for shape, axis in zip(shapes, axes)
+    ]
+    leaves, memories, operands = zip(*[draw_operand(rng, shape) for shape in shapes])
+    if any(axis is not None for axis in axes):
+        call = torch.vmap(call, tuple(axes))
+    with patch():
+        held, result = bytes_held_by(lambda: call(*operands))
+    seen = {
+        "values": result.detach().clone(),
+        "strides": [n for n, size in zip(result.stride(), result.shape) if size > 1],
+    }
+    loss = result.clone().sum()
+    memories[rng.randrange(len(shapes))].mul_(2)
+    if loss.requires_grad:
+        with contextlib.suppress(RuntimeError):  # for the change in place
+            seen["gradients"] = torch.autograd.grad(loss, [leaf for leaf in leaves if leaf.requires_grad])
+    return held, seen
+
+
+@each("draw", [draw_einsum, pytest.param(draw_tensordot, marks=falls_back), draw_matmul])
+def test_random_programs_under_vmap_hold_no_more_than_torchs(draw, switch):
+    switch(aten_on_cpu=False, takes_every_matmul=True)
+    patch = lambda: fasteinsum.patch(matmul=draw is draw_matmul)
+    count = int(200 * FUZZ)
+    with on_engine(count // 3):
+        for seed in range(SEED * count, (SEED + 1) * count):
+            (theirs, want), (ours, got) = (
+                mapped_outcome(seed, draw, way) for way in (contextlib.nullcontext, patch)
+            )
+            if "gradients" not in want:
+                got.pop("gradients", None)
+            close(got, want, msg=lambda text: f"seed {seed}: {text}")
+            assert ours <= theirs, f"seed {seed}"
+
+
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, bf16, f32, f32, f64, c64]
 MODES = [contextlib.nullcontext, torch.inference_mode, lambda: torch.autocast("cpu")]
 
@@ -170,7 +218,7 @@ def outcome_with_dtypes(seed, patch):
     return {
         "values": result.resolve_conj(),
         "aliases": [shares_memory(result, operand) for operand in operands],
-        "strides": [n for n, size in zip(result.stride(), result.shape) if size > 1 and len(shapes) < 3],
+        "strides": [n for n, size in zip(result.stride(), result.shape) if size > 1],
     }
 
 
@@ -220,31 +268,6 @@ def test_small_results_are_aligned_as_torchs_are():
     assert {result.data_ptr() % 64 for result in results} == {0}
 
 
-@falls_back
-@each("first, rest", [(1e-30, 1e25), (1e30, 1e-25)], ids=["overflow", "underflow"])
-@each("learns", [False, True])
-def test_a_step_out_of_range_on_our_path_leaves_the_call_to_torch(first, rest, learns):
-    kernel, u = torch.full((100, 100), first), torch.full((100,), rest, requires_grad=learns)
-    with fasteinsum.patch():
-        result = torch.ops.aten.einsum("ij,j,j->i", [kernel, u, u])
-    close(result, torch.full((100,), 100 * first * rest * rest), rtol=1.3e-6, atol=0)
-
-
-@falls_back
-@each("first, rest", [(1e-30, 1e25), (1e30, 1e-25)], ids=["overflow", "underflow"])
-def test_a_step_out_of_range_under_vmap(first, rest):
-    kernels, us = torch.full((2, 100, 100), first), torch.full((2, 100), rest)
-    with fasteinsum.patch():
-        result = torch.vmap(lambda kernel, u: torch.ops.aten.einsum("ij,j,j->i", [kernel, u, u]))(kernels, us)
-    close(result, torch.full((2, 100), 100 * first * rest * rest), rtol=1.3e-6, atol=0)
-
-
-def test_an_underflow_that_no_later_factor_undoes_stays_with_us():
-    kernel, u = torch.full((100, 100), 3.0), torch.tensor([1e-25, 1] * 50)
-    with fasteinsum.patch():
-        close(torch.einsum("ij,j,j->i", kernel, u, u), torch.full((100,), 150.0))
-
-
 def test_threads_take_the_callers_flush_mode(threads):
     threads(2)
     x = np.full((1500, 1500), 1e-20, "f4")
@@ -283,14 +306,3 @@ except BaseException as raised:
     print(type(raised).__name__)
 """
     assert python("-c", script).stdout.strip() == "KeyboardInterrupt"
-
-
-@falls_back
-def test_an_overflow_in_any_of_blas_threads_leaves_the_call_to_torch(switch, threads):
-    switch(aten_on_cpu=False, aten_leads=True)
-    threads(2)
-    for corner in 0, -1:
-        small, a, b = torch.full((900, 600), 1e-30), torch.ones(600, 600), torch.ones(600, 300)
-        a[corner], b[:, corner] = 1e20, 1e20
-        with fasteinsum.patch():
-            assert torch.ops.aten.einsum("ij,jk,kl->il", [small, a, b]).isfinite().all()

@@ -23,8 +23,6 @@ from helpers import (
     warm,
 )
 
-pytestmark = falls_back
-
 
 class Tagged(torch.Tensor):
     pass
@@ -47,6 +45,7 @@ FORMS = {
 }
 
 
+@falls_back
 @each("form", FORMS)
 def test_subclass_is_preserved(form):
     a, b = operands(MM)
@@ -56,6 +55,7 @@ def test_subclass_is_preserved(form):
     close(got.as_subclass(torch.Tensor), a @ b)
 
 
+@falls_back
 @each("form", FORMS)
 def test_torch_function_gets_torch_einsum_and_flat_arguments(form):
     a, duck = rand(2, 3), Duck()
@@ -63,11 +63,13 @@ def test_torch_function_gets_torch_einsum_and_flat_arguments(form):
     assert eq == "AB,BC->AC" and first is a and second is duck
 
 
+@falls_back
 def test_torch_function_runs_before_any_validation():
     duck = Duck()
     assert einsum("batch dim -> dim!", duck, 3, None) == ("batch dim -> dim!", duck, 3, None)
 
 
+@falls_back
 @each("form", FORMS)
 def test_function_mode_sees_one_call_to_torch_einsum(form):
     a, b = operands(MM)
@@ -78,6 +80,7 @@ def test_function_mode_sees_one_call_to_torch_einsum(form):
     close(got, a @ b)
 
 
+@falls_back
 @each("eq", FEW)
 def test_dispatch_subclass(eq):
     ops = operands(eq)
@@ -87,6 +90,7 @@ def test_dispatch_subclass(eq):
     close(got.inner, by_numpy(eq, *ops))
 
 
+@falls_back
 @each("part", ["forward", "inference", "backward"])
 def test_flop_counter(part):
     from torch.utils.flop_counter import FlopCounterMode
@@ -98,6 +102,7 @@ def test_flop_counter(part):
     assert counter.get_total_flops() == 2 * 3 * 4 * 5 * (2 if part == "backward" else 1)
 
 
+@falls_back
 @each("eq", FEW + ["ii->i"])
 def test_meta_and_fake_tensors(eq):
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -115,6 +120,7 @@ def test_meta_and_fake_tensors(eq):
         assert (type(got), got.shape, got.dtype) == (FakeTensor, want.shape, f64)
 
 
+@falls_back
 @each("eq", ["ij->ji", "ij->i", "ij,ij->ij"])  # torch gets a sparse "i,j->ij" wrong
 def test_sparse_coo_where_torch_supports_it(eq):
     ops = operands(eq)
@@ -124,6 +130,7 @@ def test_sparse_coo_where_torch_supports_it(eq):
     close(got.to_dense(), by_numpy(eq, *ops))
 
 
+@falls_back
 @each("kind", ["coo", "csr", "mkldnn", "nested", "jagged"])
 @pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage)")
 def test_unsupported_layout_raises_or_is_right(kind):

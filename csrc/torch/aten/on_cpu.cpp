@@ -62,18 +62,8 @@ double price(const Step& step) {
          matrices * (kMatrix + elements * bytes_of(plan.operand_type) * kReadByte);
 }
 
-thread_local bool has_run = false;
-
-struct NotedLaunch final : Launch {
-  using Launch::Launch;
-  void run(const Buffer* operands, const Buffer& result, const Context& context) const override {
-    has_run = true;
-    Launch::run(operands, result, context);
-  }
-};
-
 std::unique_ptr<const Task> compile(const Step& step, double cycles) {
-  auto launch = std::make_unique<NotedLaunch>(step, traits_of(c10::kCPU));
+  auto launch = std::make_unique<Launch>(step, traits_of(c10::kCPU));
   launch->cycles = cycles;
   launch->parts = step.scaled ? 1 : std::ceil(cycles / host_threads() / kCyclesOfPart + 1e-9);
   launch->memory.scratch = launch->report().scratch_bytes;
@@ -83,7 +73,5 @@ std::unique_ptr<const Task> compile(const Step& step, double cycles) {
 }  // namespace
 
 const cpu::OutsideKernel kOnCpu = {price, compile};
-
-bool has_run_on_cpu() { return std::exchange(has_run, false); }
 
 }  // namespace fasteinsum::aten

@@ -8,7 +8,4 @@ namespace fasteinsum::aten {
 
 extern const cpu::OutsideKernel kOnCpu;
 
-// Whether it has run a step for this thread since the last time that this was asked.
-bool has_run_on_cpu();
-
 }  // namespace fasteinsum::aten

@@ -95,7 +95,6 @@ bool decide(const at::Tensor& left, const at::Tensor& right, Spelling spelling, 
   if (with_backward && copies == 0) return false;
 
   Request request = request_on(c10::kCPU);
-  request.result_order = ResultOrder::Rows;
   request.spelling = spelling;
   const double products = with_backward ? 3 : 1;
   const SharedPlan plan = plan_call(tensor_binding(), matmul_equation(left), product.operands, {}, request);
@@ -105,7 +104,7 @@ bool decide(const at::Tensor& left, const at::Tensor& right, Spelling spelling, 
   const auto waited = [&](double cycles) {
     return cycles / std::clamp<double>(cycles / host_machine().cycles_per_thread, 1, request.threads);
   };
-  return waited(theirs) + (spelling == Spelling::Matmul ? kMatmulCall : kBmmCall) >
+  return waited(theirs) + (!spelling.is_counted ? kMatmulCall : kBmmCall) >
          kLeastGain * (waited(ours) + products * kOurCall);
 }
 
@@ -120,7 +119,8 @@ bool gains_on_torch(const at::Tensor& left, const at::Tensor& right, Spelling sp
     hash = (hash ^ word) * 0x9e3779b97f4a7c15;
     hash ^= hash >> 32;
   };
-  mix(at::get_num_threads() << 8 | int(spelling) << 2 | with_backward << 1 | switches().takes_every_matmul);
+  mix(at::get_num_threads() << 8 | spelling.is_counted << 2 | with_backward << 1 |
+      switches().takes_every_matmul);
   for (const at::Tensor* operand : {&left, &right}) {
     const at::IntArrayRef sizes = operand->sizes(), strides = operand->strides();
     mix(sizes.size() << 8 | int(operand->scalar_type()));

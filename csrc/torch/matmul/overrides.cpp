@@ -13,12 +13,15 @@
 namespace fasteinsum {
 namespace {
 
+void register_products(torch::Library& library);
+Overrides products(register_products);
+
 // Whatever is unusual stays with torch, and so does whatever it might refuse. Most products are passed on, so
 // that is decided first.
 bool takes(const at::Tensor& a, const at::Tensor& b, Spelling spelling) {
-  if (!is_plain_on_cpu(a) || !is_plain_on_cpu(b)) return false;
+  if (!products.is_on() || !is_plain_on_cpu(a) || !is_plain_on_cpu(b)) return false;
   const bool learns =
-      spelling == Spelling::Matmul && (a.requires_grad() || b.requires_grad()) && needs_gradient({a, b});
+      !spelling.is_counted && (a.requires_grad() || b.requires_grad()) && needs_gradient({a, b});
   if (!gains_on_torch(a, b, spelling, learns)) return false;
   const std::array pair = {a, b};
   return !is_standing_aside() && !obstacle_to_call(pair) && !is_transformed(pair) &&
@@ -26,9 +29,9 @@ bool takes(const at::Tensor& a, const at::Tensor& b, Spelling spelling) {
 }
 
 at::Tensor aten_matmul(const at::Tensor& a, const at::Tensor& b) {
-  if (b.dim() > 2 && a.dim() > 0 && takes(a, b, Spelling::Matmul)) {
+  if (b.dim() > 2 && a.dim() > 0 && takes(a, b, spellings::kMatmul)) {
     const auto original = [](at::TensorList two) { return at::native::matmul(two[0], two[1]); };
-    const Options options = {.spelling = Spelling::Matmul, .stands_in_for_torch = true};
+    const Options options = {.spelling = spellings::kMatmul};
     if (at::Tensor result = try_einsum(matmul_equation(a), {a, b}, options, original); result.defined())
       return result;
   }
@@ -36,7 +39,7 @@ at::Tensor aten_matmul(const at::Tensor& a, const at::Tensor& b) {
 }
 
 bool takes_stacks(const at::Tensor& a, const at::Tensor& b) {
-  return a.dim() == 3 && b.dim() == 3 && takes(a, b, Spelling::Bmm) && a.size(0) == b.size(0);
+  return a.dim() == 3 && b.dim() == 3 && takes(a, b, spellings::kBmm) && a.size(0) == b.size(0);
 }
 
 // These two come after autograd, so torch's own nodes save what they always do, and call them again in
@@ -45,7 +48,7 @@ at::Tensor aten_bmm(c10::DispatchKeySet keys, const at::Tensor& a, const at::Ten
   keys = after_backend_select(keys);
   if (takes_stacks(a, b)) {
     const auto original = [](at::TensorList two) { return two[0].bmm(two[1]); };
-    const Options options = {.spelling = Spelling::Bmm, .stands_in_for_torch = true};
+    const Options options = {.spelling = spellings::kBmm};
     if (at::Tensor result = try_einsum(matmul_equation(a), {a, b}, options, original); result.defined())
       return result;
   }
@@ -66,8 +69,7 @@ at::Tensor try_baddbmm(const at::Tensor& addend, const at::Tensor& a, const at::
   const at::Tensor out = allocate(shape, contiguous_strides(shape), type, a.device());
   if (beta.toDouble() != 0) out.copy_(addend);
   const Keywords keywords = {.scaling = Scaling{alpha.toDouble(), beta.toDouble()}, .factors = Element::F64};
-  const Options options = {
-      .keywords = &keywords, .out = &out, .spelling = Spelling::Bmm, .stands_in_for_torch = true};
+  const Options options = {.keywords = &keywords, .out = &out, .spelling = spellings::kBmm};
   return try_einsum(matmul_equation(a), {a, b}, options,
                     [=](at::TensorList two) { return addend.baddbmm(two[0], two[1], beta, alpha); });
 }
@@ -80,15 +82,14 @@ at::Tensor aten_baddbmm(c10::DispatchKeySet keys, const at::Tensor& addend, cons
              : at::_ops::baddbmm::redispatch(after_backend_select(keys), addend, a, b, beta, alpha);
 }
 
+void register_products(torch::Library& library) {
+  take_composite<at::_ops::matmul, aten_matmul>(library, "matmul");
+  library.impl("bmm", c10::DispatchKey::BackendSelect, TORCH_FN(aten_bmm));
+  library.impl("baddbmm", c10::DispatchKey::BackendSelect, TORCH_FN(aten_baddbmm));
+}
+
 }  // namespace
 
-void override_matmul(bool on) {
-  static Overrides& overrides = *new Overrides;
-  torch::Library* const library = overrides.turn(on);
-  if (!library) return;
-  take_composite<at::_ops::matmul, aten_matmul>(*library, "matmul");
-  library->impl("bmm", c10::DispatchKey::BackendSelect, TORCH_FN(aten_bmm));
-  library->impl("baddbmm", c10::DispatchKey::BackendSelect, TORCH_FN(aten_baddbmm));
-}
+void override_matmul(bool on) { products.turn(on); }
 
 }  // namespace fasteinsum

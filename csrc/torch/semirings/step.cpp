@@ -77,15 +77,32 @@ Labelled summed_alone(const Labelled& own, const Labelled& other, int rank, Semi
   return multiply(own, {own.tensor.new_zeros({}).expand_symint(shape), alone}, rank, semiring);
 }
 
+// An integer that stands for infinity becomes the wider type's.
+at::Tensor widened(const at::Tensor& operand, Element type, Semiring semiring) {
+  const at::ScalarType narrow = operand.scalar_type(),
+                       wide = scalar_type_of(is_half(type) ? Element::F32 : type);
+  const at::Tensor converted = operand.resolve_neg().to(wide);
+  const bool has_infinity = c10::isIntegralType(narrow, false) && semiring != Semiring::Log &&
+                            (narrow != at::kByte || semiring == Semiring::MinPlus);
+  if (narrow == wide || !has_infinity) return converted;
+  return converted.masked_fill(operand.eq(semirings::empty_sum(narrow, semiring)),
+                               semirings::empty_sum(wide, semiring));
+}
+
 }  // namespace
 
-at::Tensor contract_in_semiring(const Expression& expression, at::TensorList operands, Semiring semiring) {
+at::Tensor contract_in_semiring(const Expression& expression, at::TensorList operands, Semiring semiring,
+                                Element type) {
   const int rank = expression.rank;
-  const Labelled left = labelled(operands[0], expression.terms[0]);
-  const Labelled right = operands.size() == 2 ? labelled(operands[1], expression.terms[1]) : Labelled();
+  const auto operand = [&](int i) {
+    return labelled(widened(operands[i], type, semiring), expression.terms[i]);
+  };
+  const Labelled left = operand(0), right = operands.size() == 2 ? operand(1) : Labelled();
   Labelled result = summed_alone(left, right, rank, semiring);
   if (operands.size() == 2)
     result = multiply(result, summed_alone(right, left, rank, semiring), rank, semiring);
+  else if (result.labels == left.labels && result.tensor.is_floating_point())  // a sum of one term
+    result.tensor = semirings::without_gradient_where_empty(result.tensor, semiring);
   Labels order = result.labels;
   ranges::sort(order);
   c10::SymDimVector shape;

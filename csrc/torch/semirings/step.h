@@ -6,7 +6,8 @@
 
 namespace fasteinsum {
 
-// Takes one or two operands of the type to compute in. The result is contiguous.
-at::Tensor contract_in_semiring(const Expression& expression, at::TensorList operands, Semiring semiring);
+// Takes one or two operands. The result is contiguous, and has the call's `type`, or float32 for 16 bits.
+at::Tensor contract_in_semiring(const Expression& expression, at::TensorList operands, Semiring semiring,
+                                Element type);
 
 }  // namespace fasteinsum

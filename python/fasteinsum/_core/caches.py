@@ -27,7 +27,7 @@ class CacheInfo(NamedTuple):
 
 
 def cache_info() -> CacheInfo:
-    """The plan cache's statistics. Each call that reaches the engine is one hit or one miss."""
+    """The plan cache's statistics. Each call that the engine has run is one hit or one miss."""
     return CacheInfo(**engine.cache_info())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 import string
 import unicodedata
@@ -235,12 +236,12 @@ def from_sublists(args: Sequence[Any]) -> tuple[str, tuple[Any, ...]]:
     has_output = len(args) % 2
     if len(args) // 2 > MAX_OPERANDS:
         raise EinsumError(f"there are more operands than the limit of {MAX_OPERANDS:,}")
-    sublists = [
-        [label if type(label) is int else _as_label(label) for label in sublist]
-        for sublist in (*args[1::2], *args[len(args) - has_output :])
-    ]
-    if sum(map(len, sublists)) > MAX_EQUATION_LENGTH // 2:
-        raise EinsumError(f"the sublists hold more labels than the limit of {MAX_EQUATION_LENGTH // 2:,}")
+    sublists, room = [], MAX_EQUATION_LENGTH // 2
+    for sublist in (*args[1::2], *args[len(args) - has_output :]):
+        # It may be lazy, and endless.
+        sublists.append([x if type(x) is int else _as_label(x) for x in itertools.islice(sublist, room + 1)])
+        if (room := room - len(sublists[-1])) < 0:
+            raise EinsumError(f"the sublists hold more labels than the limit of {MAX_EQUATION_LENGTH // 2:,}")
     labels = dict.fromkeys(label for sublist in sublists for label in sublist if label is not Ellipsis)
     letters = {label: symbol(number) for label, number in _number_labels(labels, bool(has_output)).items()}
     words = ["".join([letters.get(label, "...") for label in sublist]) for sublist in sublists]
@@ -290,7 +291,11 @@ def repeated_axes(equation: str, rank: int) -> list[int]:
 
 
 def _axes(given: Any) -> tuple[int, ...]:
-    return tuple(map(operator.index, given)) if hasattr(given, "__len__") else (operator.index(given),)
+    if not hasattr(given, "__len__"):
+        return (operator.index(given),)
+    if len(given) > MAX_DIMENSIONS:
+        raise EinsumError(f"tensordot: cannot sum over {len(given)} axes")
+    return tuple(map(operator.index, given))
 
 
 def tensordot_axes(axes: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -22,8 +22,10 @@ def einsum(
 def describe(
     equation: str, outlines: Sequence[object], keywords: dict[str, Any], device: str, /
 ) -> Description: ...
-def semiring_step(equation: str, operands: Sequence[torch.Tensor], semiring: str, /) -> torch.Tensor:
-    """On one or two operands of any kind, which have the dtype to compute in."""
+def semiring_step(
+    equation: str, operands: Sequence[torch.Tensor], semiring: str, dtype: str, /
+) -> torch.Tensor:
+    """On one or two operands of any kind. The dtype is that of the whole call."""
 
 def obstacle(operands: tuple[Any, ...], /) -> str | None:
     """Why torch has to run a call on these operands itself."""
@@ -36,7 +38,7 @@ def may_write_into(out: object, operands: Sequence[torch.Tensor], /) -> bool:
 
 def runs_natively(device: str, /) -> bool: ...
 def override_aten(on: bool, /) -> None:
-    """Takes aten::einsum and aten::tensordot on the CPU, or gives them back."""
+    """Takes aten::einsum and aten::tensordot on the CPU, or leaves them to torch again."""
 
 def override_matmul(on: bool, /) -> None:
     """The same for aten::matmul, aten::bmm and aten::baddbmm."""

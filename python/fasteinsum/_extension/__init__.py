@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import shlex
+import sys
 import warnings
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
@@ -11,7 +13,10 @@ from . import _engine as engine
 
 __all__ = ["REBUILD", "ROUTE", "engine", "torch_bindings"]
 
-REBUILD = "Install it again from source: pip install --force-reinstall --no-deps --no-cache-dir CHECKOUT"
+REBUILD = (
+    "To build it for this environment, run this in a checkout of its source: "
+    f"{shlex.quote(sys.executable)} -m pip install --force-reinstall --no-deps --no-cache-dir ."
+)
 ROUTE = os.environ.get("FASTEINSUM_ENGINE", "").strip().lower() or "native"
 if ROUTE not in ("native", "aten"):
     raise ImportError(f"FASTEINSUM_ENGINE must be 'native' or 'aten', not {ROUTE!r}")

@@ -17,7 +17,7 @@ class Description(TypedDict):
     is_view: bool
 
 class Notes(TypedDict):
-    is_planned: bool
+    has_run: bool  # the call itself, and not only products within the original's run of it
     kernels: list[str]
     misses: int
     fallback: str  # why the original ran the call, if it did
@@ -37,7 +37,10 @@ def try_numpy(args: tuple[Any, ...], out: object, optimize: object, keywords: di
 def try_tensordot(a: object, b: object, axes: object, /) -> Any: ...
 def try_library(args: tuple[Any, ...], keywords: dict[str, Any], threads: int, /) -> Any: ...
 def einsum(equation: str, operands: tuple[Any, ...], keywords: dict[str, Any], sees_to_memory: bool) -> Any:
-    """On arrays. It raises for a mistake, and gives None if it cannot write `out` or apply the factors."""
+    """On arrays. It raises for a mistake, and gives None if it cannot write `out` or apply the factors.
+
+    NotImplemented means that a step has left the range of the dtype.
+    """
 
 def describe(equation: str, outlines: Sequence[object], keywords: dict[str, Any], /) -> Description:
     """Plans for arrays, without running."""

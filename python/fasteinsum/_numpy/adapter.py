@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from .._extension import _engine
 
 
+_MOST_TERMS_ONE_BY_ONE, _MOST_OPERANDS_ONE_BY_ONE = 10**9, 31  # for numpy.einsum without `optimize`
 _EMPTY = "an empty array in a semiring"
 
 
@@ -99,10 +101,24 @@ class Arrays:
         return None if engine.SUITS_PROCESSOR else "no kernels for this processor"
 
     def on_engine(self, call: Call) -> Any:
-        return engine.einsum(call.equation, call.operands, call.keywords, True)
+        result = engine.einsum(call.equation, call.operands, call.keywords, True)
+        return scaling.only_plain(self._within_range)(call) if result is NotImplemented else result
 
     def run_whole(self, call: Call) -> Any:
-        return engine.einsum(call.equation, call.operands, call.keywords, False)
+        result = engine.einsum(call.equation, call.operands, call.keywords, False)
+        return scaling.only_plain(self._within_range)(call) if result is NotImplemented else result
+
+    def _within_range(self, call: Call) -> Any:
+        """For a call whose steps have left the range of its dtype."""
+        dtype = numpy.dtype(self.result_dtype(call))
+        with numpy.errstate(all="ignore"):
+            if (wide := numpy.promote_types(dtype, "float64")) != dtype:
+                return self.on_engine(call._replace(out_dtype=wide.name)).astype(dtype)
+            (terms, rank, _), sizes = bind(call.equation, call.shapes)
+            engine.note_fallback("a step that may overflow or underflow in our order")
+            in_pairs = math.prod(sizes) > _MOST_TERMS_ONE_BY_ONE or len(terms) > _MOST_OPERANDS_ONE_BY_ONE
+            operands = [operand.astype(dtype, copy=False) for operand in call.operands]
+            return original_einsum(spell(terms, range(rank)), *operands, optimize=in_pairs)
 
     def can_slice(self, call: Call) -> bool:
         return not self.obstacle(call)
@@ -128,7 +144,7 @@ class Arrays:
             return numpy.full(sizes[:rank], semirings.zero_of(call.semiring, dtype), dtype)[()]
         if call.semiring:
             raise call.error(f"a semiring cannot be used with {obstacle}.")
-        pairs = propose(call.equation, call.shapes, follow_torch_flags(call.optimize), native=False).paths[0]
+        pairs = propose(call.equation, call.shapes, follow_torch_flags(call.optimize), native=False)[0]
         keywords: dict[str, Any] = {"optimize": ["einsum_path", *to_path(pairs)]} if len(terms) > 2 else {}
         if call.out_dtype:
             keywords["dtype"] = call.out_dtype

@@ -1,13 +1,27 @@
-"""The functions behind NumPy's C dispatchers."""
+"""The functions behind NumPy's C dispatchers. They are private, so each is None if NumPy has dropped it."""
 
 from __future__ import annotations
 
-import importlib
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy
 
 from .._core.swap import copy_of
 
-_einsums = importlib.import_module("numpy._core.einsumfunc")
-EINSUM = _einsums.einsum.__wrapped__
-TENSORDOT = importlib.import_module("numpy._core.numeric").tensordot.__wrapped__
-original_einsum, original_tensordot = copy_of(EINSUM), copy_of(TENSORDOT)
-plain_einsum = _einsums.c_einsum  # all that numpy.einsum calls without `optimize`
+
+def _private(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(f"numpy._core.{module}"), name, None)
+
+
+def _behind(dispatcher: Any) -> types.FunctionType | None:
+    function = getattr(dispatcher, "__wrapped__", None)
+    return function if isinstance(function, types.FunctionType) else None
+
+
+EINSUM, TENSORDOT = _behind(_private("einsumfunc", "einsum")), _behind(_private("numeric", "tensordot"))
+original_einsum: Callable[..., Any] = copy_of(EINSUM) if EINSUM else numpy.einsum
+original_tensordot: Callable[..., Any] = copy_of(TENSORDOT) if TENSORDOT else numpy.tensordot
+plain_einsum = _private("einsumfunc", "c_einsum") or original_einsum  # all that it calls without `optimize`

@@ -83,7 +83,7 @@ def _read_tensordot(a: Any, b: Any, axes: Any) -> Call | None:
 
 add_entry(globals(), "_try_einsum", _whole_einsum, _read_einsum)
 add_entry(globals(), "_try_tensordot", tensordot, _read_tensordot)
-_SWAPS = Swap(EINSUM, einsum), Swap(TENSORDOT, tensordot)
+_SWAPS = Swap("numpy.einsum", EINSUM, einsum), Swap("numpy.tensordot", TENSORDOT, tensordot)
 TEMPLATES = einsum, tensordot, pyscf.einsum, cotengra.einsum, cotengra.tensordot
 
 

@@ -80,4 +80,4 @@ add_entry(
 )
 
 
-PATCH = LateSwaps(_MODULE, einsum)
+PATCH = LateSwaps(_MODULE, einsum, needs=["_np_helper.get_omp_threads"])

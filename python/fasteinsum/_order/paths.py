@@ -7,7 +7,7 @@ import math
 import operator
 from collections import ChainMap
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from .._core.caches import cached
 from .._core.equation import MAX_OPERANDS, Shapes, error, parse
@@ -26,16 +26,8 @@ class Tree(Protocol):
 Optimize: TypeAlias = bool | str | Path | Callable[..., Any] | Tree | None
 
 _MOST_OPERANDS_UNPRICED = 14
-# Away from our kernels the path is torch's, unless it is priced this high and ours this many times lower.
-_LEAST_PRICE_TO_IMPROVE = 1e6
-_LEAST_IMPROVEMENT = 2
-
-
-class Proposal(NamedTuple):
-    paths: list[Pairs]  # of which the engine keeps the cheapest
-    # On a path of our own nothing tells torch's layout, and a contiguous result is safe for any caller.
-    contiguous: bool
-
+# torch's own search runs on up to this many operands. It would take hours on more, and ours stands in for it.
+_MOST_OPERANDS_OF_TORCHS = {"auto": 200, "greedy": 200, "optimal": 8}
 
 _search_once = cached(search_with)
 
@@ -88,23 +80,18 @@ def follow_torch_flags(optimize: Any) -> Any:
     return flags["enabled"] and flags["strategy"]
 
 
-def _automatic(equation: str, shapes: Shapes, native: bool) -> Proposal:
-    network = Network.of(equation, shapes)
-    if native:
-        # Among more operands, torch's order is the greedy one, which the search starts from.
-        differs = len(shapes) <= STRATEGIES["auto"].opt_einsums_up_to
-        rival = functools.partial(_by_strategy, "auto", equation, shapes) if differs else None
-        return Proposal(search.shortlist(network, rival=rival), contiguous=True)
-    torchs = _by_strategy("auto", equation, shapes)
-    price = network.summed_alone().price
-    if price(torchs) >= _LEAST_PRICE_TO_IMPROVE:
-        ours = search.shortlist(network)[0]
-        if _LEAST_IMPROVEMENT * price(ours) < price(torchs):
-            return Proposal([ours], contiguous=True)
-    return Proposal([torchs], contiguous=False)
+def _automatic(equation: str, shapes: Shapes, native: bool) -> list[Pairs]:
+    # Away from our kernels nothing can check another order's range, so the path is torch's if it has one.
+    if not native and equation.isascii():
+        return [torchs_pairs(equation, shapes, "auto")]
+    # Among more operands, torch's order is the greedy one, which the search starts from.
+    differs = len(shapes) <= STRATEGIES["auto"].opt_einsums_up_to
+    rival = functools.partial(_by_strategy, "auto", equation, shapes) if differs else None
+    paths = search.shortlist(Network.of(equation, shapes), rival=rival)
+    return paths if native else paths[:1]
 
 
-def _by_strategy(name: str, equation: str, shapes: Shapes, least_size: int = 1) -> Pairs:
+def _by_strategy(name: str, equation: str, shapes: Shapes) -> Pairs:
     import opt_einsum.paths  # here, since many programs never need it, and it takes a while
 
     try:
@@ -120,15 +107,24 @@ def _by_strategy(name: str, equation: str, shapes: Shapes, least_size: int = 1) 
         return search.left_to_right(len(shapes))
     if ours and len(shapes) > ours.opt_einsums_up_to:
         return ours.search(equation, shapes)
-    return to_pairs(search_with(theirs, equation, shapes, least_size), equation, shapes)
+    return to_pairs(search_with(theirs, equation, shapes), equation, shapes)
 
 
 def torchs_pairs(equation: str, shapes: Shapes, optimize: bool | str | Path) -> Pairs:
     """The path that torch.einsum takes, with opt_einsum or without."""
-    if optimize is False:
+    if optimize is False or len(shapes) <= 2:
         return search.left_to_right(len(shapes))
-    return _by_strategy(
-        optimize if optimize in ("greedy", "optimal") else "auto", equation, shapes, least_size=0
+    return _torchs_search(equation, shapes, optimize if optimize in ("greedy", "optimal") else "auto")
+
+
+@cached
+def _torchs_search(equation: str, shapes: Shapes, strategy: str) -> Pairs:
+    import opt_einsum.paths
+
+    if len(shapes) > _MOST_OPERANDS_OF_TORCHS[strategy]:
+        return _by_strategy(strategy, equation, shapes)
+    return to_pairs(
+        search_with(opt_einsum.paths.get_path_fn(strategy), equation, shapes, 0), equation, shapes
     )
 
 
@@ -140,16 +136,13 @@ def _as_told(equation: str, shapes: Shapes, optimize: bool | str | Path) -> Pair
     return to_pairs(optimize, equation, shapes)
 
 
-def propose(equation: str, shapes: Shapes, optimize: bool | str | Path, native: bool) -> Proposal:
+def propose(equation: str, shapes: Shapes, optimize: bool | str | Path, native: bool) -> list[Pairs]:
     """One path, or for our own kernels a few."""
-    many = len(shapes) > 2
-    if many and optimize == "auto":
-        proposal = _automatic(equation, shapes, native)
-    else:
-        proposal = Proposal([_as_told(equation, shapes, optimize)], contiguous=many and native)
+    is_automatic = len(shapes) > 2 and optimize == "auto"
+    paths = _automatic(equation, shapes, native) if is_automatic else [_as_told(equation, shapes, optimize)]
     if (
         len(shapes) > _MOST_OPERANDS_UNPRICED
-        and Network.of(equation, shapes).summed_alone().price(proposal.paths[0]) == math.inf
+        and Network.of(equation, shapes).summed_alone().price(paths[0]) == math.inf
     ):
         raise error("on this path one step would take more than 2^58 multiplications.", equation, shapes)
-    return proposal
+    return paths

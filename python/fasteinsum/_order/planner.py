@@ -18,7 +18,6 @@ _MANY_OPERANDS = 1000
 
 class Advice(NamedTuple):
     paths: list[Pairs]  # of which the engine keeps the cheapest
-    contiguous: bool
     dtype: str  # the one that torch gives
 
 
@@ -30,11 +29,11 @@ def advise(equation: str, shapes: Shapes, dtypes: Sequence[str], optimize: Any, 
     try:
         if pauses:
             gc.disable()
-        proposal = propose(equation, shapes, optimize, native)
+        paths = propose(equation, shapes, optimize, native)
     finally:
         if pauses:
             gc.enable()
-    return Advice(*proposal, result_dtype(equation, shapes, dtypes, optimize))
+    return Advice(paths, result_dtype(equation, shapes, dtypes, optimize))
 
 
 def torchs_path(equation: str, shapes: Shapes) -> Pairs:

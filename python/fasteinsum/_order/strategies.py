@@ -67,7 +67,7 @@ class Strategy(NamedTuple):
 
 STRATEGIES = {
     **dict.fromkeys(["auto", "greedy", "eager", "opportunistic"], Strategy(_greedy, opt_einsums_up_to=14)),
-    "optimal": Strategy(_fewest_flops, 10),
+    "optimal": Strategy(_fewest_flops, 10, opt_einsums_up_to=6),
     "branch-all": Strategy(_fewest_flops, 12),
     "branch-2": Strategy(_thorough, 20),
     **dict.fromkeys(

@@ -168,6 +168,7 @@ def _observe(
         finally:
             notes = engine.close_notes()
         if result is not None:  # or else the dispatcher's call has failed, or goes on to torch
+            notes["has_run"] |= by_dispatcher
             own_share = 2 / (company + len(_observed_threads))
             _record(
                 call,
@@ -194,7 +195,7 @@ def _record(
     own_share: float,
     source: Source,
 ) -> None:
-    is_ours = notes["is_planned"] or call.semiring is not None
+    is_ours = notes["has_run"] or call.semiring is not None
     fallback = notes["fallback"] or (None if is_ours else "a mode, a subclass or an unusual form")
     kernels = " + ".join(dict.fromkeys(notes["kernels"])) or "none"
     kernel, shapes = f"{call.library.name}.einsum" if fallback else kernels, call.shapes

@@ -143,9 +143,8 @@ class Tensors:
         if call.semiring and _are_sharded(call.operands):
             raise call.error("a semiring cannot be used with DTensors.")
         if call.semiring:
-            return pairwise.run(
-                call, lambda step, *pair: binding.semiring_step(step, pair, str(call.semiring))
-            )
+            ring = call.semiring, self.result_dtype(call)
+            return pairwise.run(call, lambda step, *pair: binding.semiring_step(step, pair, *ring))
         if _are_sharded(call.operands):
             from . import sharded  # which imports torch.distributed
 

@@ -11,17 +11,23 @@ import torch
 
 from .. import _extension
 from .._extension import REBUILD, engine, torch_bindings
+from .._extension.releases import NEWEST_TORCH
 from .._order import planner
 from . import internals
 
 __all__ = ["LOADED", "WHY_NOT_LOADED", "binding"]
 
 
+def _connect(loaded: Any) -> None:
+    planner.flag_scopes[:] = internals.opt_einsum_flag_scopes()
+    loaded.set_planner(planner)
+
+
 def _load() -> str | None:
     """Makes _extension._C the binding for this torch, or says why there is none."""
-    bindings = torch_bindings()
+    bindings, release = torch_bindings(), str(torch.__version__).split(".")[:2]
     # Another minor release's binding can abort the process. Patch releases keep the C++ interface.
-    folder = bindings.get(".".join(str(torch.__version__).split(".")[:2]))
+    folder = bindings.get(".".join(release))
     if folder is None:
         built = f"for torch {', '.join(bindings)}" if bindings else "without torch"
         return f"fasteinsum was built {built}, but this is torch {torch.__version__}"
@@ -33,7 +39,14 @@ def _load() -> str | None:
     if not loaded.SUITS_PROCESSOR:
         used = torch.backends.cpu.get_cpu_capability()
         return f"fasteinsum was built without FASTEINSUM_KERNELS=all, for wider vectors than torch's {used}"
-    return None
+    if tuple(map(int, release)) <= NEWEST_TORCH:
+        _connect(loaded)
+        return None
+    from .assumptions import broken_assumption
+
+    broken = broken_assumption(loaded.try_torch, lambda: _connect(loaded))
+    engine.cache_clear()
+    return broken and f"torch {torch.__version__} is newer than this fasteinsum, and differs ({broken})"
 
 
 WHY_NOT_LOADED = _load()
@@ -51,8 +64,6 @@ class _Missing:
 if TYPE_CHECKING or LOADED:
     from .._extension import _C as binding
 
-    planner.flag_scopes += internals.opt_einsum_flag_scopes()
-    binding.set_planner(planner)
     engine.set_tensor_entry(binding.ENTRY)
     os.register_at_fork(before=binding.end_idle_threads)
 else:

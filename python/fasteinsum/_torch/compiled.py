@@ -77,7 +77,7 @@ def _store(args: tuple[Any, ...], out: torch.Tensor, beta: Any, result: torch.Te
     return scaling.store(Call(TENSORS, *split_arguments(args), out=out, beta=beta), result)
 
 
-def _result_like(equation: str, operands: Sequence[torch.Tensor], mapped: int = 0) -> torch.Tensor:
+def _result_like(equation: str, operands: Sequence[torch.Tensor], *options: Any) -> torch.Tensor:
     like = original_einsum(equation, *operands)  # for two operands, the engine gives torch's strides
     return like.new_empty_strided(like.shape, like.stride())
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import traceback
@@ -13,21 +14,41 @@ import torch
 
 from .._core.swap import copy_of
 
+# Those that the functions below use. A torch that we do not know has to have them all.
+PRIVATE_NAMES = [
+    "backends.opt_einsum.m",
+    "ops.aten.einsum.default._dispatch_cache",
+    "ops.aten.matmul.default.py_kernels",
+    "ops.aten.matmul.default.decompose",
+    "_C._dynamo.eval_frame._FrameAction.SKIP",
+    "_C._dynamo.eval_frame._FrameExecStrategy",
+    "_C._dynamo.eval_frame.set_code_exec_strategy",
+    "_C._get_tracing_state",
+    "_C._functorch.is_functorch_wrapped_tensor",
+    "_C._functorch.get_unwrapped",
+    "_C._DisableFuncTorch",
+    "_C._autograd._get_sequence_nr",
+    "_C.DisableTorchFunction",
+    "_TorchCompileInductorWrapper",
+]
 
-def _torchs_own(name: str) -> types.FunctionType:
+
+def _torchs_own(name: str) -> Any:
     """The function that torch.functional defines, even if another library has since wrapped it."""
     scope = vars(torch.functional)
 
     def is_it(found: object) -> bool:
         return type(found) is types.FunctionType and found.__globals__ is scope and found.__name__ == name
 
-    found: types.FunctionType = scope[name]
-    return found if is_it(found) else next(filter(is_it, gc.get_referrers(scope)))
+    found = scope.get(name)
+    return found if is_it(found) else next(filter(is_it, gc.get_referrers(scope)), getattr(torch, name))
 
 
 TORCH_EINSUM, TORCH_TENSORDOT = map(_torchs_own, ["einsum", "tensordot"])
 
-original_einsum: Callable[..., torch.Tensor] = copy_of(TORCH_EINSUM)
+original_einsum: Callable[..., torch.Tensor] = (
+    copy_of(TORCH_EINSUM) if isinstance(TORCH_EINSUM, types.FunctionType) else TORCH_EINSUM
+)
 is_dynamo_compiling: Callable[[], bool] = getattr(
     getattr(torch, "compiler", None), "is_dynamo_compiling", bool
 )
@@ -40,7 +61,7 @@ def opt_einsum_flag_scopes() -> tuple[dict[str, Any], ...]:
 
 
 def forget_dispatch() -> None:
-    """The Python dispatcher remembers which of an operator's kernels it found, even once it is gone."""
+    """The Python dispatcher remembers which of an operator's kernels it found, even once there is another."""
     for operator in (
         torch.ops.aten.einsum.default,
         torch.ops.aten.tensordot.default,
@@ -49,19 +70,17 @@ def forget_dispatch() -> None:
         operator._dispatch_cache.clear()
 
 
-def keep_matmul_decomposed(on: bool) -> None:
+def keep_matmul_decomposed() -> None:
     """Our kernel would hide from the compilers the decomposition in Python, which takes symbolic sizes."""
     matmul = torch.ops.aten.matmul.default
-    if on:
-        matmul.py_kernels[torch._C.DispatchKey.AutogradCPU] = matmul.decompose
-    else:
-        matmul.py_kernels.pop(torch._C.DispatchKey.AutogradCPU, None)
+    matmul.py_kernels[torch._C.DispatchKey.AutogradCPU] = matmul.decompose
     for operator in matmul, torch.ops.aten.bmm.default, torch.ops.aten.baddbmm.default:
         operator._dispatch_cache.clear()
 
 
 def script_as_einsum(function: Callable[..., Any]) -> None:
-    torch.jit._builtins._register_builtin(function, "aten::einsum")
+    with contextlib.suppress(AttributeError):  # torch is retiring TorchScript
+        torch.jit._builtins._register_builtin(function, "aten::einsum")
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from .._core.call import Call
 from .._core.entries import add_entry, observe_operator
-from .._core.equation import EinsumError, can_read_twice, without_repeats
+from .._core.equation import MAX_EQUATION_LENGTH, EinsumError, can_read_twice, without_repeats
 from .._core.swap import Swap, template
 from .adapter import TENSORS, dispatch_tensors, read_call
 from .binding import binding
@@ -26,15 +26,15 @@ from .internals import (
 
 def _dispatch_as_torch(args: tuple[Any, ...]) -> torch.Tensor:
     """Under the patch, what torch.einsum refuses as a mistake gets torch's own message."""
+    if not _has_torchs_form(args):
+        return original_einsum(*args)
     try:
-        if _has_torchs_form(args):
-            return dispatch_tensors(args, {})
+        return dispatch_tensors(args, {})
     except EinsumError as ours:
         try:
             return original_einsum(*args)
         except (RuntimeError, ValueError) as theirs:
             raise EinsumError(*theirs.args) from ours
-    return original_einsum(*args)
 
 
 def _has_torchs_form(args: tuple[Any, ...]) -> bool:
@@ -44,6 +44,8 @@ def _has_torchs_form(args: tuple[Any, ...]) -> bool:
     sublists = [*args[1::2], *args[len(args) - len(args) % 2 :]]
     if not all(map(can_read_twice, sublists)):
         return False
+    if any(len(labels) > MAX_EQUATION_LENGTH for labels in sublists):
+        raise EinsumError(f"a sublist holds more than {MAX_EQUATION_LENGTH:,} labels")
     try:
         numbers = [[operator.index(label) for label in labels if label is not ...] for labels in sublists]
     except TypeError:
@@ -73,7 +75,7 @@ def _observe(
 add_entry(globals(), "_try_einsum", lambda args: einsum(*args), read_call)
 binding.set_observer(_observe)
 hide_from_dynamo(einsum)
-_EINSUM = Swap(TORCH_EINSUM, einsum)
+_EINSUM = Swap("torch.einsum", TORCH_EINSUM, einsum)
 
 
 def _use_kernels(graph: torch.fx.GraphModule) -> None:
@@ -91,4 +93,4 @@ def set_patched(on: bool) -> None:
 
 def set_matmul_patched(on: bool) -> None:
     binding.override_matmul(on)
-    keep_matmul_decomposed(on)
+    keep_matmul_decomposed()

@@ -80,9 +80,13 @@ class SlicedEinsum(torch.autograd.Function):
             "dtype": torch.get_autocast_dtype(device),
             "enabled": torch.is_autocast_enabled(device),
         }
+        needs_total, dtype = call.semiring and slicing.cuts_a_sum, getattr(torch, slicing.dtype)
+        if needs_total:  # in 16 bits it would be too coarse to tell each slice's share
+            ctx.slicing = slicing = slicing._replace(dtype=dtypes.for_sums(slicing.dtype))
+            ctx.call = call = call._replace(out_dtype=slicing.dtype)
         result = _forward(call._replace(operands=operands), slicing)
-        ctx.save_for_backward(result if call.semiring and slicing.cuts_a_sum else None, *operands)
-        return result
+        ctx.save_for_backward(result if needs_total else None, *operands)
+        return result.to(dtype) if needs_total else result
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -123,4 +127,4 @@ def run(call: Call) -> Any:
             return None
         # A view keeps its memory when `.data` is rebound, and autograd refuses inference tensors.
         saved = [x.clone() if x.is_inference() else x.view_as(x) for x in call.operands]
-        return SlicedEinsum.apply(call._replace(operands=()), slicing, *saved)  # type: ignore[no-untyped-call]
+        return SlicedEinsum.apply(call._replace(operands=()), slicing, *saved)

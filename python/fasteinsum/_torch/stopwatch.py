@@ -71,6 +71,10 @@ class Stopwatch:
             # A mode has seen the call already, and would hand this one back to us.
             stack.enter_context(internals.without_function_modes())
             if learns:
+                # A checkpoint would count what the trial saves among the program's own.
+                stack.enter_context(
+                    torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda saved: saved)
+                )
                 operands = tuple(x.detach().requires_grad_(x.requires_grad) for x in operands)
             own = Stopwatch(call)
             start = own.now()

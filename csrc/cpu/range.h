@@ -1,0 +1,23 @@
+// Checks by values that a step stayed within the range of its type.
+//
+// In another order than the original's, an intermediate can overflow or underflow although the result is an
+// ordinary number. Either side of a step can show that this did not happen: operands whose products are all
+// in range, or a result that is finite and nowhere tiny. So a check reads the smaller side, and the other
+// only if that leaves a doubt. Nothing here depends on the instructions or the library that ran the step.
+#pragma once
+
+#include "core/device.h"
+#include "cpu/machine.h"
+
+namespace fasteinsum::cpu {
+
+// Adds the step's check to its task. What that cannot rule out, it notes in the context.
+std::unique_ptr<const Task> with_range_check(std::unique_ptr<const Task> task, const Step& step,
+                                             const Machine& machine);
+
+// Small probabilities underflow all the time. That is harmless unless later factors are large enough to lift
+// what was lost into the digits of some result.
+bool is_underflow_harmless(std::span<const Operand> operands, const Buffer* buffers, const Operand& result,
+                           const Buffer& result_buffer, const Machine& machine);
+
+}  // namespace fasteinsum::cpu

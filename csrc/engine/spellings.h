@@ -1,0 +1,50 @@
+// The functions that a call can come through, and how each one's original behaves.
+#pragma once
+
+#include <cstdint>
+
+namespace fasteinsum {
+
+struct Spelling {
+  // How the original contracts three or more operands.
+  enum Steps : uint8_t {
+    Searched,     // along opt_einsum's path
+    LeftToRight,  // as in TorchScript
+    TermByTerm,   // with no intermediates, and with no word of a floating-point fault
+    InPairs,      // in an order of its own, and under numpy.errstate
+  } steps = Searched;
+
+  // How the result lies in memory.
+  enum Layout : uint8_t {
+    Usual,         // as the einsum of the operands' library has it
+    Rows,          // contiguous
+    RowsFromThree  // contiguous if our kernels contract three or more operands
+  } layout = Usual;
+
+  // Whose rules say which operands autograd saves as views.
+  enum Saving : uint8_t { LikeEinsum, LikeTensordot, LikeMatmul } saving = LikeEinsum;
+
+  bool stands_in = true;    // for the original, under the patch
+  bool is_part = false;     // torch makes such calls for others, such as an einsum that we left to it
+  bool is_counted = false;  // torch's profiler has seen its FLOPs already
+
+  bool is_on_arrays() const { return steps == TermByTerm || steps == InPairs; }
+};
+
+namespace spellings {
+
+constexpr Spelling kOwnOnTensors = {.layout = Spelling::RowsFromThree, .stands_in = false};
+constexpr Spelling kOperator = {.stands_in = false};  // torch.ops.fasteinsum.einsum
+constexpr Spelling kTorchEinsum = {};
+constexpr Spelling kAtenEinsum = {.steps = Spelling::LeftToRight};
+constexpr Spelling kTorchTensordot = {.layout = Spelling::Rows, .saving = Spelling::LikeTensordot};
+constexpr Spelling kMatmul = {.layout = Spelling::Rows, .saving = Spelling::LikeMatmul, .is_part = true};
+constexpr Spelling kBmm = {.layout = Spelling::Rows, .is_part = true, .is_counted = true};
+
+constexpr Spelling kOwnOnArrays = {.steps = Spelling::TermByTerm, .stands_in = false};
+constexpr Spelling kNumpyEinsum = {.steps = Spelling::TermByTerm};
+constexpr Spelling kNumpyInPairs = {.steps = Spelling::InPairs};  // einsum with `optimize`
+constexpr Spelling kNumpyProduct = {.steps = Spelling::InPairs, .layout = Spelling::Rows};  // also pyscf's
+
+}  // namespace spellings
+}  // namespace fasteinsum
