@@ -16,8 +16,7 @@ from pathlib import Path
 
 import fasteinsum
 from fasteinsum._cli.workbench import best_seconds
-from fasteinsum._memory_limit.search import find_slicing
-from fasteinsum._report.estimate import estimate_seconds
+from fasteinsum._report.plans import estimate_seconds
 from programs import programs_in
 from suites import load
 
@@ -57,7 +56,7 @@ def check_explain(suites: list[str]) -> None:
         operands = case.operands()
 
         call = functools.partial(fasteinsum.einsum, case.equation, *operands, optimize=case.optimize)
-        estimated = estimate_seconds(find_slicing(case.problem(), None, False, 0))
+        estimated = estimate_seconds(case.problem())
         call()
         ratios.append(estimated / best_seconds(call, "cpu", 0.03))
     low, *_, high = statistics.quantiles(ratios, n=20)

@@ -6,11 +6,9 @@
 #include "arrays/results.h"
 #include "engine/advice.h"
 #include "engine/host.h"
-#include "engine/memory.h"
 #include "engine/notes.h"
 #include "engine/planning.h"
 #include "engine/run.h"
-#include "python/slicer.h"
 
 namespace fasteinsum::arrays {
 namespace {
@@ -50,9 +48,6 @@ ResultOrder result_order_for(const Arrays& arrays, const Manner& manner) {
   }
 }
 
-// Python may compute between two slices of one call, and so clear the processor's own flags.
-thread_local int faults_of_slices = 0;
-
 Outcome run(const Plan& plan, const Arrays& arrays, py::object&& result, const Call& call) {
   const Buffer target = {PyArray_BYTES(as_array(result))};
   const std::optional<Scaling>& scaling = call.keywords.scaling;
@@ -62,18 +57,7 @@ Outcome run(const Plan& plan, const Arrays& arrays, py::object&& result, const C
   const bool is_in_range = run_at(
       {plan, arrays.buffers.data(), target, scaling ? &*scaling : nullptr, poll_signals}, arrays.operands);
   if (!is_in_range) return decline(kOutOfRange);
-  if (call.is_checked) faults_of_slices |= cpu::float_faults();
   return {.result = std::move(result), .float_faults = cpu::float_faults()};
-}
-
-bool ran_in_slices(const Call& call, const Manner& manner, const Arrays& arrays, py::handle result) {
-  py::list operands;
-  for (PyArrayObject* array : arrays.all()) operands.append(reinterpret_cast<PyObject*>(array));
-  faults_of_slices = 0;
-  const char* original = !manner.stands_in()    ? nullptr
-                         : manner.is_in_pairs() ? "numpy in pairs"
-                                                : "term by term";
-  return !ask_slicer(call.equation, operands, call.keywords, result, original).is_none();
 }
 
 Outcome compute(const Plan& plan, const Call& call, const Manner& manner, const Arrays& arrays,
@@ -85,9 +69,6 @@ Outcome compute(const Plan& plan, const Call& call, const Manner& manner, const 
   if (plan.checks_range && call.keywords.adds_to_out())
     return decline("beta, with steps that may have to run again");
   py::object result = out ? owned(Py_NewRef(out)) : allocate_result(plan, dtype);
-  if (manner.sees_to_memory && may_need_slices(plan, manner.stands_in()) &&
-      ran_in_slices(call, manner, arrays, result))
-    return {.result = std::move(result), .float_faults = faults_of_slices};
   return run(plan, arrays, std::move(result), call);
 }
 
@@ -111,7 +92,9 @@ Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& array
       .may_view = !out && !keywords.scaling && PyArray_DESCR(arrays.all()[0])->type_num == dtype->type_num,
       .scaled = keywords.scaling.has_value(),
       .semiring = keywords.semiring,
-      .spelling = manner.spelling};
+      .spelling = manner.spelling,
+      .memory_limit = manner.stands_in() ? limit_of_patch.load() : keywords.memory_limit,
+      .cuts = keywords.cuts};
   int64_t out_strides[NPY_MAXDIMS];
   if (out) {
     count_strides(out, out_strides);
@@ -154,7 +137,7 @@ Outcome einsum(const Call& call, const Manner& manner) {
     // The kernels would read a copy, and a view of that would lose what is written to it.
     if (py::object view = try_view(call)) return {std::move(view)};
   }
-  if (manner.stands_in() && arrays.bytes_to_copy() > std::min(kUnaskedBytes, patch_limit()))
+  if (manner.stands_in() && arrays.bytes_to_copy() > std::min(kUnaskedBytes, limit_of_patch.load()))
     return decline("a large array that is not aligned");
   const ResultOrder order = result_order_for(arrays, manner);  // of the arrays themselves, not of copies
   arrays.read();

@@ -12,7 +12,6 @@ struct Manner {
   NPY_CASTING casting = NPY_SAFE_CASTING;
   int most_threads = INT32_MAX;
   Spelling spelling = spellings::kOwnOnArrays;
-  bool sees_to_memory = true;  // unless Python has
 
   bool stands_in() const { return spelling.stands_in; }
   bool is_in_pairs() const { return spelling.steps == Spelling::InPairs; }

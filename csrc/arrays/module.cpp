@@ -8,12 +8,10 @@
 #include "cpu/costs.h"
 #include "engine/caches.h"
 #include "engine/host.h"
-#include "engine/memory.h"
 #include "engine/notes.h"
 #include "engine/pages.h"
 #include "engine/run.h"
 #include "python/description.h"
-#include "python/slicer.h"
 
 namespace fasteinsum {
 
@@ -86,22 +84,30 @@ py::capsule prepare(std::string equation, std::vector<Sizes> shapes, py::dict ke
                      [](void* prepared) { delete static_cast<Prepared*>(prepared); });
 }
 
-py::object checked_einsum(std::string_view equation, const py::tuple& operands, const py::dict& given,
-                          bool sees_to_memory) try {
+py::object checked_einsum(std::string_view equation, const py::tuple& operands, const py::dict& given) try {
   Keywords keywords;
   if (!keywords.read(given.ptr())) return py::none();
-  Outcome outcome = einsum({equation, items_of(operands.ptr()), keywords, nullptr, true},
-                           {.sees_to_memory = sees_to_memory});
+  Outcome outcome = einsum({equation, items_of(operands.ptr()), keywords, nullptr, true});
   if (outcome.obstacle == kOutOfRange) return py::reinterpret_borrow<py::object>(Py_NotImplemented);
   return deliver(std::move(outcome), keywords);
 } catch (const Mistake& mistake) {
   raise_as_einsum_error(mistake);
 }
 
-std::optional<std::string> tensordot_equation(int left_rank, int right_rank, const Sizes& left_axes,
-                                              const Sizes& right_axes) {
-  const auto expression = tensordot_expression(left_rank, right_rank, left_axes, right_axes);
-  return expression ? std::optional(spell(*expression)) : std::nullopt;
+py::object tensordot_equation(Objects given) {
+  const auto expression = tensordot_from(PyLong_AsLong(given[0]), PyLong_AsLong(given[1]), given[2]);
+  return expression ? py::object(py::str(spell(*expression))) : py::none();
+}
+
+// Gives each label's size, or else the operand and the axis at which they first disagree.
+std::variant<Sizes, std::tuple<int, int>> bound_sizes(std::vector<Labels> terms, int label_count,
+                                                      const std::vector<Sizes>& shapes) {
+  std::vector<Operand> operands;
+  for (const Sizes& shape : shapes) operands.push_back({{}, shape, {}});
+  Sizes sizes;
+  std::array<int, 2> clash;
+  if (bind_sizes({std::move(terms), 0, label_count}, operands, sizes, &clash)) return sizes;
+  return std::tuple(clash[0], clash[1]);
 }
 
 py::dict closed_notes() {
@@ -150,7 +156,7 @@ void define_calls(py::module_& module) {
   define_fast(module, "try_numpy", fast<fast_numpy, 't', 'o', 'o', 'd'>);
   define_fast(module, "try_tensordot", fast<fast_tensordot, 'o', 'o', 'o'>);
   define_fast(module, "try_library", fast<fast_library, 't', 'd', 'o'>);
-  module.def("einsum", checked_einsum, "equation"_a, "operands"_a, "keywords"_a, "sees_to_memory"_a);
+  module.def("einsum", checked_einsum, "equation"_a, "operands"_a, "keywords"_a);
   module.def("describe",
              [](std::string_view equation, const py::sequence& operands, const py::dict& keywords) {
                return describe(binding(), equation, operands, keywords,
@@ -159,16 +165,30 @@ void define_calls(py::module_& module) {
   module.def("prepare", prepare);
   module.def("speed_up_calls",
              [](const py::type& plan) { reinterpret_cast<PyTypeObject*>(plan.ptr())->tp_call = call_plan; });
-  module.def("tensordot_equation", tensordot_equation);
   module.def("set_tensor_entry", [](const py::capsule& entry) {
     set_tensor_entry(reinterpret_cast<Entry>(entry.get_pointer()));
   });
   module.def("set_planner", set_planner);
-  module.def("set_slicer", set_slicer);
+}
+
+// The rules that Python needs too.
+void define_rules(py::module_& module) {
+  define_fast(module, "tensordot_equation", fast<tensordot_equation, 'o', 'o', 'o'>);
+  module.def("bind_sizes", bound_sizes);
+  module.def("symbol", [](int label) { return owned(PyUnicode_FromOrdinal(symbol_of(label))); });
+  module.def("promoted", [](std::string_view a, std::string_view b) {
+    return name_of(promoted(element_named(a).value(), element_named(b).value()));
+  });
+  py::dict item_bytes;
+  for (std::string_view name : kElementNames) item_bytes[py::str(name)] = bytes_of(*element_named(name));
+  module.attr("ITEM_BYTES") = item_bytes;
 }
 
 void define_state(py::module_& module) {
-  module.def("set_profiled", set_profiled);
+  // Another thread may still be calling the old one, so no reference is ever dropped.
+  module.def("set_observer", [](py::object function) {
+    set_observer(function.is_none() ? nullptr : function.release().ptr());
+  });
   module.def("open_notes", open_notes);
   module.def("close_notes", closed_notes);
   module.def("note_fallback", note_fallback);
@@ -177,8 +197,7 @@ void define_state(py::module_& module) {
              "lower_as"_a = py::none(), "aten_leads"_a = false, "takes_every_matmul"_a = false,
              "processor"_a = py::none());
   module.def("poison_new_tensors", [](bool on) { poisons_new_memory = on; });
-  module.def("pause_page_reuse", pause_page_reuse);
-  module.def("set_patch_limit", set_patch_limit);
+  module.def("set_patch_limit", [](int64_t bytes) { limit_of_patch = bytes; });
   py::class_<Progress>(module, "Progress")
       .def(py::init())
       .def_property_readonly("cycles", [](const Progress& done) { return done.load(); });
@@ -200,6 +219,7 @@ void define_state(py::module_& module) {
   py::list kernels;
   for (const cpu::KernelRow& row : cpu::kKernels) kernels.append(row.name);
   module.attr("KERNELS") = kernels;
+  module.attr("NO_LIMIT") = kNoLimit;
   module.attr("UNASKED_BYTES") = kUnaskedBytes;
   using namespace cpu::cost::rough;
   module.attr("COSTS") =
@@ -221,6 +241,7 @@ PYBIND11_MODULE(_engine, module) {
     }
   });
   define_calls(module);
+  define_rules(module);
   define_state(module);
 }
 

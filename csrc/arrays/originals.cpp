@@ -63,35 +63,14 @@ bool stays_plain(PyObject* operand) {
   return Py_IS_TYPE(operand, reinterpret_cast<PyTypeObject*>(kMemmap));
 }
 
-bool read_axes(PyObject* given, InlineVector<int64_t, 8>& axes) {
-  if (PyRange_Check(given) && PyObject_Length(given) <= NPY_MAXDIMS)
-    return read_axes(owned(PySequence_List(given)).ptr(), axes);
-  for (PyObject* item : is_sequence(given) ? items_of(given) : Objects(&given, 1)) {
-    const std::optional<int64_t> axis = whole_number_of(item);
-    if (!axis) return false;
-    axes.push_back(*axis);
+// Unlike an einsum, a product broadcasts no axis that it sums.
+bool sums_equal_sizes(const Expression& expression, PyArrayObject* a, PyArrayObject* b) {
+  const Labels& right = expression.terms[kRight];
+  for (int axis = 0; axis < PyArray_NDIM(a); ++axis) {
+    const auto shared = ranges::find(right, expression.terms[kLeft][axis]);
+    if (shared != right.end() && PyArray_DIM(a, axis) != PyArray_DIM(b, shared - right.begin())) return false;
   }
   return true;
-}
-
-// Nothing if NumPy might refuse the axes. Unlike an einsum, it broadcasts none.
-std::optional<Expression> tensordot_of(PyArrayObject* a, PyArrayObject* b, PyObject* axes) {
-  InlineVector<int64_t, 8> left, right;
-  if (const std::optional<int64_t> count = whole_number_of(axes)) {
-    if (*count < 0 || *count > NPY_MAXDIMS) return std::nullopt;
-    for (int64_t axis = 0; axis < *count; ++axis) {
-      left.push_back(axis - *count);
-      right.push_back(axis);
-    }
-  } else if (!is_sequence(axes) || items_of(axes).size() != 2 || !read_axes(items_of(axes)[0], left) ||
-             !read_axes(items_of(axes)[1], right)) {
-    return std::nullopt;
-  }
-  std::optional<Expression> expression = tensordot_expression(PyArray_NDIM(a), PyArray_NDIM(b), left, right);
-  const auto size = [](PyArrayObject* array) {
-    return [array](int64_t axis) { return PyArray_DIM(array, axis < 0 ? axis + PyArray_NDIM(array) : axis); };
-  };
-  return expression && ranges::equal(left, right, {}, size(a), size(b)) ? expression : std::nullopt;
 }
 
 }  // namespace
@@ -126,8 +105,10 @@ py::object numpy_einsum(Objects args, PyObject* out, PyObject* optimize, PyObjec
 py::object numpy_tensordot(PyObject* a, PyObject* b, PyObject* axes) {
   Arrays arrays;
   if (!arrays.take(std::array{a, b})) return pass_on("an operand that is no array");
-  const std::optional<Expression> expression = tensordot_of(arrays.all()[0], arrays.all()[1], axes);
+  PyArrayObject *const left = arrays.all()[0], *const right = arrays.all()[1];
+  const std::optional<Expression> expression = tensordot_from(PyArray_NDIM(left), PyArray_NDIM(right), axes);
   if (!expression) return pass_on(kUnusualForm);
+  if (!sums_equal_sizes(*expression, left, right)) return py::none();
   const Objects operands(reinterpret_cast<PyObject* const*>(arrays.all().data()), 2);
   const Outcome outcome =
       stand_in({spell(*expression), operands, {}}, {.spelling = spellings::kNumpyProduct});

@@ -13,6 +13,11 @@ namespace fasteinsum {
 struct Buffer {
   char* data = nullptr;
   const void* object = nullptr;
+  int64_t offset = 0;  // into the object, in elements
+
+  Buffer moved_by(int64_t elements, Element type) const {
+    return object ? Buffer{nullptr, object, offset + elements} : Buffer{data + elements * bytes_of(type)};
+  }
 };
 
 // What the checks of a run could not rule out.
@@ -32,6 +37,8 @@ struct Context {
 // The bytes that running something takes, beyond its operands and its result.
 struct Footprint {
   int64_t intermediates = 0, scratch = 0;
+
+  int64_t total() const { return intermediates + scratch; }
 };
 
 // Immutable, and holds no pointer to data.

@@ -63,16 +63,19 @@ bool has_distinct_elements(const Operand& tensor) {
   return true;
 }
 
-bool bind_sizes(const Expression& expression, std::span<const Operand> operands, Sizes& sizes) {
+bool bind_sizes(const Expression& expression, std::span<const Operand> operands, Sizes& sizes,
+                std::array<int, 2>* clash) {
   sizes.assign(expression.label_count, 1);
-  for (size_t i = 0; i < operands.size(); ++i) {
+  for (int i = 0; i < std::ssize(operands); ++i) {
     const Labels& term = expression.terms[i];
-    for (size_t axis = 0; axis < term.size(); ++axis) {
-      const int64_t size = operands[i].sizes[axis];
-      if (size != operands[i].sizes[ranges::find(term, term[axis]) - term.begin()]) return false;
-      if (size == 1) continue;
-      if (sizes[term[axis]] != 1 && sizes[term[axis]] != size) return false;
-      sizes[term[axis]] = size;
+    for (int axis = 0; axis < std::ssize(term); ++axis) {
+      const int64_t size = operands[i].sizes[axis], known = sizes[term[axis]];
+      const bool fits_diagonal = size == operands[i].sizes[ranges::find(term, term[axis]) - term.begin()];
+      if (!fits_diagonal || (size != 1 && known != 1 && known != size)) {
+        if (clash) *clash = {i, axis};
+        return false;
+      }
+      if (size != 1) sizes[term[axis]] = size;
     }
   }
   return true;
@@ -107,10 +110,11 @@ bool is_plainly_spelled(std::string_view equation) {
 std::string spell(const Expression& expression) {
   std::string text;
   const auto put = [&](int label) {
-    if (label < 52) return text.push_back(label < 26 ? 'A' + label : 'a' + label - 26);
-    const int code = 0x20000 + label;  // in planes without spaces or arrows
-    text += {char(0xf0 | code >> 18), char(0x80 | (code >> 12 & 63)), char(0x80 | (code >> 6 & 63)),
-             char(0x80 | (code & 63))};
+    const char32_t code = symbol_of(label);
+    if (label < kLetters) return text.push_back(code);
+    const int trailing = code < 0x10000 ? 2 : 3;  // bytes of UTF-8 after the first
+    text.push_back((trailing == 2 ? 0xe0 : 0xf0) | code >> 6 * trailing);
+    for (int byte = trailing - 1; byte >= 0; --byte) text.push_back(0x80 | (code >> 6 * byte & 63));
   };
   for (const Labels& term : expression.terms) {
     ranges::for_each(term, put);

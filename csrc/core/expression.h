@@ -112,8 +112,9 @@ class Holders {
   std::vector<int> counts_;
 };
 
-// Each label's size. Returns false if the operands disagree.
-bool bind_sizes(const Expression& expression, std::span<const Operand> operands, Sizes& sizes);
+// Each label's size. Returns false if the operands disagree, and then tells `clash` the operand and its axis.
+bool bind_sizes(const Expression& expression, std::span<const Operand> operands, Sizes& sizes,
+                std::array<int, 2>* clash = nullptr);
 
 // For every operand and then every pair of the path, the labels of a size other than 1 that it has.
 std::vector<Labels> labels_along(const Expression& expression, std::span<const Operand> operands,
@@ -125,6 +126,12 @@ inline bool is_expanded(const Operand& operand, size_t axis) {
 }
 
 constexpr int kLetters = 52;  // and torch and NumPy have no other labels
+
+// The character for a label. They sort as their numbers do, and the first are torch's letters.
+constexpr char32_t symbol_of(int label) {
+  if (label < kLetters) return label < 26 ? 'A' + label : 'a' + label - 26;
+  return label < 0x5000 ? 0x4e00 + label : 0x20000 + label;  // in blocks without spaces or arrows
+}
 
 // With nothing but ASCII letters, punctuation and spaces, as torch and NumPy want it.
 bool is_plainly_spelled(std::string_view equation);

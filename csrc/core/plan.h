@@ -33,7 +33,11 @@ struct Plan {
   OriginalSteps original;
   bool checks_range = false;  // since its steps are not the original's
 
-  // A plan runs whole, as a program, or in stages, whose results autograd and autocast can see.
+  int64_t memory_limit = INT64_MAX;
+  std::vector<Cut> cuts;     // which save memory
+  bool keeps_limit = false;  // narrowly, so that spare pages would count against it
+
+  // A plan runs as one program, or in stages, whose results autograd and autocast can see.
   // With neither, all that it takes is a view of its operand.
   std::optional<Program> program;
   std::vector<Stage> stages;

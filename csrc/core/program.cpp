@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "core/arena.h"
+#include "core/slices.h"
 
 namespace fasteinsum {
 namespace {
@@ -157,14 +158,28 @@ class Program::Builder {
 Program::Program(const Tree& tree, const Device& device, std::vector<PlanRow>* rows)
     : is_addressed_(device.is_addressed()) {
   Builder(*this, tree, device, rows).build();
+  intermediates_ = instructions_.size() - 1;
 }
 
+Program::Program(const Contraction& whole, std::span<const Cut> cuts, const Device& device,
+                 std::vector<PlanRow>* rows)
+    : is_addressed_(device.is_addressed()) {
+  slices_ = std::make_unique<Slices>(*this, whole, cuts, device, rows);
+}
+
+Program::Program() = default;
+Program::Program(Program&&) = default;
+Program& Program::operator=(Program&&) = default;
+Program::~Program() = default;
+
 void Program::list_kernels(std::vector<std::string>& names) const {
+  if (slices_) return slices_->list_kernels(names);
   for (const Instruction& instruction : instructions_) instruction.task->list_kernels(names);
 }
 
 void Program::run(const Buffer* inputs, const Buffer& result, Workspace& workspace,
                   const Context& context) const {
+  if (slices_) return slices_->run(inputs, result, workspace, context);
   double since_poll = 0;
   for (const auto& [task, places] : instructions_) {
     if (since_poll >= kCyclesWorthAPoll) {

@@ -30,9 +30,33 @@ struct ArenaWorkspace final : Workspace {
   char* arena;
 };
 
+// A label, and the size of its slices.
+struct Cut {
+  int label;
+  int64_t extent;
+};
+
+// All that a program is made from.
+struct Contraction {
+  const Expression& expression;
+  std::span<const Operand> operands;
+  const Sizes& sizes;  // by label
+  PathSpan path;
+  TreeOptions options;
+  std::span<const int64_t> result_strides;
+
+  Tree grow() const { return grow_tree(expression, operands, sizes, path, options, result_strides); }
+};
+
 class Program {
  public:
-  Program() = default;  // for an empty result
+  Program();  // for an empty result
+  Program(Program&&);
+  Program& operator=(Program&&);
+  ~Program();
+  // Runs all the steps for one slice after another: see core/slices.h.
+  Program(const Contraction& whole, std::span<const Cut> cuts, const Device& device,
+          std::vector<PlanRow>* rows);
   // Adds a description to `rows`, if given.
   Program(const Tree& tree, const Device& device, std::vector<PlanRow>* rows = nullptr);
 
@@ -41,19 +65,22 @@ class Program {
 
   void list_kernels(std::vector<std::string>& names) const;
   bool is_addressed() const { return is_addressed_; }
-  int intermediates() const { return std::max<int>(instructions_.size(), 1) - 1; }
+  int intermediates() const { return intermediates_; }
   int64_t arena_bytes() const { return arena_bytes_; }
   Footprint footprint() const { return {arena_bytes_ + of_tasks_.intermediates, of_tasks_.scratch}; }
   double cycles() const { return cycles_; }
 
  private:
   class Builder;
+  class Slices;
   struct Instruction {
     std::unique_ptr<const Task> task;
     std::vector<Place> places;  // the operands', and last the result's
   };
 
   std::vector<Instruction> instructions_;
+  std::unique_ptr<const Slices> slices_;  // in their place
+  int intermediates_ = 0;
   bool is_addressed_ = false;
   int64_t arena_bytes_ = 0;
   Footprint of_tasks_;  // the most that any one takes

@@ -54,6 +54,7 @@ class Grower {
     tree_.root = tree_.add({{options_.result}, result_axes(result_strides), 0});
     for (Node& node : tree_.nodes) node.fixed = true;
     tree_.nodes[tree_.root].repeats = {0, 0};
+    tree_.nodes[tree_.root].scaled = options_.scaled;
     return std::move(tree_);
   }
 
@@ -83,10 +84,15 @@ class Grower {
     if (counts_terms) tree_.nodes[last].repeats = repeats_;
 
     std::vector<Axis> axes = result_axes(result_strides);
-    if (axes.size() > tree_.nodes[last].axes.size()) last = tree_.add({{type_}, {}, last});
+    if (axes.size() > tree_.nodes[last].axes.size()) {
+      if (!options_.scaled)
+        tree_.nodes[last].type = options_.result;  // or each repetition would be rounded anew
+      last = tree_.add({{type_}, {}, last});
+    }
     tree_.nodes[last].axes = std::move(axes);
     tree_.nodes[last].type = options_.result;
     tree_.nodes[last].fixed = true;
+    tree_.nodes[last].scaled = options_.scaled;
     tree_.root = last;
     return std::move(tree_);
   }
@@ -273,6 +279,8 @@ PlanRow row_for(const Tree& tree, int node, const StepReport& report) {
   int i = 0;
   for (auto role : {&Dim::is_batch, &Dim::is_row, &Dim::is_column, &Dim::is_summed})
     row.batch_m_n_k[i++] = volume(select(step.dims, role));
+  const int multiplies = !step.unary, adds = row.batch_m_n_k[3] > 1;
+  row.flops = double(volume(step.dims)) * (row.is_complex ? 6 * multiplies + 2 * adds : multiplies + adds);
   return row;
 }
 

@@ -60,9 +60,10 @@ struct Tree {
 };
 
 struct TreeOptions {
-  Element result;
+  Element result = Element::F32;
   Element working = result;  // of the intermediates
   Semiring semiring = Semiring::Plain;
+  bool scaled = false;
   bool checks_range = false;
   // An operand that is expanded along a sum is written out, as torch does, so that no sum is taken early.
   bool writes_out_sums = false;
@@ -79,7 +80,16 @@ struct PlanRow : StepReport {
   std::array<int64_t, 4> batch_m_n_k;
   int64_t live_bytes = 0;  // of intermediates
   int64_t slices = 1;
+  double flops = 0;
   bool is_complex = false;  // a real operand beside a complex one makes a real step
+
+  // The step runs on this many slices, which together do `work` times as much as the first.
+  void repeat(int64_t count, double work) {
+    slices *= count;
+    flops *= work;
+    copied_bytes *= work;
+    sharing.cycles *= work;
+  }
 };
 
 PlanRow row_for(const Tree& tree, int node, const StepReport& report);

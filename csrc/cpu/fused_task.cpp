@@ -66,11 +66,10 @@ void FusedTask::describe(std::vector<PlanRow>& rows) const {
   const double busiest =
       busiest_part(count_, workers_, workers_ * (add_totals_ ? 1 : kSliceGrainsPerWorker), weight);
   for (PlanRow& row : rows) {
-    row.slices = count_;
-    row.copied_bytes *= count_;
+    row.repeat(count_, count_);
     row.scratch_bytes *= workers_;
     row.live_bytes = workers_ * (row.live_bytes + total_bytes_);
-    row.sharing = {row.sharing.cycles * count_, workers_, busiest};
+    row.sharing = {row.sharing.cycles, workers_, busiest};
   }
 }
 

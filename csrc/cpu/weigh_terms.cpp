@@ -29,9 +29,9 @@ void weigh_vector(const WeighedTerms& sum, int64_t matrix, int64_t row, int64_t 
   using V = Vector<Real>;
   constexpr int64_t kTermsInARegister = 128;
   const int64_t count = std::min<int64_t>(kWidth<Real>, sum.columns - column);
-  const Reader<Real> as(sum.a, matrix, row, 0), us(sum.u, matrix, row, 0);
-  const Reader<Real> bs(sum.b, matrix, 0, column), vs(sum.v, matrix, 0, column);
-  const V c = Reader<Real>(sum.c, matrix, row, column).in_row(0, count);
+  const Reader<Real> as(sum.left, matrix, row, 0), us(sum.left_weights, matrix, row, 0);
+  const Reader<Real> bs(sum.right, matrix, 0, column), vs(sum.right_weights, matrix, 0, column);
+  const V c = Reader<Real>(sum.shift, matrix, row, column).in_row(0, count);
   V total = {};
   for (int64_t first = 0; first < sum.terms; first += kTermsInARegister) {
     V part = {};
@@ -52,7 +52,7 @@ void weigh_vector(const WeighedTerms& sum, int64_t matrix, int64_t row, int64_t 
 template <class Real>
 void weigh_vectors(const WeighedTerms& sum, Range vectors) {
   const auto weigh =
-      std::array{weigh_vector<Real, 0>, weigh_vector<Real, 1>, weigh_vector<Real, 2>}[sum.last];
+      std::array{weigh_vector<Real, 0>, weigh_vector<Real, 1>, weigh_vector<Real, 2>}[sum.added_last];
   const int64_t in_row = ceil_div(sum.columns, kWidth<Real>), in_matrix = in_row * sum.rows;
   const bool by_rows = sum.terms < 16;
   const int64_t inner_count = by_rows ? in_row : sum.rows;

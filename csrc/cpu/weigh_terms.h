@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "core/dims.h"
 #include "cpu/machine.h"
 
 namespace fasteinsum::cpu {
@@ -14,12 +15,15 @@ struct Matrices {
   std::array<int64_t, 3> stride;
 };
 
-// result[i, j] = the sum over k of  u[i, k] * v[k, j] * exp(min(0, a[i, k] + b[k, j] + c[i, j]))
+// result[i, j] = the sum over k of
+//     left_weights[i, k] * right_weights[k, j] * exp(min(0, left[i, k] + right[k, j] + shift[i, j]))
 // A term whose weights are zero is zero, even beside a NaN.
 struct WeighedTerms {
   Element type;
-  Matrices a, b, c, u, v;
-  int last;      // which of a, b and c is added last. That one cancels the others' rounded sum exactly.
+  Matrices left, right, shift, left_weights, right_weights;
+  // The one of the three summands that is minus the product's result. It cancels the others' rounded sum
+  // exactly, if it is added last.
+  Side added_last;
   void* result;  // contiguous
   int64_t batch, rows, terms, columns;
 };

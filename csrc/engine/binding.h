@@ -11,6 +11,28 @@ struct Advice {
   Element type;             // the one that torch gives
 };
 
+struct Slicing {
+  Path path;
+  std::vector<Cut> cuts;
+};
+
+// A plan that may need too much memory, for the search in python/fasteinsum/_order/slices.py.
+struct MemoryProblem {
+  struct Costs {
+    double flops;
+    Footprint memory;
+  };
+
+  std::string_view equation;  // for messages, and empty for a part of a call
+  const Expression& expression;
+  std::span<const Operand> operands;
+  const Request& request;
+  const OriginalSteps& original;
+  Slicing first;
+  bool may_reorder;
+  std::function<Costs(const Slicing&)> measure;
+};
+
 class Binding {
  public:
   // The questions for Python, which parses equations and proposes paths. The first two throw a Mistake if the
@@ -19,6 +41,8 @@ class Binding {
   virtual Advice advise(std::string_view equation, std::span<const Operand> operands, const Order& order,
                         bool native) const = 0;
   virtual Path torchs_path(std::string_view equation, std::span<const Operand> operands) const = 0;
+  // Raises if the request's limit cannot be kept.
+  virtual Slicing find_slices(const MemoryProblem& problem) const = 0;
   // Adds the settings that the advice on an automatic order depends on. True if they leave the search to us.
   virtual bool add_search_settings(Key& key) const = 0;
 

@@ -56,6 +56,7 @@ int (*count_threads)() = threads_without_torch;
 
 }  // namespace
 
+std::atomic<int64_t> limit_of_patch = kNoLimit;
 bool poisons_new_memory = false;
 
 int host_threads() { return count_threads(); }

@@ -28,6 +28,9 @@ struct Switches {
 
 Switches& switches();
 
+// What patch(memory_limit=) has set.
+extern std::atomic<int64_t> limit_of_patch;
+
 // For tests: new memory starts with every bit set, which is a NaN.
 extern bool poisons_new_memory;
 

@@ -54,8 +54,10 @@ class Key {
     add(request.hardware, request.device_index, request.threads, request.type.has_value(),
         request.type.value_or(Element::Bool), request.result_order, request.may_view, request.scaled,
         request.semiring, request.in_stages, request.is_lowered, request.spelling, request.keeps_order,
-        request.follows_original, request.mapped);
-    add(request.original_path);
+        request.follows_original, request.memory_limit, request.mapped,
+        uint32_t(request.original_path.size()), uint32_t(request.cuts.size()));
+    for (const auto& [left, right] : request.original_path) add(left, right);
+    for (const auto& [label, extent] : request.cuts) add(label, extent);
     if (request.result_order >= ResultOrder::Exact) add(request.strides);
   }
 

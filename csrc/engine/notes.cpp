@@ -8,7 +8,7 @@
 namespace fasteinsum {
 namespace {
 
-std::atomic<bool> profiled = false;
+std::atomic<void*> current_observer = nullptr;
 std::atomic<int64_t> fallbacks = 0;
 thread_local std::optional<Notes> own_notes;
 
@@ -45,7 +45,7 @@ void note_fallback(std::string_view reason) {
 }
 
 int64_t count_fallbacks() { return fallbacks; }
-bool is_profiled() { return profiled.load(std::memory_order_relaxed); }
-void set_profiled(bool on) { profiled = on; }
+void* observer() { return current_observer.load(std::memory_order_relaxed); }
+void set_observer(void* function) { current_observer = function; }
 
 }  // namespace fasteinsum

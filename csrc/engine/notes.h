@@ -27,8 +27,9 @@ void note_fallback(std::string_view reason);
 // In all threads, since the process began.
 int64_t count_fallbacks();
 
-// While a profile is open, every way in has to show it the call.
-bool is_profiled();
-void set_profiled(bool on);
+// The Python function that every call has to be shown to while a profile is open, and otherwise null.
+void* observer();
+void set_observer(void* function);
+inline bool is_profiled() { return observer() != nullptr; }
 
 }  // namespace fasteinsum

@@ -153,6 +153,7 @@ void note_new_plan() {
 #endif
 }
 
-bool pause_page_reuse(bool paused) { return std::exchange(reuse_is_paused, paused); }
+WithoutSparePages::WithoutSparePages() : before_(std::exchange(reuse_is_paused, true)) {}
+WithoutSparePages::~WithoutSparePages() { reuse_is_paused = before_; }
 
 }  // namespace fasteinsum

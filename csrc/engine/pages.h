@@ -21,7 +21,14 @@ void release_spare_pages();
 // returns that space to the system.
 void note_new_plan();
 
-// While paused, this thread's blocks go back to the system when they are freed. Returns the old setting.
-bool pause_page_reuse(bool paused);
+// While one lives, this thread's new blocks go back to the system when they are freed.
+class WithoutSparePages {
+ public:
+  WithoutSparePages();
+  ~WithoutSparePages();
+
+ private:
+  bool before_;
+};
 
 }  // namespace fasteinsum

@@ -51,42 +51,80 @@ class Planner {
   bool has_choice() const { return !original_.is_known || (may_depart() && !request_.keeps_order); }
 
   // The original's path, unless one of the others is clearly cheaper.
-  std::shared_ptr<Plan> cheapest(const std::vector<Path>& paths, std::vector<PlanRow>* rows) const {
-    if (operands_.size() <= 2) return along(paths[0], rows);
-    if (!has_choice()) return along(original_.path, rows);
-    if (!original_.is_known && paths.size() == 1) return along(paths[0], rows);
+  std::shared_ptr<Plan> cheapest(const std::vector<Path>& paths) const {
+    if (operands_.size() <= 2 || (!original_.is_known && paths.size() == 1)) return along(paths[0]);
+    if (!has_choice()) return along(original_.path);
     std::shared_ptr<Plan> best;
-    double least = INFINITY;
     for (const Path& path : paths) {
       if (original_.is_known && is_same_tree(path, original_.path)) continue;
       std::shared_ptr<Plan> plan = along(path);
-      if (const double cycles = cycles_of(*plan); cycles < least)
-        std::tie(least, best) = std::pair(cycles, plan);
+      if (!best || cycles_of(*plan) < cycles_of(*best)) best = std::move(plan);
     }
-    if (!best) return along(original_.path, rows);
+    if (!best) return along(original_.path);
     const std::shared_ptr<Plan> original = original_.is_known ? try_along(original_.path) : nullptr;
-    if (original && cycles_of(*original) <= kClearGain * least + kClearCycles) best = original;
-    return rows ? along(best->path, rows) : best;
+    return original && cycles_of(*original) <= kClearGain * cycles_of(*best) + kClearCycles ? original : best;
   }
 
-  std::shared_ptr<Plan> along(const Path& path, std::vector<PlanRow>* rows = nullptr) const {
+  std::shared_ptr<Plan> along(const Path& path, std::span<const Cut> cuts = {},
+                              std::vector<PlanRow>* rows = nullptr) const {
     const std::shared_ptr<Plan> plan = outline(path);
     if (only_views()) return plan;
     if (ranges::count(plan->sizes, 0)) {
       plan->program.emplace();
       return plan;
     }
-    const TreeOptions options = options_along(path);
-    plan->checks_range = options.checks_range;
-    Tree tree = grow_tree(*expression_, operands_, sizes_, path, options, plan->strides);
-    Node& root = tree.nodes[tree.root];
-    root.fixed = request_.result_order != ResultOrder::Preferred || root.repeats.never();
-    root.scaled = request_.scaled;
+    for (const Cut& cut : cuts) {
+      if (cut.label < 0 || cut.label >= std::ssize(sizes_) || cut.extent < 1)
+        throw Mistake("a slice does not fit the equation");
+      if (cut.extent < sizes_[cut.label] && !is_empty()) plan->cuts.push_back(cut);
+    }
+    const Contraction whole = {*expression_, operands_, sizes_, path, options_for(*plan), plan->strides};
+    plan->checks_range = whole.options.checks_range;
     const std::unique_ptr<const Device> device = binding_.device_for(request_);
+    if (!plan->cuts.empty()) {
+      plan->program.emplace(whole, plan->cuts, *device, rows);
+      return plan;
+    }
+    Tree tree = whole.grow();
+    tree.nodes[tree.root].fixed = request_.result_order != ResultOrder::Preferred || is_empty();
     device->arrange(tree);
     plan->program.emplace(tree, *device, rows);
     for (const Axis& axis : tree.nodes[tree.root].axes) plan->strides[axis.label] = axis.stride;
     return plan;
+  }
+
+  // The same plan, or one with slices and perhaps another path, if this one needs too much memory.
+  std::shared_ptr<Plan> within_memory(std::shared_ptr<Plan> plan, std::string_view equation,
+                                      bool may_reorder) const {
+    if (plan->is_view() || is_empty()) return plan;
+    const Footprint needed = footprint_of(*plan);
+    const bool is_large = plan->program->is_addressed() && needed.intermediates > kUnaskedBytes &&
+                          plan->cuts.empty() && !request_.in_stages;
+    if (!is_large && needed.total() <= request_.memory_limit) return plan;
+    Planner describer = *this;
+    describer.request_.is_described = true;
+    const auto measure = [&](const Slicing& slicing) {
+      std::vector<PlanRow> rows;
+      MemoryProblem::Costs costs = {0, footprint_of(*describer.along(slicing.path, slicing.cuts, &rows))};
+      for (const PlanRow& row : rows) costs.flops += row.flops;
+      return costs;
+    };
+    const Slicing found = binding_.find_slices({equation,
+                                                *expression_,
+                                                operands_,
+                                                request_,
+                                                original_,
+                                                {plan->path, plan->cuts},
+                                                may_reorder,
+                                                measure});
+    plan = along(found.path, found.cuts);
+    plan->keeps_limit = request_.memory_limit != kNoLimit;
+    return plan;
+  }
+
+  // Stages that are joined can take another order, and with it more memory.
+  bool has_room_to_reorder(const Plan& whole) const {
+    return whole.is_view() || footprint_of(whole).total() + kUnaskedBytes <= request_.memory_limit;
   }
 
   // The stages of a call are the original's steps, so backward is too, and a graph holds what the original's
@@ -105,6 +143,28 @@ class Planner {
  private:
   static double cycles_of(const Plan& plan) { return plan.program->cycles(); }
 
+  bool is_empty() const { return ranges::count(sizes_, 0) > 0; }
+
+  // In stages, every intermediate of a slice is kept, and gradients of them and of the operands come and go.
+  Footprint footprint_of(const Plan& plan) const {
+    constexpr double kGradientsOfLargest = 2, kCopiesOfOperands = 3, kSlackOfAllocator = 1.25;
+    const Footprint of_program = plan.program->footprint();
+    if (!request_.in_stages) return of_program;
+    Sizes sizes = sizes_;
+    for (const Cut& cut : plan.cuts) sizes[cut.label] = cut.extent;
+    double elements = 0, largest = 0;
+    for (size_t tensor = 0; const Labels& labels : labels_along(*expression_, operands_, plan.path)) {
+      double own = 1;
+      for (int label : labels) own *= sizes[label];
+      const bool is_operand = tensor++ < operands_.size();
+      elements += is_operand ? kCopiesOfOperands * own : own;
+      if (!is_operand) largest = std::max(largest, own);
+    }
+    const Element type = request_.semiring != Semiring::Plain && is_half(type_) ? Element::F32 : type_;
+    const double bytes = kSlackOfAllocator * (elements + kGradientsOfLargest * largest) * bytes_of(type);
+    return {std::max<int64_t>(of_program.intermediates, std::min(bytes, 0x1p62)), 2 * of_program.scratch};
+  }
+
   bool only_views() const {
     return request_.may_view && expression_->only_reorders() && type_ == operands_[0].type;
   }
@@ -122,6 +182,7 @@ class Planner {
     plan->semiring = request_.semiring;
     plan->scaled = request_.scaled;
     plan->original = original_;
+    plan->memory_limit = request_.memory_limit;
     if (only_views()) return plan;
     check_result_size(plan->sizes);
     plan->strides = result_strides(*plan);
@@ -171,8 +232,11 @@ class Planner {
   }
 
   // The one rule for range: steps that are not the original's keep float16 in float32, and are checked.
-  TreeOptions options_along(const Path& path) const {
-    TreeOptions options = {type_, type_, request_.semiring};
+  TreeOptions options_for(const Plan& plan) const {
+    // Under autocast, the result of a call in slices can be narrower than its operands.
+    const Element common = common_type(operands_);
+    TreeOptions options = {type_, is_half(type_) ? promoted(type_, common) : type_, request_.semiring,
+                           request_.scaled};
     const bool is_on_arrays = request_.spelling.is_on_arrays();
     // NumPy rounds to float16 only at the end, and so does a semiring.
     if (is_half(type_) && (is_on_arrays || request_.semiring != Semiring::Plain))
@@ -180,8 +244,11 @@ class Planner {
     if (!is_inexact(type_, request_)) return options;
     const bool adds_sum = sums_early();
     options.writes_out_sums = adds_sum && !may_depart();
+    const bool cuts_sum =
+        ranges::any_of(plan.cuts, [&](const Cut& cut) { return cut.label >= expression_->rank; });
     const bool reorders =
-        operands_.size() > 2 && (original_.is_known ? !is_same_tree(path, original_.path) : is_on_arrays);
+        operands_.size() > 2 &&
+        (original_.is_known ? cuts_sum || !is_same_tree(plan.path, original_.path) : is_on_arrays);
     if (!may_depart() || !(adds_sum || reorders)) return options;
     if (type_ == Element::F16 || (type_ == Element::BF16 && adds_sum)) options.working = Element::F32;
     options.checks_range = is_on_arrays ? expression_->label_count <= kLetters : original_.is_known;
@@ -192,7 +259,7 @@ class Planner {
   const std::shared_ptr<const Expression> expression_;
   const std::span<const Operand> operands_;
   const Sizes sizes_;  // by label
-  const Request& request_;
+  Request request_;
   const OriginalSteps original_;
   const Element type_;
 };
@@ -233,11 +300,26 @@ SharedPlan make_plan(const Binding& binding, std::string_view equation, std::spa
   const OriginalSteps original =
       original_steps(binding, equation, operands, order, request, advice->paths[0]);
   const Planner planner(binding, expression, operands, std::move(sizes), request, original);
-  if (!request.in_stages)
-    return order.is_automatic() ? planner.cheapest(advice->paths, rows)
-                                : planner.along(advice->paths[0], rows);
-  return planner.in_stages(original.is_known ? original.path : planner.cheapest(advice->paths, nullptr)->path,
-                           !order.is_automatic());
+  const bool is_automatic = order.is_automatic() && !request.keeps_order;
+  if (request.in_stages && request.memory_limit == kNoLimit && request.cuts.empty())
+    return planner.in_stages(original.is_known ? original.path : planner.cheapest(advice->paths)->path,
+                             !is_automatic);
+
+  // With gradients the path is the original's, wherever it has one.
+  const bool keeps_path = request.in_stages ? original.is_known : !is_automatic;
+  std::shared_ptr<Plan> plan =
+      keeps_path ? planner.along(request.in_stages ? original.path : advice->paths[0], request.cuts)
+                 : planner.cheapest(advice->paths);
+  if (!keeps_path && !request.cuts.empty()) plan = planner.along(plan->path, request.cuts);
+  plan =
+      planner.within_memory(std::move(plan), equation, is_automatic && !keeps_path && planner.has_choice());
+  if (rows) planner.along(plan->path, plan->cuts, rows);
+  if (!request.in_stages) return plan;
+  // In slices, the stages only tell what the original would save.
+  const std::shared_ptr<Plan> staged =
+      planner.in_stages(plan->path, !is_automatic || !planner.has_room_to_reorder(*plan));
+  staged->cuts = plan->cuts;
+  return staged;
 }
 
 // Python reads equations, which cannot have a label in the result alone.
@@ -259,9 +341,13 @@ SharedPlan make_part(const Binding& binding, const Expression& expression, std::
       operands.size() > 2 ? known(request.original_path) : known(left_to_right(operands.size()));
   const Planner planner(binding, std::make_shared<Expression>(expression), operands, sizes, request,
                         original);
-  if (operands.size() <= 2 || !planner.has_choice()) return planner.along(original.path, rows);
-  return planner.cheapest(
-      advice_for(binding, spell_for_advice(expression), operands, sizes, {}, request)->paths, rows);
+  if (rows) return planner.along(original.path, {}, rows);
+  if (operands.size() <= 2 || !planner.has_choice())
+    return planner.within_memory(planner.along(original.path, request.cuts), {}, false);
+  const auto advice = advice_for(binding, spell_for_advice(expression), operands, sizes, {}, request);
+  const std::shared_ptr<Plan> best = planner.cheapest(advice->paths);
+  const bool is_hungry = best->program->footprint().intermediates > kUnaskedBytes;
+  return planner.within_memory(is_hungry ? planner.along(original.path) : best, {}, false);
 }
 
 }  // namespace
@@ -312,6 +398,7 @@ SharedPlan plan_like_original(const Binding& binding, const Plan& departed, std:
   request.scaled = departed.scaled;
   request.original_path = departed.original.path;
   request.follows_original = true;
+  request.memory_limit = departed.memory_limit;
   const SharedPlan plan = plan_part(binding, *departed.expression, operands, request);
   const double most = std::max(kBearableCycles, kBearableFactor * departed.program->cycles());
   return plan->program->cycles() <= most ? plan : nullptr;

@@ -4,8 +4,7 @@
 #include <optional>
 #include <string_view>
 
-#include "core/expression.h"
-#include "core/step.h"
+#include "core/program.h"
 #include "engine/spellings.h"
 
 namespace fasteinsum {
@@ -31,6 +30,12 @@ enum class ResultOrder : uint8_t {
   Preferred,  // the same, unless another order is much cheaper
 };
 
+constexpr int64_t kNoLimit = INT64_MAX;
+
+// A call may take this much beyond what the original would. The rest of the 64 MiB that the docs promise is
+// for scratch memory, and for pages that are rounded up.
+constexpr int64_t kUnaskedBytes = 40 << 20;
+
 struct Request {
   Hardware hardware = Hardware::Cpu;
   int8_t device_index = -1;
@@ -47,8 +52,10 @@ struct Request {
   PathSpan original_path = {};    // if the caller knows it
   bool keeps_order = false;       // the path is the original's
   bool follows_original = false;  // and so is every sum, since a run has left the range of its dtype
-  int mapped = 0;                 // how many leading axes of the result are vmap's
-  bool is_described = false;      // and will not run
+  int64_t memory_limit = kNoLimit;
+  std::span<const Cut> cuts = {};  // that a path brings
+  int mapped = 0;                  // how many leading axes of the result are vmap's
+  bool is_described = false;       // and will not run
 };
 
 }  // namespace fasteinsum

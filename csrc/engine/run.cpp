@@ -34,6 +34,8 @@ void run_with(Workspace& workspace, const Run& run) { run_program(workspace, run
 
 bool run_at(const Run& run, std::span<const Operand> operands) {
   const Plan& plan = run.plan;
+  std::optional<WithoutSparePages> frugal;
+  if (plan.keeps_limit) frugal.emplace();
   const int64_t bytes = plan.program->arena_bytes();
   const bool is_kept = bytes <= kKeptArenaBytes;
   const cpu::Scratch kept(cpu::Scratch::Intermediates, is_kept ? bytes : 0);

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "python/planner.h"
+
 namespace fasteinsum {
 namespace {
 
@@ -40,7 +42,50 @@ bool assign(T& to, std::optional<T> value) {
   return value.has_value();
 }
 
+// A path, and pairs of a label and the size of its slices.
+bool read_sliced_path(PyObject* sliced, Keywords& keywords) {
+  if (!PyTuple_Check(sliced) || std::string_view(Py_TYPE(sliced)->tp_name) != "SlicedPath") return false;
+  const std::optional<Order> pairs = order_from(PyTuple_GET_ITEM(sliced, 1));
+  for (size_t i = 0; pairs && i + 2 < pairs->steps.size(); i += 3)
+    keywords.cuts.push_back({int(pairs->steps[i + 1]), pairs->steps[i + 2]});
+  return pairs && assign(keywords.order, order_from(PyTuple_GET_ITEM(sliced, 0)));
+}
+
+std::optional<int64_t> limit_from(PyObject* amount) {
+  if (amount == Py_None) return kNoLimit;
+  const std::optional<int64_t> bytes =
+      PyUnicode_CheckExact(amount) ? bytes_in(amount) : whole_number_of(amount);
+  return bytes.value_or(-1) >= 0 ? bytes : std::nullopt;
+}
+
+bool read_axes(PyObject* given, InlineVector<int64_t, 8>& axes) {
+  constexpr Py_ssize_t kMostAxes = 256;
+  if (PyRange_Check(given) && PyObject_Length(given) <= kMostAxes)
+    return read_axes(owned(PySequence_List(given)).ptr(), axes);
+  for (PyObject* item : is_sequence(given) ? items_of(given) : Objects(&given, 1)) {
+    const std::optional<int64_t> axis = whole_number_of(item);
+    if (!axis) return false;
+    axes.push_back(*axis);
+  }
+  return true;
+}
+
 }  // namespace
+
+std::optional<Expression> tensordot_from(int left_rank, int right_rank, PyObject* axes) {
+  InlineVector<int64_t, 8> left, right;
+  if (const std::optional<int64_t> count = whole_number_of(axes)) {
+    if (*count < 0 || *count > left_rank) return std::nullopt;
+    for (int64_t axis = 0; axis < *count; ++axis) {
+      left.push_back(axis - *count);
+      right.push_back(axis);
+    }
+  } else if (!is_sequence(axes) || items_of(axes).size() != 2 || !read_axes(items_of(axes)[0], left) ||
+             !read_axes(items_of(axes)[1], right)) {
+    return std::nullopt;
+  }
+  return tensordot_expression(left_rank, right_rank, left, right);
+}
 
 std::optional<std::string_view> text_of(PyObject* string) {
   if (!PyUnicode_Check(string)) return std::nullopt;
@@ -114,8 +159,8 @@ bool Spelled::spell(PyObject* sublist) {
       continue;
     }
     const int64_t number = whole_number_of(label).value_or(-1);
-    if (number < 0 || number >= 52) return false;
-    letters_.push_back(number < 26 ? 'A' + number : 'a' + number - 26);
+    if (number < 0 || number >= kLetters) return false;
+    letters_.push_back(symbol_of(number));
   }
   return true;
 }
@@ -125,12 +170,13 @@ bool Keywords::read(PyObject* keywords) {
   Scaling given;
   Element alpha_kind = Element::I64, beta_kind = Element::I64;
   const auto read_one = [&](std::string_view name, PyObject* value) {
-    if (name == "optimize") return assign(order, order_from(value));
+    if (name == "optimize") return assign(order, order_from(value)) || read_sliced_path(value, *this);
     if (name == "alpha") return assign(alpha_kind, read_factor(value, given.alpha, given.whole_alpha));
     if (name == "beta") return assign(beta_kind, read_factor(value, given.beta, given.whole_beta));
     if (name == "semiring") return assign(semiring, semiring_from(value));
     if (name == "progress") return value == Py_False;
-    if (name != "out" && name != "out_dtype") return name == "memory_limit" && value == Py_None;
+    if (name == "memory_limit") return assign(memory_limit, limit_from(value));
+    if (name != "out" && name != "out_dtype") return false;
     (name == "out" ? out : dtype) = value == Py_None ? nullptr : value;
     return true;
   };

@@ -20,6 +20,9 @@ std::optional<int64_t> whole_number_of(PyObject* number);
 // Of a list or a tuple of steps, in opt_einsum's format.
 std::optional<Order> path_from(Objects steps);
 
+// The equation of a tensordot, from `axes` as NumPy takes them. Nothing if it might refuse them.
+std::optional<Expression> tensordot_from(int left_rank, int right_rank, PyObject* axes);
+
 // The equation and the operands, from a string or from sublists of labels below 52.
 class Spelled {
  public:
@@ -48,6 +51,8 @@ struct Keywords {
   std::optional<Scaling> scaling = std::nullopt;
   Element factors = Element::I64;  // or F64 or C128: the first that holds alpha and beta
   Semiring semiring = Semiring::Plain;
+  int64_t memory_limit = kNoLimit;
+  std::vector<Cut> cuts = {};  // of a SlicedPath
 
   // From a dict. False if only Python can read them, or they do not go together.
   bool read(PyObject* keywords);

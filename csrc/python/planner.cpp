@@ -27,7 +27,64 @@ py::object ask(const char* question, const Arguments&... arguments) {
   return owned(answer);
 }
 
+py::object optimize_from(const Order& order) {
+  if (order.kind == Order::LeftToRight) return py::bool_(false);
+  if (order.kind == Order::Strategy) return py::str(order.strategy);
+  py::list steps;
+  for (auto word = order.steps.begin(); word != order.steps.end(); word += 1 + *word)
+    steps.append(py::tuple(py::cast(Sizes(word + 1, word + 1 + *word))));
+  return py::tuple(steps);
+}
+
+using Extents = std::map<int, int64_t>;
+
+Slicing slicing_from(Path path, const Extents& extents) {
+  Slicing slicing = {std::move(path), {}};
+  for (const auto& [label, extent] : extents) slicing.cuts.push_back({label, extent});
+  return slicing;
+}
+
 }  // namespace
+
+Slicing PythonBinding::find_slices(const MemoryProblem& problem) const {
+  using py::literals::operator""_a;
+  const GilHold held;
+  const Request& request = problem.request;
+  const py::cpp_function measure([&](Path path, const Extents& extents) -> py::object {
+    try {
+      const auto [flops, memory] = problem.measure(slicing_from(std::move(path), extents));
+      return py::make_tuple(flops, memory.intermediates, memory.scratch);
+    } catch (const Mistake&) {
+      return py::none();
+    }
+  });
+  Extents start;
+  for (const Cut& cut : problem.first.cuts) start[cut.label] = cut.extent;
+  const char* original = !request.spelling.stands_in                   ? nullptr
+                         : problem.original.is_known                   ? "path"
+                         : request.spelling.steps == Spelling::InPairs ? "numpy in pairs"
+                                                                       : "term by term";
+  const py::dict fields(
+      "equation"_a = problem.equation.empty() ? spell(problem.expression) : problem.equation,
+      "shapes"_a = shapes_of(problem.operands), "terms"_a = problem.expression.terms,
+      "rank"_a = problem.expression.rank,
+      "item_bytes"_a = bytes_of(request.type.value_or(common_type(problem.operands))),
+      "pairs"_a = problem.first.path, "extents"_a = start,
+      "limit"_a = request.memory_limit == kNoLimit ? std::nullopt : std::optional(request.memory_limit),
+      "may_reorder"_a = problem.may_reorder,
+      "slices_unasked"_a = !request.in_stages && runs_natively(request.hardware), "original"_a = original,
+      "original_pairs"_a = problem.original.path, "measure"_a = measure);
+  // A limit that cannot be met is no Mistake, which would send the call to the original.
+  const auto [path, extents] =
+      owned(try_calling(planner.attr("find_slices"), fields)).cast<std::pair<Path, Extents>>();
+  return slicing_from(path, extents);
+}
+
+std::optional<int64_t> bytes_in(PyObject* text) try {
+  return whole_number_of(ask("parse_bytes", py::handle(text)).ptr());
+} catch (const Mistake&) {
+  return std::nullopt;
+}
 
 Expression PythonBinding::parse(std::string_view equation, std::span<const Operand> operands) const {
   const GilHold held;
@@ -62,15 +119,6 @@ bool PythonBinding::add_search_settings(Key& key) const {
     }
   }
   return is_ours;
-}
-
-py::object optimize_from(const Order& order) {
-  if (order.kind == Order::LeftToRight) return py::bool_(false);
-  if (order.kind == Order::Strategy) return py::str(order.strategy);
-  py::list steps;
-  for (auto word = order.steps.begin(); word != order.steps.end(); word += 1 + *word)
-    steps.append(py::tuple(py::cast(Sizes(word + 1, word + 1 + *word))));
-  return py::tuple(steps);
 }
 
 void set_planner(py::object module) {

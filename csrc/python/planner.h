@@ -1,5 +1,5 @@
-// The one door to Python, which parses equations and proposes paths. python/fasteinsum/_order/planner.py is
-// behind it.
+// The door to Python, which parses equations and searches for paths and slices.
+// python/fasteinsum/_order/planner.py is behind it.
 #pragma once
 
 #include "engine/binding.h"
@@ -14,6 +14,7 @@ class PythonBinding : public Binding {
   Advice advise(std::string_view equation, std::span<const Operand> operands, const Order& order,
                 bool native) const override;
   Path torchs_path(std::string_view equation, std::span<const Operand> operands) const override;
+  Slicing find_slices(const MemoryProblem& problem) const override;
   bool add_search_settings(Key& key) const override;
 
  protected:
@@ -23,7 +24,8 @@ class PythonBinding : public Binding {
 // Takes the module behind the door. The reference is never dropped.
 void set_planner(py::object module);
 
-py::object optimize_from(const Order& order);
+// Of text such as "256MiB". Nothing if it is no amount.
+std::optional<int64_t> bytes_in(PyObject* text);
 
 // Makes a Mistake Python's EinsumError.
 [[noreturn]] void raise_as_einsum_error(const Mistake& mistake);

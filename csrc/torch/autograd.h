@@ -11,7 +11,7 @@
 namespace fasteinsum {
 
 template <class Compute>
-at::Tensor below_autograd(const Compute& compute) {
+auto below_autograd(const Compute& compute) {
   const at::AutoDispatchBelowADInplaceOrView guard;
   return compute();
 }

@@ -41,12 +41,12 @@ bool holds_operands(Element type, at::TensorList operands) {
 }
 
 py::object run_without_gil(std::string_view equation, Tensors& tensors, const Options& options) {
-  at::Tensor result;
+  Answer result;
   {
     GilRelease gil;
     result = einsum(equation, tensors, options, [&] { gil.release(); });
   }
-  return owned(THPVariable_Wrap(std::move(result)));  // which is None for no tensor
+  return result ? owned(THPVariable_Wrap(std::move(*result))) : py::none();
 }
 
 // Python has routes for what torch.einsum would refuse, for DTensors, and for symbolic sizes.
@@ -72,7 +72,7 @@ const char* python_obstacle(Objects operands) {
                                 : obstacle_to_call(tensors_of(operands));
 }
 
-py::object call_from_python(const Call& call, bool sees_to_memory) {
+py::object call_from_python(const Call& call) {
   const bool is_checked = call.is_checked;
   const Keywords& keywords = call.keywords;
   if (!is_checked && has_override(call.operands)) return py::none();
@@ -81,8 +81,7 @@ py::object call_from_python(const Call& call, bool sees_to_memory) {
   if (!is_checked && obstacle_to_call(tensors)) return py::none();
   if (call.shapes && !call.has_its_shapes(TensorOperands(tensors))) return py::none();
   Options options = {.keywords = &keywords,
-                     .out = keywords.out ? &THPVariable_Unpack(keywords.out) : nullptr,
-                     .sees_to_memory = sees_to_memory};
+                     .out = keywords.out ? &THPVariable_Unpack(keywords.out) : nullptr};
   if (keywords.dtype) {
     options.type = element_from(keywords.dtype, is_checked || call.shapes);
     if (!options.type || !(is_checked || holds_operands(*options.type, tensors))) return py::none();

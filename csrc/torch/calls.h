@@ -9,7 +9,7 @@ namespace fasteinsum {
 const char* python_obstacle(Objects operands);
 
 // None if the call cannot run just as it is asked for.
-py::object call_from_python(const Call& call, bool sees_to_memory);
+py::object call_from_python(const Call& call);
 
 // For the patch. None if Python has to look at the call, and NotImplemented if torch.einsum has to run it.
 py::object torch_einsum(Objects args);

@@ -1,7 +1,9 @@
 #include "torch/dispatcher.h"
 
+#include <pybind11/stl.h>
 #include <torch/csrc/jit/frontend/source_range.h>
 #include <torch/csrc/jit/runtime/interpreter.h>
+#include <torch/csrc/utils/pybind.h>
 
 namespace fasteinsum {
 namespace {
@@ -12,6 +14,35 @@ thread_local bool stands_aside = false;
 
 bool stand_aside(bool on) { return std::exchange(stands_aside, on); }
 bool is_standing_aside() { return stands_aside; }
+
+Answer observe(std::string_view equation, at::TensorList operands, c10::function_ref<Answer()> call,
+               Original original) {
+  const py::handle show = static_cast<PyObject*>(observer());
+  if (!show) return call();  // the profile has just been closed
+  const GilHold held;
+  // What the call throws goes round Python, which would change its type.
+  std::exception_ptr thrown;
+  Answer result;
+  const py::cpp_function run([&] {
+    GilRelease gil;
+    gil.release();
+    try {
+      result = call();
+    } catch (const std::exception&) {
+      thrown = std::current_exception();
+    }
+    return result;
+  });
+  const py::cpp_function run_original([original](const py::args& others) {
+    const auto tensors = others.cast<std::vector<at::Tensor>>();
+    GilRelease gil;
+    gil.release();
+    return original(tensors);
+  });
+  owned(try_calling(show, "torch", equation, operands.vec(), run, run_original));
+  if (thrown) std::rethrow_exception(thrown);
+  return result;
+}
 
 bool raise_after_torchscript(python_error& raised) {
   if (torch::jit::currentCallstack().empty()) return false;

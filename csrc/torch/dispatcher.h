@@ -4,7 +4,8 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/library.h>
 
-#include "torch/observation.h"
+#include "engine/notes.h"
+#include "torch/entry.h"
 
 namespace fasteinsum {
 
@@ -16,16 +17,31 @@ bool is_standing_aside();
 // loop, once that runs again. Elsewhere this returns false.
 bool raise_after_torchscript(python_error& raised);
 
-// An undefined tensor leaves the call to torch.
+// What torch would have run, as a function of the operands.
+using Original = std::function<at::Tensor(at::TensorList)>;
+
+// Shows an open profile a call that has come through torch's dispatcher, which Python has not seen.
+Answer observe(std::string_view equation, at::TensorList operands, c10::function_ref<Answer()> call,
+               Original original);
+
 template <class Function>
-at::Tensor try_einsum(std::string_view equation, at::TensorList operands, const Options& options,
-                      const Function& original) try {
+Answer observed_einsum(std::string_view equation, at::TensorList operands, const Options& options,
+                       const Function& original) {
+  Tensors tensors(operands.begin(), operands.end());
+  const auto call = [&] { return einsum(equation, tensors, options); };
+  return is_profiled() ? observe(equation, operands, call, original) : call();
+}
+
+// The same for a call whose mistakes torch is to report.
+template <class Function>
+Answer try_einsum(std::string_view equation, at::TensorList operands, const Options& options,
+                  const Function& original) try {
   return observed_einsum(equation, operands, options, original);
 } catch (const Mistake&) {
-  return {};
+  return std::nullopt;
 } catch (python_error& raised) {
   if (!raise_after_torchscript(raised)) throw;
-  return {};
+  return std::nullopt;
 }
 
 // Taking a kernel out of the dispatcher can make another thread's call fail. So ours are registered the first

@@ -1,22 +1,32 @@
+// A call goes through three decisions, in this order:
+//
+//   what watches it?    a transform: our operator, unless it has options
+//                       autograd or autocast: a plan in stages
+//                       nothing: a plan with one program
+//   who is better?      torch, for narrow integers and for some gradients on a GPU
+//   what is the plan?   a view, slices, stages or one program
 #include "torch/entry.h"
 
-#include <ATen/ops/einsum_native.h>
-#include <pybind11/stl.h>
-#include <torch/csrc/utils/pybind.h>
-
-#include "engine/memory.h"
 #include "engine/notes.h"
 #include "engine/run.h"
-#include "python/slicer.h"
 #include "torch/autograd.h"
 #include "torch/devices.h"
 #include "torch/operator.h"
 #include "torch/profiler.h"
-#include "torch/saving.h"
+#include "torch/slices.h"
 #include "torch/stages.h"
 
 namespace fasteinsum {
 namespace {
+
+// Whatever has to see a call's steps.
+struct Watchers {
+  bool transform = false, autograd = false;
+  std::optional<at::ScalarType> lowered = std::nullopt;  // by autocast
+  bool empty_semiring = false;                           // whose sums no kernel has
+
+  bool need_stages() const { return transform || autograd || lowered || empty_semiring; }
+};
 
 // Whether torch's path might multiply two integers in a dtype that is narrower than the `result`.
 bool torch_may_wrap(at::TensorList operands, Element result) {
@@ -33,29 +43,40 @@ bool suits_operator(at::TensorList operands, const Options& options) {
          !options.type && options.keywords->semiring == Semiring::Plain;
 }
 
-// Only the CPU's kernels have semirings, and they have no empty sums in them.
-bool semiring_needs_stages(at::TensorList operands) {
-  const auto needs_them = [](const at::Tensor& operand) { return operand.numel() == 0 || operand.is_neg(); };
-  return !runs_natively(hardware_of(operands[0].device().type())) || ranges::any_of(operands, needs_them);
+// Under vmap, torch's path is that of one sample, which the operator will no longer be able to tell.
+at::Tensor run_as_operator(std::string_view equation, at::TensorList operands, const Options& options) {
+  if (operands.size() == 2) return call_operator(equation, operands, options.mapped);
+  const SharedPlan plan = plan_in_stages(equation, operands, options);
+  return call_operator(equation, operands, options.mapped, plan->original.path, !options.spelling.stands_in);
 }
 
-Request request_for(at::TensorList operands, const Options& options, bool in_stages, bool is_lowered) {
+SharedPlan plan_for(std::string_view equation, at::TensorList operands, const Options& options,
+                    const Watchers& watchers) {
+  const Keywords& keywords = *options.keywords;
   Request request = request_on(operands[0].device());
   request.type = options.type;
-  request.scaled = options.keywords->scaling.has_value();
+  request.scaled = keywords.scaling.has_value();
   request.may_view = !options.out && !request.scaled;
-  request.semiring = options.keywords->semiring;
-  request.in_stages = in_stages;
-  request.is_lowered = is_lowered;
-  request.original_path = options.original_path;
+  request.semiring = keywords.semiring;
+  request.in_stages = watchers.need_stages();
+  request.is_lowered = watchers.lowered.has_value();
   request.spelling = options.spelling;
+  request.original_path = options.original_path;
+  request.keeps_order = options.keeps_order;
   request.mapped = options.mapped;
+  if (!watchers.transform) {
+    request.memory_limit = options.spelling.stands_in ? limit_of_patch.load() : keywords.memory_limit;
+    request.cuts = keywords.cuts;
+  }
   if (request.semiring != Semiring::Plain) request.result_order = ResultOrder::Rows;
   if (options.out) {
     request.result_order = ResultOrder::Exact;
     request.strides = operand_of(*options.out).strides;
   }
-  return request;
+  return with_torchs_errors([&] {
+    return plan_call(tensor_binding(), equation, TensorOperands(operands, request.in_stages), keywords.order,
+                     request);
+  });
 }
 
 // ATen writes only to a dense result.
@@ -66,114 +87,84 @@ bool device_can_write(const at::Tensor& out) {
          (runs_natively(hardware) || (out.is_non_overlapping_and_dense() && offset_is_safe));
 }
 
-bool asks_slicer(const Plan& plan, const Options& options) {
-  return options.sees_to_memory && may_need_slices(plan, options.spelling.stands_in);
-}
-
-// No tensor if the call should run whole after all.
-at::Tensor run_in_slices(std::string_view equation, at::TensorList operands, const Options& options,
-                         const at::Tensor& out) {
-  const char* searches = options.spelling.steps == Spelling::Searched ? "torch" : "torch in order";
-  const GilHold held;
-  const py::object result = ask_slicer(equation, py::cast(operands.vec()), *options.keywords, py::cast(out),
-                                       options.spelling.stands_in ? searches : nullptr);
-  return result.is_none() ? at::Tensor() : result.cast<at::Tensor>();
-}
-
-at::Tensor run_whole(std::string_view equation, const Plan& plan, at::TensorList operands,
-                     const Options& options) {
-  const at::Tensor* out = options.out;
-  if (!options.keywords->can_scale(plan.type) || (plan.checks_range && options.keywords->adds_to_out()))
-    return {};
-  if (out && (out->sizes() != plan.sizes || out->scalar_type() != scalar_type_of(plan.type))) return {};
-  if (out) check_storage(*out);
-  at::Tensor result = out ? *out : allocate(plan.sizes, plan.strides, plan.type, operands[0].device());
-  const std::optional<Scaling>& scaling = options.keywords->scaling;
-  if (out) out->unsafeGetTensorImpl()->bump_version();
-  if (asks_slicer(plan, options) && run_in_slices(equation, operands, options, result).defined())
-    return result;
-  run_into(plan, operands, result, scaling ? &*scaling : nullptr, !options.spelling.is_counted);
-  return result;
-}
-
-// No tensor if torch refuses these dtypes together.
-at::Tensor try_on_torchs_path(std::string_view equation, const Plan& plan, at::TensorList operands) try {
-  const at::Tensor result = torchs_einsum(equation, operands, plan.original.path);
-  note_fallback("narrow integers, which may wrap on torch's path");
-  return result;
-} catch (const c10::Error&) {
-  return {};
-}
-
-at::Tensor run_in_stages(std::string_view equation, const Plan& plan, const Tensors& operands,
-                         const Options& options, std::optional<at::ScalarType> lowered) {
-  if (plan.semiring != Semiring::Plain) return run_stages_in_semiring(plan, operands);
-  if (asks_slicer(plan, options) && !is_transformed(operands)) {
-    // Slices save every operand, and torch might have saved none.
-    InlineVector<Saving, 12> saving;
-    choose_saving(plan.original, operands, lowered, saving);
-    Tensors kept;
-    for (size_t i = 0; i < operands.size(); ++i) kept.push_back(keep(operands[i], saving[i]));
-    if (at::Tensor result = run_in_slices(equation, kept, options, {}); result.defined()) return result;
+Answer by_torch_if_better(std::string_view equation, const Plan& plan, at::TensorList operands,
+                          const Options& options, const Watchers& watchers) {
+  if (plan.original.is_faster && !watchers.lowered && plan.cuts.empty() &&
+      ranges::none_of(operands, &at::Tensor::is_inference)) {
+    note_fallback("a product with gradients, for which torch copies less");
+    return torchs_einsum(spell(*plan.expression), operands, plan.path);
   }
-  return run_stages(plan, operands, options.type, lowered);
+  if (!options.spelling.stands_in || !plan.original.is_known || !torch_may_wrap(operands, plan.type))
+    return std::nullopt;
+  try {
+    const at::Tensor result = torchs_einsum(equation, operands, plan.original.path);
+    note_fallback("narrow integers, which may wrap on torch's path");
+    return result;
+  } catch (const c10::Error&) {
+    return std::nullopt;  // torch refuses these dtypes together
+  }
 }
 
-bool is_left_to_torch(const Plan& plan, at::TensorList operands, const Options& options, bool is_lowered) {
-  return plan.original.is_faster && !is_lowered && !asks_slicer(plan, options) &&
-         ranges::none_of(operands, &at::Tensor::is_inference);
+Answer run_program(const Plan& plan, at::TensorList operands, const Options& options) {
+  const at::Tensor* out = options.out;
+  const Keywords& keywords = *options.keywords;
+  if (!keywords.can_scale(plan.type) || (plan.checks_range && keywords.adds_to_out())) return std::nullopt;
+  if (out && (out->sizes() != plan.sizes || out->scalar_type() != scalar_type_of(plan.type)))
+    return std::nullopt;
+  if (out) {
+    check_storage(*out);
+    out->unsafeGetTensorImpl()->bump_version();
+  }
+  at::Tensor result = out ? *out : allocate(plan.sizes, plan.strides, plan.type, operands[0].device());
+  run_into(plan, operands, result, keywords.scaling ? &*keywords.scaling : nullptr,
+           !options.spelling.is_counted);
+  return result;
 }
 
-SharedPlan plan_for(std::string_view equation, at::TensorList operands, const Options& options,
-                    bool in_stages, bool is_lowered) {
-  return with_torchs_errors([&] {
-    return plan_call(tensor_binding(), equation, TensorOperands(operands, in_stages), options.keywords->order,
-                     request_for(operands, options, in_stages, is_lowered));
-  });
-}
-
-// Under vmap, torch's path is that of one sample, which the operator will no longer be able to tell.
-at::Tensor run_as_operator(std::string_view equation, at::TensorList operands, const Options& options) {
-  if (operands.size() == 2) return call_operator(equation, operands, options.mapped);
-  const SharedPlan plan = plan_in_stages(equation, operands, options);
-  return call_operator(equation, operands, options.mapped, plan->original.path, !options.spelling.stands_in);
+Answer run_plan(const Plan& plan, const Tensors& operands, const Options& options, const Watchers& watchers) {
+  if (plan.is_view()) return view_of(plan, operands[0]);
+  if (plan.program) return run_program(plan, operands, options);
+  if (!plan.cuts.empty()) return run_in_slices(plan, operands, options.spelling, watchers.lowered);
+  if (plan.semiring != Semiring::Plain) return run_stages_in_semiring(plan, operands);
+  return run_stages(plan, operands, options.type, watchers.lowered);
 }
 
 }  // namespace
 
 SharedPlan plan_in_stages(std::string_view equation, at::TensorList operands, const Options& options) {
-  return plan_for(equation, operands, options, true, false);
+  return plan_for(equation, operands, options, {.transform = true});
 }
 
-at::Tensor einsum(std::string_view equation, Tensors& tensors, const Options& options,
-                  c10::function_ref<void()> before_long_work) {
-  const bool transformed = is_transformed(tensors);
-  const bool needs_one_program = options.out || options.keywords->scaling;
-  if (transformed && !needs_one_program && suits_operator(tensors, options))
-    return run_as_operator(equation, tensors, options);
+Answer einsum(std::string_view equation, Tensors& operands, const Options& options,
+              c10::function_ref<void()> before_long_work) {
+  const Keywords& keywords = *options.keywords;
+  const bool needs_one_program = options.out || keywords.scaling;
+  Watchers watchers = {.transform = is_transformed(operands)};
+  if (watchers.transform && (needs_one_program || keywords.memory_limit != kNoLimit)) return std::nullopt;
+  if (watchers.transform && suits_operator(operands, options))
+    return run_as_operator(equation, operands, options);
 
-  RECORD_FUNCTION("fasteinsum::einsum", profiled_inputs(equation, tensors));
-  const bool is_plain = options.keywords->semiring == Semiring::Plain;
-  const std::optional<at::ScalarType> lowered = is_plain ? apply_autocast(tensors) : std::nullopt;
-  const bool in_stages =
-      transformed || lowered || needs_gradient(tensors) || (!is_plain && semiring_needs_stages(tensors));
-  if (in_stages && needs_one_program) return {};
-  if (options.out && !(may_write_into(*options.out, tensors) && device_can_write(*options.out))) return {};
+  RECORD_FUNCTION("fasteinsum::einsum", profiled_inputs(equation, operands));
+  if (keywords.semiring == Semiring::Plain) {
+    watchers.lowered = apply_autocast(operands);
+  } else {
+    for (at::Tensor& operand : operands) {
+      operand = operand.resolve_neg();
+      watchers.empty_semiring |= operand.numel() == 0;
+    }
+  }
+  watchers.autograd = needs_gradient(operands);
+  if (watchers.need_stages() && needs_one_program) return std::nullopt;
+  if (options.out && !(may_write_into(*options.out, operands) && device_can_write(*options.out)))
+    return std::nullopt;
 
-  const SharedPlan plan = plan_for(equation, tensors, options, in_stages, lowered.has_value());
-  if (!plan->is_view() && (in_stages || plan->program->cycles() >= kCyclesOfLongWork)) before_long_work();
-  if (options.spelling.stands_in && plan->original.is_known && torch_may_wrap(tensors, plan->type)) {
-    if (at::Tensor result = try_on_torchs_path(equation, *plan, tensors); result.defined()) return result;
-  }
-  if (is_left_to_torch(*plan, tensors, options, lowered.has_value())) {
-    note_fallback("a product with gradients, for which torch copies less");
-    return torchs_einsum(spell(*plan->expression), tensors, plan->path);
-  }
-  at::Tensor result = plan->is_view() ? view_of(*plan, tensors[0])
-                      : in_stages     ? run_in_stages(equation, *plan, tensors, options, lowered)
-                                      : run_whole(equation, *plan, tensors, options);
-  if (result.defined()) note_call(*plan, options.spelling);
-  return result;
+  const SharedPlan plan = plan_for(equation, operands, options, watchers);
+  if (!plan->stages.empty() || (plan->program && plan->program->cycles() >= kCyclesOfLongWork))
+    before_long_work();
+  if (Answer torchs = by_torch_if_better(equation, *plan, operands, options, watchers)) return torchs;
+  Answer ours = run_plan(*plan, operands, options, watchers);
+  if (ours) note_call(*plan, options.spelling);
+  return ours;
 }
 
 }  // namespace fasteinsum

@@ -16,19 +16,24 @@ struct Options {
   std::optional<Element> type = std::nullopt;
   const at::Tensor* out = nullptr;
 
+  // These four are as in Request.
   Spelling spelling = spellings::kOwnOnTensors;
-  int mapped = 0;  // these two as in Request
+  int mapped = 0;
   PathSpan original_path = {};
-  bool in_stages = false;      // even where the operator could take the whole call
-  bool sees_to_memory = true;  // unless Python has
+  bool keeps_order = false;
+
+  bool in_stages = false;  // even where the operator could take the whole call
 };
 
-SharedPlan plan_in_stages(std::string_view equation, at::TensorList operands, const Options& options);
+// A result, or nothing if the call is declined.
+using Answer = std::optional<at::Tensor>;
 
-// Does just what the options ask for, or returns no tensor and leaves `out` as it was. The operands must have
-// no obstacle, and autocast may replace them. Planning is done by the time that `before_long_work` is called.
-at::Tensor einsum(
+// Does just what the options ask for, or declines and leaves `out` as it was. The operands must have no
+// obstacle, and autocast may replace them. Planning is done by the time that `before_long_work` is called.
+Answer einsum(
     std::string_view equation, Tensors& operands, const Options& options = {},
     c10::function_ref<void()> before_long_work = [] {});
+
+SharedPlan plan_in_stages(std::string_view equation, at::TensorList operands, const Options& options);
 
 }  // namespace fasteinsum

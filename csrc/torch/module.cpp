@@ -6,7 +6,6 @@
 
 #include "engine/caches.h"
 #include "python/description.h"
-#include "python/slicer.h"
 #include "torch/calls.h"
 #include "torch/devices.h"
 #include "torch/dispatcher.h"
@@ -41,7 +40,7 @@ PyObject* for_python(const Body& body) {
 }
 
 PyObject* tensor_entry(const Call& call) {
-  return for_python([&] { return call_from_python(call, true); });
+  return for_python([&] { return call_from_python(call); });
 }
 
 PyObject* try_torch(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
@@ -49,11 +48,10 @@ PyObject* try_torch(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   return for_python([&] { return torch_einsum(items_of(arguments[0])); });
 }
 
-py::object checked_einsum(std::string_view equation, const py::tuple& operands, const py::dict& given,
-                          bool sees_to_memory) try {
+py::object checked_einsum(std::string_view equation, const py::tuple& operands, const py::dict& given) try {
   Keywords keywords;
   if (!keywords.read(given.ptr())) return py::none();
-  return call_from_python({equation, items_of(operands.ptr()), keywords, nullptr, true}, sees_to_memory);
+  return call_from_python({equation, items_of(operands.ptr()), keywords, nullptr, true});
 } catch (const Mistake& mistake) {
   raise_as_einsum_error(mistake);
 }
@@ -89,21 +87,13 @@ PYBIND11_MODULE(_C, module) {
   module.def("obstacle", [](const py::tuple& operands) { return python_obstacle(items_of(operands.ptr())); });
   module.def("is_transformed",
              [](const std::vector<at::Tensor>& operands) { return is_transformed(operands); });
-  module.def("may_write_into", [](py::handle out, const std::vector<at::Tensor>& operands) {
-    return THPVariable_CheckExact(out.ptr()) && may_write_into(THPVariable_Unpack(out.ptr()), operands);
-  });
-  module.def("runs_natively", [](const std::string& device) {
-    return c10::Device(device).is_cpu() && runs_natively(Hardware::Cpu);
-  });
   module.def("override_aten", override_aten);
   module.def("override_matmul", override_matmul);
   module.def("takes_matmul", [](const at::Tensor& left, const at::Tensor& right) {
     return right.dim() > 2 && left.dim() > 0 && gains_on_torch(left, right, spellings::kMatmul, false);
   });
   module.def("stand_aside", stand_aside);
-  module.def("set_observer", set_observer);
   module.def("set_planner", set_planner);
-  module.def("set_slicer", set_slicer);
   module.def("start_tuning", triton::start_tuning);
   module.def("bind_step", triton::bind_step);
   module.def("end_idle_threads", end_idle_threads);

@@ -7,7 +7,7 @@
 #include <torch/library.h>
 
 #include "torch/autograd.h"
-#include "torch/observation.h"
+#include "torch/dispatcher.h"
 
 namespace fasteinsum {
 namespace {
@@ -41,8 +41,8 @@ at::Tensor compute(std::string_view equation, at::TensorList operands, int64_t m
   const at::AutoDispatchBelowADInplaceOrView guard;
   const Path pairs = pairs_of(path, operands.size());
   const at::Tensor result =
-      observed_einsum(equation, operands, options_for(mapped, pairs, contiguous),
-                      [&](at::TensorList given) { return at::native::einsum(equation, given); });
+      *observed_einsum(equation, operands, options_for(mapped, pairs, contiguous),
+                       [&](at::TensorList given) { return at::native::einsum(equation, given); });
   return result.is_alias_of(operands[0]) ? result.clone() : result;
 }
 
@@ -63,7 +63,7 @@ at::Tensor compute_with_derivatives(std::string_view equation, at::TensorList op
       return differentiate(*expression, plan->path, operands, compute_below(), mapped);
   }
   Tensors tensors(operands.begin(), operands.end());
-  return einsum(equation, tensors, options);
+  return *einsum(equation, tensors, options);
 }
 
 // The mapped axis becomes one more label, the first of the result.
@@ -99,10 +99,6 @@ TORCH_LIBRARY(fasteinsum, library) {
   library.impl("einsum", c10::DispatchKey::FuncTorchBatched, TORCH_FN(compute_mapped));
   for (c10::DispatchKey lazy : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative})
     library.impl("einsum", lazy, torch::CppFunction::makeFallthrough());
-  library.def("contract(str equation, Tensor left, Tensor right) -> Tensor",
-              [](std::string_view equation, const at::Tensor& left, const at::Tensor& right) {
-                return call_operator(equation, {left, right});
-              });
 }
 
 }  // namespace

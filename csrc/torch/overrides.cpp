@@ -26,19 +26,19 @@ const char* obstacle_in_dispatcher(at::TensorList operands) {
   return is_usual ? nullptr : "mixed dtypes or bools, through the dispatcher";
 }
 
-at::Tensor leave_to_torch(const char* reason) {
+Answer leave_to_torch(const char* reason) {
   note_fallback(reason);
-  return {};
+  return std::nullopt;
 }
 
-at::Tensor try_aten_einsum(std::string_view equation, at::TensorList operands, at::OptionalIntArrayRef path) {
-  if (!einsums.is_on() || is_standing_aside()) return {};
+Answer try_aten_einsum(std::string_view equation, at::TensorList operands, at::OptionalIntArrayRef path) {
+  if (!einsums.is_on() || is_standing_aside()) return std::nullopt;
   if (const char* found = obstacle_in_dispatcher(operands)) return leave_to_torch(found);
   // Between its steps, torch widens narrow integers and may then refuse them.
   if (*element_of(operands[0].scalar_type()) < Element::I64)
     return leave_to_torch("narrow integers, through the dispatcher");
   if (!is_plainly_spelled(equation) || (path && (path->empty() || path->size() != 2 * (operands.size() - 1))))
-    return {};
+    return std::nullopt;
   Keywords keywords;
   if (path) keywords.order.kind = Order::Steps;
   for (size_t i = 0; path && i < path->size(); i += 2)
@@ -49,13 +49,13 @@ at::Tensor try_aten_einsum(std::string_view equation, at::TensorList operands, a
 }
 
 at::Tensor aten_einsum(std::string_view equation, at::TensorList operands, at::OptionalIntArrayRef path) {
-  const at::Tensor result = try_aten_einsum(equation, operands, path);
-  return result.defined() ? result : at::native::einsum(equation, operands, path);
+  const Answer result = try_aten_einsum(equation, operands, path);
+  return result ? *result : at::native::einsum(equation, operands, path);
 }
 
-at::Tensor try_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes,
-                         at::IntArrayRef b_axes, const at::Tensor* out) {
-  if (!einsums.is_on() || is_standing_aside()) return {};
+Answer try_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes, at::IntArrayRef b_axes,
+                     const at::Tensor* out) {
+  if (!einsums.is_on() || is_standing_aside()) return std::nullopt;
   if (const char* found = obstacle_in_dispatcher({a, b})) return leave_to_torch(found);
   // It lowers the mm even where there is no sum.
   if (autocast_is_on(a.device().type())) return leave_to_torch("tensordot under autocast");
@@ -63,7 +63,7 @@ at::Tensor try_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArrayR
     return leave_to_torch("tensordot with gradients under torch.func");  // which saves by rules of its own
   const auto expression =
       tensordot_expression(a.dim(), b.dim(), {a_axes.data(), a_axes.size()}, {b_axes.data(), b_axes.size()});
-  if (!expression) return {};
+  if (!expression) return std::nullopt;
   const Options options = {
       .type = element_of(a.scalar_type()), .out = out, .spelling = spellings::kTorchTensordot};
   return try_einsum(spell(*expression), {a, b}, options, [&](at::TensorList two) {
@@ -73,22 +73,22 @@ at::Tensor try_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArrayR
 
 at::Tensor aten_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes,
                           at::IntArrayRef b_axes) {
-  const at::Tensor result = try_tensordot(a, b, a_axes, b_axes, nullptr);
-  return result.defined() ? result : at::native::tensordot(a, b, a_axes, b_axes);
+  const Answer result = try_tensordot(a, b, a_axes, b_axes, nullptr);
+  return result ? *result : at::native::tensordot(a, b, a_axes, b_axes);
 }
 
 at::Tensor& aten_tensordot_out(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes,
                                at::IntArrayRef b_axes, at::Tensor& out) {
   if (!einsums.is_on()) return at::native::tensordot_out(a, b, a_axes, b_axes, out);
   const bool is_simple = !obstacle({a, out}) && out.dtype() == a.dtype() && !out.requires_grad();
-  if (is_simple && try_tensordot(a, b, a_axes, b_axes, &out).defined()) return out;
-  const at::Tensor result =
+  if (is_simple && try_tensordot(a, b, a_axes, b_axes, &out)) return out;
+  const Answer result =
       is_simple ? try_tensordot(a, b, a_axes, b_axes, nullptr) : leave_to_torch("an unusual out");
   // torch warns before it resizes an `out` that has elements.
-  if (!result.defined() || (out.numel() > 0 && out.sizes() != result.sizes()))
+  if (!result || (out.numel() > 0 && out.sizes() != result->sizes()))
     return at::native::tensordot_out(a, b, a_axes, b_axes, out);
-  if (out.sizes() != result.sizes()) out.resize_(result.sizes());
-  return out.copy_(result);
+  if (out.sizes() != result->sizes()) out.resize_(result->sizes());
+  return out.copy_(*result);
 }
 
 template <class Operator, auto Ours>

@@ -10,8 +10,6 @@ from ._core.units import parse_bytes
 from ._extension import engine
 from ._numpy import patch as numpy_patch
 
-_NO_LIMIT = 2**63 - 1
-
 _lock = threading.RLock()
 _patches: set[Patch] = set()
 
@@ -34,7 +32,7 @@ _targets = [_Target(numpy_patch.set_patched, lambda held: held.numpy)]
 def _keep_only(patches: set[Patch]) -> None:
     global _patches
     _patches = patches
-    engine.set_patch_limit(min((held.memory_limit for held in patches), default=_NO_LIMIT))
+    engine.set_patch_limit(min((held.memory_limit for held in patches), default=engine.NO_LIMIT))
     for target in _targets:
         target.update()
 
@@ -83,7 +81,7 @@ def patch(*, numpy: bool = False, matmul: bool = False, memory_limit: int | str 
         memory_limit: The most memory for each call, beyond its operands and result. The least of the limits
             of all patches counts.
     """
-    limit = _NO_LIMIT if memory_limit is None else min(parse_bytes(memory_limit), _NO_LIMIT)
+    limit = engine.NO_LIMIT if memory_limit is None else min(parse_bytes(memory_limit), engine.NO_LIMIT)
     with _lock:
         _keep_only(_patches | {held := Patch(bool(numpy), bool(matmul), limit)})
     return held

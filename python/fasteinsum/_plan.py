@@ -17,13 +17,10 @@ from ._core.units import format_equation, format_shapes, parse_bytes
 from ._einsum import einsum
 from ._extension import engine
 from ._libraries import is_array, is_for_torch, tensors, torch_is_loaded
-from ._memory_limit.search import find_slicing
-from ._memory_limit.slicing import Slicing
-from ._memory_limit.unasked import unasked_slicing
 from ._numpy.adapter import ARRAYS, dtype_name
 from ._order.dtypes import result_dtype
 from ._order.exhaustive import MOST_OPERANDS
-from ._order.formats import SlicedPath
+from ._order.formats import SlicedPath, to_path
 from ._order.paths import Optimize, follow_torch_flags, normalize
 from ._report.plans import report_of
 
@@ -69,12 +66,12 @@ class Plan:
     @property
     def flops(self) -> int:
         """The floating-point operations of one call."""
-        return self._slicing().flops
+        return self._problem().describe().flops
 
     @property
     def peak_bytes(self) -> int:
         """The most memory that one call uses, beyond its operands and its result."""
-        return self._slicing().peak_bytes
+        return self._problem().describe().peak_bytes
 
     @overload
     def __call__(
@@ -107,9 +104,13 @@ class Plan:
 
     def _finish(self) -> None:
         self._kept_dtype = None if self._is_for_arrays else self._unusual_dtype()
-        if self._memory_limit is None and not self._extents and self._kept_dtype is None:
+        if self._kept_dtype is None:
             # A pair has only one order, so its calls share their plans with einsum's.
-            options = self._options() if len(self.shapes) > 2 else {**self._options(), "optimize": "auto"}
+            options = (
+                self._options()
+                if len(self.shapes) > 2 or self._extents
+                else {**self._options(), "optimize": "auto"}
+            )
             self._prepared = engine.prepare(self.equation, self.shapes, options)
 
     def _unusual_dtype(self) -> str | None:
@@ -158,10 +159,10 @@ class Plan:
         return f"<Plan {format_equation(self.equation)} on {format_shapes(self.shapes)}>"
 
     def __str__(self) -> str:
-        return report_of(self._title(), self._slicing()).as_text()
+        return report_of(self._title(), self._problem()).as_text()
 
     def _repr_html_(self) -> str:
-        return report_of(self._title(), self._slicing()).as_html()
+        return report_of(self._title(), self._problem()).as_html()
 
     def _title(self) -> str:
         problem = f"{format_equation(self.equation)} on {format_shapes(self.shapes)}"
@@ -171,18 +172,18 @@ class Plan:
         needs_torch = self._device != "cpu" or (torch_is_loaded() and not self._is_for_arrays)
         return tensors() if needs_torch else ARRAYS
 
-    def _problem(self, optimize: Any) -> Problem:
-        equation = without_repeats(self.equation)
+    def _problem(self, optimize: Any = None) -> Problem:
+        """By default along the plan's own path."""
         return Problem(
-            self._library(), equation, self._outlines, optimize, self._out_dtype, self._device, self._semiring
+            self._library(),
+            without_repeats(self.equation),
+            self._outlines,
+            self._options()["optimize"] if optimize is None else optimize,
+            self._out_dtype,
+            self._device,
+            self._semiring,
+            self._memory_limit,
         )
-
-    def _slicing(self) -> Slicing:
-        problem = self._problem(self._options()["optimize"])
-        threads = problem.planner.thread_count()
-        if self._memory_limit is None and not self._extents:
-            return unasked_slicing(problem, None, threads)
-        return find_slicing(problem, self._memory_limit, False, threads)
 
 
 engine.speed_up_calls(Plan)
@@ -195,12 +196,7 @@ def _outlines(library: Library, given: tuple[Any, ...], dtype: str | None) -> tu
     default = dtypes.name_of(sys.modules["torch"].get_default_dtype()) if torch_is_loaded() else "float32"
     dtype = dtype or (found[places[0]].dtype if places else default)
     return tuple(
-        found[n]._replace(twin=-1 if found[n].twin < 0 else places[found[n].twin])
-        if n in found
-        else x
-        if isinstance(x, Outline)
-        else contiguous(x, dtype)
-        for n, x in enumerate(given)
+        found.get(n) or (x if isinstance(x, Outline) else contiguous(x, dtype)) for n, x in enumerate(given)
     )
 
 
@@ -234,18 +230,18 @@ def plan(
     )
     made.equation, made.shapes = str(equation), tuple(outline.shape for outline in made._outlines)
     made._out_dtype = None if out_dtype is None else dtype_name(out_dtype)
-    made._memory_limit = None if memory_limit is None else parse_bytes(memory_limit)
+    made._memory_limit = None if memory_limit is None else min(parse_bytes(memory_limit), engine.NO_LIMIT)
     made._semiring = semiring
     _check_options(made)
     unique = without_repeats(equation)
     with quoting(equation, instead_of=unique):
         problem = made._problem(follow_torch_flags(normalize(optimize, unique, made.shapes)))
-        slicing = find_slicing(problem, made._memory_limit, False, problem.planner.thread_count())
-    made.path = slicing.path
+        described = problem.describe()
+    made.path = to_path(described.pairs)
     # Slices that only keep the limit are found again for each call, which may have gradients or more threads.
     is_searched = isinstance(problem.optimize, SlicedPath) or len(made.shapes) > MOST_OPERANDS
-    made._extents = tuple(slicing.extents.items()) if is_searched else ()
-    made._dtype = made._out_dtype or (_common_dtype(made) if made._is_for_arrays else slicing.dtype)
+    made._extents = tuple(described.extents.items()) if is_searched else ()
+    made._dtype = made._out_dtype or (_common_dtype(made) if made._is_for_arrays else described.dtype)
     made._finish()
     return made
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy
 
-from ._core.equation import error, tensordot_axes, tensordot_equation
+from ._core.equation import error, parse, tensordot_equation
 from ._einsum import einsum
 from ._libraries import is_for_torch, library_of
 from ._numpy import patch as numpy_patch
@@ -43,16 +43,24 @@ def tensordot(a: Any, b: Any, axes: Any = None, *, dims: Any = None, out: Any = 
     if axes is not None and dims is not None:
         raise TypeError("tensordot takes `axes` or `dims`, which mean the same, but not both")
     axes = axes if axes is not None else 2 if dims is None else dims
+    if type(a) is type(b) is numpy.ndarray and out is None and type(axes) in (int, tuple):
+        result = numpy_patch.try_tensordot(a, b, axes)
+        if result is not None:
+            return result
     if is_for_torch(a) and is_for_torch(b):
         return einsum(tensordot_equation(a.ndim, b.ndim, axes), a, b, out=out)
     if library_of((a, b)).name != "numpy":
         raise TypeError("tensordot takes two tensors or two arrays, and not one of each")
     a, b = numpy.asanyarray(a), numpy.asanyarray(b)
-    equation, pairs = tensordot_equation(a.ndim, b.ndim, axes), tensordot_axes(axes)
-    for left, right in zip(*pairs, strict=True):
+    equation = tensordot_equation(a.ndim, b.ndim, axes)
+    lefts, rights = parse(equation, (a.shape, b.shape)).terms
+    pairs = [(left, rights.index(label)) for left, label in enumerate(lefts) if label in rights]
+    for left, right in pairs:
         if a.shape[left] != b.shape[right]:  # where einsum would broadcast
             raise error(f"tensordot: axes {left} and {right} differ in size.", equation, (a.shape, b.shape))
-    return numpy_patch.tensordot(a, b, pairs) if out is None else einsum(equation, a, b, out=out)
+    if out is not None:
+        return einsum(equation, a, b, out=out)
+    return numpy_patch.tensordot(a, b, ([left for left, _ in pairs], [right for _, right in pairs]))
 
 
 def transpose(a: _Operand, axes: Sequence[int] | None = None) -> _Operand:

@@ -133,11 +133,10 @@ def test_options():
 @each("eq", ["bid,bjd,bje->bie", "bid,bjd,bje->"])
 def test_memory_limit(eq):
     x = ints(2, 300, 8)[:, ::-1]
-    with on_engine(least=4):
-        same_as_numpy(
-            einsum(eq, x, x, x, optimize=False, memory_limit=60_000 if eq[-1] == "e" else 300),
-            numpy_oracle(eq, x, x, x, optimize=True)[()],
-        )
+    options = {"optimize": False, "memory_limit": 60_000 if eq[-1] == "e" else 300}
+    assert fasteinsum.plan(eq, x, x, x, **options)._extents
+    with on_engine():
+        same_as_numpy(einsum(eq, x, x, x, **options), numpy_oracle(eq, x, x, x, optimize=True)[()])
 
 
 def test_plans():

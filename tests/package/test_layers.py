@@ -23,7 +23,6 @@ PACKAGES = [
     "_extension",
     "_core",
     "_order",
-    "_memory_limit",
     "_dispatch",
     "_numpy",
     "_torch",

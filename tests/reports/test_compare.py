@@ -9,8 +9,7 @@ import torch
 
 import fasteinsum
 from common import calls_so_far, each, falls_back, python, slow
-from fasteinsum._core.call import Call
-from fasteinsum._core.entries import observe_operator
+from fasteinsum._core import entries
 from fasteinsum._numpy.adapter import ARRAYS
 from fasteinsum._report import comparison
 from fasteinsum._report.profile import elapsed_in, seconds_of
@@ -75,8 +74,9 @@ def test_the_estimate_adds_up(monkeypatch):
     monkeypatch.setattr(comparison, "try_original", tried)
     with comparison.Comparison(10) as compared:
         for n in range(10):
-            call = Call(TENSORS, "i->", (x := torch.ones(1 + n // 2),))
-            observe_operator(call, lambda: now.insert(0, now[0] + 1) or fasteinsum.einsum("i->", x))
+            x = torch.ones(1 + n // 2)
+            run = lambda: now.insert(0, now[0] + 1) or fasteinsum.einsum("i->", x)
+            entries._observe_native_call(entries._observer, "torch", "i->", [x], run, torch.sum)
     row, *_, last = str(compared).splitlines()[2:]
     assert row.split()[:8] == ["30", "s", "10", "s", "3.00x", "2.5e-01", "50.0%", "10"]
     assert last == "Whole program: about 40 s without fasteinsum, 20 s with it, an estimated gain of 2.00x"

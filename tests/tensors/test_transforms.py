@@ -9,8 +9,23 @@ import torch.autograd.forward_ad as forward_ad
 import fasteinsum
 from common import FUZZ, SEED, each, falls_back, on_engine
 from fasteinsum import einsum
-from fasteinsum._torch.binding import binding
-from helpers import FEW, MM, agree, both_routes, c128, close, f32, f64, operands, oracle, rand, warm
+from fasteinsum._extension import engine
+from helpers import (
+    FEW,
+    MM,
+    agree,
+    both_routes,
+    c128,
+    close,
+    f32,
+    f64,
+    meta,
+    operands,
+    oracle,
+    rand,
+    steps_of,
+    warm,
+)
 from random_problems import random_problem, random_tensor
 
 pytestmark = both_routes
@@ -48,13 +63,14 @@ def dual(f, x):
 
 def without_torchs_products(call):
     """On our kernels, that is. The other route is made of them."""
+    is_native = steps_of(MM, meta(2, 2), meta(2, 2))[0].kernel in engine.KERNELS
     with (
         torch.profiler.profile() as trace,
         on_engine(),
         torch.library._scoped_library("aten", "IMPL") as library,
     ):
         # The profiler cannot tell, since our steps show in it under these names too.
-        for name in ("bmm", "bmm.out", "mm", "mm.out") if binding.runs_natively("cpu") else ():
+        for name in ("bmm", "bmm.out", "mm", "mm.out") if is_native else ():
             library.impl(name, lambda *_, **__: pytest.fail("one of torch's products ran"), "CPU")
         result = call()
     assert "aten::einsum" not in {event.name for event in trace.events()}

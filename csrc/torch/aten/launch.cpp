@@ -10,9 +10,12 @@
 #include <numeric>
 
 #include "torch/allocation.h"
+#include "torch/aten/terms.h"
 
 namespace fasteinsum::aten {
 namespace {
+
+constexpr int64_t kTensorsOfTerms = 3;  // that a block of a semiring's step holds at once
 
 at::Tensor strided(const at::Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides,
                    int64_t offset = 0) {
@@ -81,7 +84,8 @@ void multiply_densely(const at::Tensor& a, const at::Tensor& b, const at::Tensor
 Launch::Launch(const Step& step, const DeviceTraits& device)
     : types_(step),
       resolves_conjugates_(device.drops_conjugation),
-      avoids_zero_beta_(device.multiplies_by_zero) {
+      avoids_zero_beta_(device.multiplies_by_zero),
+      avoids_offsets_(device.needs_whole_result) {
   Dims dims = step.dims;
   sort_by(dims, kLeft);
   sort_by(dims, kResult);
@@ -89,7 +93,14 @@ Launch::Launch(const Step& step, const DeviceTraits& device)
   kept_ = ranges::count_if(dims, &Dim::is_kept);
   const bool sums = kept_ < dims.size();
 
-  if (sums && !step.unary) {
+  if (step.semiring != Semiring::Plain) {
+    report_.kernel = "blocks of terms";
+    report_.scratch_bytes =
+        kTensorsOfTerms *
+        std::min(volume(dims), std::max(kTermsInABlock, volume(dims) / footprint(dims, kResult))) *
+        bytes_of(step.element[kResult]);
+    cycles = device.launch + volume(dims) * bytes_of(step.element[kResult]);
+  } else if (sums && !step.unary) {
     const MatmulPlan& plan = matmul_.emplace(plan_matmul(step, device));
     const int64_t calls = plan.launches - ranges::count(plan.copied, true);
     report_ = {plan.batch.size > 1 ? "bmm" : "mm", plan.copied_bytes, plan.copied_bytes, plan.launches};
@@ -111,11 +122,15 @@ Launch::Launch(const Step& step, const DeviceTraits& device)
         device.launch + (step.bytes(kLeft) + step.bytes(kRight) + step.bytes(kResult)) * (across ? 0.6 : 0.3);
   }
   report_.launches += !step.repeats.once();
+  memory.scratch = report_.scratch_bytes;
 }
 
 at::Tensor Launch::tensor_at(const Buffer& buffer, Side side) const {
-  if (const auto* tensor = static_cast<const at::Tensor*>(buffer.object))
-    return tensor->is_neg() ? tensor->_neg_view() : *tensor;  // the step's repeats have its sign
+  if (const auto* given = static_cast<const at::Tensor*>(buffer.object)) {
+    const at::Tensor tensor =
+        given->is_neg() ? given->_neg_view() : *given;  // the step's repeats have its sign
+    return buffer.offset == 0 ? tensor : strided(tensor, {}, {}, buffer.offset);
+  }
   const at::Tensor flat =
       at::from_blob(buffer.data, {span_of(dims_, side)}, scalar_type_of(types_.element[side]));
   return side != kResult && types_.conjugated[side] ? flat.conj() : flat;
@@ -144,8 +159,19 @@ void Launch::run(const Buffer* operands, const Buffer& result, const Context& co
       scalar_for(type, scaling.beta, scaling.whole_beta)};
   if (types_.repeats.never())
     return void(factors.scale_old(view(tensor_at(result, kResult), dims_, kResult)));
-  run(tensor_at(operands[0], kLeft), types_.unary ? at::Tensor() : tensor_at(operands[1], kRight),
-      tensor_at(result, kResult), factors, context);
+  const at::Tensor left = tensor_at(operands[0], kLeft),
+                   right = types_.unary ? at::Tensor() : tensor_at(operands[1], kRight);
+  const at::Tensor target = tensor_at(result, kResult);
+  if (types_.semiring != Semiring::Plain) {
+    run_in_semiring(left, right, target);
+  } else if (avoids_offsets_ && result.offset != 0 && !types_.scaled) {
+    const at::Tensor whole = allocate({span_of(dims_, kResult)}, {1}, type, target.device());
+    run(left, right, whole, factors, context);
+    view(target, DimSpan(dims_).first(kept_), kResult)
+        .copy_(view(whole, DimSpan(dims_).first(kept_), kResult));
+  } else {
+    run(left, right, target, factors, context);
+  }
   if (context.watch) context.watch->advance(cycles);
 }
 
@@ -173,6 +199,21 @@ void Launch::run(const at::Tensor& left, const at::Tensor& right, const at::Tens
   if (factors.reads())
     return factors.store(operand.sum(at::IntArrayRef(summed), false, out.scalar_type()), out);
   factors.scale(at::sum_out(out, operand, at::IntArrayRef(summed), false, out.scalar_type()));
+}
+
+void Launch::run_in_semiring(const at::Tensor& left, const at::Tensor& right,
+                             const at::Tensor& result) const {
+  const Semiring semiring = types_.semiring;
+  const at::Tensor out = view(result, dims_, kResult), a = view(left, dims_, kLeft);
+  if (types_.widens_infinity()) return void(out.copy_(widened(a, out.scalar_type(), semiring)));
+  at::DimVector summed(dims_.size() - kept_);
+  std::iota(summed.begin(), summed.end(), 0);
+  const std::array factors = {a, types_.unary ? a : view(right, dims_, kRight)};
+  compute_in_blocks(factors, out, volume(DimSpan(dims_).subspan(kept_)), [&](at::TensorList block) {
+    const at::Tensor sum = semiring_sum(
+        types_.unary ? block[0] : semiring_product(block[0], block[1], semiring), summed, semiring);
+    return types_.repeats.once() ? sum : sum.add(std::log(types_.repeats.count));
+  });
 }
 
 void Launch::multiply_in_parts(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c,

@@ -34,6 +34,7 @@ class Launch : public Task {
   at::Tensor tensor_at(const Buffer& buffer, Side side) const;
   void run(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result, const Factors& factors,
            const Context& context) const;
+  void run_in_semiring(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result) const;
   void multiply_matrices(std::array<at::Tensor, 3> tensors, const Factors& factors,
                          const Context& context) const;
   void multiply_in_parts(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c,
@@ -42,7 +43,7 @@ class Launch : public Task {
   StepTypes types_;
   std::vector<Dim> dims_;  // the kept ones first, in the result's order, so that a view of it is contiguous
   int kept_;
-  bool resolves_conjugates_, avoids_zero_beta_;
+  bool resolves_conjugates_, avoids_zero_beta_, avoids_offsets_;
   std::optional<MatmulPlan> matmul_;
   StepReport report_;
 };

@@ -66,7 +66,6 @@ std::unique_ptr<const Task> compile(const Step& step, double cycles) {
   auto launch = std::make_unique<Launch>(step, traits_of(c10::kCPU));
   launch->cycles = cycles;
   launch->parts = step.scaled ? 1 : std::ceil(cycles / host_threads() / kCyclesOfPart + 1e-9);
-  launch->memory.scratch = launch->report().scratch_bytes;
   return launch;
 }
 

@@ -32,8 +32,7 @@ at::Tensor aten_matmul(const at::Tensor& a, const at::Tensor& b) {
   if (b.dim() > 2 && a.dim() > 0 && takes(a, b, spellings::kMatmul)) {
     const auto original = [](at::TensorList two) { return at::native::matmul(two[0], two[1]); };
     const Options options = {.spelling = spellings::kMatmul};
-    if (at::Tensor result = try_einsum(matmul_equation(a), {a, b}, options, original); result.defined())
-      return result;
+    if (Answer result = try_einsum(matmul_equation(a), {a, b}, options, original)) return *result;
   }
   return at::native::matmul(a, b);
 }
@@ -49,14 +48,13 @@ at::Tensor aten_bmm(c10::DispatchKeySet keys, const at::Tensor& a, const at::Ten
   if (takes_stacks(a, b)) {
     const auto original = [](at::TensorList two) { return two[0].bmm(two[1]); };
     const Options options = {.spelling = spellings::kBmm};
-    if (at::Tensor result = try_einsum(matmul_equation(a), {a, b}, options, original); result.defined())
-      return result;
+    if (Answer result = try_einsum(matmul_equation(a), {a, b}, options, original)) return *result;
   }
   return at::_ops::bmm::redispatch(keys, a, b);
 }
 
-at::Tensor try_baddbmm(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b,
-                       const at::Scalar& beta, const at::Scalar& alpha) {
+Answer try_baddbmm(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b, const at::Scalar& beta,
+                   const at::Scalar& alpha) {
   const int64_t shape[] = {a.size(0), a.size(1), b.size(2)};
   const Element type = *element_of(a.scalar_type());
   // With alpha at 0, BLAS does not read the matrices.
@@ -76,10 +74,9 @@ at::Tensor try_baddbmm(const at::Tensor& addend, const at::Tensor& a, const at::
 
 at::Tensor aten_baddbmm(c10::DispatchKeySet keys, const at::Tensor& addend, const at::Tensor& a,
                         const at::Tensor& b, const at::Scalar& beta, const at::Scalar& alpha) {
-  const at::Tensor result = takes_stacks(a, b) ? try_baddbmm(addend, a, b, beta, alpha) : at::Tensor();
-  return result.defined()
-             ? result
-             : at::_ops::baddbmm::redispatch(after_backend_select(keys), addend, a, b, beta, alpha);
+  const Answer result = takes_stacks(a, b) ? try_baddbmm(addend, a, b, beta, alpha) : std::nullopt;
+  return result ? *result
+                : at::_ops::baddbmm::redispatch(after_backend_select(keys), addend, a, b, beta, alpha);
 }
 
 void register_products(torch::Library& library) {

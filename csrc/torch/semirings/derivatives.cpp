@@ -1,5 +1,6 @@
 #include "torch/semirings/derivatives.h"
 
+#include <ATen/ops/constant_pad_nd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "torch/autograd.h"
@@ -20,58 +21,62 @@ void accumulate(at::Tensor& total, const at::Tensor& part) {
 }
 
 // The terms of a product in log space, each as its share of the result. An empty result has no shares.
-Weighing shares_of(const at::Tensor& a, const at::Tensor& b, const at::Tensor& result) {
-  const at::Tensor one = a.new_ones({});
-  return {a, b, result.neg().nan_to_num(NAN, -HUGE_VAL, -HUGE_VAL), one.expand_as(a), one.expand_as(b), 2};
+Weighing shares_of(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result) {
+  const at::Tensor one = left.new_ones({}), shift = result.neg().nan_to_num(NAN, -HUGE_VAL, -HUGE_VAL);
+  return {left, right, shift, one.expand_as(left), one.expand_as(right), kResult};
 }
 
 // A result is rounded to its last place, so if it is large, its shares do not quite add up to 1. This divides
 // by what they do add up to, which has no derivative.
-at::Tensor normalised(const at::Tensor& values, const Weighing& shares) {
+at::Tensor normalised(const at::Tensor& values, Weighing shares) {
   constexpr double kLargestHarmless = 32;
-  const at::Tensor c = shares.c.detach();
-  const bool may_look = c.is_cpu() && !obstacle({c}) && !is_transformed({c}) && c.numel() > 0;
-  if (may_look && c.nan_to_num(0, 0, 0).abs_().max().item<double>() <= kLargestHarmless) return values;
-  const at::Tensor total =
-      weigh_terms({shares.a.detach(), shares.b.detach(), c, shares.u, shares.v, shares.last});
+  for (at::Tensor* summand : {&shares.left, &shares.right, &shares.shift}) *summand = summand->detach();
+  const at::Tensor& shift = shares.shift;
+  const bool may_look = shift.is_cpu() && !obstacle({shift}) && !is_transformed({shift}) && shift.numel() > 0;
+  if (may_look && shift.nan_to_num(0, 0, 0).abs_().max().item<double>() <= kLargestHarmless) return values;
+  const at::Tensor total = weigh_terms(shares);
   return values.div(total.masked_fill(total.gt(0).logical_not(), 1));
 }
 
-// The same terms, summed over the columns or over the rows, with the cotangent in place of one weight.
-at::Tensor pull_back_to_left(const Weighing& sum, const at::Tensor& cotangent) {
-  return weigh_terms({sum.c, sum.b.mT(), sum.a, cotangent, sum.v.mT(), sum.last == 1 ? 1 : 2 - sum.last});
-}
-at::Tensor pull_back_to_right(const Weighing& sum, const at::Tensor& cotangent) {
-  return weigh_terms({sum.a.mT(), sum.c, sum.b, sum.u.mT(), cotangent, sum.last == 0 ? 0 : 3 - sum.last});
-}
-
-// Either change of a weight may be missing.
-at::Tensor push_forward(const Weighing& sum, const at::Tensor& of_u, const at::Tensor& of_v) {
+// How the sum changes with its weights. Either change may be missing.
+at::Tensor push_forward(const Weighing& sum, const at::Tensor& of_left_weights,
+                        const at::Tensor& of_right_weights) {
   at::Tensor total;
-  if (of_u.defined()) accumulate(total, weigh_terms({sum.a, sum.b, sum.c, of_u, sum.v, sum.last}));
-  if (of_v.defined()) accumulate(total, weigh_terms({sum.a, sum.b, sum.c, sum.u, of_v, sum.last}));
+  for (const auto& [weights, change] : {std::pair(&Weighing::left_weights, of_left_weights),
+                                        std::pair(&Weighing::right_weights, of_right_weights)}) {
+    if (!change.defined()) continue;
+    Weighing changed = sum;
+    changed.*weights = change;
+    accumulate(total, weigh_terms(changed));
+  }
   return total;
 }
 
+// A change of an operand scales its terms, as a change of its weights does.
 at::Tensor tangent_of_weighing(const Weighing& dual, const at::Tensor& result) {
   const auto primal = [](const at::Tensor& tensor) { return tensor._fw_primal(0); };
-  const Weighing sum = {primal(dual.a), primal(dual.b), primal(dual.c),
-                        primal(dual.u), primal(dual.v), dual.last};
-  at::Tensor of_u = dual.u._fw_grad(0), of_v = dual.v._fw_grad(0);
-  if (has_tangent(dual.a)) accumulate(of_u, sum.u.mul(dual.a._fw_grad(0)));
-  if (has_tangent(dual.b)) accumulate(of_v, sum.v.mul(dual.b._fw_grad(0)));
-  at::Tensor total = push_forward(sum, of_u, of_v);
-  if (has_tangent(dual.c)) accumulate(total, result.mul(dual.c._fw_grad(0)));
+  const Weighing sum = {primal(dual.left),         primal(dual.right),         primal(dual.shift),
+                        primal(dual.left_weights), primal(dual.right_weights), dual.added_last};
+  at::Tensor of_left = dual.left_weights._fw_grad(0), of_right = dual.right_weights._fw_grad(0);
+  if (has_tangent(dual.left)) accumulate(of_left, sum.left_weights.mul(dual.left._fw_grad(0)));
+  if (has_tangent(dual.right)) accumulate(of_right, sum.right_weights.mul(dual.right._fw_grad(0)));
+  at::Tensor total = push_forward(sum, of_left, of_right);
+  if (has_tangent(dual.shift)) accumulate(total, result.mul(dual.shift._fw_grad(0)));
   return total;
 }
 
-// Each result is its first best term, picked again where autograd can see it.
-at::Tensor pick_best_terms(const at::Tensor& a, const at::Tensor& b, Semiring semiring) {
-  const auto towards_greatest = [&](const at::Tensor& operand) {
-    return semiring == Semiring::MaxPlus ? operand.detach() : operand.detach().neg();
-  };
-  const at::Tensor best = best_terms(towards_greatest(a), towards_greatest(b));
-  return without_gradient_where_empty(a.gather(2, best).add(b.gather(1, best)), semiring);
+// The axis of the terms in each operand. An empty result's best term lies just past its end.
+constexpr int64_t kAxisOfTerms[] = {2, 1};
+
+at::Tensor tangent_of_best(const std::array<at::Tensor, 2>& operands, const at::Tensor& best) {
+  at::Tensor total;
+  for (Side side : {kLeft, kRight}) {
+    if (!has_tangent(operands[side])) continue;
+    const at::Tensor padded =
+        at::constant_pad_nd(operands[side]._fw_grad(0), {0, side == kLeft, 0, side == kRight});
+    accumulate(total, padded.gather(kAxisOfTerms[side], best));
+  }
+  return total;
 }
 
 }  // namespace
@@ -96,8 +101,8 @@ struct LogProduct : torch::autograd::Function<LogProduct> {
       if (const auto both = try_both_gradients(shares, cotangent)) return {(*both)[0], (*both)[1], {}};
     }
     variable_list gradients(3);
-    if (context->needs_input_grad(0)) gradients[0] = pull_back_to_left(shares, cotangent);
-    if (context->needs_input_grad(1)) gradients[1] = pull_back_to_right(shares, cotangent);
+    if (context->needs_input_grad(0)) gradients[0] = weigh_terms(shares.towards_left(cotangent));
+    if (context->needs_input_grad(1)) gradients[1] = weigh_terms(shares.towards_right(cotangent));
     return gradients;
   }
 };
@@ -111,27 +116,64 @@ struct WeighedTerms : torch::autograd::Function<WeighedTerms> {
   }
 
   static variable_list backward(AutogradContext* context, variable_list cotangents) {
-    enum { A, B, C, U, V };
+    enum { Left, Right, Shift, LeftWeights, RightWeights };
     const variable_list saved = context->get_saved_variables();
-    const Weighing sum = {saved[A], saved[B], saved[C],
-                          saved[U], saved[V], context->saved_data["last"].toInt()};
+    const Weighing sum = {saved[Left],        saved[Right],        saved[Shift],
+                          saved[LeftWeights], saved[RightWeights], Side(context->saved_data["last"].toInt())};
     variable_list gradients(7);
-    if (context->needs_input_grad(A) || context->needs_input_grad(U)) {
-      gradients[U] = pull_back_to_left(sum, cotangents[0]);
-      gradients[A] = gradients[U].mul(sum.u);
+    if (context->needs_input_grad(Left) || context->needs_input_grad(LeftWeights)) {
+      gradients[LeftWeights] = weigh_terms(sum.towards_left(cotangents[0]));
+      gradients[Left] = gradients[LeftWeights].mul(sum.left_weights);
     }
-    if (context->needs_input_grad(B) || context->needs_input_grad(V)) {
-      gradients[V] = pull_back_to_right(sum, cotangents[0]);
-      gradients[B] = gradients[V].mul(sum.v);
+    if (context->needs_input_grad(Right) || context->needs_input_grad(RightWeights)) {
+      gradients[RightWeights] = weigh_terms(sum.towards_right(cotangents[0]));
+      gradients[Right] = gradients[RightWeights].mul(sum.right_weights);
     }
-    if (context->needs_input_grad(C)) gradients[C] = cotangents[0].mul(weigh_terms(sum));
+    if (context->needs_input_grad(Shift)) gradients[Shift] = cotangents[0].mul(weigh_terms(sum));
     return gradients;
   }
 };
 
+// Each result's cotangent goes to the two factors of its best term.
+struct BestProduct : torch::autograd::Function<BestProduct> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& left, const at::Tensor&,
+                            const at::Tensor* result, const at::Tensor* best) {
+    context->save_for_backward({*best});
+    context->saved_data["terms"] = left.sym_size(2);
+    return *result;
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list cotangents) {
+    const at::Tensor best = context->get_saved_variables()[0];
+    const c10::SymInt terms = context->saved_data["terms"].toSymInt();
+    variable_list gradients(4);
+    for (Side side : {kLeft, kRight}) {
+      if (!context->needs_input_grad(side)) continue;
+      const int64_t axis = kAxisOfTerms[side];
+      c10::SymDimVector shape(best.sym_sizes());
+      shape[axis] = terms + 1;
+      gradients[side] = cotangents[0]
+                            .new_zeros_symint(shape)
+                            .scatter_add(axis, best, cotangents[0])
+                            .narrow_symint(axis, 0, terms);
+    }
+    return gradients;
+  }
+};
+
+std::tuple<at::Tensor, at::Tensor> best_with_derivatives(const at::Tensor& a, const at::Tensor& b,
+                                                         Semiring semiring) {
+  at::Tensor computed, best;
+  std::tie(computed, best) = below_autograd([&] { return best_terms(a, b, semiring); });
+  at::Tensor result = computed;
+  if (needs_gradient({a, b})) result = record([&] { return BestProduct::apply(a, b, &computed, &best); });
+  if (has_tangent(a) || has_tangent(b)) result._set_fw_grad(tangent_of_best({a, b}, best), 0, false);
+  return {result, best};
+}
+
 at::Tensor product_with_derivatives(const at::Tensor& a, const at::Tensor& b, Semiring semiring) {
-  if (semiring != Semiring::Log && has_derivatives({a, b}) && a.sym_size(2) != 0)
-    return pick_best_terms(a, b, semiring);
+  if (semiring != Semiring::Log && has_derivatives({a, b}))
+    return std::get<0>(best_with_derivatives(a, b, semiring));
   const at::Tensor computed = below_autograd([&] { return product(a, b, semiring); });
   at::Tensor result = computed;
   if (needs_gradient({a, b})) result = record([&] { return LogProduct::apply(a, b, &computed); });
@@ -143,12 +185,12 @@ at::Tensor product_with_derivatives(const at::Tensor& a, const at::Tensor& b, Se
 }
 
 at::Tensor weighing_with_derivatives(const Weighing& sum) {
-  const std::array tensors = {sum.a, sum.b, sum.c, sum.u, sum.v};
+  const std::array tensors = {sum.left, sum.right, sum.shift, sum.left_weights, sum.right_weights};
   const at::TensorList inputs = tensors;
   const at::Tensor computed = below_autograd([&] { return weigh_terms(sum); });
   at::Tensor result = computed;
   if (needs_gradient(inputs))
-    result = record([&] { return WeighedTerms::apply(inputs, sum.last, &computed); });
+    result = record([&] { return WeighedTerms::apply(inputs, int64_t(sum.added_last), &computed); });
   if (ranges::any_of(inputs, has_tangent)) result._set_fw_grad(tangent_of_weighing(sum, result), 0, false);
   return result;
 }

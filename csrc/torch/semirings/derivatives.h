@@ -7,6 +7,8 @@
 namespace fasteinsum::semirings {
 
 at::Tensor product_with_derivatives(const at::Tensor& a, const at::Tensor& b, Semiring semiring);
+std::tuple<at::Tensor, at::Tensor> best_with_derivatives(const at::Tensor& a, const at::Tensor& b,
+                                                         Semiring semiring);
 at::Tensor weighing_with_derivatives(const Weighing& sum);
 
 }  // namespace fasteinsum::semirings

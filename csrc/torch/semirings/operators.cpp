@@ -27,21 +27,23 @@ Semiring checked_semiring(std::string_view name, Tensor operand) {
 }
 
 template <auto Function>
-at::Tensor product_by(Tensor a, Tensor b, std::string_view semiring) {
+auto product_by(Tensor a, Tensor b, std::string_view semiring) {
   return Function(a, b, checked_semiring(semiring, a));
 }
 
 template <auto Function>
 at::Tensor weigh_by(Tensor a, Tensor b, Tensor c, Tensor u, Tensor v, int64_t last) {
-  return Function({a, b, c, u, v, last});
+  TORCH_CHECK(last >= kLeft && last <= kResult, "weigh_terms has only three summands");
+  return Function({a, b, c, u, v, Side(last)});
 }
 
 void give_shape_alone(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   const auto arguments = torch::jit::pop(*stack, handle.schema().arguments().size());
   const at::Tensor &a = arguments[0].toTensor(), &b = arguments[1].toTensor();
-  const bool gives_indices = handle.schema().name() == "fasteinsum::best_terms";
-  stack->push_back(a.new_empty_symint({a.sym_size(0), a.sym_size(1), b.sym_size(2)},
-                                      a.options().dtype(gives_indices ? at::kLong : a.scalar_type())));
+  const c10::SymInt shape[] = {a.sym_size(0), a.sym_size(1), b.sym_size(2)};
+  stack->push_back(a.new_empty_symint(shape));
+  if (handle.schema().returns().size() > 1)
+    stack->push_back(a.new_empty_symint(shape, a.options().dtype(at::kLong)));
 }
 
 // The mapped axis joins the batch.
@@ -64,21 +66,23 @@ void run_mapped(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
                    .flatten(0, 1);
   }
   handle.callBoxed(stack);
-  stack->back() = at::functorch::makeBatched(
-      stack->back().toTensor().unflatten_symint(0, {layer->batchSize(), batch}), 0, level);
+  for (c10::IValue& result : std::span(*stack).last(handle.schema().returns().size()))
+    result = at::functorch::makeBatched(result.toTensor().unflatten_symint(0, {layer->batchSize(), batch}), 0,
+                                        level);
 }
 
 TORCH_LIBRARY_FRAGMENT(fasteinsum, library) {
   using c10::DispatchKey;
   library.def("semiring_product(Tensor a, Tensor b, str semiring) -> Tensor");
-  library.def("best_terms(Tensor a, Tensor b) -> Tensor");
+  library.def("best_terms(Tensor a, Tensor b, str semiring) -> (Tensor, Tensor)");
   library.def("weigh_terms(Tensor a, Tensor b, Tensor c, Tensor u, Tensor v, int last) -> Tensor");
   library.impl("semiring_product", DispatchKey::CompositeExplicitAutograd,
                TORCH_FN(product_by<compute_product>));
-  library.impl("best_terms", DispatchKey::CompositeExplicitAutograd, TORCH_FN(compute_best_terms));
+  library.impl("best_terms", DispatchKey::CompositeExplicitAutograd,
+               TORCH_FN(product_by<compute_best_terms>));
   library.impl("weigh_terms", DispatchKey::CompositeExplicitAutograd, TORCH_FN(weigh_by<compute_weighing>));
   library.impl("semiring_product", DispatchKey::Autograd, TORCH_FN(product_by<product_with_derivatives>));
-  library.impl("best_terms", DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+  library.impl("best_terms", DispatchKey::Autograd, TORCH_FN(product_by<best_with_derivatives>));
   library.impl("weigh_terms", DispatchKey::Autograd, TORCH_FN(weigh_by<weighing_with_derivatives>));
   for (const char* name : {"semiring_product", "best_terms", "weigh_terms"}) {
     library.impl(name, torch::dispatch(DispatchKey::Meta,
@@ -96,28 +100,16 @@ at::Tensor product(Tensor a, Tensor b, Semiring semiring) {
   return handle.call(a, b, kSemiringNames[int(semiring)]);
 }
 
-at::Tensor best_terms(Tensor a, Tensor b) {
-  static const auto handle = handle_of<at::Tensor(Tensor, Tensor)>("fasteinsum::best_terms");
-  return handle.call(a, b);
+std::tuple<at::Tensor, at::Tensor> best_terms(Tensor a, Tensor b, Semiring semiring) {
+  static const auto handle = handle_of<std::tuple<at::Tensor, at::Tensor>(Tensor, Tensor, std::string_view)>(
+      "fasteinsum::best_terms");
+  return handle.call(a, b, kSemiringNames[int(semiring)]);
 }
 
 at::Tensor weigh_terms(const Weighing& sum) {
   static const auto handle =
       handle_of<at::Tensor(Tensor, Tensor, Tensor, Tensor, Tensor, int64_t)>("fasteinsum::weigh_terms");
-  return handle.call(sum.a, sum.b, sum.c, sum.u, sum.v, sum.last);
-}
-
-at::Scalar empty_sum(at::ScalarType type, Semiring semiring) {
-  const bool is_greatest = semiring == Semiring::MinPlus;
-  if (c10::isFloatingType(type)) return is_greatest ? HUGE_VAL : -HUGE_VAL;
-  if (type == at::kByte) return is_greatest ? 255 : 0;
-  const int64_t most = INT64_MAX >> (64 - 8 * c10::elementSize(type));
-  return is_greatest ? most : -most - 1;
-}
-
-at::Tensor without_gradient_where_empty(Tensor result, Semiring semiring) {
-  const at::Scalar zero = empty_sum(result.scalar_type(), semiring);
-  return result.masked_fill(result.eq(zero), zero);
+  return handle.call(sum.left, sum.right, sum.shift, sum.left_weights, sum.right_weights, sum.added_last);
 }
 
 }  // namespace fasteinsum::semirings

@@ -11,17 +11,30 @@ namespace fasteinsum::semirings {
 
 at::Tensor product(const at::Tensor& a, const at::Tensor& b, Semiring semiring);
 
-// For each result of a max-plus product, the first of its greatest terms.
-at::Tensor best_terms(const at::Tensor& a, const at::Tensor& b);
+// The same in max-plus or min-plus, with the index of each result's best term: see cpu/best_terms.h.
+std::tuple<at::Tensor, at::Tensor> best_terms(const at::Tensor& a, const at::Tensor& b, Semiring semiring);
 
 // As cpu/weigh_terms.h defines it.
 struct Weighing {
-  at::Tensor a, b, c, u, v;
-  int64_t last;
+  at::Tensor left, right, shift, left_weights, right_weights;
+  Side added_last;
+
+  // The same terms, summed over the columns or over the rows, with the cotangent in place of one weight. The
+  // shift trades places with that operand.
+  Weighing towards_left(const at::Tensor& cotangent) const {
+    return {shift, right.mT(), left, cotangent, right_weights.mT(), after_trading(kLeft, kResult)};
+  }
+  Weighing towards_right(const at::Tensor& cotangent) const {
+    return {left.mT(), shift, right, left_weights.mT(), cotangent, after_trading(kRight, kResult)};
+  }
+  Weighing transposed() const {
+    return {right.mT(),         left.mT(),         shift.mT(),
+            right_weights.mT(), left_weights.mT(), after_trading(kLeft, kRight)};
+  }
+  Side after_trading(Side one, Side other) const {
+    return added_last == one ? other : added_last == other ? one : added_last;
+  }
 };
 at::Tensor weigh_terms(const Weighing& sum);
-
-at::Scalar empty_sum(at::ScalarType type, Semiring semiring);
-at::Tensor without_gradient_where_empty(const at::Tensor& result, Semiring semiring);
 
 }  // namespace fasteinsum::semirings

@@ -1,5 +1,6 @@
 #include "torch/semirings/step.h"
 
+#include "torch/aten/terms.h"
 #include "torch/semirings/operators.h"
 #include "torch/stages.h"
 
@@ -40,9 +41,14 @@ Labelled labelled(const at::Tensor& operand, Labels term) {
   return {tensor, term};
 }
 
+at::Tensor without_gradient_where_empty(const at::Tensor& result, Semiring semiring) {
+  const at::Scalar zero = aten::empty_sum(result.scalar_type(), semiring);
+  return result.masked_fill(result.eq(zero), zero);
+}
+
 at::Tensor multiply_matrices(const at::Tensor& a, const at::Tensor& b, Semiring semiring, bool has_sum) {
   if (has_sum || !a.is_floating_point()) return semirings::product(a, b, semiring);
-  return semirings::without_gradient_where_empty(a.add(b), semiring);
+  return without_gradient_where_empty(a.add(b), semiring);
 }
 
 // Sums over the labels from `rank` on that both have.
@@ -77,32 +83,21 @@ Labelled summed_alone(const Labelled& own, const Labelled& other, int rank, Semi
   return multiply(own, {own.tensor.new_zeros({}).expand_symint(shape), alone}, rank, semiring);
 }
 
-// An integer that stands for infinity becomes the wider type's.
-at::Tensor widened(const at::Tensor& operand, Element type, Semiring semiring) {
-  const at::ScalarType narrow = operand.scalar_type(),
-                       wide = scalar_type_of(is_half(type) ? Element::F32 : type);
-  const at::Tensor converted = operand.resolve_neg().to(wide);
-  const bool has_infinity = c10::isIntegralType(narrow, false) && semiring != Semiring::Log &&
-                            (narrow != at::kByte || semiring == Semiring::MinPlus);
-  if (narrow == wide || !has_infinity) return converted;
-  return converted.masked_fill(operand.eq(semirings::empty_sum(narrow, semiring)),
-                               semirings::empty_sum(wide, semiring));
-}
-
 }  // namespace
 
 at::Tensor contract_in_semiring(const Expression& expression, at::TensorList operands, Semiring semiring,
                                 Element type) {
   const int rank = expression.rank;
   const auto operand = [&](int i) {
-    return labelled(widened(operands[i], type, semiring), expression.terms[i]);
+    return labelled(aten::widened(operands[i], scalar_type_of(is_half(type) ? Element::F32 : type), semiring),
+                    expression.terms[i]);
   };
   const Labelled left = operand(0), right = operands.size() == 2 ? operand(1) : Labelled();
   Labelled result = summed_alone(left, right, rank, semiring);
   if (operands.size() == 2)
     result = multiply(result, summed_alone(right, left, rank, semiring), rank, semiring);
   else if (result.labels == left.labels && result.tensor.is_floating_point())  // a sum of one term
-    result.tensor = semirings::without_gradient_where_empty(result.tensor, semiring);
+    result.tensor = without_gradient_where_empty(result.tensor, semiring);
   Labels order = result.labels;
   ranges::sort(order);
   c10::SymDimVector shape;

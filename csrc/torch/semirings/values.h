@@ -7,7 +7,8 @@
 namespace fasteinsum::semirings {
 
 at::Tensor compute_product(const at::Tensor& a, const at::Tensor& b, Semiring semiring);
-at::Tensor compute_best_terms(const at::Tensor& a, const at::Tensor& b);
+std::tuple<at::Tensor, at::Tensor> compute_best_terms(const at::Tensor& a, const at::Tensor& b,
+                                                      Semiring semiring);
 at::Tensor compute_weighing(const Weighing& sum);
 
 // The gradients of a product in log space share their exponentials. This gives them at once, if it can.

@@ -30,7 +30,7 @@ bool is_in_another_context(const Driver& driver, c10::Device device, uintptr_t c
 bool has_kernels_for(const Step& step) {
   const Element type = step.element[kResult];
   return type >= Element::F16 && type <= Element::C64 && step.element[kLeft] == type && step.repeats.once() &&
-         !step.scaled;
+         !step.scaled && step.semiring == Semiring::Plain;
 }
 
 }  // namespace
@@ -47,8 +47,10 @@ void Launcher::run(const Buffer* operands, const Buffer& result, const Context& 
   const std::array<const void*, 3> tensors = {tensor(operands[0]).const_data_ptr(),
                                               tensor(operands[!unary_]).const_data_ptr(),
                                               tensor(result).mutable_data_ptr()};
-  if (ranges::any_of(tensors,
-                     [](const void* start) { return reinterpret_cast<uintptr_t>(start) % kAlignment; }))
+  const bool is_slice = operands[0].offset || operands[!unary_].offset || result.offset;
+  if (is_slice || ranges::any_of(tensors, [](const void* start) {
+        return reinterpret_cast<uintptr_t>(start) % kAlignment;
+      }))
     return fallback_->run(operands, result, context);
 
   // The tensors' device need not be the current one, and a new thread such as autograd's has no context at

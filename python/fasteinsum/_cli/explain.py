@@ -13,7 +13,7 @@ from .._order.formats import to_pairs
 from .._order.network import Network, Pairs
 from .._order.paths import follow_torch_flags, torchs_pairs
 from .._plan import Plan, plan
-from .._report.estimate import estimate_seconds
+from .._report.plans import estimate_seconds
 from .._tune import tune
 from .arguments import UsageError, add_common, dtype, read_contraction
 from .workbench import load_torch
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _time(planned: Plan) -> str:
     if planned._device != "cpu":
         return f"Time: there is no model of {planned._device}. `fasteinsum bench` measures it."
-    seconds, threads = estimate_seconds(planned._slicing()), planned._library().thread_count()
+    seconds, threads = estimate_seconds(planned._problem()), planned._library().thread_count()
     return f"Time: about {format_seconds(seconds)} on {threads} thread(s), by the cost model"
 
 

@@ -25,18 +25,13 @@ class Library(Planner, Protocol):
     def obstacle(self, call: Call) -> str | None:
         """Why the engine cannot run the call."""
 
+    def obstacle_to_limit(self, call: Call) -> str | None:
+        """The same for a call with a memory limit, which the original could not keep."""
+
     def on_engine(self, call: Call) -> Any:
-        """None if the engine cannot write `out` or apply the factors itself, as for the next two."""
+        """None if the engine cannot write `out` or apply the factors itself."""
 
-    def run_whole(self, call: Call) -> Any:
-        """The same for a call whose memory has been seen to."""
-
-    def can_slice(self, call: Call) -> bool: ...
-    def in_slices(self, call: Call) -> Any: ...
     def by_original(self, call: Call, obstacle: str) -> Any: ...
-
-    def empty(self, like: Any, shape: Shape, strides: Shape, dtype: str) -> Any: ...
-    def may_write_into(self, out: Any, operands: Sequence[Any]) -> bool: ...
     def converted(self, array: Any, dtype: str) -> Any: ...
     def times(self, array: Any, factor: complex) -> Any: ...
     def spread(self, result: Any, axes: Sequence[int], zero: float) -> Any:
@@ -110,7 +105,7 @@ class Call(NamedTuple):
         """Those that the engine reads."""
         return {
             name: getattr(self, name)
-            for name in ("optimize", "out", "out_dtype", "alpha", "beta", "semiring")
+            for name in ("optimize", "out", "out_dtype", "alpha", "beta", "semiring", "memory_limit")
         }
 
     def error(self, fault: str) -> EinsumError:

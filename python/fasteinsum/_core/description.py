@@ -5,14 +5,9 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from .equation import EinsumError, Shape, Shapes, parse, symbol
-
-if TYPE_CHECKING:
-    from .._extension import _engine
-
-_MOST_OPERANDS_WITH_TWINS = 8  # as in csrc/core/expression.h
 
 
 class Outline(NamedTuple):
@@ -22,7 +17,7 @@ class Outline(NamedTuple):
     strides: Shape  # in elements
     dtype: str
     conjugated: bool = False
-    twin: int = -1  # an earlier operand of its dtype that starts at the same address
+    start: int = -1  # the same number for operands that begin at one address, or -1
 
     @property
     def span(self) -> int:
@@ -47,13 +42,12 @@ def contiguous(shape: Any, dtype: str) -> Outline:
     return Outline(sizes, contiguous_strides(sizes), dtype)
 
 
-def with_twins(outlines: Sequence[Outline], starts: Sequence[Hashable]) -> tuple[Outline, ...]:
-    """`starts` tells where each operand begins in memory."""
-    if len(outlines) > _MOST_OPERANDS_WITH_TWINS:
-        return tuple(outlines)
-    places = [(start, outline.dtype) for start, outline in zip(starts, outlines, strict=True)]
-    firsts = [places.index(place) for place in places]
-    return tuple(x._replace(twin=firsts[n] if firsts[n] < n else -1) for n, x in enumerate(outlines))
+def with_starts(outlines: Sequence[Outline], addresses: Sequence[Hashable]) -> tuple[Outline, ...]:
+    numbers: dict[Hashable, int] = {}
+    return tuple(
+        x._replace(start=numbers.setdefault(at, len(numbers)))
+        for x, at in zip(outlines, addresses, strict=True)
+    )
 
 
 class Step(NamedTuple):
@@ -77,29 +71,21 @@ class Description(NamedTuple):
     dtype: str
     strides: Shape
     is_view: bool
+    extents: dict[int, int]  # each label that is cut, with the size of its slices
+    peak_bytes: int  # beyond operands and result
 
     @property
     def flops(self) -> int:
         return sum(step.flops for step in self.steps)
-
-    @property
-    def peak_bytes(self) -> int:
-        """Beyond operands and result. Threads keep their scratch, so the two peaks add up."""
-        return max((step.live_bytes for step in self.steps), default=0) + self.scratch_bytes
-
-    @property
-    def scratch_bytes(self) -> int:
-        return max((step.scratch_bytes for step in self.steps), default=0)
 
 
 class Planner(Protocol):
     """A binding, as far as planning needs one."""
 
     def thread_count(self) -> int: ...
-    def runs_natively(self, device: str) -> bool: ...
     def describe(
         self, equation: str, outlines: Sequence[Outline], keywords: dict[str, Any], device: str
-    ) -> _engine.Description: ...
+    ) -> dict[str, Any]: ...
 
 
 class Problem(NamedTuple):
@@ -112,6 +98,7 @@ class Problem(NamedTuple):
     out_dtype: str | None = None
     device: str = "cpu"
     semiring: str | None = None
+    memory_limit: int | None = None
 
     @property
     def shapes(self) -> Shapes:
@@ -119,19 +106,18 @@ class Problem(NamedTuple):
 
     def describe(self) -> Description:
         letters = label_letters(parse(self.equation, self.shapes).names)
-        keywords = {"optimize": self.optimize, "out_dtype": self.out_dtype, "semiring": self.semiring}
-        found = self.planner.describe(self.equation, self.outlines, keywords, self.device)
-        steps = [_step_from(record, letters) for record in found["steps"]]
-        pairs = [(left, right) for left, right in found["pairs"]]
-        return Description(steps, pairs, found["dtype"], tuple(found["strides"]), found["is_view"])
+        keywords = {
+            name: getattr(self, name) for name in ("optimize", "out_dtype", "semiring", "memory_limit")
+        }
+        found: dict[str, Any] = self.planner.describe(self.equation, self.outlines, keywords, self.device)
+        found["steps"] = [_step_from(record, letters) for record in found["steps"]]
+        found["pairs"], found["strides"] = list(map(tuple, found["pairs"])), tuple(found["strides"])
+        return Description(**found)
 
 
 def _step_from(record: dict[str, Any], letters: list[str]) -> Step:
     *inputs, output = ("".join(letters[label] for label in term) for term in record.pop("terms"))
-    multiplies, adds = len(inputs) - 1, record["batch_m_n_k"][3] > 1
-    per_product = 6 * multiplies + 2 * adds if record.pop("is_complex") else multiplies + adds
-    flops = math.prod(record["batch_m_n_k"]) * record["slices"] * per_product
-    return Step(f"{','.join(inputs)}->{output}", flops, **record)
+    return Step(f"{','.join(inputs)}->{output}", **record)
 
 
 def label_letters(names: Sequence[str]) -> list[str]:

@@ -5,26 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 
-# In the order of csrc/core/element.h, each with the bytes of an element.
-ITEM_BYTES = {
-    "bool": 1,
-    "uint8": 1,
-    "int8": 1,
-    "int16": 2,
-    "int32": 4,
-    "int64": 8,
-    "float16": 2,
-    "bfloat16": 2,
-    "float32": 4,
-    "float64": 8,
-    "complex64": 8,
-    "complex128": 16,
-}
-_NEITHER_HOLDS_BOTH = {
-    ("uint8", "int8"): "int16",
-    ("float16", "bfloat16"): "float32",
-    ("float64", "complex64"): "complex128",
-}
+from .._extension import engine
+
+ITEM_BYTES = engine.ITEM_BYTES
 
 
 def name_of(dtype: object) -> str:
@@ -32,14 +15,9 @@ def name_of(dtype: object) -> str:
     return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
 
 
-def _promote_pair(*two: str) -> str:
-    earlier, later = sorted(two, key=list(ITEM_BYTES).index)
-    return _NEITHER_HOLDS_BOTH.get((earlier, later), later)
-
-
 def promoted(dtypes: Iterable[str]) -> str:
     """By torch's rules."""
-    return functools.reduce(_promote_pair, dict.fromkeys(dtypes))
+    return functools.reduce(engine.promoted, dict.fromkeys(dtypes))
 
 
 def is_exact(dtype: str) -> bool:
@@ -51,7 +29,7 @@ def is_complex(dtype: str) -> bool:
 
 
 def for_sums(dtype: str) -> str:
-    """The dtype to add many parts in, or to scale in."""
+    """The dtype to scale in."""
     return "float32" if dtype in ("float16", "bfloat16") else dtype
 
 

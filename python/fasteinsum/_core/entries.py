@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._extension import engine
-from .call import Call
+from .call import Call, Library
 
 
 class Entry(NamedTuple):
@@ -25,6 +25,7 @@ class Entry(NamedTuple):
 # observer(read, whole, fast, by_dispatcher, *arguments) gives the result of `whole` or of `fast`.
 Observer = Callable[..., Any]
 
+libraries: dict[str, Library] = {}  # by name. Each adds itself.
 _entries: list[Entry] = []
 _observer: Observer | None = None
 
@@ -40,12 +41,16 @@ def set_observer(observer: Observer | None) -> None:
     for entry in _entries:
         observed = observer and functools.partial(observer, entry.read, entry.whole, entry.fast, False)
         entry.scope[entry.name] = observed or entry.fast
-    engine.set_profiled(observer is not None)
+    engine.set_observer(observer and functools.partial(_observe_native_call, observer))
 
 
-def observe_operator(call: Call, run: Callable[[], Any]) -> None:
-    """Runs a call that has come through torch's dispatcher."""
-    if observer := _observer:
-        observer(lambda: call, run, run, True)
-    else:
-        run()
+def _observe_native_call(
+    observer: Observer,
+    library: str,
+    equation: str,
+    operands: list[Any],
+    run: Callable[[], Any],
+    original: Callable[..., Any],
+) -> None:
+    """For a call that has reached the engine past Python, as through torch's dispatcher."""
+    observer(lambda: Call(libraries[library], equation, tuple(operands), original=original), run, run, True)

@@ -22,6 +22,7 @@ MAX_OPERANDS = 100_000
 MAX_DIMENSIONS = 256
 
 LETTERS = string.ascii_uppercase + string.ascii_lowercase
+symbol = engine.symbol  # the character for a numbered label
 _SPACES = frozenset(string.whitespace + "\N{NO-BREAK SPACE}")
 _ELLIPSIS = "."
 # What editors and other documents put in place of our punctuation, by words of the character's name.
@@ -180,27 +181,22 @@ def _describe_label(name: str) -> str:
 def bind(equation: str, shapes: Shapes) -> tuple[Equation, list[int]]:
     """The parsed equation, and each label's size."""
     parsed = parse(equation, shapes)
-    sizes, owners = [1] * len(parsed.names), [0] * len(parsed.names)
-    for index, (term, shape) in enumerate(zip(parsed.terms, shapes, strict=True)):
-        for label, size in zip(term, shape, strict=True):
-            if size != (first := shape[term.index(label)]):
-                clash = f"is repeated in operand {index} with sizes {first} and {size}"
-            elif size != 1 and sizes[label] not in (1, size):
-                clash = f"has size {sizes[label]} in operand {owners[label]} but {size} in operand {index}"
-            else:
-                if size != 1:
-                    sizes[label], owners[label] = size, index
-                continue
-            fault = f"{_describe_label(parsed.names[label])} {clash}.{_pasting_hints(equation)}"
-            raise error(fault, equation, shapes)
-    return parsed, sizes
-
-
-def symbol(number: int) -> str:
-    """Labels in sorting order, beginning with torch's 52."""
-    if number < len(LETTERS):
-        return LETTERS[number]
-    return chr(0x4E00 + number if number < 0x5000 else 0x20000 + number)  # blocks without spaces or arrows
+    sizes = engine.bind_sizes(parsed.terms, len(parsed.names), shapes)
+    if isinstance(sizes, list):
+        return parsed, sizes
+    index, axis = sizes
+    label, size = parsed.terms[index][axis], shapes[index][axis]
+    if size != (first := shapes[index][parsed.terms[index].index(label)]):
+        clash = f"is repeated in operand {index} with sizes {first} and {size}"
+    else:
+        axes = ((n, *axis) for n in range(index) for axis in zip(parsed.terms[n], shapes[n], strict=True))
+        owner, other = [
+            (n, its_size) for n, its_label, its_size in axes if its_label == label and its_size != 1
+        ][-1]
+        clash = f"has size {other} in operand {owner} but {size} in operand {index}"
+    raise error(
+        f"{_describe_label(parsed.names[label])} {clash}.{_pasting_hints(equation)}", equation, shapes
+    )
 
 
 def spell(terms: Iterable[Iterable[int]], output: Iterable[int]) -> str:
@@ -290,32 +286,20 @@ def repeated_axes(equation: str, rank: int) -> list[int]:
     return list(map(list(dict.fromkeys(labels)).index, labels))
 
 
-def _axes(given: Any) -> tuple[int, ...]:
-    if not hasattr(given, "__len__"):
-        return (operator.index(given),)
-    if len(given) > MAX_DIMENSIONS:
-        raise EinsumError(f"tensordot: cannot sum over {len(given)} axes")
-    return tuple(map(operator.index, given))
-
-
-def tensordot_axes(axes: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The summed axes of each operand, from `axes` as NumPy takes them."""
-    if hasattr(axes, "__len__"):
-        left_axes, right_axes = map(_axes, axes)
-        return left_axes, right_axes
-    if not 0 <= axes <= MAX_DIMENSIONS:
-        raise EinsumError(f"tensordot: cannot sum over {axes} axes")
-    return tuple(range(-axes, 0)), tuple(range(axes))
+def _plain_axes(axes: Any, depth: int = 2) -> Any:
+    """As ints and lists of them, from whatever NumPy takes."""
+    if depth == 0 or not hasattr(axes, "__len__") or getattr(axes, "ndim", 1) == 0:
+        return operator.index(axes)
+    if len(axes) > MAX_DIMENSIONS:
+        raise EinsumError(f"tensordot: cannot sum over {len(axes)} axes")
+    return [_plain_axes(item, depth - 1) for item in axes]
 
 
 def tensordot_equation(left_rank: int, right_rank: int, axes: Any) -> str:
-    left_axes, right_axes = tensordot_axes(axes)
-    if len(left_axes) != len(right_axes):
-        raise EinsumError(f"tensordot: axes {left_axes} and {right_axes} differ in number")
-    is_in_range = all(abs(axis) <= MAX_DIMENSIONS for axis in left_axes + right_axes)
-    if is_in_range and (equation := engine.tensordot_equation(left_rank, right_rank, left_axes, right_axes)):
+    equation = engine.tensordot_equation(left_rank, right_rank, axes)
+    if equation := equation or engine.tensordot_equation(left_rank, right_rank, axes := _plain_axes(axes)):
         return equation
+    wanted = f"sum over {axes} axes" if isinstance(axes, int) else f"pair up {axes} as different axes"
     raise EinsumError(
-        f"tensordot: {left_axes} and {right_axes} are not different axes of operands with "
-        f"{left_rank} and {right_rank} dimension(s)"
+        f"tensordot: cannot {wanted} of operands with {left_rank} and {right_rank} dimension(s)"
     )

@@ -5,26 +5,27 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 from .._core.call import Call
+from .._core.description import Problem
 from .._core.units import format_equation
 from .._extension import engine
-from .._memory_limit.run import problem_of, slicing_for
-from .._memory_limit.unasked import unasked_slicing
-from .._order.formats import SlicedPath
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 
 
 def _cycles_of(call: Call) -> float:
     """Zero if the work is not the engine's."""
-    if not call.library.can_slice(call):
+    library = call.library
+    if library.obstacle(call) or library.obstacle_to_limit(call):
         return 0
-    if call.memory_limit is not None or isinstance(call.optimize, SlicedPath):
-        slicing = slicing_for(call)
-    else:
-        slicing = unasked_slicing(problem_of(call), None, call.library.thread_count())
-    return slicing.slices * sum(step.cycles for step in slicing.part.steps)
+    outlines, device = library.outlines(call.operands), library.device_of(call.operands[0])
+    limit: Any = call.memory_limit
+    problem = Problem(
+        library, call.equation, outlines, call.optimize, call.out_dtype, device, call.semiring, limit
+    )
+    return sum(step.cycles for step in problem.describe().steps)
 
 
 @contextlib.contextmanager

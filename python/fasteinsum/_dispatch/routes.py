@@ -7,6 +7,8 @@ from typing import Any
 from .._core import dtypes, scaling, semirings
 from .._core.call import Call
 from .._core.equation import MAX_EQUATION_LENGTH, parse, quoting, repeated_axes, without_repeats
+from .._core.units import parse_bytes
+from .._extension import engine
 from .._order.formats import SlicedPath
 from .._order.paths import normalize
 from .progress import progress_bar
@@ -33,12 +35,8 @@ def _run(call: Call) -> Any:
         )  # the engine cannot even read some characters, and would copy it all
     if call.has_options:
         call = call._replace(optimize=normalize(call.optimize, call.equation, call.shapes))
-    if (
-        isinstance(call.optimize, SlicedPath)
-        and call.memory_limit is None
-        and not call.library.can_slice(call)
-    ):
-        call = call._replace(optimize=call.optimize.path)
+    if call.memory_limit is not None:
+        call = call._replace(memory_limit=min(parse_bytes(call.memory_limit), engine.NO_LIMIT))
     if not call.progress:
         return scaling.deliver(call, route_for(call))
     with progress_bar(call):
@@ -47,8 +45,9 @@ def _run(call: Call) -> Any:
 
 def route_for(call: Call) -> scaling.Route:
     library = call.library
-    if call.memory_limit is not None or isinstance(call.optimize, SlicedPath):
-        return library.in_slices
-    if obstacle := library.obstacle(call):
-        return scaling.only_plain(lambda plain: library.by_original(plain, obstacle))
-    return library.on_engine
+    if call.memory_limit is not None and (obstacle := library.obstacle_to_limit(call)):
+        raise call.error(f"memory_limit cannot be kept with {obstacle}.")
+    if not (obstacle := library.obstacle(call)):
+        return library.on_engine
+    optimize = call.optimize.path if isinstance(call.optimize, SlicedPath) else call.optimize
+    return scaling.only_plain(lambda plain: library.by_original(plain._replace(optimize=optimize), obstacle))

@@ -6,22 +6,18 @@ from typing import Any
 
 import torch
 
-from ._engine import Description
-
 SUITS_PROCESSOR: bool  # whether there are kernels for the instruction set that torch uses
 ENTRY: object  # for _engine.set_tensor_entry
 
 def try_torch(args: tuple[Any, ...], /) -> Any:
     """torch.einsum. None means that Python has to look at the call, and NotImplemented that torch has to."""
 
-def einsum(
-    equation: str, operands: tuple[torch.Tensor, ...], keywords: dict[str, Any], sees_to_memory: bool, /
-) -> Any:
+def einsum(equation: str, operands: tuple[torch.Tensor, ...], keywords: dict[str, Any], /) -> Any:
     """It raises for a mistake, and gives None if it cannot write `out` or apply the factors."""
 
 def describe(
     equation: str, outlines: Sequence[object], keywords: dict[str, Any], device: str, /
-) -> Description: ...
+) -> dict[str, Any]: ...
 def semiring_step(
     equation: str, operands: Sequence[torch.Tensor], semiring: str, dtype: str, /
 ) -> torch.Tensor:
@@ -33,10 +29,6 @@ def obstacle(operands: tuple[Any, ...], /) -> str | None:
 def is_transformed(operands: Sequence[torch.Tensor], /) -> bool:
     """Whether torch.func or forward mode is at work."""
 
-def may_write_into(out: object, operands: Sequence[torch.Tensor], /) -> bool:
-    """Whether it is a plain tensor that shares no memory with the operands, nor among its own elements."""
-
-def runs_natively(device: str, /) -> bool: ...
 def override_aten(on: bool, /) -> None:
     """Takes aten::einsum and aten::tensordot on the CPU, or leaves them to torch again."""
 
@@ -49,11 +41,7 @@ def takes_matmul(left: torch.Tensor, right: torch.Tensor, /) -> bool:
 def stand_aside(on: bool, /) -> bool:
     """While on, those operators are torch's own in this thread. Returns the old setting."""
 
-def set_observer(observe: Callable[..., None], /) -> None:
-    """In a profile, the dispatcher's calls go to observe(equation, operands, run, original)."""
-
 def set_planner(planner: ModuleType, /) -> None: ...
-def set_slicer(run_within_memory: Callable[..., Any], /) -> None: ...
 def start_tuning(choose: Callable[..., object], /) -> None:
     """From now on, planning asks choose(step, device, tf32, may_tune) for a recipe for each step on a GPU."""
 

@@ -6,15 +6,10 @@ from typing import Any, TypedDict
 
 COSTS: dict[str, float]  # the rough ones of csrc/cpu/costs.h
 KERNELS: list[str]
+ITEM_BYTES: dict[str, int]
+NO_LIMIT: int
 UNASKED_BYTES: int  # of intermediates, that a call may take beyond what the original would
 SUITS_PROCESSOR: bool  # if not, running a kernel would crash
-
-class Description(TypedDict):
-    steps: list[dict[str, Any]]  # the fields of _core.description.Step, with `terms` for the first two
-    pairs: list[list[int]]
-    strides: list[int]
-    dtype: str
-    is_view: bool
 
 class Notes(TypedDict):
     has_run: bool  # the call itself, and not only products within the original's run of it
@@ -36,14 +31,14 @@ def try_numpy(args: tuple[Any, ...], out: object, optimize: object, keywords: di
 
 def try_tensordot(a: object, b: object, axes: object, /) -> Any: ...
 def try_library(args: tuple[Any, ...], keywords: dict[str, Any], threads: int, /) -> Any: ...
-def einsum(equation: str, operands: tuple[Any, ...], keywords: dict[str, Any], sees_to_memory: bool) -> Any:
+def einsum(equation: str, operands: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """On arrays. It raises for a mistake, and gives None if it cannot write `out` or apply the factors.
 
     NotImplemented means that a step has left the range of the dtype.
     """
 
-def describe(equation: str, outlines: Sequence[object], keywords: dict[str, Any], /) -> Description:
-    """Plans for arrays, without running."""
+def describe(equation: str, outlines: Sequence[object], keywords: dict[str, Any], /) -> dict[str, Any]:
+    """Plans for arrays, without running. It gives the fields of _core.description.Description."""
 
 def prepare(equation: str, shapes: Sequence[Sequence[int]], keywords: dict[str, Any], /) -> object:
     """What a Plan keeps as `_prepared`."""
@@ -51,14 +46,16 @@ def prepare(equation: str, shapes: Sequence[Sequence[int]], keywords: dict[str, 
 def speed_up_calls(plan_class: type, /) -> None:
     """Calling an instance then tries its `_prepared` call before __call__."""
 
-def tensordot_equation(
-    left_rank: int, right_rank: int, left_axes: Sequence[int], right_axes: Sequence[int], /
-) -> str | None: ...
+def tensordot_equation(left_rank: int, right_rank: int, axes: object, /) -> str | None: ...
+def bind_sizes(
+    terms: Sequence[Sequence[int]], label_count: int, shapes: Sequence[Sequence[int]], /
+) -> list[int] | tuple[int, int]:
+    """Each label's size, or else the operand and the axis at which they first disagree."""
+
+def symbol(label: int, /) -> str: ...
+def promoted(first: str, second: str, /) -> str: ...
 def set_tensor_entry(entry: object, /) -> None: ...
 def set_planner(planner: ModuleType, /) -> None: ...
-def set_slicer(run_within_memory: Callable[..., Any], /) -> None:
-    """Takes what is asked about a call that may need too much memory: see _memory_limit/unasked.py."""
-
 def set_patch_limit(limit: int, /) -> None: ...
 
 class Progress:
@@ -67,7 +64,9 @@ class Progress:
 def count_progress_in(progress: Progress | None, /) -> None:
     """For this thread's calls. The caller must keep it alive."""
 
-def set_profiled(on: bool, /) -> None: ...
+def set_observer(observe: Callable[..., None] | None, /) -> None:
+    """Calls that Python does not see go to observe(library, equation, operands, run, original)."""
+
 def open_notes() -> None:
     """While a profile is open, starts to note what this thread's calls do."""
 
@@ -90,9 +89,6 @@ def set_switches(
     """
 
 def poison_new_tensors(on: bool, /) -> None: ...
-def pause_page_reuse(paused: bool, /) -> bool:
-    """Whether this thread's large blocks go straight back to the system. Returns the old setting."""
-
 def cache_clear() -> None: ...
 def cache_info() -> dict[str, int]: ...
 def thread_count() -> int:

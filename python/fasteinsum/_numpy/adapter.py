@@ -5,24 +5,19 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 
 from .._core import dtypes, scaling, semirings
 from .._core.call import Call, Trial
-from .._core.description import Outline, with_twins
+from .._core.description import Outline, with_starts
+from .._core.entries import libraries
 from .._core.equation import Shape, bind, spell
 from .._extension import engine
-from .._memory_limit.run import run_in_slices, slicing_for
-from .._memory_limit.unasked import run_within_memory
 from .._order.formats import to_path
 from .._order.paths import follow_torch_flags, propose
 from .internals import original_einsum
-
-if TYPE_CHECKING:
-    from .._extension import _engine
-
 
 _MOST_TERMS_ONE_BY_ONE, _MOST_OPERANDS_ONE_BY_ONE = 10**9, 31  # for numpy.einsum without `optimize`
 _EMPTY = "an empty array in a semiring"
@@ -67,7 +62,7 @@ class Arrays:
         outlines = [
             Outline(x.shape, tuple(n // x.itemsize for n in x.strides), x.dtype.name) for x in operands
         ]
-        return with_twins(outlines, [x.__array_interface__["data"][0] for x in operands])
+        return with_starts(outlines, [x.__array_interface__["data"][0] for x in operands])
 
     def result_dtype(self, call: Call) -> str:
         return call.out_dtype or numpy.result_type(*call.operands).name
@@ -75,12 +70,9 @@ class Arrays:
     def thread_count(self) -> int:
         return engine.thread_count()
 
-    def runs_natively(self, device: str) -> bool:
-        return True
-
     def describe(
         self, equation: str, outlines: Sequence[Outline], keywords: dict[str, Any], device: str
-    ) -> _engine.Description:
+    ) -> dict[str, Any]:
         names = {outline.dtype for outline in outlines}
         # A plan for tensors can be printed before torch is loaded.
         common = dtypes.promoted(names) if "bfloat16" in names else numpy.result_type(*names).name
@@ -100,12 +92,11 @@ class Arrays:
             return _EMPTY
         return None if engine.SUITS_PROCESSOR else "no kernels for this processor"
 
-    def on_engine(self, call: Call) -> Any:
-        result = engine.einsum(call.equation, call.operands, call.keywords, True)
-        return scaling.only_plain(self._within_range)(call) if result is NotImplemented else result
+    def obstacle_to_limit(self, call: Call) -> str | None:
+        return None if (obstacle := self.obstacle(call)) == _EMPTY else obstacle
 
-    def run_whole(self, call: Call) -> Any:
-        result = engine.einsum(call.equation, call.operands, call.keywords, False)
+    def on_engine(self, call: Call) -> Any:
+        result = engine.einsum(call.equation, call.operands, call.keywords)
         return scaling.only_plain(self._within_range)(call) if result is NotImplemented else result
 
     def _within_range(self, call: Call) -> Any:
@@ -119,23 +110,6 @@ class Arrays:
             in_pairs = math.prod(sizes) > _MOST_TERMS_ONE_BY_ONE or len(terms) > _MOST_OPERANDS_ONE_BY_ONE
             operands = [operand.astype(dtype, copy=False) for operand in call.operands]
             return original_einsum(spell(terms, range(rank)), *operands, optimize=in_pairs)
-
-    def can_slice(self, call: Call) -> bool:
-        return not self.obstacle(call)
-
-    def in_slices(self, call: Call) -> Any:
-        if (obstacle := self.obstacle(call)) == _EMPTY:
-            return scaling.only_plain(lambda plain: self.by_original(plain, _EMPTY))(call)
-        if obstacle:
-            raise call.error(f"memory_limit cannot be kept with {obstacle}.")
-        call = call._replace(
-            operands=tuple(map(numpy.asarray, call.operands)), out_dtype=self.result_dtype(call)
-        )
-        slicing = slicing_for(call)
-        if not slicing.extents:
-            return self.run_whole(call._replace(optimize=slicing.path))
-        result = run_in_slices(call, slicing, call.out_dtype)
-        return result[()] if call.out is None and result is not None and result.ndim == 0 else result
 
     def by_original(self, call: Call, obstacle: str) -> Any:
         (terms, rank, _), sizes = bind(call.equation, call.shapes)
@@ -151,12 +125,6 @@ class Arrays:
         engine.note_fallback(obstacle)
         einsum = numpy.einsum if any(map(_has_own_einsum, call.operands)) else original_einsum
         return einsum(spell(terms, range(rank)), *call.operands, **keywords)
-
-    def empty(self, like: Any, shape: Shape, strides: Shape, dtype: str) -> Any:
-        return numpy.ndarray(shape, dtype, strides=[n * numpy.dtype(dtype).itemsize for n in strides])
-
-    def may_write_into(self, out: Any, operands: Sequence[Any]) -> bool:
-        return not any(numpy.may_share_memory(out, operand) for operand in operands)
 
     def converted(self, array: Any, dtype: str) -> Any:
         return array.astype(dtype)
@@ -209,15 +177,4 @@ class _Stopwatch:
         return numpy.where(condition, values, 0)
 
 
-ARRAYS = Arrays()
-
-
-def _run_within_memory(
-    equation: str, operands: list[Any], options: dict[str, Any], original: str | None
-) -> Any:
-    out = numpy.asarray(options["out"])
-    call = Call(ARRAYS, equation, tuple(map(numpy.asarray, operands)), **options)
-    return run_within_memory(call._replace(out=out, out_dtype=out.dtype.name), original)
-
-
-engine.set_slicer(_run_within_memory)
+ARRAYS = libraries[Arrays.name] = Arrays()

@@ -37,7 +37,7 @@ def _as_original_gives(scalar: Any, args: tuple[Any, ...], optimize: Any) -> Any
     return numpy.asarray(scalar) if is_array else scalar
 
 
-_try_einsum, _try_tensordot = engine.try_numpy, engine.try_tensordot
+_try_einsum, try_tensordot = engine.try_numpy, engine.try_tensordot
 _plain_einsum = plain_einsum
 
 
@@ -57,7 +57,7 @@ def einsum(*operands: Any, out: Any = None, optimize: Any = False, **kwargs: Any
 @template
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     here: Any = "THIS MODULE"
-    result = here._try_tensordot(a, b, axes)
+    result = here.try_tensordot(a, b, axes)
     return here.original_tensordot(a, b, axes) if result is None else result
 
 
@@ -82,7 +82,7 @@ def _read_tensordot(a: Any, b: Any, axes: Any) -> Call | None:
 
 
 add_entry(globals(), "_try_einsum", _whole_einsum, _read_einsum)
-add_entry(globals(), "_try_tensordot", tensordot, _read_tensordot)
+add_entry(globals(), "try_tensordot", tensordot, _read_tensordot)
 _SWAPS = Swap("numpy.einsum", EINSUM, einsum), Swap("numpy.tensordot", TENSORDOT, tensordot)
 TEMPLATES = einsum, tensordot, pyscf.einsum, cotengra.einsum, cotengra.tensordot
 

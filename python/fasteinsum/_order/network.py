@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .._core.equation import Shapes, bind
@@ -38,12 +39,26 @@ class Network(NamedTuple):
 
     @classmethod
     def of(cls, equation: str, shapes: Shapes) -> Network:
-        parsed, sizes = bind(equation, shapes)
-        inputs = [
-            frozenset([label for label, size in zip(term, shape, strict=True) if size != 1])
-            for term, shape in zip(parsed.terms, shapes, strict=True)
+        parsed = bind(equation, shapes)[0]
+        return cls.from_terms(parsed.terms, parsed.rank, shapes)
+
+    @classmethod
+    def from_terms(cls, terms: Sequence[Sequence[int]], rank: int, shapes: Shapes) -> Network:
+        axes = [
+            [axis for axis in zip(term, shape, strict=True) if axis[1] != 1]
+            for term, shape in zip(terms, shapes, strict=True)
         ]
-        return cls(inputs, frozenset(range(parsed.rank)), [size or 1 for size in sizes])
+        sizes = [1] * max(rank, 1 + max((label for term in terms for label in term), default=-1))
+        for label, size in itertools.chain(*axes):
+            sizes[label] = size or 1
+        return cls([frozenset([label for label, _ in own]) for own in axes], frozenset(range(rank)), sizes)
+
+    def cut(self, extents: dict[int, int]) -> Network:
+        """One slice."""
+        return self._replace(sizes=[extents.get(label, size) for label, size in enumerate(self.sizes)])
+
+    def products(self, pairs: Pairs) -> int:
+        return sum(self.elements(left | right) for left, right, _ in self.steps(pairs))
 
     def elements(self, labels: Iterable[int]) -> int:
         return math.prod([self.sizes[label] for label in labels])

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._core.equation import EinsumError, Shapes, bind, parse
+from .._core.units import parse_bytes
 from .dtypes import result_dtype
 from .network import Pairs
 from .paths import flag_scopes, follow_torch_flags, propose, torchs_pairs
+from .slices import find_slices
 
-__all__ = ["EinsumError", "advise", "flag_scopes", "parse", "torchs_path"]
+__all__ = ["EinsumError", "advise", "find_slices", "flag_scopes", "parse", "parse_bytes", "torchs_path"]
 
 _MANY_OPERANDS = 1000
 

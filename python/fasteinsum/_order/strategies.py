@@ -12,6 +12,7 @@ from .formats import search_with, to_pairs
 from .network import Network, Pairs
 
 _MOST_CONNECTED_PARTS = 700
+_MOST_OPERANDS_COMPARED = 6
 
 
 def _flops(left: Any, right: Any, result: Any, products: Any) -> Any:
@@ -24,6 +25,21 @@ def _fewest_flops(equation: str, shapes: Shapes) -> Pairs:
     padded: list = [size if size > 1 else 1 + 1e-9 for size in sizes]  # type: ignore[type-arg]
     network = Network(list(map(frozenset, parsed.terms)), frozenset(range(parsed.rank)), padded)
     return exhaustive(network, price=_flops)[0][1]
+
+
+def _optimal(equation: str, shapes: Shapes) -> Pairs:
+    """Where opt_einsum finds the same steps, they come in its order, which is torch's."""
+    from opt_einsum.paths import optimal
+
+    ours = _fewest_flops(equation, shapes)
+    if len(shapes) > _MOST_OPERANDS_COMPARED:
+        return ours
+    theirs, network = (
+        to_pairs(search_with(optimal, equation, shapes), equation, shapes),
+        Network.of(equation, shapes),
+    )
+    our_results, their_results = ({result for *_, result in network.steps(pairs)} for pairs in (ours, theirs))
+    return theirs if our_results == their_results else ours
 
 
 def _is_sparse(network: Network) -> bool:
@@ -67,7 +83,7 @@ class Strategy(NamedTuple):
 
 STRATEGIES = {
     **dict.fromkeys(["auto", "greedy", "eager", "opportunistic"], Strategy(_greedy, opt_einsums_up_to=14)),
-    "optimal": Strategy(_fewest_flops, 10, opt_einsums_up_to=6),
+    "optimal": Strategy(_optimal, 10),
     "branch-all": Strategy(_fewest_flops, 12),
     "branch-2": Strategy(_thorough, 20),
     **dict.fromkeys(

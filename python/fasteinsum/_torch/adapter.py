@@ -5,24 +5,21 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from .._core import dtypes
 from .._core.call import Call
-from .._core.description import Outline, with_twins
+from .._core.description import Outline, with_starts
+from .._core.entries import libraries
 from .._core.equation import EinsumError, Shape, from_sublists, peek_arguments
 from .._dispatch.routes import dispatch, route_for
 from .._extension import engine
-from .._memory_limit.unasked import run_within_memory
 from .._order.dtypes import result_dtype
-from . import internals, pairwise, sliced
-from .binding import LOADED, binding
+from . import internals, pairwise
+from .binding import binding
 from .stopwatch import Stopwatch
-
-if TYPE_CHECKING:
-    from .._extension import _engine
 
 _SPELLED_FOR_TORCH = re.compile(r"[A-Za-z,.>\- ]*")
 
@@ -105,7 +102,7 @@ class Tensors:
         outlines = [
             Outline(tuple(x.shape), x.stride(), dtypes.name_of(x.dtype), x.is_conj()) for x in operands
         ]
-        return with_twins(outlines, [id(x) if x.is_meta else internals.start_of(x) for x in operands])
+        return with_starts(outlines, [id(x) if x.is_meta else internals.start_of(x) for x in operands])
 
     def result_dtype(self, call: Call) -> str:
         names = [dtypes.name_of(operand.dtype) for operand in call.operands]
@@ -116,28 +113,28 @@ class Tensors:
     def thread_count(self) -> int:
         return torch.get_num_threads()
 
-    def runs_natively(self, device: str) -> bool:
-        return binding.runs_natively(device)
-
     def describe(
         self, equation: str, outlines: Sequence[Outline], keywords: dict[str, Any], device: str
-    ) -> _engine.Description:
+    ) -> dict[str, Any]:
         return binding.describe(equation, outlines, keywords, device)
 
     def obstacle(self, call: Call) -> str | None:
-        return binding.obstacle(call.operands)
+        return binding.obstacle(call.operands) if call.memory_limit is None else self.obstacle_to_limit(call)
+
+    def obstacle_to_limit(self, call: Call) -> str | None:
+        # A function mode, such as a default device, has no say in how a limit is kept. Nor have saved-tensor
+        # hooks, since torch has no such call whose saving we must match.
+        with internals.without_function_modes(), torch.no_grad():
+            if not all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in call.operands):
+                return "a tensor subclass"
+            transform = "a torch.func transform or forward mode"
+            return binding.obstacle(call.operands) or (
+                transform if binding.is_transformed(call.operands) else None
+            )
 
     def on_engine(self, call: Call) -> Any:
-        return binding.einsum(call.equation, call.operands, call.keywords, True)
-
-    def run_whole(self, call: Call) -> Any:
-        return binding.einsum(call.equation, call.operands, call.keywords, False)
-
-    def can_slice(self, call: Call) -> bool:
-        return not sliced.obstacle(call)
-
-    def in_slices(self, call: Call) -> Any:
-        return sliced.run(call)
+        with internals.without_function_modes():
+            return binding.einsum(call.equation, call.operands, call.keywords)
 
     def by_original(self, call: Call, obstacle: str) -> Any:
         if call.semiring and _are_sharded(call.operands):
@@ -153,15 +150,6 @@ class Tensors:
         if call.has_options or _is_beyond_torch(call.equation, call.operands):
             return pairwise.run(call)
         return internals.original_einsum(call.equation, *call.operands)
-
-    def empty(self, like: torch.Tensor, shape: Shape, strides: Shape, dtype: str) -> torch.Tensor:
-        try:
-            return like.new_empty_strided(shape, strides, dtype=getattr(torch, dtype))
-        except RuntimeError as refusal:
-            raise torch.OutOfMemoryError(f"einsum: cannot allocate a result of shape {shape}") from refusal
-
-    def may_write_into(self, out: Any, operands: Sequence[Any]) -> bool:
-        return binding.may_write_into(out, operands)
 
     def converted(self, array: torch.Tensor, dtype: str) -> Any:
         return array.to(getattr(torch, dtype))
@@ -202,19 +190,4 @@ class Tensors:
         return Stopwatch(call)
 
 
-TENSORS = Tensors()
-
-
-def _run_within_memory(
-    equation: str, operands: list[Any], options: dict[str, Any], original: str | None
-) -> Any:
-    call = Call(TENSORS, equation, tuple(operands), **options)
-    if call.out is None:  # it has gradients or autocast, and a limit from the patch
-        return sliced.run(call)
-    with internals.without_function_modes():
-        return run_within_memory(call._replace(out_dtype=dtypes.name_of(call.out.dtype)), original)
-
-
-if LOADED:
-    binding.set_slicer(_run_within_memory)
-    internals.hide_from_dynamo(_run_within_memory)
+TENSORS = libraries[Tensors.name] = Tensors()

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .._core.call import Call
-from .._core.entries import add_entry, observe_operator
+from .._core.entries import add_entry
 from .._core.equation import MAX_EQUATION_LENGTH, EinsumError, can_read_twice, without_repeats
 from .._core.swap import Swap, template
-from .adapter import TENSORS, dispatch_tensors, read_call
+from .adapter import dispatch_tensors, read_call
 from .binding import binding
 from .internals import (
     TORCH_EINSUM,
@@ -66,14 +64,7 @@ def einsum(*args: Any) -> Any:
     return here._dispatch_as_torch(args) if result is None else result
 
 
-def _observe(
-    equation: str, operands: list[torch.Tensor], run: Callable[[], Any], original: Callable[[Any], Any]
-) -> None:
-    observe_operator(Call(TENSORS, equation, tuple(operands), original=lambda *others: original(others)), run)
-
-
 add_entry(globals(), "_try_einsum", lambda args: einsum(*args), read_call)
-binding.set_observer(_observe)
 hide_from_dynamo(einsum)
 _EINSUM = Swap("torch.einsum", TORCH_EINSUM, einsum)
 

@@ -1,1 +1,0 @@
-"""Choosing and running the slices that keep a `memory_limit=`."""
