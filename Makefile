@@ -55,8 +55,8 @@ test-integration: $(VENV)/with-integration
 	$(BIN)/python -m pytest -m integration
 
 # The kernels and their planning need no torch, so they also build alone.
-KERNEL_SOURCES := $(shell find csrc/cpu csrc/core tests/kernels -name '*.cpp')
-KERNEL_HEADERS := $(shell find csrc/cpu csrc/core -name '*.h')
+KERNEL_SOURCES := $(shell find csrc/core csrc/platform csrc/cpu tests/kernels -name '*.cpp')
+KERNEL_HEADERS := $(shell find csrc/core csrc/platform csrc/cpu -name '*.h')
 KERNEL_FLAGS := -std=c++20 -iquote csrc -pthread -fwrapv -fno-strict-aliasing -Wall -Wextra -Werror -Wno-psabi
 # Optimising the instrumented, unrolled loops would take over twenty minutes.
 SANITIZE := -O0 '-DFE_SETS=FE_USUAL|FE_WIDE' -fsanitize=address,undefined -fno-sanitize-recover=all

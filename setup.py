@@ -90,7 +90,7 @@ class Part(Extension):
 class Engine(Part):
     def __init__(self) -> None:
         loops = [file for file in sources("cpu") if "simd/each_set.h" in file.read_text()]
-        planning = [file for file in sources("core", "cpu", "engine") if file not in loops]
+        planning = [file for file in sources("core", "platform", "cpu", "engine") if file not in loops]
         units = {f"{file.parent.name}-{file.stem}": [file] for file in loops}
         super().__init__("libengine", {**units, "planning": planning})
 
@@ -146,7 +146,7 @@ class TorchBinding(Module):
         return [self.torch / "include", self.torch / "include/torch/csrc/api/include", pybind11.get_include()]
 
     def compile_flags(self) -> list[str]:
-        return [*super().compile_flags(), "-idiraftercsrc/torch/missing", "-DAT_PER_OPERATOR_HEADERS"]
+        return [*super().compile_flags(), "-idiraftercsrc/torch/compat/missing", "-DAT_PER_OPERATOR_HEADERS"]
 
     def link_flags(self, engine: Path) -> list[str]:
         torchs = [f"-L{self.torch / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]

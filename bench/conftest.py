@@ -4,28 +4,29 @@ import importlib.util
 import shlex
 
 from fasteinsum._cli.arguments import parse_shapes
-from scoreboard import PEERS, PEERS_ON_TENSORS, load_cases
+from fasteinsum._cli.peers import MODULES, ON_TENSORS
+from suites import Case, load
 
 
 def own_case(text):
     """An equation, its shapes, and optionally a dtype."""
     equation, *words = shlex.split(text)
     dtype = words.pop() if words and words[-1][0].isalpha() else "float32"
-    return {"name": text, "equation": equation, "shapes": parse_shapes(words), "dtype": dtype}
+    return Case(text, equation, parse_shapes(words), dtype)
 
 
 def pytest_generate_tests(metafunc):
     option = metafunc.config.getoption
     cases = [own_case(text) for text in option("--case") or []]
     suites = option("--suite") or ([] if cases else ["seeds"])
-    cases += [case for suite in suites for case in load_cases(suite)]
-    installed = [name for name, module in PEERS.items() if importlib.util.find_spec(module)]
+    cases += [case for suite in suites for case in load(suite)]
+    installed = [name for name, module in MODULES.items() if importlib.util.find_spec(module)]
     peers = option("--peers").replace(",", " ").split() or installed
     rows = []
     for case in cases:
-        for backward in (False, True) if "float" in case["dtype"] or "complex" in case["dtype"] else (False,):
-            needs_tensors = backward or option("--device") != "cpu" or case["dtype"] == "bfloat16"
-            names = [name for name in peers if name in PEERS_ON_TENSORS or not needs_tensors]
+        for backward in (False, True) if case.has_gradients else (False,):
+            needs_tensors = backward or option("--device") != "cpu" or case.dtype == "bfloat16"
+            names = [name for name in peers if name in ON_TENSORS or not needs_tensors]
             rows += [(case, backward, name) for name in dict.fromkeys(["fasteinsum", *names])]
-    ids = [f"{case['name']}-{'backward' if backward else 'forward'}-{name}" for case, backward, name in rows]
+    ids = [f"{case.name}-{'backward' if backward else 'forward'}-{name}" for case, backward, name in rows]
     metafunc.parametrize("case, backward, name", rows, ids=ids)

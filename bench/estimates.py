@@ -17,10 +17,10 @@ from pathlib import Path
 import fasteinsum
 from fasteinsum._cli.workbench import best_seconds
 from fasteinsum._report.plans import estimate_seconds
-from programs import programs_in
 from suites import load
+from workloads import PROGRAMS
 
-LOOP = "import programs; step = programs.program_{}()\nfor _ in range({}): step()"
+LOOP = "import workloads; step = workloads.program_{}()\nfor _ in range({}): step()"
 PLAIN_SECONDS = 8  # of steps, so that they outweigh the imports
 
 
@@ -33,7 +33,9 @@ def run(*words: str) -> tuple[float, str]:
 
 
 def check_compare(words: list[str]) -> None:
-    for name, program in programs_in(None).items():
+    for name, program in PROGRAMS.items():
+        if name.startswith(("library", "training", "pretrained", "science")):
+            continue
         if any(word in name for word in words or [""]):
             (step := program())()
             code = (

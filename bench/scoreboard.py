@@ -15,201 +15,63 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy
-import opt_einsum
-import torch
+from fasteinsum._cli.peers import ON_TENSORS, bind
+from fasteinsum._cli.workbench import TensorBench, Timed, best_seconds
+from suites import Case, load
 
-Case = dict[str, Any]
-Call = Callable[[], Any]
-
-SUITES = Path(__file__).parent / "cases"
-# Each with the module that it needs. "compile" is a peer too, but only when it is asked for.
-PEERS = {"torch": "torch", "opt_einsum": "opt_einsum", "numpy": "numpy", "tblis": "pytblis", "jax": "jax"}
-PEERS_ON_TENSORS = {"torch", "opt_einsum", "compile"}
-OWN_THREAD_POOL = {"numpy", "tblis", "jax"}
-TOLERANCE = {torch.float64: 1e-9, torch.complex128: 1e-9, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+TOLERANCE = {"float64": 1e-9, "complex128": 1e-9, "float16": 5e-3, "bfloat16": 3e-2}
 
 
-def load_cases(suite: str) -> list[Case]:
-    """A name in cases/, or the path of a file of that format."""
-    file = Path(suite) if suite.endswith(".json") else SUITES / f"{suite}.json"
-    return json.loads(file.read_text(encoding="utf-8-sig"))["cases"]
-
-
-def make_operands(case: Case, device: str) -> list[torch.Tensor]:
-    """Random operands with the case's strides, scaled so that long products stay finite."""
-    dtype = getattr(torch, case["dtype"])
-    generator = torch.Generator().manual_seed(0)
-    strides = case.get("strides") or [None] * len(case["shapes"])
-    conjugated = case.get("conj") or [False] * len(strides)
-    operands = []
-    for shape, stride in zip(case["shapes"], strides, strict=True):
-        span = math.prod(shape)
-        if stride and span:
-            span = 1 + sum((n - 1) * s for n, s in zip(shape, stride, strict=True))
-        if not (dtype.is_floating_point or dtype.is_complex):
-            flat = torch.randint(-3, 4, (span,), generator=generator)
-        elif "path" in case:
-            flat = (torch.rand(span, generator=generator, dtype=torch.float64) * 0.5 + 0.25) * case.get(
-                "scale", 1
-            )
-        else:
-            wide = torch.complex64 if dtype.is_complex else torch.float32
-            flat = torch.randn(span, generator=generator, dtype=wide)
-        flat = flat.to(device, dtype)
-        operands.append(flat.as_strided(shape, stride) if stride else flat.view(shape))
-    return [operand.conj() if lazy else operand for operand, lazy in zip(operands, conjugated, strict=True)]
-
-
-def bind(name: str, case: Case, operands: Sequence[torch.Tensor]) -> Call:
-    """The call that a user of this implementation makes in a loop."""
-    equation = case["equation"]
-    path = [tuple(step) for step in case["path"]] if "path" in case else None
-    if name == "fasteinsum":
-        import fasteinsum
-
-        if path:
-            return lambda: fasteinsum.einsum(equation, *operands, optimize=path)
-        return lambda: fasteinsum.einsum(equation, *operands)
-    if name == "torch" and not path:
-        return lambda: torch.einsum(equation, *operands)
-    if name in ("torch", "opt_einsum"):  # torch.einsum takes neither a path nor over 52 labels
-        expression = opt_einsum.contract_expression(equation, *case["shapes"], optimize=path or "auto")
-        return lambda: expression(*operands)
-    if name == "compile":
-        torch.compiler.reset()
-        compiled = torch.compile(lambda *tensors: torch.einsum(equation, *tensors), dynamic=False)
-        return lambda: compiled(*operands)
-
-    arrays = [operand.resolve_conj().numpy() for operand in operands]
-    equation = equation.replace(" ", "")
-    if len(arrays) > 2 and not path:  # numpy's own search often settles for one huge loop
-        path = opt_einsum.contract_path(equation, *arrays)[0]
-    optimize = ["einsum_path", *path] if path else True
-    if name == "numpy":
-        if "path" not in case and math.prod(a.size for a in arrays) < 1 << 16:
-            optimize = False  # its plain loop is the faster one here
-        return lambda: numpy.einsum(equation, *arrays, optimize=optimize)
-    if name == "tblis":
-        import pytblis
-
-        if len(arrays) == 2 and "->" in equation and "." not in equation:
-            return lambda: pytblis.contract(equation, *arrays)
-        return lambda: pytblis.einsum(equation, *arrays, optimize=optimize)
-    if name == "jax":
-        import jax
-
-        jax.config.update("jax_enable_x64", True)
-        jitted = jax.jit(lambda *xs: jax.numpy.einsum(equation, *xs, optimize=path or "auto"))
-        placed = [jax.device_put(array) for array in arrays]
-        return lambda: jitted(*placed).block_until_ready()
-    raise SystemExit(f"unknown implementation {name!r}")
-
-
-def with_backward(call: Call, operands: Sequence[torch.Tensor]) -> Call:
-    seed = torch.randn_like(call(), memory_format=torch.contiguous_format)
-    return lambda: torch.autograd.grad(call(), operands, seed, allow_unused=True)
-
-
-def relative_error(result: Any, expected: Any) -> float:
-    """The norm of the difference over the norm of the expected value; inf for a NaN."""
-    if isinstance(expected, tuple):
-        return max(relative_error(r, e) for r, e in zip(result, expected, strict=True))
-    if result.shape != expected.shape:
-        return math.inf
-    if not (expected.is_floating_point() or expected.is_complex()):
-        return 0.0 if torch.equal(result, expected) else math.inf
-    scale = expected.abs().max().item() or 1.0
-    wide = torch.promote_types(expected.dtype, torch.float32)
-    difference = torch.linalg.vector_norm((result.to(wide) - expected).div_(scale))
-    error = (difference / torch.linalg.vector_norm(expected / scale).clamp_min(1e-30)).item()
-    return math.inf if math.isnan(error) else error
-
-
-def is_right(subject: str, case: Case, operands: Sequence[torch.Tensor], backward: bool) -> bool:
-    """Compare with torch, in float32 for 16-bit inputs and in double for small results."""
-    dtype = operands[0].dtype
-    call = bind(subject, case, operands)
-    result = call()
-    result = result if isinstance(result, torch.Tensor) else torch.from_numpy(numpy.array(result))
-    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-    if result.numel() < 4096 and (dtype.is_floating_point or dtype.is_complex):
-        wide = torch.promote_types(dtype, torch.float64)
-    widened = [operand.detach().to(wide).requires_grad_(backward) for operand in operands]
-    expected = bind("torch", case, widened)()
-    error = relative_error(result.detach(), expected.detach())
-    if backward:
-        seed = torch.randn_like(result)
-        gradients = torch.autograd.grad(result, operands, seed)
-        error = max(error, relative_error(gradients, torch.autograd.grad(expected, widened, seed.to(wide))))
-    return result.dtype == dtype and error <= TOLERANCE.get(dtype, 1e-3)
-
-
-def time_block(call: Call, seconds: float, device: str) -> float:
-    """Seconds per call in the best batch of a block; a batch grows until it lasts half a millisecond."""
-    best, total, batch = math.inf, 0.0, 1
-    while total < seconds:
-        start = time.perf_counter()
-        for _ in range(batch):
-            call()
-        if device != "cpu":
-            torch.accelerator.synchronize()
-        elapsed = time.perf_counter() - start
-        total += elapsed
-        best = min(best, elapsed / batch)
-        if elapsed < 5e-4:
-            batch *= 4
-    return best
+def is_right(call: Timed, case: Case, operands: list, bench: TensorBench) -> bool:
+    return bench.check(case.equation, operands, case.path, call)[0] <= TOLERANCE.get(case.dtype, 1e-3)
 
 
 def measure(case: Case, args: argparse.Namespace) -> dict[str, float]:
     """Each implementation's best block; the blocks alternate so that drift hits all alike."""
-    operands = [operand.requires_grad_(args.backward) for operand in make_operands(case, args.device)]
-    if args.subject == "fasteinsum" and not is_right(args.subject, case, operands, args.backward):
-        raise ArithmeticError("wrong result")
+    bench = TensorBench(args.device, args.backward)
+    operands = [operand.requires_grad_(args.backward) for operand in case.operands(args.device)]
     calls = {}
     for name in dict.fromkeys([args.subject, *args.peers]):
         try:
-            call = bind(name, case, operands)
-            calls[name] = with_backward(call, operands) if args.backward else call
-            time_block(calls[name], 1e-9, args.device)
+            call = bind(name, case.equation, operands, path=case.path)
+            if name == "fasteinsum" and not is_right(call, case, operands, bench):
+                raise ArithmeticError("wrong result")
+            calls[name] = bench.timed(call, operands)
+            calls[name]()
         except Exception:
             if name == args.subject:
                 raise
             calls.pop(name, None)
-    best = dict.fromkeys(calls, math.inf)
+    times = {name: [] for name in calls}
     for _ in range(args.rounds):
         for name, call in calls.items():
-            if OWN_THREAD_POOL & set(calls):
+            if set(calls) - ON_TENSORS - {"fasteinsum"}:
                 time.sleep(0.1)  # the other pools' workers stop spinning
-                time_block(call, 0.03, args.device)  # this pool's workers spread over the cores
-            best[name] = min(best[name], time_block(call, args.block, args.device))
-    return best
+                best_seconds(call, args.device, 0.03)  # this pool's workers spread over the cores
+            times[name].append(best_seconds(call, args.device, args.block))
+    return {name: min(found) for name, found in times.items()}
 
 
 def run_suite(suite: str, args: argparse.Namespace) -> tuple[bool, dict[str, dict[str, float]]]:
-    cases = [case for case in load_cases(suite) if args.match in case["name"]]
-    if args.backward:
-        cases = [case for case in cases if "float" in case["dtype"] or "complex" in case["dtype"]]
+    cases = [
+        case for case in load(suite) if args.match in case.name and (case.has_gradients or not args.backward)
+    ]
     times, failed = {}, []
     for case in cases[:: args.every]:
         try:
-            row = times[case["name"]] = measure(case, args)
+            row = times[case.name] = measure(case, args)
         except Exception as error:
-            failed.append(case["name"])
-            print(f"  FAILED {case['name']}: {type(error).__name__}: {str(error)[:200]}")
+            failed.append(case.name)
+            print(f"  FAILED {case.name}: {type(error).__name__}: {str(error)[:200]}")
             continue
         if args.cases:
             ratios = "".join(f"  {p} {row[p] / row[args.subject]:6.2f}" for p in args.peers if p in row)
-            print(f"  {case['name'][:44]:44} {row[args.subject] * 1e6:11.1f} us{ratios}", flush=True)
+            print(f"  {case.name[:44]:44} {row[args.subject] * 1e6:11.1f} us{ratios}", flush=True)
 
     columns = {peer: [peer] for peer in args.peers}
     if len(args.peers) > 1:

@@ -11,7 +11,7 @@ import torch
 from tabulate import tabulate
 
 import fasteinsum
-from scoreboard import time_block, with_backward
+from fasteinsum._cli import workbench
 from suites import load
 
 EQUATION = "bij,bjk->bik"
@@ -19,7 +19,7 @@ REDUCTIONS = {"log": torch.logsumexp, "max_plus": torch.amax, "min_plus": torch.
 
 
 def best_seconds(*calls: Callable[[], object]) -> list[float]:
-    rounds = [[time_block(call, 0.01, "cpu") for call in calls] for _ in range(3)]
+    rounds = [[workbench.best_seconds(call, "cpu", 0.01) for call in calls] for _ in range(3)]
     return list(map(min, zip(*rounds, strict=True)))
 
 
@@ -43,7 +43,7 @@ def time_semiring(semiring: str, backward: bool) -> list[object]:
         peer(semiring, backward, a, b),
     ]
     ours, *others = best_seconds(
-        *(with_backward(call, (a, b)) if backward else call for call in calls if call)
+        *(workbench.TensorBench("cpu", backward).timed(call, (a, b)) for call in calls if call)
     )
     return [semiring, "backward too" if backward else "", ours * 1e3, *(seconds / ours for seconds in others)]
 

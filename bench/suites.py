@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import math
+import json
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from fasteinsum._core.description import Problem
+from fasteinsum._core.description import Outline, Problem, contiguous_strides
 from fasteinsum._order.paths import normalize
 from fasteinsum._torch.adapter import TENSORS
-from scoreboard import load_cases
 
 SUITES = ["seeds", "tiny", "tccg", "models", "reported", "dtypes", "weak"]
 
@@ -23,22 +22,31 @@ class Case(NamedTuple):
     dtype: str
     strides: list[list[int] | None] | None = None
     conj: list[bool] | None = None
-    path: list[list[int]] | None = None
+    path: list[tuple[int, ...]] | None = None
+    scale: float = 1  # of a network's operands, which keeps its long products finite
 
     def operands(self, device: str = "cpu") -> list[torch.Tensor]:
-        dtype, made = getattr(torch, self.dtype), []
+        dtype, generator, made = getattr(torch, self.dtype), torch.Generator().manual_seed(0), []
         for n, shape in enumerate(self.shapes):
-            strides = (self.strides and self.strides[n]) or torch.empty(shape, device="meta").stride()
-            span = (
-                1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-                if math.prod(shape)
-                else 0
-            )
-            inexact = dtype.is_floating_point or dtype.is_complex
-            draw = torch.rand if inexact else functools.partial(torch.randint, 4)
-            operand = draw((span,), dtype=dtype, device=device).as_strided(shape, strides)
+            strides = tuple((self.strides and self.strides[n]) or contiguous_strides(shape))
+            span = Outline(tuple(shape), strides, self.dtype).span
+            if device == "meta":
+                flat = torch.empty(span, device="meta")
+            elif not (dtype.is_floating_point or dtype.is_complex):
+                flat = torch.randint(-3, 4, (span,), generator=generator)
+            elif self.path:
+                flat = (torch.rand(span, generator=generator, dtype=torch.float64) * 0.5 + 0.25) * self.scale
+            else:
+                flat = torch.randn(
+                    span, generator=generator, dtype=torch.complex64 if dtype.is_complex else torch.float32
+                )
+            operand = flat.to(device, dtype).as_strided(shape, strides)
             made.append(operand.conj() if self.conj and self.conj[n] else operand)
         return made
+
+    @property
+    def has_gradients(self) -> bool:
+        return "float" in self.dtype or "complex" in self.dtype
 
     @property
     def optimize(self) -> Any:
@@ -51,5 +59,9 @@ class Case(NamedTuple):
 
 
 def load(suite: str) -> list[Case]:
-    cases = load_cases(suite)
-    return [Case(**{field: case[field] for field in Case._fields if field in case}) for case in cases]
+    file = Path(suite) if suite.endswith(".json") else Path(__file__).parent / f"cases/{suite}.json"
+    records = json.loads(file.read_text(encoding="utf-8-sig"))["cases"]
+    cases = [
+        Case(**{field: record[field] for field in Case._fields if field in record}) for record in records
+    ]
+    return [case._replace(path=case.path and list(map(tuple, case.path))) for case in cases]

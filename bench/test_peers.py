@@ -2,16 +2,21 @@
 
 import time
 
+import numpy
 import pytest
 import torch
 
-from scoreboard import OWN_THREAD_POOL, bind, is_right, make_operands, with_backward
+from fasteinsum._cli.peers import ON_TENSORS, bind
+from fasteinsum._cli.workbench import TensorBench
+from scoreboard import is_right
 
 
 def test_einsum(benchmark, case, backward, name, device):
-    operands = [operand.requires_grad_(backward) for operand in make_operands(case, device)]
+    bench = TensorBench(device, backward)
+    operands = [operand.requires_grad_(backward) for operand in case.operands(device)]
     try:
-        right = is_right(name, case, operands, backward)
+        call = bind(name, case.equation, operands, path=case.path)
+        right = is_right(call if name != "jax" else lambda: numpy.array(call()), case, operands, bench)
     except Exception as refusal:  # each peer has gaps of its own, and its own exceptions
         if name == "fasteinsum":
             raise
@@ -20,14 +25,13 @@ def test_einsum(benchmark, case, backward, name, device):
         pytest.skip(f"{name} gives another result")
     assert right, "the result differs from torch's in a wider type"
 
-    call = bind(name, case, operands)
-    call = with_backward(call, operands) if backward else call
+    timed = bench.timed(call, operands)
 
     def call_and_wait():
-        call()
+        timed()
         torch.accelerator.synchronize()
 
-    if name in OWN_THREAD_POOL or name == "fasteinsum":
+    if name not in ON_TENSORS:
         time.sleep(0.1)  # until the threads of the row before have stopped spinning
-    benchmark.group = f"{case['name']}, {'forward and backward' if backward else 'forward'}, {device}"
-    benchmark(call if device == "cpu" else call_and_wait)
+    benchmark.group = f"{case.name}, {'forward and backward' if backward else 'forward'}, {device}"
+    benchmark(timed if device == "cpu" else call_and_wait)

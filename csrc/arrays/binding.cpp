@@ -1,12 +1,11 @@
-#include "arrays/binding.h"
-
-#include <dlfcn.h>
+#include "arrays/entry.h"
 
 #include <numeric>
 
 #include "arrays/numpy.h"
 #include "cpu/processor.h"
 #include "engine/host.h"
+#include "platform/system.h"
 
 namespace fasteinsum::arrays {
 namespace {
@@ -73,13 +72,10 @@ struct ArrayBinding final : PythonBinding {
   }
 };
 
-// A library's handle also finds the symbols of those that it links.
 int (*find_blas_threads())() {
-  Dl_info numpy;
-  void* library = dladdr(&PyArray_Type, &numpy) ? dlopen(numpy.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
   for (const char* name : {"scipy_openblas_get_num_threads64_", "openblas_get_num_threads64_",
                            "openblas_get_num_threads", "MKL_Get_Max_Threads"}) {
-    if (void* found = library ? dlsym(library, name) : nullptr) return reinterpret_cast<int (*)()>(found);
+    if (void* found = platform::find_symbol(name, &PyArray_Type)) return reinterpret_cast<int (*)()>(found);
   }
   return host_threads;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arrays/numpy.h"
+#include "python/planner.h"
 
 namespace fasteinsum::arrays {
 
@@ -33,5 +34,11 @@ py::object try_view(const Call& call);
 
 // What a caller gets: None without a result, and a scalar for a new one without axes.
 py::object deliver(Outcome&& outcome, const Keywords& keywords);
+
+// What planning needs to know about arrays.
+const Binding& binding();
+
+// Every limit that the user has set applies: torch's or OpenMP's, and that of NumPy's BLAS.
+int thread_count();
 
 }  // namespace fasteinsum::arrays

@@ -2,16 +2,14 @@
 // python/fasteinsum/_extension/_engine.pyi documents each function.
 #include <pybind11/stl.h>
 
-#include "arrays/binding.h"
-#include "arrays/originals.h"
-#include "arrays/own_calls.h"
+#include "arrays/calls.h"
+#include "arrays/entry.h"
 #include "cpu/costs.h"
 #include "engine/caches.h"
 #include "engine/host.h"
-#include "engine/notes.h"
 #include "engine/pages.h"
 #include "engine/run.h"
-#include "python/description.h"
+#include "python/planner.h"
 
 namespace fasteinsum {
 

@@ -3,6 +3,7 @@
 
 #include "arrays/numpy.h"
 #include "core/device.h"
+#include "core/plan.h"
 
 namespace fasteinsum::arrays {
 
@@ -43,5 +44,11 @@ inline std::span<const int64_t> sizes_of(PyArrayObject* array) {
 
 // Whether kernels may store to it while they read the operands.
 bool may_write_into(PyArrayObject* out, const Arrays& operands);
+
+// New arrays, and views.
+py::object allocate_result(const Plan& plan, PyArray_Descr* dtype);
+
+// For an expression that only reorders. The array may have any dtype and any strides.
+py::object view_of(const Expression& expression, PyArrayObject* array);
 
 }  // namespace fasteinsum::arrays

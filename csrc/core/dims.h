@@ -8,7 +8,7 @@
 #include <span>
 #include <stdexcept>
 
-#include "core/ranges.h"
+#include "core/containers.h"
 
 namespace fasteinsum {
 

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string_view>
 
-#include "core/ranges.h"
+#include "core/containers.h"
 
 namespace fasteinsum {
 

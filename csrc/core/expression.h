@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "core/containers.h"
 #include "core/element.h"
-#include "core/inline_vector.h"
 
 namespace fasteinsum {
 

@@ -64,7 +64,7 @@ struct StepTypes {
   }
 };
 
-// Which ways of leaving the range of its type a step must be seen to avoid: see cpu/range.h.
+// Which ways of leaving the range of its type a step must be seen to avoid: see cpu/passes/range.h.
 enum class RangeCheck : uint8_t { None, Overflow, Both };
 
 // A summed dimension of a binary step is in both operands, and a kept one in at least one.

@@ -5,6 +5,7 @@
 
 #include "core/element.h"
 #include "cpu/workers.h"
+#include "platform/processor.h"
 
 namespace fasteinsum::cpu {
 
@@ -41,11 +42,7 @@ constexpr InstructionSet kInstructionSets[] = {
 };
 constexpr Geometry kAvx512Geometry = kInstructionSets[int(Isa::Avx512)].geometry;
 
-struct Caches {
-  int64_t l1, l2, l3;  // data cache bytes: the first two per core
-};
-
-Caches detect_caches();
+using platform::Caches;
 
 struct Machine {
   Isa isa;

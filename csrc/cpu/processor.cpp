@@ -2,12 +2,11 @@
 
 #include <cmath>
 
-#include "cpu/conversions.h"
 #include "cpu/costs.h"
-#include "cpu/fused_task.h"
-#include "cpu/partial_sums.h"
-#include "cpu/range.h"
-#include "cpu/symmetric_task.h"
+#include "cpu/passes/fusion.h"
+#include "cpu/passes/range.h"
+#include "cpu/passes/rewrites.h"
+#include "cpu/task.h"
 
 namespace fasteinsum::cpu {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/layouts.h"
-#include "cpu/table.h"
+#include "cpu/kernel.h"
 
 namespace fasteinsum::cpu {
 

@@ -1,7 +1,5 @@
 #include "cpu/scratch.h"
 
-#include <pthread.h>
-#include <sys/mman.h>
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #endif
@@ -12,25 +10,25 @@
 
 #include "core/dims.h"
 #include "cpu/machine.h"
+#include "platform/system.h"
 
 namespace fasteinsum::cpu {
 namespace {
-
-constexpr int64_t kGranule = 64 << 10;
 
 // The head of a mapping, and not of a heap block, since free() need not return memory to the system.
 struct alignas(kLineBytes) Block {
   int64_t capacity;
 
   static Block* map(int64_t bytes) {
-    const int64_t size = round_up(bytes + sizeof(Block), kGranule);
-    void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-    if (start == MAP_FAILED) throw OutOfMemory("einsum: the system refused memory for a step");
+    const int64_t size = round_up(bytes + sizeof(Block), platform::kPageGranule);
+    void* start = platform::map_pages(size);
+    if (!start) throw OutOfMemory("einsum: the system refused memory for a step");
     return new (start) Block{size - int64_t(sizeof(Block))};
   }
   static void unmap(Block* block) {
     if (block)
-      munmap(block, block->expose(block->capacity) - reinterpret_cast<char*>(block) + block->capacity);
+      platform::unmap_pages(
+          block, block->expose(block->capacity) - reinterpret_cast<char*>(block) + block->capacity);
   }
   char* expose([[maybe_unused]] int64_t bytes) {
     char* data = reinterpret_cast<char*>(this + 1);
@@ -60,7 +58,7 @@ Shelves& shelves() {
   // Never destroyed: other threads may still be running when the process exits.
   static Shelves* const instance = [] {
     const auto unlock = [] { shelves().mutex.unlock(); };
-    pthread_atfork([] { shelves().mutex.lock(); }, unlock, unlock);
+    platform::on_fork([] { shelves().mutex.lock(); }, unlock, unlock);
     return new Shelves;
   }();
   return *instance;

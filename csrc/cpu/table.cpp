@@ -1,4 +1,4 @@
-#include "cpu/table.h"
+#include "cpu/kernel.h"
 
 #include <cmath>
 

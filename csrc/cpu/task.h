@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/device.h"
-#include "cpu/table.h"
+#include "cpu/kernel.h"
 
 namespace fasteinsum::cpu {
 
@@ -27,6 +27,26 @@ class KernelTask final : public Task {
   // With too few outputs to share, each worker sums a range into a result of its own, and
   // this task adds those in a fixed order.
   std::unique_ptr<const KernelTask> combine_;
+};
+
+// A tensor times itself, as in a Gram matrix: computes half of the result, and mirrors it.
+class SymmetricTask final : public Task {
+ public:
+  // Infinite unless the result is symmetric or Hermitian, and the chosen kernel can leave half of it out.
+  static double price(const Step& step, const Choice& choice);
+  SymmetricTask(const Step& step, const Machine& machine, const Choice& choice);
+
+  void run(const Buffer* operands, const Buffer& result, const Context& context) const override;
+  StepReport report() const override;
+
+ private:
+  KernelTask half_;
+  Pool pool_;
+  int workers_;
+  std::vector<Dim> batch_;
+  int64_t side_, row_stride_, column_stride_;
+  Element type_;
+  bool is_hermitian_;
 };
 
 }  // namespace fasteinsum::cpu

@@ -7,13 +7,13 @@
 #include <numeric>
 #include <vector>
 
-#include "core/ranges.h"
-#include "cpu/float_state.h"
+#include "core/containers.h"
+#include "platform/float_state.h"
+#include "platform/threads.h"
 
 namespace fasteinsum::cpu {
 
-// Calls work(begin, end, context) on disjoint ranges that cover [0, workers), at the same time.
-using Pool = void (*)(int workers, void (*work)(int64_t, int64_t, void*), void* context);
+using platform::Pool;
 
 constexpr int64_t start_of(int64_t grain, int64_t tasks, int64_t grains) {
   return tasks / grains * grain + std::min(grain, tasks % grains);
@@ -26,9 +26,9 @@ void share(Pool pool, int64_t tasks, int workers, int64_t grains, const Body& bo
   if (workers <= 1) return body(0, 0, tasks);
   grains = std::min(grains, tasks);
   std::atomic<int64_t> next = workers;
-  SharedFloatState floats;
+  platform::SharedFloatState floats;
   auto work = [&](int64_t worker) {
-    const SharedFloatState::Adoption adopted(floats);
+    const platform::SharedFloatState::Adoption adopted(floats);
     for (int64_t grain = worker; grain < grains; grain = next++)
       body(worker, start_of(grain, tasks, grains), start_of(grain + 1, tasks, grains));
   };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/plan.h"
-#include "engine/key.h"
+#include "engine/request.h"
 
 namespace fasteinsum {
 

@@ -1,9 +1,8 @@
 #include "engine/caches.h"
 
-#include <pthread.h>
-
 #include "cpu/scratch.h"
 #include "engine/pages.h"
+#include "platform/system.h"
 
 namespace fasteinsum {
 namespace {
@@ -25,7 +24,7 @@ Caches& caches() {
     // A child must not inherit a lock that a thread of its parent held.
     const auto lock = [] { for_each_cache([](auto& cache) { cache.mutex.lock(); }); };
     const auto unlock = [] { for_each_cache([](auto& cache) { cache.mutex.unlock(); }); };
-    pthread_atfork(lock, unlock, unlock);
+    platform::on_fork(lock, unlock, unlock);
     return new Caches;
   }();
   return *all;

@@ -2,22 +2,16 @@
 
 #include <cstdlib>
 
-#include "cpu/cores.h"
-#include "cpu/gemm/matrix_unit.h"
-#include "cpu/pool.h"
+#include "cpu/kernels/gemm/plan.h"
 #include "cpu/sets.h"
+#include "platform/threads.h"
 
 namespace fasteinsum {
 namespace {
 
 cpu::Isa widest_of_processor() {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq"))
-    return cpu::Isa::Avx512;
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return cpu::Isa::Avx2;
-#endif
-  return cpu::Isa::Portable;
+  const platform::Features& has = platform::features();
+  return has.has_avx512 ? cpu::Isa::Avx512 : has.has_avx2 ? cpu::Isa::Avx2 : cpu::Isa::Portable;
 }
 
 // Portable if none is built.
@@ -27,14 +21,13 @@ cpu::Isa widest_built(cpu::Isa most) {
 }
 
 cpu::Machine machine_with(cpu::Isa isa) {
-  cpu::Machine machine = {isa, cpu::detect_caches(), 1, cpu::run_on_own_threads};
-#ifdef __x86_64__
+  const platform::Features& has = platform::features();
+  cpu::Machine machine = {isa, has.caches, 1, platform::run_on_own_threads};
   if (isa != cpu::Isa::Avx512) return machine;
   // Intel's processors have the instruction too, but run it no faster than two multiply-adds.
-  machine.pairs_bfloat16 = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
-  machine.has_vnni = __builtin_cpu_supports("avx512vnni");
+  machine.pairs_bfloat16 = has.vendor == platform::Vendor::Amd && has.has_bfloat16;
+  machine.has_vnni = has.has_vnni;
   machine.has_matrix_unit = cpu::has_working_matrix_unit;
-#endif
   return machine;
 }
 
@@ -47,7 +40,7 @@ int threads_without_torch() {
   static const int kThreads = [] {
     const char* setting = std::getenv("OMP_NUM_THREADS");
     const int asked = setting ? std::atoi(setting) : 0;
-    return asked > 0 ? asked : cpu::count_usable_cores();
+    return asked > 0 ? asked : platform::count_usable_cores();
   }();
   return kThreads;
 }

@@ -1,7 +1,7 @@
 // This process's processor, and the switches that tests and benchmarks set.
 #pragma once
 
-#include "cpu/table.h"
+#include "cpu/kernel.h"
 #include "engine/request.h"
 
 namespace fasteinsum {

@@ -1,13 +1,5 @@
 #include "engine/pages.h"
 
-#include <pthread.h>
-#include <sys/mman.h>
-#include <sys/resource.h>
-
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
-
 #include <algorithm>
 #include <atomic>
 #include <mutex>
@@ -17,11 +9,10 @@
 #include <vector>
 
 #include "core/dims.h"
+#include "platform/system.h"
 
 namespace fasteinsum {
 namespace {
-
-constexpr size_t kGranule = 64 << 10;  // a multiple of every small page size
 
 constexpr size_t kMostSpareBytes = 256 << 20;
 // glibc keeps freed blocks up to this size too. Larger ones the system may take back whenever it needs to.
@@ -38,27 +29,12 @@ struct Block {
 // Under a limit, spare pages could make some other allocation of the process fail, so they get a sliver of
 // it. With none at all, a result would fault on every call where glibc's does not.
 size_t most_spare_bytes() {
-  constexpr rlim_t kShareOfLimit = 128;
-  rlim_t most = kMostSpareBytes;
-  for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
-    if (rlimit limit; getrlimit(resource, &limit) == 0) most = std::min(most, limit.rlim_cur / kShareOfLimit);
-  }
-  return most;
+  constexpr size_t kShareOfLimit = 128;
+  return std::min(kMostSpareBytes, platform::address_space_limit() / kShareOfLimit);
 }
 
 // Its start is null if the system refuses.
-Block map_block(size_t bytes) {
-  char* mapped = static_cast<char*>(
-      mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0));
-  if (mapped == MAP_FAILED) return {};
-  const size_t lead = -reinterpret_cast<uintptr_t>(mapped) % kHugePage;
-  if (lead > 0) munmap(mapped, lead);
-  munmap(mapped + lead + bytes, kHugePage - lead);
-#ifdef MADV_HUGEPAGE
-  madvise(mapped + lead, bytes, MADV_HUGEPAGE);
-#endif
-  return {mapped + lead, bytes, !reuse_is_paused};
-}
+Block map_block(size_t bytes) { return {platform::map_huge_pages(bytes), bytes, !reuse_is_paused}; }
 
 class PagePool {
  public:
@@ -66,7 +42,7 @@ class PagePool {
   static PagePool& instance() {
     static PagePool* const pool = [] {
       const auto unlock = [] { instance().mutex_.unlock(); };
-      pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+      platform::on_fork([] { instance().mutex_.lock(); }, unlock, unlock);
       return new PagePool;
     }();
     return *pool;
@@ -106,8 +82,8 @@ class PagePool {
     const std::lock_guard lock(mutex_);
     const Block block = in_use_.extract(start).mapped();
     const size_t most = most_spare_bytes();
-    if (!block.reusable || block.bytes > most) return void(munmap(block.start, block.bytes));
-    if (block.bytes > kLargestFirmBlock) madvise(block.start, block.bytes, MADV_FREE);
+    if (!block.reusable || block.bytes > most) return void(platform::unmap_pages(block.start, block.bytes));
+    if (block.bytes > kLargestFirmBlock) platform::offer_pages(block.start, block.bytes);
     trim_to(most - block.bytes);
     spare_.push_back(block);
     spare_bytes_ += block.bytes;
@@ -125,7 +101,7 @@ class PagePool {
 
   void trim_to(size_t bytes) {
     while (spare_bytes_ > bytes) {
-      munmap(spare_.front().start, spare_.front().bytes);
+      platform::unmap_pages(spare_.front().start, spare_.front().bytes);
       spare_bytes_ -= spare_.front().bytes;
       spare_.erase(spare_.begin());
     }
@@ -139,18 +115,16 @@ class PagePool {
 
 }  // namespace
 
-void* take_pages(size_t bytes) { return PagePool::instance().take(round_up(bytes, kGranule)); }
+void* take_pages(size_t bytes) { return PagePool::instance().take(round_up(bytes, platform::kPageGranule)); }
 void give_back_pages(void* start) { PagePool::instance().give_back(start); }
 size_t size_of_pages(void* start) { return PagePool::instance().size_of(start); }
 
 void release_spare_pages() { PagePool::instance().release_spare(); }
 
 void note_new_plan() {
-#ifdef __GLIBC__
   constexpr int kPlansBetweenTrims = 256;
   static std::atomic<int64_t> plans = 0;
-  if (++plans % kPlansBetweenTrims == 0) malloc_trim(0);
-#endif
+  if (++plans % kPlansBetweenTrims == 0) platform::trim_heap();
 }
 
 WithoutSparePages::WithoutSparePages() : before_(std::exchange(reuse_is_paused, true)) {}

@@ -3,11 +3,11 @@
 // used again.
 #pragma once
 
-#include <cstddef>
+#include "platform/system.h"
 
 namespace fasteinsum {
 
-constexpr size_t kHugePage = 2 << 20;
+using platform::kHugePage;
 
 // For kHugePage bytes or more. It throws OutOfMemory if the system refuses.
 void* take_pages(size_t bytes);

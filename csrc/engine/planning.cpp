@@ -147,7 +147,7 @@ class Planner {
 
   // In stages, every intermediate of a slice is kept, and gradients of them and of the operands come and go.
   Footprint footprint_of(const Plan& plan) const {
-    constexpr double kGradientsOfLargest = 2, kCopiesOfOperands = 3, kSlackOfAllocator = 1.25;
+    constexpr double kGradientsOfLargest = 3, kCopiesOfOperands = 3, kSlackOfAllocator = 1.25;
     const Footprint of_program = plan.program->footprint();
     if (!request_.in_stages) return of_program;
     Sizes sizes = sizes_;

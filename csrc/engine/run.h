@@ -1,7 +1,10 @@
 // Runs a program that takes addresses, and finds the memory for its intermediates.
 #pragma once
 
+#include <string>
+
 #include "core/plan.h"
+#include "engine/spellings.h"
 
 namespace fasteinsum {
 
@@ -26,5 +29,30 @@ void run_with(Workspace& workspace, const Run& run);
 
 // From now on, this thread's runs count their work there. It may be null.
 void count_progress_in(Progress* progress);
+
+// Tells a profile what a call really did, and tests whether the original ever had to run one.
+struct Notes {
+  bool has_run = false;  // the engine has run the call, and not only products within the original's run of it
+  std::vector<std::string> kernels;
+  int64_t misses = 0;
+  std::string fallback;  // why the original ran the call, if it did
+};
+
+// Between these two, the functions below write to this thread's notes.
+void open_notes();
+Notes close_notes();
+
+void note_kernels(const Program& program);
+// For a call that the engine has run to its end. This also counts it as a hit or a miss.
+void note_call(const Plan& plan, const Spelling& spelling);
+void note_fallback(std::string_view reason);
+
+// In all threads, since the process began.
+int64_t count_fallbacks();
+
+// The Python function that every call has to be shown to while a profile is open, and otherwise null.
+void* observer();
+void set_observer(void* function);
+inline bool is_profiled() { return observer() != nullptr; }
 
 }  // namespace fasteinsum

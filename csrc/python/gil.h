@@ -2,7 +2,9 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
-#include <unistd.h>
+
+#include <chrono>
+#include <thread>
 
 namespace py = pybind11;
 
@@ -16,7 +18,7 @@ __attribute__((noinline)) void unless_exiting(const Action& action) {
   struct Stay {
     bool is_unwinding = true;
     ~Stay() {
-      while (is_unwinding) pause();
+      while (is_unwinding) std::this_thread::sleep_for(std::chrono::hours(1));
     }
   } stay;
   action();

@@ -33,4 +33,9 @@ std::optional<int64_t> bytes_in(PyObject* text);
 // Throws if Ctrl-C was pressed. The caller need not hold the GIL.
 void poll_signals();
 
+// Plans a call without operands, for python/fasteinsum/_core/description.py, which names every field.
+// The `request` says where the call would run, and the `keywords`, as for fasteinsum.einsum, the rest.
+py::dict describe(const Binding& binding, std::string_view equation, const py::sequence& operands,
+                  const py::dict& keywords, Request request);
+
 }  // namespace fasteinsum

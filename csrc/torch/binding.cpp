@@ -1,14 +1,114 @@
 #include "torch/binding.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <ATen/Version.h>
+#include <torch/csrc/stable/c/shim.h>
 
+#include "cpu/processor.h"
 #include "engine/advice.h"
+#include "engine/host.h"
 #include "engine/planning.h"
-#include "torch/devices.h"
-#include "torch/saving.h"
-#include "torch/strides.h"
+#include "platform/system.h"
+#include "platform/threads.h"
+#include "torch/compat/saving.h"
+#include "torch/compat/strides.h"
+#include "torch/devices/aten.h"
+#include "torch/devices/triton.h"
 
 namespace fasteinsum {
+namespace {
+
+cpu::Isa torchs_instruction_set() {
+  const std::string capability = at::get_cpu_capability();
+  if (capability == "AVX512") return cpu::Isa::Avx512;
+  return capability.starts_with("AVX") ? cpu::Isa::Avx2 : cpu::Isa::Portable;
+}
+
+// A process that was forked before we could end its OpenMP threads would wait for them for ever, so
+// there we leave them alone for any call that torch would run on one thread.
+const bool kMayHaveLostThreads = platform::is_plain_fork();
+
+// at::parallel_for would run on one thread unless we were compiled with torch's own OpenMP.
+void run_on_torchs_threads(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
+  TORCH_CHECK_WITH(OutOfMemoryError, torch_parallel_for(0, workers, 1, work, context) == AOTI_TORCH_SUCCESS,
+                   "einsum: a worker thread ran out of memory");
+}
+
+void run_for_tensors(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
+  platform::run_unless_stalled(run_on_torchs_threads, workers, work, context);
+}
+
+}  // namespace
+
+bool adopt_torchs_settings() { return follow_torch(torchs_instruction_set(), at::get_num_threads); }
+
+cpu::Machine on_torchs_threads(cpu::Machine machine) {
+  machine.pool = run_for_tensors;
+  if (kMayHaveLostThreads) machine.cycles_per_thread *= 32;
+  return machine;
+}
+
+void end_idle_threads() {
+  constexpr int kSoftPause = 1;
+  static const auto pause = reinterpret_cast<int (*)(int)>(platform::find_symbol("omp_pause_resource_all"));
+  if (pause && !kMayHaveLostThreads) pause(kSoftPause);
+}
+
+namespace {
+
+// In the order of Hardware.
+constexpr c10::DeviceType kDeviceTypes[] = {c10::kCPU, c10::kCUDA, c10::kMPS, c10::kXPU};
+
+}  // namespace
+
+Hardware hardware_of(c10::DeviceType type) {
+  const auto* found = ranges::find(kDeviceTypes, type);
+  TORCH_CHECK_VALUE(found != std::end(kDeviceTypes), "fasteinsum cannot plan for the device ", type);
+  return Hardware(found - kDeviceTypes);
+}
+
+bool runs_natively(Hardware hardware) { return hardware == Hardware::Cpu && !switches().aten_on_cpu; }
+
+// Which kernel is fastest is a matter of timing, so the same program could get different bits on the next
+// run.
+bool may_use_triton(Hardware hardware) {
+  return switches().tuning_epoch > 0 && switches().lower_as.value_or(hardware) == Hardware::Cuda &&
+         !at::globalContext().deterministicAlgorithms();
+}
+
+bool allows_tf32() {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
+}
+
+bool allows_split_sums(Element type) {
+  const at::Context& context = at::globalContext();
+  const auto option =
+      type == Element::F16 ? context.allowFP16ReductionCuBLAS() : context.allowBF16ReductionCuBLAS();
+  return !is_half(type) || option != at::CuBLASReductionOption::DisallowReducedPrecisionDisallowSplitK;
+}
+
+aten::DeviceTraits lowering_for(Hardware hardware) {
+  return aten::traits_of(kDeviceTypes[int(switches().lower_as.value_or(hardware))]);
+}
+
+std::unique_ptr<const Device> device_for(const Request& request) {
+  if (runs_natively(request.hardware)) {
+    const cpu::Machine machine = on_torchs_threads(switches().processor.value_or(host_machine()));
+    // The rates of torch's BLAS are those of this processor, and not of one that is only planned for.
+    const cpu::OutsideKernel* blas = switches().processor ? nullptr : &aten::kOnCpu;
+    return std::make_unique<cpu::Processor>(machine.with_threads(request.threads), switches().forced, blas);
+  }
+  if (!may_use_triton(request.hardware))
+    return std::make_unique<aten::Library>(lowering_for(request.hardware));
+  const c10::Device device(kDeviceTypes[int(request.hardware)], request.device_index);
+  const bool may_tune = !request.is_described;
+  return std::make_unique<triton::Gpu>(lowering_for(request.hardware), [=](const Step& step) {
+    return triton::choose_recipe(step, device, may_tune);
+  });
+}
+
 namespace {
 
 // Whether a step, or one of its gradients, might need a guard against the device's faults.

@@ -7,14 +7,12 @@
 //   what is the plan?   a view, slices, stages or one program
 #include "torch/entry.h"
 
-#include "engine/notes.h"
 #include "engine/run.h"
-#include "torch/autograd.h"
-#include "torch/devices.h"
-#include "torch/operator.h"
-#include "torch/profiler.h"
-#include "torch/slices.h"
-#include "torch/stages.h"
+#include "torch/autograd/node.h"
+#include "torch/autograd/operator.h"
+#include "torch/autograd/stages.h"
+#include "torch/binding.h"
+#include "torch/run.h"
 
 namespace fasteinsum {
 namespace {

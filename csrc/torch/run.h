@@ -1,12 +1,31 @@
-// Runs a plan's program, and finds the memory for it. This knows nothing of autograd.
+// Runs a plan's program on tensors, and shows it to torch's profiler. This knows nothing of autograd.
 #pragma once
 
+#include <ATen/record_function.h>
+
+#include "core/plan.h"
 #include "engine/planning.h"
 #include "torch/binding.h"
 #include "torch/tensors.h"
 
 namespace fasteinsum {
 
+// Shows torch's profiler the work of a plan.
+// The equation, and each operand on its own, since the profiler gives no shapes for a list.
+std::vector<c10::IValue> profiled_inputs(std::string_view equation, at::TensorList operands);
+
+// The profiler counts FLOPs only for operators that it knows by name. So while our kernels run, this reports
+// each pairwise step as the bmm or mul that it stands for. The last of them gets the time of all.
+class ProfiledSteps {
+ public:
+  ProfiledSteps(const Plan& plan, at::TensorList operands);
+
+ private:
+  std::optional<at::RecordFunction> last_;
+  std::optional<at::DisableRecordFunctionGuard> nothing_else_;  // or a step that ATen runs would count twice
+};
+
+// Runs a plan's program, and finds the memory for it. This knows nothing of autograd.
 // If the plan's steps leave the range of their dtype, this runs the original's instead. So with a plan that
 // checks its range, the scaling must not read the result.
 // Unless it `shows_steps`, torch's profiler does not hear of their FLOPs.

@@ -8,7 +8,7 @@ from ._core.equation import EinsumError
 from ._einsum import einsum
 from ._patch import patch, unpatch
 from ._plan import Plan, plan
-from ._profile import profile
+from ._report.comparison import profile
 from ._tensordot import tensordot, transpose
 from ._tune import tune
 

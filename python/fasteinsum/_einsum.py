@@ -12,7 +12,7 @@ from ._core.call import Call
 from ._core.entries import add_entry
 from ._core.equation import EinsumError, from_sublists, peek_arguments, tensordot_equation
 from ._core.imports import when_imported
-from ._dispatch.routes import dispatch
+from ._dispatch import dispatch
 from ._extension import engine
 from ._libraries import library_of
 from ._numpy.adapter import ARRAYS

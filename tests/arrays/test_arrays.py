@@ -134,7 +134,7 @@ def test_options():
 def test_memory_limit(eq):
     x = ints(2, 300, 8)[:, ::-1]
     options = {"optimize": False, "memory_limit": 60_000 if eq[-1] == "e" else 300}
-    assert fasteinsum.plan(eq, x, x, x, **options)._extents
+    assert fasteinsum.plan(eq, x, x, x, **options)._problem().describe().extents
     with on_engine():
         same_as_numpy(einsum(eq, x, x, x, **options), numpy_oracle(eq, x, x, x, optimize=True)[()])
 

@@ -125,7 +125,7 @@ def test_plans_and_memory_limits(eq, limit):
     x = whole(2, 200, 4, dtype=f64)
     product = oracle(eq, x, x, x)
     planned = fasteinsum.plan(eq, x, x, x, optimize=False, memory_limit=limit)
-    assert planned._extents
+    assert planned._problem().describe().extents
     for convert in (torch.clone, lambda t: t.clone().numpy()):
         with on_engine():
             got = planned(*[convert(x)] * 3, out=convert(product), alpha=-2, beta=0.5)

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import fasteinsum
-from common import FUZZ, SEED, each
+from common import FUZZ, SEED, each, on_engine
 from fasteinsum import einsum
-from helpers import bf16, c64, f32, f64, oracle, same, shapes_of, steps_of, whole, wide
+from helpers import bf16, c64, close, f32, f64, grads, oracle, rand, same, shapes_of, steps_of, whole, wide
 
 DTYPES = [f32, f64, c64, bf16, torch.int8, torch.int64]
 
@@ -85,3 +85,11 @@ def test_a_result_that_would_be_gathered_is_transposed_afterwards():
     w, x, out = torch.ones(8), torch.ones(8, 600, 700), torch.empty(700, 600)
     assert kernels_of(lambda: einsum("t,thw->wh", w, x, out=out)).endswith("+ transpose")
     assert out.eq(8).all()
+
+
+def test_steps_stay_fused_when_a_gradient_is_asked_for():
+    eq, ops = "zi,zj,ijk->zk", [rand(20_000, 16, grad=True), rand(20_000, 16), rand(16, 16, 16)]
+    with on_engine():
+        result = einsum(eq, *ops)
+    assert [node.variable is ops[0] for node, _ in result.grad_fn.next_functions if node] == [True]
+    close([result, grads(result, ops)], [want := oracle(eq, *ops), grads(want, ops)])

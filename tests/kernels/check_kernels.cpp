@@ -13,10 +13,10 @@
 
 #include "core/program.h"
 #include "cpu/gemm/matrix_unit.h"
-#include "cpu/pool.h"
 #include "cpu/processor.h"
 #include "cpu/scratch.h"
 #include "cpu/sets.h"
+#include "platform/threads.h"
 
 namespace {
 
@@ -24,7 +24,7 @@ using namespace fasteinsum;
 using Number = std::complex<double>;
 
 #ifdef __SANITIZE_THREAD__
-constexpr cpu::Pool run_workers = cpu::run_on_own_threads;
+constexpr cpu::Pool run_workers = platform::run_on_own_threads;
 #else
 // One after another, and last first: a result must not depend on which worker runs when.
 void run_workers(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
@@ -330,7 +330,7 @@ bool leaves_a_stalled_team() {
   const auto count = [](int64_t begin, int64_t end, void* total) {
     *static_cast<std::atomic<int64_t>*>(total) += end - begin;
   };
-  for (int call = 0; call < 20; ++call) cpu::run_unless_stalled(stalled, 3, count, &done);
+  for (int call = 0; call < 20; ++call) platform::run_unless_stalled(stalled, 3, count, &done);
   return calls >= 2 && calls < 20 && done == 60;
 }
 

@@ -6,10 +6,11 @@ import re
 from common import ROOT, each
 
 # What each folder of csrc may include, of ours and of other libraries.
-ENGINE = {"core", "cpu", "engine"}
+ENGINE = {"core", "platform", "cpu", "engine"}
 MAY_INCLUDE = {
     "core": {"core"},
-    "cpu": {"core", "cpu"},
+    "platform": {"platform"},
+    "cpu": {"core", "platform", "cpu"},
     "engine": ENGINE,
     "python": ENGINE | {"python", "<Python>"},
     "arrays": ENGINE | {"python", "arrays", "<Python>", "<NumPy>"},
@@ -37,7 +38,7 @@ SOURCE = ROOT / "python/fasteinsum"
 
 def test_every_folder_has_its_place():
     assert {folder.name for folder in (ROOT / "csrc").iterdir()} == MAY_INCLUDE.keys()
-    assert {file.parent.name for file in SOURCE.glob("*/__init__.py")} == set(PACKAGES) - {TOP}
+    assert {file.parent.name for file in SOURCE.glob("*/__init__.py")} == set(PACKAGES) - {TOP, "_dispatch"}
 
 
 @each("folder", MAY_INCLUDE)
@@ -63,13 +64,22 @@ def imports_of(file):
 
 @each("package", PACKAGES)
 def test_imports(package):
-    files = (
-        set(SOURCE.glob("*.py")) - {SOURCE / "__main__.py"}
-        if package == TOP
-        else (SOURCE / package).rglob("*.py")
-    )
+    if package == TOP:
+        files = set(SOURCE.glob("*.py")) - {SOURCE / "__main__.py", SOURCE / "_dispatch.py"}
+    else:
+        files = [*(SOURCE / package).rglob("*.py"), *SOURCE.glob(f"{package}.py")]
     names = [name.split(".") for file in files for name in imports_of(file)]
     used = {name[1] if name[1] in PACKAGES else TOP for name in names if name[0] == "fasteinsum"}
     assert used <= set(PACKAGES[: PACKAGES.index(package) + 1])
     assert package in MAY_IMPORT_TORCH or not any(name[0] == "torch" for name in names)
     assert package != "_torch" or "_numpy" not in used
+
+
+def test_only_one_folder_knows_the_operating_system():
+    headers = (
+        r"#include <(unistd|dlfcn|pthread|sched|signal|link|malloc|cpuid|windows|sys/\w+)\.h>|__builtin_cpu_"
+    )
+    knowing = {
+        file.parts[-2] for file in (ROOT / "csrc").rglob("*.*") if re.search(headers, file.read_text())
+    }
+    assert knowing == {"platform"}

@@ -5,8 +5,11 @@ import pytest
 import fasteinsum
 from common import calls_so_far, each
 from helpers import both_routes, close
-from workloads import WORKLOADS
+from workloads import PROGRAMS
 
+WORKLOADS = {
+    name.removeprefix("training_"): x for name, x in PROGRAMS.items() if name.startswith("training_")
+}
 QUICK = ("einops", "tensorly_cp", "tensorly_tucker")
 
 

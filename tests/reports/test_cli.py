@@ -13,7 +13,7 @@ import torch
 import fasteinsum
 from common import each, falls_back, python, slow
 from fasteinsum import einsum
-from fasteinsum._cli import bench, device_report, main, measuring, peers, workbench
+from fasteinsum._cli import bench, device_report, main, peers, workbench
 from fasteinsum._cli.arguments import parse_shapes
 from fasteinsum._extension import engine
 from helpers import MM
@@ -125,7 +125,7 @@ def test_bench_takes_strides_and_backward(command, monkeypatch):
 @each("timings, spread, warns", [([1, 1.05, 1.1], "(5%)", False), ([1, 1.5, 2], "(50%)", True)])
 def test_bench_shows_the_spread_and_warns_of_noise(timings, spread, warns, monkeypatch, capsys):
     monkeypatch.setattr(peers, "installed", lambda device: ["torch"])
-    monkeypatch.setattr(measuring, "timings", lambda *_: timings)
+    monkeypatch.setattr(peers, "timings", lambda *_: timings)
     monkeypatch.setattr(sys, "argv", ["fasteinsum", "bench", MM, "2x2", "2x2"])
     main()
     printed = capsys.readouterr()
@@ -291,10 +291,10 @@ def test_the_report_names_what_is_wrong_or_slower(command, monkeypatch, tmp_path
         for name, n in [("sound", 3), ("sluggish", 4), ("amiss", 5)]
     ]
     monkeypatch.setattr(device_report, "CASES", cases)
-    monkeypatch.setattr(measuring, "ROUNDS", 1)
+    monkeypatch.setattr(peers, "ROUNDS", 1)
     monkeypatch.setattr(workbench, "einsum", lambda eq, a, b, **_: einsum(eq, a, b) + (len(a) == 5))
     times = itertools.cycle([1, 2, 2, 1, 1, 2])
-    monkeypatch.setattr(measuring, "timings", lambda *_: [next(times)])
+    monkeypatch.setattr(peers, "timings", lambda *_: [next(times)])
     with pytest.raises(SystemExit, match="wrong"):
         command("bench", "--report", tmp_path / "report.md")
     text = (tmp_path / "report.md").read_text()

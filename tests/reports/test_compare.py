@@ -10,10 +10,11 @@ import torch
 import fasteinsum
 from common import calls_so_far, each, falls_back, python, slow
 from fasteinsum._core import entries
+from fasteinsum._core.call import Call
 from fasteinsum._numpy.adapter import ARRAYS
 from fasteinsum._report import comparison
+from fasteinsum._report.comparison import Sample, try_original
 from fasteinsum._report.profile import elapsed_in, seconds_of
-from fasteinsum._report.trial import Sample, try_original
 from fasteinsum._torch.adapter import TENSORS
 from helpers import INF, MM, NAN, operands
 

@@ -48,7 +48,7 @@ class Trace:
             by_columns = (down == 1 or rows == 1) and (across >= rows or columns == 1)
             if not (by_rows or by_columns):
                 self.note_copy(x)
-        # The guards of MPS: see csrc/torch/aten/traits.cpp.
+        # The guards of MPS: see csrc/torch/devices/traits.cpp.
         self.needs_guard |= a.is_complex() or max(*a.shape[-2:], b.shape[-1]) > 32766
 
 

@@ -347,7 +347,8 @@ def test_choices_are_kept_on_disk(gpu, tmp_path):
 
 @falls_back
 def test_the_check_reports_a_faulty_device(gpu, monkeypatch):
-    monkeypatch.setattr(check, "_DTYPES", [f16])
+    monkeypatch.setattr(check, "_DTYPES", ["float16"])
+    monkeypatch.setattr(check, "_DTYPES_OF_ARRAYS", [])
     assert check.outcomes() == dict.fromkeys(
         ["cpu float16", "cpu float16 triton tiles", "cpu float16 triton stream"], "ok"
     )

@@ -16,24 +16,13 @@ from tqdm import tqdm
 from .._core import semirings
 from .._core.description import contiguous
 from .._core.dtypes import is_exact
-from .._core.equation import Shapes
 from .._core.units import format_equation, format_seconds, format_shapes
 from .._plan import plan
 from .._tune import tune
 from . import device_report, info, peers
 from .arguments import UsageError, add_common, output_file, read_contraction
-from .measuring import ROUNDS, measure
+from .peers import ROUNDS, measure
 from .workbench import workbench
-
-_BUILT_IN: list[tuple[str, Shapes]] = [
-    ("bid,bjd->bij", ((16, 1024, 80), (16, 1024, 80))),  # attention scores
-    ("bhij,bjhd->bihd", ((2, 8, 512, 512), (2, 512, 8, 64))),  # attention values
-    ("bhd,bhsd->bhs", ((1, 8, 64), (1, 8, 256, 64))),  # one step of decoding
-    ("bikd,bjkd->bijd", ((1, 128, 128, 64), (1, 128, 128, 64))),  # a triangle update
-    ("nij,njk->nik", ((50000, 4, 4), (50000, 4, 4))),  # many small matrices
-    ("abc,ae,ce->be", ((128, 128, 128), (128, 32), (128, 32))),  # a step of a CP decomposition
-    ("ij,jk->ik", ((4, 4), (4, 4))),  # nothing but overhead
-]
 
 _NOISY_SPREAD = 0.2
 
@@ -132,7 +121,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.report:
         return _write_report(arguments)
     built_in = [
-        (equation, [contiguous(shape, arguments.dtype) for shape in shapes]) for equation, shapes in _BUILT_IN
+        (case.equation, [contiguous(shape, arguments.dtype) for shape in case.shapes])
+        for case in device_report.CASES
     ]
     cases = built_in if arguments.equation is None else [read_contraction(arguments)]
     if arguments.backward and is_exact(arguments.dtype):

@@ -14,7 +14,7 @@ from .._core.units import format_seconds, printable
 from .._tune import tune
 from . import info
 from .arguments import UsageError
-from .measuring import ROUNDS, measure
+from .peers import ROUNDS, measure
 from .workbench import load_torch, workbench
 
 _SLOWER = 0.95  # of torch's speed

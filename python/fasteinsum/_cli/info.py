@@ -13,6 +13,7 @@ from tabulate import tabulate
 from .. import __version__
 from .._core.units import format_bytes
 from .._extension import ROUTE, engine, torch_bindings
+from . import check
 from .workbench import load_torch
 
 
@@ -63,18 +64,8 @@ def facts() -> dict[str, str]:
     }
 
 
-def _check() -> dict[str, str]:
-    from . import check_arrays
-
-    if not load_torch():
-        return check_arrays.outcomes()
-    from . import check
-
-    return check_arrays.outcomes() | check.outcomes()
-
-
 def run(arguments: argparse.Namespace) -> None:
-    found, checked = facts(), _check() if arguments.check else {}
+    found, checked = facts(), check.outcomes() if arguments.check else {}
     print(tabulate((found | checked).items(), tablefmt="plain", disable_numparse=True))
     if (checked and found["extension"] != "loaded") or any(x.startswith("FAILED") for x in checked.values()):
         sys.exit(1)

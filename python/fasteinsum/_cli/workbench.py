@@ -13,9 +13,10 @@ import numpy
 
 from .._core import dtypes
 from .._core.description import Outline
+from .._core.equation import bind, spell
 from .._einsum import einsum
+from .._libraries import is_array
 from .arguments import UsageError
-from .broadcast import by_broadcasting
 
 Timed = Callable[[], Any]
 
@@ -26,6 +27,32 @@ _MOST_ELEMENTS_IN_DOUBLE = 4096  # a small result is also where sums are longest
 def load_torch() -> bool:
     """Whether there is one."""
     return bool(importlib.util.find_spec("torch") and importlib.import_module("torch"))
+
+
+_MOST_TERMS = 1 << 28
+
+
+def by_broadcasting(equation: str, operands: Sequence[Any], semiring: str) -> Any:
+    (terms, rank, _), sizes = bind(equation, tuple(tuple(x.shape) for x in operands))
+    if math.prod(sizes) > _MOST_TERMS:
+        raise UsageError("the broadcast form, which checks a semiring, would have more than 2^28 terms")
+    library: Any = numpy if is_array(operands[0]) else __import__("torch")
+    total: Any = 0
+    for term, operand in zip(terms, operands, strict=True):
+        in_order = library.einsum(spell([term], sorted(set(term))), operand)
+        total = total + in_order[tuple(slice(None) if n in term else None for n in range(len(sizes)))]
+    rows = total.reshape(*sizes[:rank], -1)
+    if semiring != "log":
+        return (library.amax if semiring == "max_plus" else library.amin)(rows, -1)
+    return numpy.logaddexp.reduce(rows, -1) if library is numpy else rows.logsumexp(-1)
+
+
+def relative_error(got: Any, want: Any) -> float:
+    """Of two tensors, in the norm. They are scaled first, since their squares may overflow."""
+    if got.shape != want.shape:
+        return math.inf
+    scale = (want.numel() and want.abs().max().item()) or 1.0
+    return float((got.to(want.dtype) / scale - want / scale).norm() / (want / scale).norm().clamp_min(1e-30))
 
 
 def _verdict(errors: Sequence[float], epsilon: float, is_double: bool) -> tuple[float, bool]:
@@ -76,7 +103,7 @@ class ArrayBench:
 
 
 class TensorBench:
-    def __init__(self, device: str, backward: bool, semiring: Any) -> None:
+    def __init__(self, device: str, backward: bool, semiring: Any = None) -> None:
         import torch
 
         if not torch.get_device_module(device).is_available():
@@ -103,8 +130,10 @@ class TensorBench:
             )
         return made
 
-    def check(self, equation: str, operands: Sequence[Any]) -> tuple[float, bool]:
-        """Our error against torch on the CPU in a wider type, and whether that is within rounding."""
+    def check(
+        self, equation: str, operands: Sequence[Any], path: Any = None, call: Timed | None = None
+    ) -> tuple[float, bool]:
+        """Our error, or that of another call, against torch in a wider type, and whether it is rounding."""
         import torch
 
         from .._core.call import Call
@@ -112,7 +141,11 @@ class TensorBench:
         from .._torch.adapter import TENSORS
 
         def ours() -> Any:
-            return einsum(equation, *operands, semiring=self.semiring)
+            return (
+                torch.as_tensor(call())
+                if call
+                else einsum(equation, *operands, semiring=self.semiring, optimize=path)
+            )
 
         result = ours().detach().cpu()
         is_exact, is_small = (
@@ -131,14 +164,16 @@ class TensorBench:
         def theirs() -> Any:
             if self.semiring:
                 return by_broadcasting(equation, widened, self.semiring)
-            return pairwise.run(Call(TENSORS, equation, widened, out_dtype=dtypes.name_of(wide)))
+            return pairwise.run(
+                Call(TENSORS, equation, widened, optimize=path or "auto", out_dtype=dtypes.name_of(wide))
+            )
 
         if is_exact:
             return float(wrong := not torch.equal(result, theirs().to(result.dtype))), not wrong
         pairs = [(result, theirs().detach())]
         if self.backward:
             pairs += zip(self.timed(ours, operands)(), self.timed(theirs, widened)(), strict=True)
-        errors = [float((got.cpu() - want).norm() / want.norm().clamp_min(1e-30)) for got, want in pairs]
+        errors = [relative_error(got.cpu(), want) for got, want in pairs]
         return _verdict(errors, torch.finfo(result.dtype).eps, wide.itemsize <= result.dtype.itemsize)
 
     def timed(self, call: Timed, operands: Sequence[Any]) -> Timed:

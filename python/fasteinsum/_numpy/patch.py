@@ -1,4 +1,4 @@
-"""The patch of NumPy. csrc/arrays/originals.cpp decides which calls the original has to run."""
+"""The patch of NumPy. csrc/arrays/calls.cpp decides which calls the original has to run."""
 
 from __future__ import annotations
 

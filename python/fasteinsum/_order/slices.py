@@ -115,7 +115,8 @@ class _Search:
         if problem.may_reorder and len(problem.terms) > MOST_OPERANDS:
             fault = f"memory_limit cannot be met by any order that was found, in up to {MAX_SLICES:,} slices."
         else:
-            fault = f"memory_limit cannot be met: the least that would do is {least} bytes ({format_bytes(least)})."
+            amount = f"{least} bytes ({format_bytes(least)})"
+            fault = f"memory_limit cannot be met: the least that would do is {amount}."
         return error(fault, problem.equation, problem.shapes)
 
     def originals_bytes(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,12 +20,16 @@ def _flops(left: Any, right: Any, result: Any, products: Any) -> Any:
     return products * (1 + (products > result * (1 + 1e-10)))
 
 
-def _fewest_flops(equation: str, shapes: Shapes) -> Pairs:
-    """As opt_einsum counts them. To it a sum of one term is a sum too, hence the sizes just above 1."""
+def _padded(equation: str, shapes: Shapes) -> Network:
+    """To opt_einsum a sum of one term is a sum too, hence the sizes just above 1."""
     parsed, sizes = bind(equation, shapes)
     padded: list = [size if size > 1 else 1 + 1e-9 for size in sizes]  # type: ignore[type-arg]
-    network = Network(list(map(frozenset, parsed.terms)), frozenset(range(parsed.rank)), padded)
-    return exhaustive(network, price=_flops)[0][1]
+    return Network(list(map(frozenset, parsed.terms)), frozenset(range(parsed.rank)), padded)
+
+
+def _fewest_flops(equation: str, shapes: Shapes) -> Pairs:
+    """As opt_einsum counts them."""
+    return exhaustive(_padded(equation, shapes), price=_flops)[0][1]
 
 
 def _optimal(equation: str, shapes: Shapes) -> Pairs:
@@ -36,10 +41,12 @@ def _optimal(equation: str, shapes: Shapes) -> Pairs:
         return ours
     theirs, network = (
         to_pairs(search_with(optimal, equation, shapes), equation, shapes),
-        Network.of(equation, shapes),
+        _padded(equation, shapes),
     )
-    our_results, their_results = ({result for *_, result in network.steps(pairs)} for pairs in (ours, theirs))
-    return theirs if our_results == their_results else ours
+    our_steps, their_steps = (
+        Counter((frozenset(step[:2]), step[2]) for step in network.steps(pairs)) for pairs in (ours, theirs)
+    )
+    return theirs if our_steps == their_steps else ours
 
 
 def _is_sparse(network: Network) -> bool:

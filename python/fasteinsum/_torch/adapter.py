@@ -14,7 +14,7 @@ from .._core.call import Call
 from .._core.description import Outline, with_starts
 from .._core.entries import libraries
 from .._core.equation import EinsumError, Shape, from_sublists, peek_arguments
-from .._dispatch.routes import dispatch, route_for
+from .._dispatch import dispatch, route_for
 from .._extension import engine
 from .._order.dtypes import result_dtype
 from . import internals, pairwise

@@ -1,4 +1,4 @@
-"""Compiles a launch, and describes it for csrc/torch/triton/launcher.h."""
+"""Compiles a launch, and describes it for csrc/torch/devices/triton.h."""
 
 from __future__ import annotations
 

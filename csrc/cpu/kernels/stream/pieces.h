@@ -1,0 +1,446 @@
+// The inner loops of the streaming kernels: one piece of the sum, for every entry of one block.
+
+// A sum of products. A complex one keeps a * re(b) and a * im(b) apart, so that conjugation
+// costs nothing until the end.
+template <class Ring, class V, int Parts, bool Unary>
+struct Sum {
+  V total, imaginary;
+
+  FE_INLINE void start(V zero) { total = imaginary = zero; }
+  FE_INLINE void add(V a, V b) {
+    if constexpr (Unary) {
+      total = Ring::add(total, a);
+    } else if constexpr (Parts == 2) {
+      total += a * shuffle<Blocks<1, 0>>(b, b);
+      imaginary += a * shuffle<Blocks<1, 1>>(b, b);
+    } else {
+      total = Ring::multiply_add(a, b, total);
+    }
+  }
+  FE_INLINE V finish([[maybe_unused]] const std::array<bool, 2>& conjugated) const {
+    V value = total;
+    if constexpr (Parts == 2) {
+      // Signs, and not branches, which a loop without a sum would take for every vector.
+      const bool is_alike = conjugated[kLeft] == conjugated[kRight];
+      if constexpr (!Unary)
+        value += shuffle<SwappedPairs>(imaginary, imaginary) * signs_of_parts<V>(is_alike, !is_alike);
+      value *= signs_of_parts<V>(false, conjugated[kLeft]);
+    }
+    return value;
+  }
+};
+
+template <class V, bool Unary>
+struct Sum<LogSpace, V, 1, Unary> {
+  RunningLog<V> total;
+
+  FE_INLINE void start(V zero) { total.start(zero); }
+  FE_INLINE void add(V a, V b) { total.add(Unary ? a : a + b); }
+  FE_INLINE V finish(const std::array<bool, 2>&) const { return RunningLog<V>::total(total.most, total.sum); }
+};
+
+template <Element Type, class Ring>
+struct StreamLoops {
+  // A step in log space always has a sum, and one sum's exponentials keep the processor busy.
+  static constexpr bool kIsLog = std::is_same_v<Ring, LogSpace>;
+  using E = Elements<Type>;
+  using Item = typename E::Item;
+  using Real = typename E::Real;
+  using V = typename E::V;
+  static constexpr int kParts = E::kParts, kLanes = E::kLanes;
+  static constexpr int kVectorsPerLine = kLanes * sizeof(Item) >= kLineBytes ? 1 : 2;  // or more
+
+  struct Piece {
+    const StreamPlan& plan;
+    std::array<bool, 2> conjugated;
+    Real zero;  // -0 for a plain product, since that alone leaves every addend's sign as it is
+    const Item* left;
+    const Item* right;
+    int64_t terms, run;
+    Real* sums;                    // receives the entries' sums
+    bool adds;                     // to what it holds
+    Item* direct;                  // Lanes: if set, the block of the result, which receives them instead
+    std::array<int64_t, 2> ahead;  // if not 0, how far on to prefetch
+  };
+  using Function = void (*)(const Piece&);
+
+  template <class T>
+  static FE_INLINE void deposit(Real* to, T value, bool adds) {
+    write(to, adds ? Ring::add(read<T>(to), value) : value);
+  }
+
+  template <Access How>
+  static FE_INLINE V fetch(const Item* from, const int64_t* offsets = nullptr, const int32_t* words = nullptr,
+                           int64_t pattern = 0) {
+    if constexpr (How == Access::Contiguous)
+      return E::load(from);
+    else if constexpr (How == Access::Window)
+      return permute_words(E::load(from), read<Vector<int32_t>>(words + pattern * (sizeof(Item) / 4)));
+    else if constexpr (How == Access::Scattered)
+      return E::gather(from, offsets + pattern);
+    else if constexpr (How == Access::Broadcast)
+      return E::broadcast(from);
+    else
+      return V{};
+  }
+
+  template <Access How>
+  static FE_INLINE void prefetch(const Item* from, const StreamPlan::Entry* entries, Side side) {
+    constexpr int kEvery = How == Access::Scattered ? 1 : kVectorsPerLine;
+    FE_UNROLL
+    for (int i = 0; i < kEntriesAtOnce; i += kEvery) prefetch_to_l2(from + entries[i].offset[side]);
+  }
+
+  template <Access Right>
+  static FE_INLINE void store_product(const Piece& piece, Item* to, V a, V b) {
+    Sum<Ring, V, kParts, Right == Access::Absent> product;
+    product.start(repeat<V>(piece.zero));
+    product.add(a, b);
+    E::store(to, product.finish(piece.conjugated));
+  }
+
+  // Without a sum, finding the addresses is most of the work, so these loops do little else.
+  template <Access Right>
+  static void rows(const Piece& given) {
+    const Piece piece = given;
+    for (const auto& entry : piece.plan.entries) {
+      const Item *left = piece.left + entry.offset[kLeft], *right = piece.right + entry.offset[kRight];
+      Item* result = piece.direct + entry.offset[kResult];
+      const V first = fetch<Right>(right);
+      const auto multiply = [&](int64_t at) __attribute__((always_inline)) {
+        store_product<Right>(piece, result + at, E::load(left + at),
+                             Right == Access::Contiguous ? E::load(right + at) : first);
+      };
+      int64_t at = 0;
+      for (; at + 2 * kLanes <= piece.run; at += 2 * kLanes) {
+        multiply(at);
+        multiply(at + kLanes);
+      }
+      if (at + kLanes < piece.run) multiply(at);
+      if (at < piece.run) multiply(piece.run - kLanes);
+    }
+  }
+
+  // One operand's vectors for one entry, whose pattern stays in a register.
+  template <Access How>
+  struct Reader {
+    FE_INLINE Reader(const Piece& piece, const StreamPlan::Entry& entry, Side side)
+        : from((side == kLeft ? piece.left : piece.right) + entry.offset[side]) {
+      if constexpr (How == Access::Scattered) offsets = piece.plan.lane_offsets[side].data() + entry.pattern;
+      if constexpr (How == Access::Window)
+        words =
+            read<Vector<int32_t>>(piece.plan.window_words[side].data() + entry.pattern * (sizeof(Item) / 4));
+    }
+    FE_INLINE V get() const {
+      if constexpr (How == Access::Window)
+        return permute_words(E::load(from), words);
+      else
+        return fetch<How>(from, offsets);
+    }
+
+    const Item* from;
+    const int64_t* offsets = nullptr;
+    Vector<int32_t> words = {};
+  };
+
+  template <Access Left, Access Right>
+  static void products(const Piece piece) {
+    const StreamPlan& plan = piece.plan;
+    const int64_t* offsets[] = {plan.lane_offsets[kLeft].data(), plan.lane_offsets[kRight].data()};
+    const int32_t* words[] = {plan.window_words[kLeft].data(), plan.window_words[kRight].data()};
+    for (const auto& [offset, pattern] : plan.entries) {
+      store_product<Right>(
+          piece, piece.direct + offset[kResult],
+          fetch<Left>(piece.left + offset[kLeft], offsets[kLeft], words[kLeft], pattern),
+          fetch<Right>(piece.right + offset[kRight], offsets[kRight], words[kRight], pattern));
+    }
+  }
+
+  // An outer product whose inner axis is short. One load of the left operand is permuted into all the vectors
+  // of a repeat, which writes the result in order. That is a tenth faster than going entry by entry.
+  template <Access Right>
+  static void repeat_one_window(const Piece piece) {
+    const auto [count, step, back, entries_per_window] = piece.plan.repeats;
+    const auto& entries = piece.plan.entries;
+    Vector<int32_t> words[kLongestPattern];
+    for (int64_t i = 0; i < entries_per_window; ++i) {
+      words[i] = Reader<Access::Window>(piece, entries[i], kLeft).words +
+                 int32_t(entries[i].offset[kLeft] * (sizeof(Item) / 4));
+    }
+    for (auto *row = entries.data(), *end = row + entries.size(); row < end; row += entries_per_window) {
+      V rights[kLongestPattern];
+      for (int64_t i = 0; i < entries_per_window; ++i) rights[i] = Reader<Right>(piece, row[i], kRight).get();
+      const Item* left = piece.left + row->offset[kLeft];
+      Item* result = piece.direct + row->offset[kResult];
+      for (int64_t rest = count + (back[kResult] != 0); rest > 0; --rest, left += step[kLeft]) {
+        if (rest == 1) {
+          left -= back[kLeft];
+          result -= back[kResult];
+        }
+        const V window = E::load(left);
+        for (int64_t i = 0; i < entries_per_window; ++i, result += kLanes)
+          store_product<Right>(piece, result, permute_words(window, words[i]), rights[i]);
+      }
+    }
+  }
+
+  // A step without a sum, along a row whose pattern repeats. Each entry keeps its pattern in a register, and
+  // moves from repeat to repeat.
+  template <Access Left, Access Right>
+  static void repeating(const Piece piece) {
+    const auto [count, step, back, entries_per_window] = piece.plan.repeats;
+    if constexpr (Left == Access::Window && has_pattern(Right)) {
+      if (entries_per_window > 0) return repeat_one_window<Right>(piece);
+    }
+    constexpr size_t kStoreAheadBytes = 6 << 10;  // a little better than 2 KiB (Zen 5)
+    const bool prefetches_result = piece.plan.prefetch_result;
+    for (const auto& entry : piece.plan.entries) {
+      Reader<Left> left(piece, entry, kLeft);
+      Reader<Right> right(piece, entry, kRight);
+      Item* result = piece.direct + entry.offset[kResult];
+      const auto multiply_all = [&](const auto& next_right) __attribute__((always_inline)) {
+        for (int64_t rest = count; rest > 0; --rest, left.from += step[kLeft], result += step[kResult])
+          store_product<Right>(piece, result, left.get(), next_right());
+      };
+      if (has_pattern(Right) && step[kRight] == 0) {
+        // The right operand is the same in every repeat, so the stores are all that memory waits for.
+        multiply_all([&, same = right.get()]() __attribute__((always_inline)) {
+          if (prefetches_result) prefetch_to_write(result + kStoreAheadBytes / sizeof(Item));
+          return same;
+        });
+      } else {
+        multiply_all([&]() __attribute__((always_inline)) {
+          if (Left == Access::Contiguous) prefetch_to_l2(left.from + piece.ahead[kLeft]);
+          const V next = right.get();
+          right.from += step[kRight];
+          return next;
+        });
+      }
+      if (back[kResult] == 0) continue;  // or a last, partial repeat moves back to fit
+      left.from -= back[kLeft];
+      right.from -= back[kRight];
+      store_product<Right>(piece, result - back[kResult], left.get(), right.get());
+    }
+  }
+
+  // Finished sums go straight to the result, or else on to the cascade, which moves `sums` past them.
+  template <class Sums, class OffsetOf>
+  static FE_INLINE void deliver(const Piece& piece, const Sums& sum, Real*& sums, const OffsetOf& offset_of) {
+    if (piece.direct) {
+      FE_UNROLL
+      for (int i = 0; i < kEntriesAtOnce; ++i)
+        E::store(piece.direct + offset_of(i), sum[i].finish(piece.conjugated));
+    } else {
+      FE_UNROLL
+      for (int i = 0; i < kEntriesAtOnce; ++i, sums += kWidth<Real>)
+        deposit(sums, sum[i].finish(piece.conjugated), piece.adds);
+    }
+  }
+
+  // The general loop, with a few entries at a time and any access to either operand.
+  template <Access Left, Access Right>
+  static void lanes(const Piece& given) {
+    if constexpr (!kIsLog && (has_pattern(Left) || has_pattern(Right))) {
+      if (given.plan.addressing == Addressing::Repeating) return repeating<Left, Right>(given);
+    }
+    if constexpr (!kIsLog) {
+      if (given.direct && given.terms == 1) return products<Left, Right>(given);
+    }
+    const Piece piece = given;  // a copy that the stores below cannot alias
+    const StreamPlan& plan = piece.plan;
+    const auto* terms = plan.terms.data();
+    const int64_t* offsets[] = {plan.lane_offsets[kLeft].data(), plan.lane_offsets[kRight].data()};
+    const int32_t* words[] = {plan.window_words[kLeft].data(), plan.window_words[kRight].data()};
+    Real* sums = piece.sums;
+    for (auto *entry = plan.entries.data(), *end = entry + plan.entries.size(); entry < end;
+         entry += kEntriesAtOnce) {
+      Sum<Ring, V, kParts, Right == Access::Absent> sum[kEntriesAtOnce];
+      FE_UNROLL
+      for (int i = 0; i < kEntriesAtOnce; ++i) sum[i].start(repeat<V>(piece.zero));
+      int64_t t = 0;
+      do {
+        const Item *left = piece.left + terms[t][kLeft], *right = piece.right + terms[t][kRight];
+        if (Left != Access::Broadcast && piece.ahead[kLeft])
+          prefetch<Left>(left + piece.ahead[kLeft], entry, kLeft);
+        if (Right < Access::Broadcast && piece.ahead[kRight])
+          prefetch<Right>(right + piece.ahead[kRight], entry, kRight);
+        FE_UNROLL
+        for (int i = 0; i < kEntriesAtOnce; ++i) {
+          const auto& [offset, pattern] = entry[i];
+          sum[i].add(fetch<Left>(left + offset[kLeft], offsets[kLeft], words[kLeft], pattern),
+                     fetch<Right>(right + offset[kRight], offsets[kRight], words[kRight], pattern));
+        }
+      } while (++t < piece.terms);
+      deliver(piece, sum, sums, [&](int i) { return entry[i].offset[kResult]; });
+    }
+  }
+
+  // The same for a contiguous left operand and adjacent vectors, which share their addresses and a broadcast.
+  template <Access Right>
+  static void adjacent(const Piece& given) {
+    const Piece piece = given;
+    const auto* terms = piece.plan.terms.data();
+    Real* sums = piece.sums;
+    for (auto *entry = piece.plan.entries.data(), *end = entry + piece.plan.entries.size(); entry < end;
+         entry += kEntriesAtOnce) {
+      Sum<Ring, V, kParts, Right == Access::Absent> sum[kEntriesAtOnce];
+      FE_UNROLL
+      for (int i = 0; i < kEntriesAtOnce; ++i) sum[i].start(repeat<V>(piece.zero));
+      const Item *lefts = piece.left + entry->offset[kLeft], *rights = piece.right + entry->offset[kRight];
+      int64_t t = 0;
+      do {
+        const Item *left = lefts + terms[t][kLeft], *right = rights + terms[t][kRight];
+        if (piece.ahead[kLeft]) prefetch_adjacent(left + piece.ahead[kLeft]);
+        if (Right == Access::Contiguous && piece.ahead[kRight])
+          prefetch_adjacent(right + piece.ahead[kRight]);
+        FE_UNROLL
+        for (int i = 0; i < kEntriesAtOnce; ++i) {
+          sum[i].add(E::load(left + i * kLanes),
+                     fetch<Right>(right + (Right == Access::Contiguous ? i * kLanes : 0)));
+        }
+      } while (++t < piece.terms);
+      deliver(piece, sum, sums, [at = entry->offset[kResult]](int i) { return at + i * kLanes; });
+    }
+  }
+
+  static FE_INLINE void prefetch_adjacent(const Item* from) {
+    FE_UNROLL
+    for (size_t at = 0; at < kEntriesAtOnce * kLanes; at += kLineBytes / sizeof(Item))
+      prefetch_to_l2(from + at);
+  }
+
+  // Entries outputs at a time, each in several independent sums.
+  template <bool Unary, int Entries>
+  static void dot(const Piece& given) {
+    constexpr int kWays = kIsLog ? 1 : Entries == 1 ? 4 : kParts == 2 ? 1 : 2;
+    const Piece piece = given;
+    const StreamPlan& plan = piece.plan;
+    const int64_t whole = piece.run / kLanes * kLanes;
+    // The last vector of a run moves back, and these lanes of it are new.
+    const V zero = repeat<V>(Ring::template kZero<Real>);
+    const auto fresh = lane_positions<V, kParts>() >= repeat<V>(Real(whole + kLanes - piece.run));
+
+    Real* sums = piece.sums;
+    for (auto *entry = plan.entries.data(), *end = entry + plan.entries.size(); entry < end;
+         entry += Entries) {
+      Sum<Ring, V, kParts, Unary> sum[Entries][kWays];
+      FE_UNROLL
+      for (int n = 0; n < Entries * kWays; ++n) sum[n / kWays][n % kWays].start(zero);
+      for (int64_t t = 0; t < piece.terms; ++t) {
+        const Item *left[Entries], *right[Entries];
+        FE_UNROLL
+        for (int i = 0; i < Entries; ++i) {
+          left[i] = piece.left + entry[i].offset[kLeft] + plan.terms[t][kLeft];
+          right[i] = Unary ? left[i] : piece.right + entry[i].offset[kRight] + plan.terms[t][kRight];
+        }
+        int64_t at = 0;
+        for (; at + kWays * kLanes <= whole; at += kWays * kLanes) {
+          FE_UNROLL
+          for (int side = kLeft; side <= kRight; ++side) {
+            if (!piece.ahead[side]) continue;
+            const Item* const* runs = side == kLeft ? left : right;
+            FE_UNROLL
+            for (int n = 0; n < Entries * kWays; n += std::min(kWays, kVectorsPerLine))
+              prefetch_to_l2(runs[n / kWays] + at + n % kWays * kLanes + piece.ahead[side]);
+          }
+          FE_UNROLL
+          for (int n = 0; n < Entries * kWays; ++n) {
+            const int i = n / kWays, way = n % kWays;
+            sum[i][way].add(E::load(left[i] + at + way * kLanes), E::load(right[i] + at + way * kLanes));
+          }
+        }
+        for (; at < whole; at += kLanes) {
+          FE_UNROLL
+          for (int i = 0; i < Entries; ++i) sum[i][0].add(E::load(left[i] + at), E::load(right[i] + at));
+        }
+        if (whole == piece.run) continue;
+        FE_UNROLL
+        for (int i = 0; i < Entries; ++i) {
+          const V a = E::load(left[i] + piece.run - kLanes), b = E::load(right[i] + piece.run - kLanes);
+          sum[i][kWays - 1].add(fresh ? a : zero, fresh ? b : zero);
+        }
+      }
+      V vectors[Entries];
+      FE_UNROLL
+      for (int i = 0; i < Entries; ++i) vectors[i] = join<kWays>(sum[i], piece.conjugated);
+      Real totals[Entries * kParts];
+      add_across<Ring, kParts, Entries>(vectors, totals);
+      FE_UNROLL
+      for (int i = 0; i < Entries * kParts; ++i) deposit(sums++, totals[i], piece.adds);
+    }
+  }
+
+  template <bool Unary, int Entries>
+  static void scalar(const Piece& given) {
+    using One = typename E::One;
+    constexpr int kWays = kEntriesAtOnce / Entries;
+    const Piece piece = given;
+    const auto* terms = piece.plan.terms.data();
+    Real* sums = piece.sums;
+    for (auto *entry = piece.plan.entries.data(), *end = entry + piece.plan.entries.size(); entry < end;
+         entry += Entries) {
+      Sum<Ring, One, kParts, Unary> sum[Entries][kWays];
+      const Item *left[Entries], *right[Entries];
+      FE_UNROLL
+      for (int i = 0; i < Entries; ++i) {
+        for (auto& way : sum[i]) way.start(repeat<One>(piece.zero));
+        left[i] = piece.left + entry[i].offset[kLeft];
+        right[i] = Unary ? left[i] : piece.right + entry[i].offset[kRight];
+      }
+      for (int64_t t = 0; t < piece.terms; t += kWays) {
+        FE_UNROLL
+        for (int n = 0; n < Entries * kWays; ++n) {
+          const int i = n / kWays, way = n % kWays;
+          if (way > 0 && t + way >= piece.terms) break;
+          sum[i][way].add(E::load_one(left[i] + terms[t + way][kLeft]),
+                          E::load_one(right[i] + terms[t + way][kRight]));
+        }
+      }
+      FE_UNROLL
+      for (int i = 0; i < Entries; ++i, sums += kParts)
+        deposit(sums, join<kWays>(sum[i], piece.conjugated), piece.adds);
+    }
+  }
+
+  template <int Ways, class S>
+  static FE_INLINE auto join(const S* ways, const std::array<bool, 2>& conjugated) {
+    if constexpr (Ways == 1)
+      return ways->finish(conjugated);
+    else
+      return Ring::add(join<Ways / 2>(ways, conjugated), join<Ways / 2>(ways + Ways / 2, conjugated));
+  }
+
+  // The planner puts the lesser access on the left, so only those pairs are compiled.
+  template <int Pair = 0>
+  static Function lanes_for(Access left, Access right) {
+    constexpr Access kFirst = Access(Pair / 5), kSecond = Access(Pair % 5);
+    constexpr bool kWindowed = kFirst == Access::Window || kSecond == Access::Window;
+    if constexpr (kFirst == Access::Absent) {
+      return nullptr;
+    } else {
+      if constexpr (kFirst <= kSecond && (!kWindowed || kGeometry.has_window(Type))) {
+        if (left == kFirst && right == kSecond) return &lanes<kFirst, kSecond>;
+      }
+      return lanes_for<Pair + 1>(left, right);
+    }
+  }
+
+  template <Access Right = Access::Contiguous>
+  static Function adjacent_for(const StreamPlan& plan) {
+    if constexpr (Right != Access::Absent) {
+      constexpr Access kNext = Right == Access::Contiguous ? Access::Broadcast : Access::Absent;
+      if (plan.access[kRight] != Right) return adjacent_for<kNext>(plan);
+    }
+    if constexpr (!kIsLog) {
+      if (plan.addressing == Addressing::WholeRow) return &rows<Right>;
+    }
+    return &adjacent<Right>;
+  }
+
+  template <bool Unary>
+  static Function elements_for(const StreamPlan& plan) {
+    const bool few = plan.entries.size() < kEntriesAtOnce;
+    if (plan.form == Form::Dot) return few ? &dot<Unary, 1> : &dot<Unary, kEntriesAtOnce>;
+    return few ? &scalar<Unary, 1> : &scalar<Unary, kEntriesAtOnce>;
+  }
+};

@@ -1,0 +1,267 @@
+#ifdef FE_SET  // the loops
+
+// Magnitudes are compared as the integers that their bits make.
+template <Element Type>
+class Scanner {
+  using E = Elements<Type>;
+  using Real = typename E::Real;
+  using Bits = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
+  using V = Vector<Bits>;
+  static constexpr int kFraction = std::numeric_limits<Real>::digits - 1;
+  static constexpr Bits kUnit = Bits(1) << kFraction, kLargest = std::numeric_limits<Bits>::max();
+
+ public:
+  FE_INLINE Scanner() : least_(repeat<V>(kLargest)), least_nonzero_(least_), most_() {}
+
+  FE_INLINE void add(const typename E::Item* from, Dim along) {
+    if (along.stride[kLeft] != 1 || along.size < E::kLanes) {
+      for (int64_t i = 0; i < along.size; ++i) add(E::broadcast(from + i * along.stride[kLeft]));
+      return;
+    }
+    for (int64_t i = 0; i + E::kLanes < along.size; i += E::kLanes) add(E::load(from + i));
+    add(E::load(from + along.size - E::kLanes));
+  }
+
+  void report(Exponents& found) const {
+    for (int lane = 0; lane < kCount<V>; ++lane) {
+      found.add({.least = least_[lane] < 0 ? Exponents::kNone : exponent_of(least_[lane] - kUnit),
+                 .least_nonzero = exponent_of(std::min<Bits>(least_nonzero_[lane], kLargest - 1) + 1),
+                 .most_finite = exponent_of(std::max<Bits>(most_[lane], kUnit) - kUnit),
+                 .is_finite = least_[lane] >= 0});
+    }
+  }
+
+ private:
+  FE_INLINE void add(typename E::V numbers) {
+    const V magnitudes = bits<V>(numbers) & kLargest;
+    const V raised = magnitudes + kUnit;            // infinities and NaN wrap to negative integers
+    const V lowered = (magnitudes - 1) & kLargest;  // and here zeros wrap to the largest
+    least_ = raised < least_ ? raised : least_;
+    most_ = raised > most_ ? raised : most_;
+    least_nonzero_ = lowered < least_nonzero_ ? lowered : least_nonzero_;
+  }
+
+  static int exponent_of(Bits magnitude) {
+    const int biased = magnitude >> kFraction;
+    return biased == 0 ? Exponents::kNone : biased - (std::numeric_limits<Real>::max_exponent - 1);
+  }
+
+  V least_, least_nonzero_, most_;
+};
+
+template <Element Type>
+struct ScanRuns {
+  static void run(const ScanPlan& plan, const char* data, Range pieces, Exponents* found) {
+    if constexpr (!is_integer(Type)) {
+      Scanner<Type> scanner;
+      const int64_t per_run = plan.pieces_of_run();
+      Odometer at(plan.outer, pieces.begin / per_run);
+      for (int64_t piece = pieces.begin, part = piece % per_run; piece < pieces.end; ++piece) {
+        const int64_t start = part * kScannedAtOnce;
+        scanner.add(reinterpret_cast<const typename Elements<Type>::Item*>(data) + at.offset[kLeft] +
+                        start * plan.inner.stride[kLeft],
+                    {std::min(kScannedAtOnce, plan.inner.size - start), plan.inner.stride});
+        if (++part < per_run) continue;
+        part = 0;
+        at.advance();
+      }
+      scanner.report(*found);
+    }
+  }
+};
+
+void scan_runs(const ScanPlan& plan, const char* data, Range pieces, Exponents* found) {
+  with_element<ScanRuns>(plan.type, plan, data, pieces, found);
+}
+
+#else
+#include "cpu/passes/range.h"
+
+#include <cmath>
+#include <limits>
+#include <mutex>
+
+#include "cpu/costs.h"
+
+namespace fasteinsum::cpu {
+namespace {
+
+constexpr int64_t kScannedAtOnce = 16384;
+
+// Of the magnitudes in a tensor, each as the exponent e for which 2^e <= |x| < 2^(e + 1).
+struct Exponents {
+  static constexpr int kNone = -100'000;  // of zero, and of a subnormal number
+
+  int least = -kNone, least_nonzero = -kNone, most_finite = kNone;
+  bool is_finite = true;
+
+  void add(const Exponents& other) {
+    *this = {std::min(least, other.least), std::min(least_nonzero, other.least_nonzero),
+             std::max(most_finite, other.most_finite), is_finite && other.is_finite};
+  }
+};
+
+// The tensor has the strides on the left.
+struct ScanPlan {
+  Element type;
+  Dim inner = {1, {}};
+  std::vector<Dim> outer;
+
+  int64_t pieces_of_run() const { return ceil_div(inner.size, kScannedAtOnce); }
+};
+
+}  // namespace
+}  // namespace fasteinsum::cpu
+
+#define FE_LOOPS "cpu/passes/range.cpp"
+#include "cpu/simd/each_set.h"
+
+namespace fasteinsum::cpu {
+namespace {
+
+// In cycles, on Zen 5.
+constexpr double kScannedVector = 2, kScannedRun = 8, kScan = 60;
+
+// Of the type that a step sums in.
+struct Limits {
+  explicit Limits(Element type) {
+    if (type == Element::F64 || type == Element::C128) *this = {-1022, 1023, 53};
+  }
+  Limits(int least, int most, int bits) : least_normal(least), greatest(most), digits(bits) {}
+
+  int least_normal = -126, greatest = 127, digits = 24;
+};
+
+class Scan {
+ public:
+  Scan(DimSpan all, Side side, Element type, const Machine& machine)
+      : plan_{type, {1, {}}, {}}, machine_(machine) {
+    Dims dims;
+    for (const Dim& dim : all) {
+      if (dim.in(side)) dims.push_back({dim.size, {dim.stride[side], 0, 0}});
+    }
+    fuse(dims);
+    sort_by(dims, kLeft);
+    if (!dims.empty()) plan_ = {type, dims[0], {dims.begin() + 1, dims.end()}};
+    const int64_t lanes = machine.geometry().lanes(type), run = plan_.inner.size;
+    const int64_t loads = plan_.inner.stride[kLeft] == 1 && run >= lanes ? ceil_div(run, lanes) : run;
+    cycles = kScan + volume(plan_.outer) * (kScannedRun + loads * kScannedVector);
+  }
+
+  Exponents of(const Buffer& tensor) const {
+    const int64_t pieces = volume(plan_.outer) * plan_.pieces_of_run();
+    const int workers = std::clamp<double>(cycles / machine_.cycles_per_thread, 1,
+                                           std::min<int64_t>(machine_.threads, pieces));
+    Exponents all;
+    std::mutex mutex;
+    share(machine_.pool, pieces, workers, workers, [&](int64_t, int64_t begin, int64_t end) {
+      Exponents found;
+      FE_FOR_SET(machine_.isa, scan_runs)(plan_, tensor.data, {begin, end}, &found);
+      const std::lock_guard lock(mutex);
+      all.add(found);
+    });
+    return all;
+  }
+
+  double cycles;
+
+ private:
+  ScanPlan plan_;
+  Machine machine_;
+};
+
+class CheckedTask final : public Task {
+ public:
+  CheckedTask(std::unique_ptr<const Task> task, const Step& step, const Machine& machine)
+      : task_(std::move(task)),
+        result_(step.dims, kResult, step.element[kResult], machine),
+        limits_(step.element[kResult]),
+        check_(step.check) {
+    double of_operands = 0;
+    for (Side side : {kLeft, kRight}) {
+      if (side == kLeft || !step.unary)
+        of_operands += operands_.emplace_back(step.dims, side, step.element[side], machine).cycles;
+    }
+    starts_with_result_ = result_.cycles <= of_operands;
+    const double terms = volume(step.dims) / footprint(step.dims, kResult) * std::abs(step.repeats.count);
+    bits_of_terms_ = std::ceil(std::log2(terms)) + is_complex(step.element[kLeft]);
+    cycles = task_->cycles + std::min(result_.cycles, of_operands);
+    memory = task_->memory;
+  }
+
+  void run(const Buffer* operands, const Buffer& result, const Context& context) const override {
+    task_->run(operands, result, context);
+    Doubts doubts = {true, check_ == RangeCheck::Both};
+    for (bool by_result : {starts_with_result_, !starts_with_result_}) {
+      const Doubts left = by_result ? after_result(result) : after_operands(operands);
+      doubts = {doubts.overflow && left.overflow, doubts.underflow && left.underflow};
+      if (!doubts.overflow && !doubts.underflow) return;
+    }
+    (doubts.overflow ? context.faults->overflow : context.faults->underflow) = true;
+  }
+  StepReport report() const override { return task_->report(); }
+
+ private:
+  struct Doubts {
+    bool overflow, underflow;
+  };
+
+  // Beside a sum that is this large, every term that underflowed is lost in the rounding anyway.
+  Doubts after_result(const Buffer& result) const {
+    const Exponents found = result_.of(result);
+    return {!found.is_finite, found.least < limits_.least_normal + limits_.digits + bits_of_terms_};
+  }
+
+  // An infinity or a NaN among the operands is not this step's doing.
+  Doubts after_operands(const Buffer* buffers) const {
+    int least = 0, most = bits_of_terms_;
+    for (const Scan& operand : operands_) {
+      const Exponents found = operand.of(*buffers++);
+      least += found.least_nonzero;
+      most += found.most_finite + 1;
+    }
+    return {most > limits_.greatest, least < limits_.least_normal};
+  }
+
+  std::unique_ptr<const Task> task_;
+  Scan result_;
+  std::vector<Scan> operands_;
+  Limits limits_;
+  RangeCheck check_;
+  bool starts_with_result_;
+  int bits_of_terms_;
+};
+
+Exponents exponents_of(const Operand& tensor, const Buffer& buffer, const Machine& machine) {
+  // Integers are not read, but taken at their largest.
+  if (is_integer(tensor.type))
+    return {.most_finite = tensor.type == Element::Bool ? 0 : int(8 * bytes_of(tensor.type))};
+  Dims dims;
+  for (size_t axis = 0; axis < tensor.sizes.size(); ++axis) {
+    if (tensor.sizes[axis] > 1) dims.push_back({tensor.sizes[axis], {tensor.strides[axis], 0, 0}});
+  }
+  return Scan(dims, kLeft, tensor.type, machine).of(buffer);
+}
+
+}  // namespace
+
+std::unique_ptr<const Task> with_range_check(std::unique_ptr<const Task> task, const Step& step,
+                                             const Machine& machine) {
+  return std::make_unique<CheckedTask>(std::move(task), step, machine);
+}
+
+bool is_underflow_harmless(std::span<const Operand> operands, const Buffer* buffers, const Operand& result,
+                           const Buffer& result_buffer, const Machine& machine) {
+  // Up to this gain, the loss is within the rounding of any result that is a normal number.
+  constexpr int kHarmlessGainBits = 4;
+  constexpr int kSpareBits = 16;  // for the many terms that may have underflowed
+  int64_t gain_bits = 0;
+  for (const Operand& operand : operands)
+    gain_bits += std::max(0, exponents_of(operand, *buffers++, machine).most_finite);
+  const Limits limits(result.type);
+  return gain_bits <= kHarmlessGainBits || exponents_of(result, result_buffer, machine).least >=
+                                               limits.least_normal + gain_bits + limits.digits + kSpareBits;
+}
+
+}  // namespace fasteinsum::cpu
+#endif

@@ -1,0 +1,74 @@
+#include "platform/system.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdio>
+#include <fstream>
+#include <string>
+
+namespace fasteinsum::platform {
+
+void* map_pages(size_t bytes) {
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+  return start == MAP_FAILED ? nullptr : start;
+}
+
+void* map_huge_pages(size_t bytes) {
+  char* mapped = static_cast<char*>(map_pages(bytes + kHugePage));
+  if (!mapped) return nullptr;
+  const size_t lead = -reinterpret_cast<uintptr_t>(mapped) % kHugePage;
+  if (lead > 0) munmap(mapped, lead);
+  munmap(mapped + lead + bytes, kHugePage - lead);
+#ifdef MADV_HUGEPAGE
+  madvise(mapped + lead, bytes, MADV_HUGEPAGE);
+#endif
+  return mapped + lead;
+}
+
+void unmap_pages(void* start, size_t bytes) { munmap(start, bytes); }
+void offer_pages(void* start, size_t bytes) { madvise(start, bytes, MADV_FREE); }
+
+size_t address_space_limit() {
+  rlim_t least = SIZE_MAX;
+  for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
+    if (rlimit limit; getrlimit(resource, &limit) == 0) least = std::min(least, limit.rlim_cur);
+  }
+  return least;
+}
+
+void trim_heap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
+void on_fork(void (*before)(), void (*in_parent)(), void (*in_child)()) {
+  pthread_atfork(before, in_parent, in_child);
+}
+
+// By the kernel's flags: see proc_pid_stat(5).
+bool is_plain_fork() {
+  constexpr unsigned kForkedWithoutExec = 0x40;
+  std::string line;
+  std::getline(std::ifstream("/proc/self/stat"), line);
+  unsigned flags = 0;
+  std::sscanf(line.c_str() + line.rfind(')') + 1, " %*c %*d %*d %*d %*d %*d %u", &flags);
+  return flags & kForkedWithoutExec;
+}
+
+void* find_symbol(const char* name, const void* neighbour) {
+  if (!neighbour) return dlsym(RTLD_DEFAULT, name);
+  Dl_info found;
+  void* library = dladdr(neighbour, &found) ? dlopen(found.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
+  return library ? dlsym(library, name) : nullptr;
+}
+
+}  // namespace fasteinsum::platform

@@ -1,0 +1,146 @@
+#include "torch/overrides/choice.h"
+
+#include <ATen/Parallel.h>
+
+#include "engine/host.h"
+#include "torch/binding.h"
+#include "torch/compat/saving.h"
+#include "torch/devices/aten.h"
+#include "torch/run.h"
+
+namespace fasteinsum {
+namespace {
+
+constexpr double kLeastGain = 1.3;
+
+// In cycles of one core, on the scale of cpu/costs.h.
+constexpr double kOurCall = 3000, kMatmulCall = 12000, kBmmCall = 2500;
+constexpr double kCopiedByte = 0.2, kTransposedElement = 3, kStreamedByte = 0.6;
+constexpr double kBlasMatrix = 200, kLoopedMatrix = 2500;  // each of a batch, with MKL and without
+constexpr double kPlainOutput = 4, kPlainProduct = 3;      // in bmm's own loop
+// The C library maps a block of this size afresh for each call, and we keep such pages.
+constexpr double kMappedBytes = 32 << 20, kFaultedByte = 1;
+
+// torch's way: both operands are broadcast and reshaped to one batch, and go to bmm.
+struct Product {
+  Product(const at::Tensor& left, const at::Tensor& right)
+      : operands({left, right}),
+        type(*element_of(left.scalar_type())),
+        m(left.dim() == 1 ? 1 : left.size(-2)),
+        k(left.size(-1)),
+        n(right.size(-1)) {
+    is_valid = left.dtype() == right.dtype() && type != Element::Bool && k == right.size(-2);
+    for (int64_t axis = -3; axis >= -std::max(left.dim(), right.dim()); --axis) {
+      const int64_t a = axis >= -left.dim() ? left.size(axis) : 1,
+                    b = axis >= -right.dim() ? right.size(axis) : 1;
+      is_valid &= a == b || a == 1 || b == 1;
+      batch *= std::max(a, b);
+      right_varies |= b > 1 && right.stride(axis) != 0;
+    }
+    is_valid &= left.numel() > 0 && right.numel() > 0;
+  }
+
+  double allocating(double elements) const {
+    const double bytes = elements * bytes_of(type);
+    return bytes >= kMappedBytes ? bytes * kFaultedByte : 0;
+  }
+
+  double copying(Side side) const {
+    const Operand& operand = operands[side];
+    const auto strides = operand.strides.last(std::min<size_t>(operand.strides.size(), 2));
+    const bool suits_blas = ranges::count(strides, 1) > 0 || !goes_to_blas();
+    if (matmul_joins_batch(operands, side) && suits_blas) return 0;
+    const double elements = batch * k * (side == kLeft ? m : n);
+    const bool keeps_runs = strides.back() == 1 && operand.sizes.back() * bytes_of(type) >= cpu::kLineBytes;
+    return elements * (bytes_of(type) * kCopiedByte + (keeps_runs ? 0 : kTransposedElement)) +
+           allocating(elements);
+  }
+
+  // The gradient of a broadcast operand is first written out for the whole batch.
+  double summing(Side side) const {
+    const double elements = batch * k * (side == kLeft ? m : n);
+    const bool is_broadcast = c10::multiply_integers(operands[side].sizes) < elements;
+    return is_broadcast ? elements * bytes_of(type) * kCopiedByte + allocating(elements) : 0;
+  }
+
+  // Both sides wait for what is in no cache, which leaves less to gain.
+  double streaming() const {
+    double bytes = batch * m * n * bytes_of(type);
+    for (const Operand& operand : operands) bytes += c10::multiply_integers(operand.sizes) * bytes_of(type);
+    return bytes > host_machine().caches.l3 / 2 ? bytes * kStreamedByte : 0;
+  }
+
+  Stack stack() const { return {type, batch, m, k, n}; }
+  // Otherwise bmm runs a plain loop of its own, which takes any strides.
+  bool goes_to_blas() const { return m * n * k >= 400 && !is_integer(type); }
+
+  double multiplying() const {
+    const double outputs = batch * m * n;
+    if (!goes_to_blas()) return allocating(outputs) + outputs * (kPlainOutput + k * kPlainProduct);
+    const Blas blas = aten::torchs_blas();
+    return allocating(outputs) + price_blas(blas, stack()) +
+           batch * (blas == Blas::Mkl && !is_half(type) ? kBlasMatrix : kLoopedMatrix);
+  }
+
+  const TensorOperands operands;
+  const Element type;
+  const int64_t m, k, n;
+  double batch = 1;
+  bool is_valid, right_varies = false;
+};
+
+bool decide(const at::Tensor& left, const at::Tensor& right, Spelling spelling, bool with_backward) {
+  constexpr double kMostProducts = 0x1p50;
+  const Product product(left, right);
+  if (!product.is_valid || product.batch * product.m * product.n * product.k > kMostProducts) return false;
+  // torch saves a vector itself and not a view of it, which shows if its `.data` is rebound.
+  if (with_backward && left.dim() == 1) return false;
+  if (switches().takes_every_matmul) return true;
+  // With one matrix on the right, it is a plain product or a linear layer, which keeps torch's bits.
+  if (!product.right_varies) return false;
+  double copies = product.copying(kLeft) + product.copying(kRight);
+  if (with_backward) copies += product.summing(kLeft) + product.summing(kRight);
+  // If so, the three products that torch then makes come back one by one, as bmm.
+  if (with_backward && copies == 0) return false;
+
+  Request request = request_on(c10::kCPU);
+  request.spelling = spelling;
+  const double products = with_backward ? 3 : 1;
+  const SharedPlan plan = plan_call(tensor_binding(), matmul_equation(left), product.operands, {}, request);
+  const double saving = with_backward ? (left.nbytes() + right.nbytes()) * kCopiedByte : 0;
+  const double ours = products * (plan->program->cycles() + product.streaming()) + saving;
+  const double theirs = copies + products * (product.multiplying() + product.streaming());
+  const auto waited = [&](double cycles) {
+    return cycles / std::clamp<double>(cycles / host_machine().cycles_per_thread, 1, request.threads);
+  };
+  return waited(theirs) + (!spelling.is_counted ? kMatmulCall : kBmmCall) >
+         kLeastGain * (waited(ours) + products * kOurCall);
+}
+
+}  // namespace
+
+// A call that is passed on must cost next to nothing, so each thread remembers its decisions by a hash alone.
+// Two products with one hash would share a decision, and both would still be right.
+bool gains_on_torch(const at::Tensor& left, const at::Tensor& right, Spelling spelling, bool with_backward) {
+  if (!runs_natively(Hardware::Cpu)) return false;
+  uint64_t hash = 0;
+  const auto mix = [&](uint64_t word) {
+    hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+    hash ^= hash >> 32;
+  };
+  mix(at::get_num_threads() << 8 | spelling.is_counted << 2 | with_backward << 1 |
+      switches().takes_every_matmul);
+  for (const at::Tensor* operand : {&left, &right}) {
+    const at::IntArrayRef sizes = operand->sizes(), strides = operand->strides();
+    mix(sizes.size() << 8 | int(operand->scalar_type()));
+    for (size_t axis = 0; axis < sizes.size(); ++axis)
+      mix(sizes[axis] ^ std::rotl<uint64_t>(strides[axis], 32));
+  }
+  constexpr int kSlotBits = 8;
+  thread_local uint64_t decisions[1 << kSlotBits] = {};  // a hash, with the decision as its lowest bit
+  uint64_t& slot = decisions[hash >> (64 - kSlotBits)];
+  if ((slot | 1) != (hash | 1)) slot = (hash & ~uint64_t(1)) | decide(left, right, spelling, with_backward);
+  return slot & 1;
+}
+
+}  // namespace fasteinsum

@@ -1,0 +1,58 @@
+#include "torch/overrides/dispatcher.h"
+
+#include <pybind11/stl.h>
+#include <torch/csrc/jit/frontend/source_range.h>
+#include <torch/csrc/jit/runtime/interpreter.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace fasteinsum {
+namespace {
+
+thread_local bool stands_aside = false;
+
+}  // namespace
+
+bool stand_aside(bool on) { return std::exchange(stands_aside, on); }
+bool is_standing_aside() { return stands_aside; }
+
+Answer observe(std::string_view equation, at::TensorList operands, c10::function_ref<Answer()> call,
+               Original original) {
+  const py::handle show = static_cast<PyObject*>(observer());
+  if (!show) return call();  // the profile has just been closed
+  const GilHold held;
+  // What the call throws goes round Python, which would change its type.
+  std::exception_ptr thrown;
+  Answer result;
+  const py::cpp_function run([&] {
+    GilRelease gil;
+    gil.release();
+    try {
+      result = call();
+    } catch (const std::exception&) {
+      thrown = std::current_exception();
+    }
+    return result;
+  });
+  const py::cpp_function run_original([original](const py::args& others) {
+    const auto tensors = others.cast<std::vector<at::Tensor>>();
+    GilRelease gil;
+    gil.release();
+    return original(tensors);
+  });
+  owned(try_calling(show, "torch", equation, operands.vec(), run, run_original));
+  if (thrown) std::rethrow_exception(thrown);
+  return result;
+}
+
+bool raise_after_torchscript(python_error& raised) {
+  if (torch::jit::currentCallstack().empty()) return false;
+  const auto restore = [](void* pending) {
+    const std::unique_ptr<python_error> error(static_cast<python_error*>(pending));
+    error->restore();
+    return -1;
+  };
+  Py_AddPendingCall(restore, new python_error(std::move(raised)));
+  return true;
+}
+
+}  // namespace fasteinsum

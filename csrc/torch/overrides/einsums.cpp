@@ -1,0 +1,137 @@
+#include "torch/overrides/dispatcher.h"
+
+#include <ATen/WrapDimUtils.h>
+#include <ATen/ops/einsum_native.h>
+#include <ATen/ops/einsum_ops.h>
+#include <ATen/ops/tensordot_native.h>
+#include <ATen/ops/tensordot_ops.h>
+
+#include "torch/autograd/stages.h"
+
+namespace fasteinsum {
+namespace {
+
+void register_einsums(torch::Library& library);
+Overrides einsums(register_einsums);
+
+// Why torch has to run the call, or nullptr. Whatever it might refuse stays with it.
+const char* obstacle_in_dispatcher(at::TensorList operands) {
+  if (operands.empty()) return "no operands";
+  if (const char* found = obstacle_to_call(operands)) return found;
+  if (!operands[0].is_cpu()) return "a device other than the CPU, through the dispatcher";
+  const auto is_like_first = [&](const at::Tensor& operand) {
+    return operand.dtype() == operands[0].dtype();
+  };
+  const bool is_usual = ranges::all_of(operands, is_like_first) && operands[0].scalar_type() != at::kBool;
+  return is_usual ? nullptr : "mixed dtypes or bools, through the dispatcher";
+}
+
+Answer leave_to_torch(const char* reason) {
+  note_fallback(reason);
+  return std::nullopt;
+}
+
+Answer try_aten_einsum(std::string_view equation, at::TensorList operands, at::OptionalIntArrayRef path) {
+  if (!einsums.is_on() || is_standing_aside()) return std::nullopt;
+  if (const char* found = obstacle_in_dispatcher(operands)) return leave_to_torch(found);
+  // Between its steps, torch widens narrow integers and may then refuse them.
+  if (*element_of(operands[0].scalar_type()) < Element::I64)
+    return leave_to_torch("narrow integers, through the dispatcher");
+  if (!is_plainly_spelled(equation) || (path && (path->empty() || path->size() != 2 * (operands.size() - 1))))
+    return std::nullopt;
+  Keywords keywords;
+  if (path) keywords.order.kind = Order::Steps;
+  for (size_t i = 0; path && i < path->size(); i += 2)
+    keywords.order.steps.insert(keywords.order.steps.end(), {2, (*path)[i], (*path)[i + 1]});
+  const Options options = {.keywords = &keywords, .spelling = spellings::kAtenEinsum};
+  return try_einsum(equation, operands, options,
+                    [&](at::TensorList given) { return at::native::einsum(equation, given, path); });
+}
+
+at::Tensor aten_einsum(std::string_view equation, at::TensorList operands, at::OptionalIntArrayRef path) {
+  const Answer result = try_aten_einsum(equation, operands, path);
+  return result ? *result : at::native::einsum(equation, operands, path);
+}
+
+// Under torch.func our operator saves what an einsum would. Of torch's own two matrices, that is what torch
+// saves.
+Answer try_as_matrices(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes,
+                       at::IntArrayRef b_axes) {
+  at::DimVector shape;
+  const auto summed_first = [&](const at::Tensor& operand, at::IntArrayRef axes) {
+    at::DimVector order(axes);
+    at::maybe_wrap_dims(order, operand.dim());
+    int64_t terms = 1, kept = 1;
+    for (int64_t axis : order) terms *= operand.size(axis);
+    for (int64_t axis = 0; axis < operand.dim(); ++axis) {
+      if (ranges::count(order, axis) > 0) continue;
+      order.push_back(axis);
+      kept *= shape.emplace_back(operand.size(axis));
+    }
+    return operand.permute(order).reshape({terms, kept});
+  };
+  for (size_t i = 0; i < a_axes.size(); ++i) {
+    if (a.size(a_axes[i]) != b.size(b_axes[i]))
+      return leave_to_torch("tensordot that broadcasts, under torch.func");
+  }
+  const at::Tensor left = summed_first(a, a_axes), right = summed_first(b, b_axes);
+  const Answer product = try_einsum("ji,jk->ik", {left, right}, {.spelling = spellings::kTorchTensordot},
+                                    [](at::TensorList two) { return two[0].t().mm(two[1]); });
+  return product ? Answer(product->reshape(shape)) : std::nullopt;
+}
+
+Answer try_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes, at::IntArrayRef b_axes,
+                     const at::Tensor* out) {
+  if (!einsums.is_on() || is_standing_aside()) return std::nullopt;
+  if (const char* found = obstacle_in_dispatcher({a, b})) return leave_to_torch(found);
+  // It lowers the mm even where there is no sum.
+  if (autocast_is_on(a.device().type())) return leave_to_torch("tensordot under autocast");
+  const auto expression =
+      tensordot_expression(a.dim(), b.dim(), {a_axes.data(), a_axes.size()}, {b_axes.data(), b_axes.size()});
+  if (!expression) return std::nullopt;
+  if (is_transformed({a, b}) && (learns_at_any_level(a) || learns_at_any_level(b)))
+    return out ? std::nullopt : try_as_matrices(a, b, a_axes, b_axes);
+  const Options options = {
+      .type = element_of(a.scalar_type()), .out = out, .spelling = spellings::kTorchTensordot};
+  return try_einsum(spell(*expression), {a, b}, options, [&](at::TensorList two) {
+    return at::native::tensordot(two[0], two[1], a_axes, b_axes);
+  });
+}
+
+at::Tensor aten_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes,
+                          at::IntArrayRef b_axes) {
+  const Answer result = try_tensordot(a, b, a_axes, b_axes, nullptr);
+  return result ? *result : at::native::tensordot(a, b, a_axes, b_axes);
+}
+
+at::Tensor& aten_tensordot_out(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes,
+                               at::IntArrayRef b_axes, at::Tensor& out) {
+  if (!einsums.is_on()) return at::native::tensordot_out(a, b, a_axes, b_axes, out);
+  const bool is_simple = !obstacle({a, out}) && out.dtype() == a.dtype() && !out.requires_grad();
+  if (is_simple && try_tensordot(a, b, a_axes, b_axes, &out)) return out;
+  const Answer result =
+      is_simple ? try_tensordot(a, b, a_axes, b_axes, nullptr) : leave_to_torch("an unusual out");
+  // torch warns before it resizes an `out` that has elements.
+  if (!result || (out.numel() > 0 && out.sizes() != result->sizes()))
+    return at::native::tensordot_out(a, b, a_axes, b_axes, out);
+  if (out.sizes() != result->sizes()) out.resize_(result->sizes());
+  return out.copy_(*result);
+}
+
+template <class Operator, auto Ours>
+void take(torch::Library& library, const char* name) {
+  take_composite<Operator, Ours>(library, name);
+  library.impl(name, c10::DispatchKey::FuncTorchBatched, TORCH_FN(Ours));
+}
+
+void register_einsums(torch::Library& library) {
+  take<at::_ops::einsum, aten_einsum>(library, "einsum");
+  take<at::_ops::tensordot, aten_tensordot>(library, "tensordot");
+  take<at::_ops::tensordot_out, aten_tensordot_out>(library, "tensordot.out");
+}
+
+}  // namespace
+
+void override_aten(bool on) { einsums.turn(on); }
+
+}  // namespace fasteinsum

@@ -1,1 +1,0 @@
-"""The one dispatcher, for tensors and arrays."""
