@@ -223,6 +223,8 @@ def takes(kernel, dtype):
     """Whether it can be forced on some product of two such operands."""
     if "matrix unit" in kernel:
         return dtype in (bf16, torch.int8, torch.uint8) and engine.has_matrix_unit()
+    if kernel == "few rows":
+        return dtype.is_floating_point or dtype.is_complex
     return kernel != "dot tiles" or dtype.is_floating_point
 
 

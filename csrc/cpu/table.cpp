@@ -6,7 +6,8 @@
 
 namespace fasteinsum::cpu {
 
-extern const Family kScalar, kDot, kDotTiles, kLanes, kGemm, kConvert, kTranspose, kShuffle, kSaturating;
+extern const Family kScalar, kDot, kDotTiles, kFewRows, kLanes, kGemm, kConvert, kTranspose, kShuffle,
+    kSaturating;
 
 namespace {
 
@@ -20,6 +21,7 @@ constexpr KernelRow kRows[] = {
     {"shuffle", &kShuffle, {}, kSmall},
     {"dot", &kDot, {}, kTiny},
     {"dot tiles", &kDotTiles, {}, kSmall},
+    {"few rows", &kFewRows, {}, kSmall},
     {"lanes", &kLanes, {kResult}, kTiny},
     {"lanes by left", &kLanes, {kLeft}, kSmall},
     {"lanes by right", &kLanes, {kRight}, kSmall},

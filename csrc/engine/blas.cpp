@@ -17,6 +17,10 @@ constexpr int64_t kLeastSide = 16, kLeastSideForASmallLead = 128;  // the rates 
 // Measured on Zen 3.
 constexpr double kPackedLeftByte = 0.3, kPackedRightByte = 0.11, kStoredByte = 0.17;
 constexpr double kEmulatedProduct = 1.2;
+// Measured on Zen 5: oneDNN, and MKL when it is forced onto its kernels for Intel.
+constexpr double kPackedHalfByte = 0.3, kPackedRow = 10;
+constexpr int64_t kPackedTerms = 4;
+constexpr int64_t kLeastPackedVectors = 4, kMostThinHalves = 8;
 
 // Cycles for each product of large matrices, and infinite where our kernels are as fast.
 double leading_rate(Blas blas, Element type) {
@@ -54,14 +58,27 @@ double price_ours(const Stack& stack) {
   return cpu::Processor(host_machine().with_threads(1)).price(step);
 }
 
-// On AMD's processors MKL has no kernels for small or thin matrices, and packs every one.
+// On AMD's processors MKL has no kernels for small or thin matrices, and packs every one. It also
+// leaves their AVX-512 unused.
 double price_packed(const Stack& stack) {
   const auto [type, batch, m, k, n] = stack;
-  const cpu::Geometry geometry = host_machine().geometry();
+  const cpu::Geometry geometry = cpu::kInstructionSets[int(cpu::Isa::Avx2)].geometry;
   const double product =
       cpu::cost::multiply_add(geometry, type) * (is_complex(type) ? 2 : 1) / geometry.lanes(type);
   const double moving = m * k * kPackedLeftByte + k * n * kPackedRightByte + m * n * kStoredByte;
-  return stack.products() * product + batch * moving * bytes_of(type);
+  const double padded = double(m) * round_up(k, kPackedTerms) * round_up(n, n > 1 ? geometry.lanes(type) : 1);
+  return batch * (padded * product + moving * bytes_of(type) + m * kPackedRow);
+}
+
+// A good BLAS reads a matrix in place against one vector. Against a few, it spends most of its time on
+// packing.
+double price_thin_packing(const Stack& stack) {
+  const auto [type, batch, m, k, n] = stack;
+  const double bytes = batch * k * std::max(m, n) * bytes_of(type);
+  const int64_t vectors = std::min(m, n);
+  if (bytes <= host_machine().caches.l2) return 0;
+  if (!is_half(type)) return vectors >= kLeastPackedVectors ? bytes * kPackedRightByte : 0;
+  return (vectors > 1 || batch > 1) && vectors <= kMostThinHalves ? bytes * kPackedHalfByte : 0;
 }
 
 }  // namespace
@@ -81,7 +98,8 @@ double price_blas(Blas blas, const Stack& stack) {
   }
   if (is_emulated(type)) return stack.products() * kEmulatedProduct;
   const bool packs = blas == Blas::Mkl && platform::features().vendor == Vendor::Amd && !is_half(type);
-  return std::max(kGoodShare * price_ours(stack), packs ? price_packed(stack) : 0);
+  return std::max(kGoodShare * price_ours(stack) + (blas == Blas::Mkl ? price_thin_packing(stack) : 0),
+                  packs ? price_packed(stack) : 0);
 }
 
 }  // namespace fasteinsum

@@ -24,9 +24,9 @@ struct Spelling {
   // Whose rules say which operands autograd saves as views.
   enum Saving : uint8_t { LikeEinsum, LikeTensordot, LikeMatmul } saving = LikeEinsum;
 
-  bool stands_in = true;    // for the original, under the patch
-  bool is_part = false;     // torch makes such calls for others, such as an einsum that we left to it
-  bool is_counted = false;  // torch's profiler has seen its FLOPs already
+  bool stands_in = true;           // for the original, under the patch
+  bool is_part = false;            // torch makes such calls for others, such as an einsum that we left to it
+  bool is_below_autograd = false;  // torch has counted its FLOPs, and bumped the version of its `out`
 
   bool is_on_arrays() const { return steps == TermByTerm || steps == InPairs; }
 };
@@ -39,7 +39,8 @@ constexpr Spelling kTorchEinsum = {};
 constexpr Spelling kAtenEinsum = {.steps = Spelling::LeftToRight};
 constexpr Spelling kTorchTensordot = {.layout = Spelling::Rows, .saving = Spelling::LikeTensordot};
 constexpr Spelling kMatmul = {.layout = Spelling::Rows, .saving = Spelling::LikeMatmul, .is_part = true};
-constexpr Spelling kBmm = {.layout = Spelling::Rows, .is_part = true, .is_counted = true};
+// mm, mv and bmm, with an addend or an `out`, and the step of bilinear
+constexpr Spelling kProduct = {.layout = Spelling::Rows, .is_part = true, .is_below_autograd = true};
 
 constexpr Spelling kOwnOnArrays = {.steps = Spelling::TermByTerm, .stands_in = false};
 constexpr Spelling kNumpyEinsum = {.steps = Spelling::TermByTerm};

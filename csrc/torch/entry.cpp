@@ -43,7 +43,8 @@ bool suits_operator(at::TensorList operands, const Options& options) {
 
 // Under vmap, torch's path is that of one sample, which the operator will no longer be able to tell.
 at::Tensor run_as_operator(std::string_view equation, at::TensorList operands, const Options& options) {
-  if (operands.size() == 2) return call_operator(equation, operands, options.mapped);
+  if (operands.size() == 2)
+    return call_operator(equation, operands, options.mapped, {}, options.spelling.layout == Spelling::Rows);
   const SharedPlan plan = plan_in_stages(equation, operands, options);
   return call_operator(equation, operands, options.mapped, plan->original.path, !options.spelling.stands_in);
 }
@@ -111,11 +112,11 @@ Answer run_program(const Plan& plan, at::TensorList operands, const Options& opt
     return std::nullopt;
   if (out) {
     check_storage(*out);
-    out->unsafeGetTensorImpl()->bump_version();
+    if (!options.spelling.is_below_autograd) out->unsafeGetTensorImpl()->bump_version();
   }
   at::Tensor result = out ? *out : allocate(plan.sizes, plan.strides, plan.type, operands[0].device());
   run_into(plan, operands, result, keywords.scaling ? &*keywords.scaling : nullptr,
-           !options.spelling.is_counted);
+           !options.spelling.is_below_autograd);
   return result;
 }
 

@@ -189,7 +189,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("override_aten", override_aten);
   module.def("override_matmul", override_matmul);
   module.def("takes_matmul", [](const at::Tensor& left, const at::Tensor& right) {
-    return right.dim() > 2 && left.dim() > 0 && gains_on_torch(left, right, spellings::kMatmul, false);
+    if (left.dim() == 0 || right.dim() == 0 || left.dim() + right.dim() == 2) return false;
+    if (right.dim() > 2) return gains_on_torch(left, right, spellings::kMatmul, false);
+    return gains_on_torch(left.reshape({-1, left.size(-1)}), right, spellings::kProduct, false);
   });
   module.def("stand_aside", stand_aside);
   module.def("set_planner", set_planner);

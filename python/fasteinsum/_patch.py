@@ -77,7 +77,7 @@ def patch(*, numpy: bool = False, matmul: bool = False, memory_limit: int | str 
 
     Args:
         numpy: Do the same for NumPy's einsum and tensordot, for pyscf, and for cotengra and so quimb.
-        matmul: On the CPU, also take `@`, torch.matmul, torch.bmm and torch.baddbmm where that clearly gains.
+        matmul: On the CPU, also take linear layers, `@` and torch's other products where that clearly gains.
         memory_limit: The most memory for each call, beyond its operands and result. The least of the limits
             of all patches counts.
     """

@@ -77,7 +77,7 @@ def test_every_native_kernel_adds_each_output_once(kernel, dtype, switch):
     switch(aten_on_cpu=False, kernel=kernel)
     rng, runs = random.Random(SEED), 0
     for eq, j in itertools.product(
-        ["aij,bkj->iakb", "aij,bkj->bkai", "iaj,kja->kia", "aij,bj->iab"], (3, 37, 700)
+        ["aij,bkj->iakb", "aij,bkj->bkai", "iaj,kja->kia", "aij,bj->iab", "abj,aji->iab"], (3, 37, 700)
     ):
         ops = [whole(*shape, dtype=dtype, top=1) for shape in shapes_of(eq, dict(a=3, b=5, i=37, j=j, k=19))]
         product = by_numpy(eq, *ops)

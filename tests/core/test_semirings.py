@@ -33,6 +33,7 @@ from helpers import (
 from random_problems import random_problem, random_tensor
 
 REDUCTIONS = {"log": torch.logsumexp, "max_plus": torch.amax, "min_plus": torch.amin}
+ONLY_MULTIPLY = "dot tiles", "few rows", "small matrices"
 ZEROS = {"log": -INF, "max_plus": -INF, "min_plus": INF}
 each_semiring = each("semiring", REDUCTIONS)
 
@@ -84,7 +85,7 @@ def test_random_equations(semiring, device):
 
 @each("dtype", [f32, f64], ids=str)
 @each_semiring
-@each("kernel", [k for k in PRODUCT_KERNELS if k != "dot tiles" and takes(k, f32)])  # it only multiplies
+@each("kernel", [k for k in PRODUCT_KERNELS if k not in ONLY_MULTIPLY and takes(k, f32)])
 def test_every_native_kernel(kernel, semiring, dtype, switch):
     switch(aten_on_cpu=False, kernel=kernel)
     runs = 0

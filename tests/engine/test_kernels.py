@@ -40,6 +40,7 @@ PATTERNS = [
     ("ijb,kjb->ikb", dict(b=19, i=23, j=40, k=21)),
     ("iaj,jbk->abki", dict(a=3, b=5, i=11, j=6, k=3)),
     ("ij,kj->ik", dict(i=9, j=77, k=5)),
+    ("bij,bjk->bik", dict(b=2, i=11, j=43, k=1101)),
     ("aij,bkj->iakb", dict(a=3, b=4, i=11, j=21, k=6)),
     ("ij,ji->", dict(i=96, j=500)),
     ("ij->j", dict(i=700, j=35)),
@@ -112,6 +113,8 @@ def test_native_offsets_past_32_bits(kernel, switch):
     eq, shapes = "acik,bcjk->abji", [(2, 2, 5, 40), (2, 2, 19, 40), (2, 2, 19, 5)]
     if kernel == "dot tiles":  # which sum along one dimension
         eq, shapes[2] = "acik,bcjk->abcji", (2, 2, 2, 19, 5)
+    if kernel == "few rows":  # whose matrix has contiguous columns
+        eq, shapes = "acik,ackj->acij", [(2, 2, 5, 40), (2, 2, 40, 19), (2, 2, 5, 19)]
     for which, axis in itertools.product(range(3), (0, 1)):
         tensors = [whole(*shape) for shape in shapes]
         strides = list(tensors[which].stride())
@@ -134,6 +137,7 @@ def test_native_rounding_is_the_same_for_every_output(kernel, dtype, switch):
         "ij,ji->i",
         "ij,kj->ik",
         "jik,ji->ik",
+        "kj,ji->ki",
         "ij->i",
         "ji->i",
         "ilj,mkj->likm",
@@ -180,7 +184,8 @@ def test_native_thin_products_copy_nothing(batch, terms, width, dtype, switch):
         ("bikd,bjkd->bijd", [(1, 128, 128, 64)] * 2, "gemm, grouped"),
         ("ij,j->i", [(512, 512), (512,)], "dot tiles"),
         ("ij,ij->i", [(512, 512)] * 2, "dot"),
-        ("ji,j->i", [(16, 4096), (16,)], "lanes"),
+        ("ji,j->i", [(16, 4096), (16,)], "few rows"),
+        ("ji,j->i", [(4096, 64), (4096,)], "lanes, split sum"),
         ("ij,ij->ij", [(64, 64)] * 2, "lanes"),
         ("i,i->", [(1 << 20,)] * 2, "dot, split sum"),
         ("ii->", [(64, 64)], "scalar"),

@@ -204,4 +204,4 @@ def test_in_a_notebook_they_are_tables_and_text_stays_text():
 
 
 def test_an_empty_profile_says_why_that_can_be():
-    assert all(reason in str(fasteinsum.profile()) for reason in ["--matmul", "worker processes"])
+    assert all(reason in str(fasteinsum.profile()) for reason in ["matmul=True", "worker processes"])

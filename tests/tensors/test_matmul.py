@@ -1,17 +1,35 @@
 """patch(matmul=True)."""
 
 import functools
+import itertools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 import fasteinsum
 from common import calls_so_far, each, falls_back, on_engine, python, slow
-from helpers import NAN, Operators, bf16, c128, close, f32, f64, grads, rand, same, whole
+from helpers import (
+    NAN,
+    PRODUCT_KERNELS,
+    Operators,
+    bf16,
+    c64,
+    c128,
+    close,
+    f16,
+    f32,
+    f64,
+    grads,
+    rand,
+    same,
+    takes,
+    whole,
+)
 
 patch = functools.partial(fasteinsum.patch, matmul=True)
 
@@ -95,30 +113,124 @@ def test_a_comparison_leaves_a_checkpoint_alone(every_product):
         close(torch.autograd.grad(checkpoint(block, x, use_reentrant=False), x), want)
 
 
-def test_plain_products_and_linear_layers_keep_torchs_bits():
+def test_without_the_flag_linear_layers_keep_torchs_bits():
     x, w = rand(6, 40, 50, dtype=f32, grad=True), rand(30, 50, dtype=f32, grad=True)
-    calls = [
-        lambda: x[0] @ w.T,
-        lambda: x[:1] @ w.T[None],
-        lambda: torch.nn.functional.linear(x.transpose(0, 1), w),
-        lambda: torch.nn.functional.linear(x.transpose(0, 1)[..., :3], w.detach()[:3, :3]),
-    ]
-    outcomes = lambda: [(y := call(), grads(y, [x])) for call in calls]
+    outcomes = lambda: [y := linear(x, w), grads(y, [x, w])]
     want, before = outcomes(), calls_so_far()
     with patch():
+        pass
+    with fasteinsum.patch():
         same(outcomes(), want)
     assert calls_so_far() == before
 
 
+def test_a_linear_layer_and_both_its_gradients_are_ours(every_product):
+    x, w, bias = (whole(*shape).requires_grad_() for shape in [(6, 40, 50), (30, 50), (30,)])
+    outcomes = lambda: [y := linear(x, w, bias), torch.autograd.grad(y, [x, w, bias], y.detach().sign())]
+    want = outcomes()
+    with patch(), on_engine(3):
+        got = outcomes()
+    same(got, want)
+    assert got[0].grad_fn.name() == want[0].grad_fn.name()
+
+
+@each("dtype", [f32, f64, f16, bf16, c64], ids=str)
+@each("kernel", [None, "aten", *(kernel for kernel in PRODUCT_KERNELS if "by operand" not in kernel)])
+def test_every_kernel_adds_a_bias(kernel, dtype, switch):
+    """A GEMM "by operand" is for a result whose rows are not contiguous, and that gets no bias."""
+    chosen = {"aten_leads": True} if kernel == "aten" else {"kernel": kernel}
+    switch(aten_on_cpu=False, takes_every_matmul=True, **chosen)
+    ran = 0
+    for rows, terms, columns in itertools.product([1, 5, 37], [7, 70, 600], [1, 3, 20, 277]):
+        x, w, bias = (
+            whole(*s, dtype=dtype, top=1) for s in [(rows, terms), (columns, terms), (2 * columns,)]
+        )
+        for weights, addend in (w.T, bias[::2]), (w.T.contiguous(), bias[:columns]), (w.T, bias[0]):
+            want = torch.addmm(addend, x, weights, beta=2, alpha=-1)
+            try:
+                with patch(), on_engine():
+                    same(torch.addmm(addend, x, weights, beta=2, alpha=-1), want)
+                ran += 1
+            except RuntimeError as refusal:
+                assert kernel in str(refusal)
+    assert ran or not takes(kernel, dtype)
+
+
+def test_a_profile_names_the_line_of_a_linear_layer(every_product):
+    with patch(), fasteinsum.profile() as profile:
+        torch.nn.Linear(40, 30)(rand(6, 40, dtype=f32))
+    assert "test_matmul.py" in str(profile) and "TorchScript" not in str(profile)
+
+
+def test_a_bias_in_slices(every_product):
+    x, w, bias = (
+        whole(900, 700, dtype=bf16, top=1),
+        whole(500, 700, dtype=bf16, top=1),
+        whole(500, dtype=bf16),
+    )
+    want = linear(x.float(), w.float(), bias.float()).to(bf16)
+    with patch(memory_limit="200KiB"), on_engine():
+        same(linear(x, w, bias), want)
+
+
+@each("mode", [torch.no_grad, torch.inference_mode])
+@each("shapes", [[(9, 40), (40, 33)], [(9, 40), (40,)], [(2, 9, 40), (2, 40, 33)]], ids=str)
+def test_out_and_in_place(shapes, mode, every_product):
+    plain, added = {(2, 2): ("mm", "addmm"), (2, 1): ("mv", "addmv"), (3, 3): ("bmm", "baddbmm")}[
+        tuple(map(len, shapes))
+    ]
+    with mode():
+        a, b = (whole(*shape) for shape in shapes)
+        want = a @ b
+        outs = [torch.full_like(want, NAN) for _ in range(3)] + [want.clone()]
+        with patch(), on_engine(4):
+            getattr(torch, plain)(a, b, out=outs[0])
+            getattr(torch, added)(want, a, b, beta=2, alpha=-1, out=outs[1])
+            getattr(outs[2], added + "_")(a, b, beta=0)
+            getattr(outs[3], added + "_")(a, b, beta=-1, alpha=2)
+    same(outs, [want] * 4)
+    assert mode is torch.inference_mode or [out._version for out in outs] == [1] * 4
+
+
+def test_an_out_that_overlaps_is_left_to_torch(every_product):
+    a, before = whole(20, 20), calls_so_far()
+    want = torch.mm(x := a.clone(), x, out=x)
+    with patch():
+        same(torch.mm(a, a, out=a), want)
+    assert calls_so_far() == before
+
+
+def test_a_write_through_data_is_seen(every_product):
+    layer, x = torch.nn.Linear(64, 200), rand(3, 64, dtype=f32)
+    with patch(), on_engine(2):
+        layer(x)
+        layer.weight.data.zero_()
+        same(layer(x), layer.bias.expand(3, -1))
+
+
+def test_torch_keeps_float32_whose_precision_is_lowered():
+    x, w = whole(4, 1024), whole(1024, 1024)
+    may_lower = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with patch():
+            assert not (may_lower and is_taken(lambda: linear(x, w)))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 @each("dtype", [f32, f64, c128, bf16, torch.int32], ids=str)
-@each("name", ["matmul", "bmm", "baddbmm", "__rmatmul__"])
+@each("name", ["matmul", "bmm", "baddbmm", "__rmatmul__", "mm", "addmm", "mv", "addmv", "linear", "bilinear"])
 def test_torch_opinfo_samples(name, dtype, every_product):
     from torch.testing._internal.common_methods_invocations import op_db
 
-    info = next(op for op in op_db if op.name == name)
-    differentiable = dtype in (f64, c128)
+    info = next(op for op in op_db if op.name.removeprefix("nn.functional.") == name)
+    differentiable = dtype in (f64, c128) and dtype in info.supported_backward_dtypes("cpu")
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiable))
-    with on_engine(0 if (name, dtype) == ("baddbmm", torch.int32) else 2):
+    is_torchs = (dtype == torch.int32 and "add" in name) or (
+        name == "bilinear" and not dtype.is_floating_point
+    )
+    with on_engine(0 if is_torchs else 2):
         for sample in samples + [sample.noncontiguous() for sample in samples]:
             call, ops = functools.partial(info, **sample.kwargs), (sample.input, *sample.args)
             want = call(*ops)
@@ -144,6 +256,10 @@ def test_torch_opinfo_samples(name, dtype, every_product):
         lambda: whole(2, 3, 4).bool() @ whole(2, 4, 5).bool(),
         lambda: whole() @ whole(2, 4, 5),
         lambda: torch.bmm(whole(1, 3, 4), whole(2, 4, 5)),
+        lambda: torch.addmm(whole(7), whole(3, 4), whole(4, 5)),
+        lambda: torch.mv(whole(3, 4), whole(1)),
+        lambda: torch.mm(whole(3, 4), whole(4, 5), out=whole(3, 5).double()),
+        lambda: whole(5).addmm_(whole(3, 4), whole(4, 5)),
         lambda: torch.baddbmm(whole(7), whole(2, 3, 4), whole(2, 4, 5)),
     ],
 )
@@ -221,8 +337,11 @@ def test_a_comparison_shows_the_users_line_and_torchs_result():
 @slow
 def test_the_command_line():
     code = "import torch; torch.ones(60, 1, 4, 4) @ torch.ones(50, 4, 4)"
-    assert "need --matmul" in python("-m", "fasteinsum", "run", "--profile", "-c", code).stderr
-    assert "...ij,...jk" in python("-m", "fasteinsum", "run", "--profile", "--matmul", "-c", code).stderr
+    assert (
+        "need matmul=True" in python("-m", "fasteinsum", "run", "--profile", "--no-matmul", "-c", code).stderr
+    )
+    for option in [], ["--matmul"]:
+        assert "...ij,...jk" in python("-m", "fasteinsum", "run", "--profile", *option, "-c", code).stderr
     assert "fasteinsum runs" in python("-m", "fasteinsum", "explain", "@", "60x1x4x4", "50x4x4").stdout
 
 

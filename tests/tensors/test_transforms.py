@@ -110,18 +110,26 @@ def test_vmap_is_one_call_whatever_the_batch():
 
 
 @each("name", TRANSFORMS)
-def test_options_and_tensordot_under_a_transform(name):
+def test_options_under_a_transform(name):
     x, w = rand(3, 3), rand(3, 3, dtype=f32)
     run = lambda f: (torch.manual_seed(0), TRANSFORMS[name](f, x))[1]
     want = run(lambda y: y @ w.double() @ y)
     close(run(lambda y: einsum("ij,jk,kl", y, w, y, optimize=[(1, 2), (0, 1)], out_dtype=f64)), want)
-    with fasteinsum.patch():
-        close(
-            without_torchs_products(
-                lambda: run(lambda y: torch.tensordot(torch.tensordot(y, w.double(), 1), y, 1))
-            ),
-            want,
-        )
+
+
+MAPS_GRADIENTS = "vmap grad", "grad of vmap", "hessian"
+
+
+@each("name", [pytest.param(name, marks=[falls_back] * (name in MAPS_GRADIENTS)) for name in TRANSFORMS])
+def test_tensordot_under_a_transform(name, switch):
+    """With gradients under vmap, torch's tensordot runs, and we take its products."""
+    switch(aten_on_cpu=False, takes_every_matmul=True)
+    x, w = rand(3, 3), rand(3, 3)
+    run = lambda f: (torch.manual_seed(0), TRANSFORMS[name](f, x))[1]
+    want = run(lambda y: y @ w @ y)
+    twice = lambda: run(lambda y: torch.tensordot(torch.tensordot(y, w, 1), y, 1))
+    with fasteinsum.patch(matmul=name in MAPS_GRADIENTS), on_engine(2):
+        close(twice() if name in MAPS_GRADIENTS else without_torchs_products(twice), want)
 
 
 def test_random_equations_under_transforms():

@@ -38,7 +38,14 @@ struct Factors {
     if (types.semiring != Semiring::Plain && !types.repeats.once()) addend = std::log(types.repeats.count);
   }
 
+  // What beta multiplies, for a place in the result.
+  template <class Item>
+  FE_INLINE const Item* old(const Item* place) const {
+    return bias ? bias.at(place) : place;
+  }
+
   Factor alpha, beta;
+  Bias bias;
   bool reads, are_real;
   Real addend = -Real(0);  // which changes no number, nor its sign
 
@@ -46,6 +53,7 @@ struct Factors {
   FE_INLINE Factors(const Repeats& repeats, const Scaling& scaling)
       : alpha(scaling.alpha * repeats.count, scaling.whole_alpha * repeats.wrapped),
         beta(scaling.beta, scaling.whole_beta),
+        bias(scaling.bias),
         reads(beta.real != 0 || beta.imaginary != 0),
         are_real(alpha.imaginary == 0 && beta.imaginary == 0) {}
 };
@@ -77,7 +85,7 @@ struct Scatter {
         Real value[kParts];
         if constexpr (Scaled) {
           const One scaled = given.alpha.times(read<One>(sums));
-          write(value, given.reads ? scaled + given.beta.times(E::load_one(to)) : scaled);
+          write(value, given.reads ? scaled + given.beta.times(E::load_one(given.old(to))) : scaled);
         } else {
           for (int part = 0; part < kParts; ++part) value[part] = sums[part] * repeats + addend;
         }
@@ -128,7 +136,7 @@ class Store {
   FE_INLINE Piece scaled(Piece part, const Real* old, bool is_first) const {
     const Piece product = factors_.alpha.times(part);
     if (!is_first) return product + read<Piece>(old);
-    return factors_.reads ? product + factors_.beta.times(read<Piece>(old)) : product;
+    return factors_.reads ? product + factors_.beta.times(read<Piece>(factors_.old(old))) : product;
   }
 
  private:
@@ -143,8 +151,9 @@ class Store {
     const Factors<kWide> factors = factors_;
     for (int64_t i = 0; i < count; ++i) {
       const V product = factors.alpha.times(read<V>(sums + i * pitch)) + factors.addend;
-      E::store(result + targets[i],
-               factors.reads ? product + factors.beta.times(E::load(result + targets[i])) : product);
+      E::store(
+          result + targets[i],
+          factors.reads ? product + factors.beta.times(E::load(factors.old(result + targets[i]))) : product);
     }
   }
 

@@ -28,9 +28,9 @@ Path pairs_of(at::IntArrayRef numbers, size_t operands) {
 }
 
 Options options_for(int64_t mapped, PathSpan path, bool contiguous) {
-  return {.spelling = contiguous ? spellings::kOwnOnTensors : spellings::kOperator,
-          .mapped = int(std::clamp<int64_t>(mapped, 0, 256)),
-          .original_path = path};
+  Spelling spelling = spellings::kOperator;
+  if (contiguous) spelling.layout = path.empty() ? Spelling::Rows : Spelling::RowsFromThree;
+  return {.spelling = spelling, .mapped = int(std::clamp<int64_t>(mapped, 0, 256)), .original_path = path};
 }
 
 at::Tensor compute(std::string_view equation, at::TensorList operands, int64_t mapped, at::IntArrayRef path,

@@ -1,5 +1,6 @@
 #include "torch/overrides/choice.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
 #include "engine/host.h"
@@ -14,10 +15,11 @@ namespace {
 constexpr double kLeastGain = 1.3;
 
 // In cycles of one core, on the scale of cpu/costs.h.
-constexpr double kOurCall = 3000, kMatmulCall = 12000, kBmmCall = 2500;
-constexpr double kCopiedByte = 0.2, kTransposedElement = 3, kStreamedByte = 0.6;
+constexpr double kOurCall = 3000, kMatmulCall = 12000, kBmmCall = 2500, kOneDnnCall = 25000;
+constexpr double kCopiedByte = 0.2, kTransposedElement = 3, kStreamedByte = 0.35;
 constexpr double kBlasMatrix = 200, kLoopedMatrix = 2500;  // each of a batch, with MKL and without
 constexpr double kPlainOutput = 4, kPlainProduct = 3;      // in bmm's own loop
+constexpr int64_t kFewVectors = 16;
 // The C library maps a block of this size afresh for each call, and we keep such pages.
 constexpr double kMappedBytes = 32 << 20, kFaultedByte = 1;
 
@@ -28,8 +30,10 @@ struct Product {
         type(*element_of(left.scalar_type())),
         m(left.dim() == 1 ? 1 : left.size(-2)),
         k(left.size(-1)),
-        n(right.size(-1)) {
-    is_valid = left.dtype() == right.dtype() && type != Element::Bool && k == right.size(-2);
+        n(right.dim() == 1 ? 1 : right.size(-1)),
+        is_stack(right.dim() > 2) {
+    is_valid =
+        left.dtype() == right.dtype() && type != Element::Bool && k == right.size(right.dim() == 1 ? 0 : -2);
     for (int64_t axis = -3; axis >= -std::max(left.dim(), right.dim()); --axis) {
       const int64_t a = axis >= -left.dim() ? left.size(axis) : 1,
                     b = axis >= -right.dim() ? right.size(axis) : 1;
@@ -49,7 +53,7 @@ struct Product {
     const Operand& operand = operands[side];
     const auto strides = operand.strides.last(std::min<size_t>(operand.strides.size(), 2));
     const bool suits_blas = ranges::count(strides, 1) > 0 || !goes_to_blas();
-    if (matmul_joins_batch(operands, side) && suits_blas) return 0;
+    if ((!is_stack || matmul_joins_batch(operands, side)) && suits_blas) return 0;
     const double elements = batch * k * (side == kLeft ? m : n);
     const bool keeps_runs = strides.back() == 1 && operand.sizes.back() * bytes_of(type) >= cpu::kLineBytes;
     return elements * (bytes_of(type) * kCopiedByte + (keeps_runs ? 0 : kTransposedElement)) +
@@ -70,9 +74,14 @@ struct Product {
     return bytes > host_machine().caches.l3 / 2 ? bytes * kStreamedByte : 0;
   }
 
+  // Setting up its primitive takes this long, on one thread.
+  double starting() const {
+    return type == Element::BF16 && std::min(m, n) > 1 && m * n * k > 4096 ? kOneDnnCall : 0;
+  }
+
   Stack stack() const { return {type, batch, m, k, n}; }
   // Otherwise bmm runs a plain loop of its own, which takes any strides.
-  bool goes_to_blas() const { return m * n * k >= 400 && !is_integer(type); }
+  bool goes_to_blas() const { return (m * n * k >= 400 || !is_stack) && !is_integer(type); }
 
   double multiplying() const {
     const double outputs = batch * m * n;
@@ -85,6 +94,7 @@ struct Product {
   const TensorOperands operands;
   const Element type;
   const int64_t m, k, n;
+  const bool is_stack;
   double batch = 1;
   bool is_valid, right_varies = false;
 };
@@ -96,8 +106,8 @@ bool decide(const at::Tensor& left, const at::Tensor& right, Spelling spelling, 
   // torch saves a vector itself and not a view of it, which shows if its `.data` is rebound.
   if (with_backward && left.dim() == 1) return false;
   if (switches().takes_every_matmul) return true;
-  // With one matrix on the right, it is a plain product or a linear layer, which keeps torch's bits.
-  if (!product.right_varies) return false;
+  // With one matrix on the right, torch folds the batch into rows, and the product comes back as mm.
+  if (!spelling.is_below_autograd && !product.right_varies) return false;
   double copies = product.copying(kLeft) + product.copying(kRight);
   if (with_backward) copies += product.summing(kLeft) + product.summing(kRight);
   // If so, the three products that torch then makes come back one by one, as bmm.
@@ -105,16 +115,30 @@ bool decide(const at::Tensor& left, const at::Tensor& right, Spelling spelling, 
 
   Request request = request_on(c10::kCPU);
   request.spelling = spelling;
+  if (spelling.is_below_autograd) request.type = product.type;
   const double products = with_backward ? 3 : 1;
-  const SharedPlan plan = plan_call(tensor_binding(), matmul_equation(left), product.operands, {}, request);
+  const SharedPlan plan =
+      plan_call(tensor_binding(), equation_of_product(left, right), product.operands, {}, request);
   const double saving = with_backward ? (left.nbytes() + right.nbytes()) * kCopiedByte : 0;
-  const double ours = products * (plan->program->cycles() + product.streaming()) + saving;
-  const double theirs = copies + products * (product.multiplying() + product.streaming());
+  // Against a few vectors, our kernels compute while they wait for the matrix.
+  const double computing = plan->program->cycles(), streaming = product.streaming();
+  const bool is_thin = product.batch == 1 && std::min(product.m, product.n) <= kFewVectors;
+  const double ours = products * (is_thin ? std::max(computing, streaming) : computing + streaming) + saving;
+  const double theirs = copies + products * (product.multiplying() + streaming);
   const auto waited = [&](double cycles) {
     return cycles / std::clamp<double>(cycles / host_machine().cycles_per_thread, 1, request.threads);
   };
-  return waited(theirs) + (!spelling.is_counted ? kMatmulCall : kBmmCall) >
+  return waited(theirs) + product.starting() + (!spelling.is_below_autograd ? kMatmulCall : kBmmCall) >
          kLeastGain * (waited(ours) + products * kOurCall);
+}
+
+// torch then hands float32 to oneDNN, which may multiply it as bfloat16 or TF32.
+bool has_lowered_precision(at::ScalarType type) {
+  if (type != at::kFloat || (platform::features().has_avx2 && !platform::features().has_avx512)) return false;
+  const auto precision =
+      at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL);
+  return precision == at::Float32Precision::BF16 ||
+         (precision == at::Float32Precision::TF32 && platform::features().has_matrix_unit);
 }
 
 }  // namespace
@@ -122,14 +146,17 @@ bool decide(const at::Tensor& left, const at::Tensor& right, Spelling spelling, 
 // A call that is passed on must cost next to nothing, so each thread remembers its decisions by a hash alone.
 // Two products with one hash would share a decision, and both would still be right.
 bool gains_on_torch(const at::Tensor& left, const at::Tensor& right, Spelling spelling, bool with_backward) {
-  if (!runs_natively(Hardware::Cpu)) return false;
+  constexpr int64_t kFewElements = 256;  // with fewer, a call is all overhead
+  const Switches& set = switches();
+  if (set.aten_on_cpu || (left.numel() + right.numel() < kFewElements && !set.takes_every_matmul))
+    return false;
   uint64_t hash = 0;
   const auto mix = [&](uint64_t word) {
     hash = (hash ^ word) * 0x9e3779b97f4a7c15;
     hash ^= hash >> 32;
   };
-  mix(at::get_num_threads() << 8 | spelling.is_counted << 2 | with_backward << 1 |
-      switches().takes_every_matmul);
+  mix(at::get_num_threads() << 8 | spelling.is_below_autograd << 2 | with_backward << 1 |
+      set.takes_every_matmul);
   for (const at::Tensor* operand : {&left, &right}) {
     const at::IntArrayRef sizes = operand->sizes(), strides = operand->strides();
     mix(sizes.size() << 8 | int(operand->scalar_type()));
@@ -140,7 +167,7 @@ bool gains_on_torch(const at::Tensor& left, const at::Tensor& right, Spelling sp
   thread_local uint64_t decisions[1 << kSlotBits] = {};  // a hash, with the decision as its lowest bit
   uint64_t& slot = decisions[hash >> (64 - kSlotBits)];
   if ((slot | 1) != (hash | 1)) slot = (hash & ~uint64_t(1)) | decide(left, right, spelling, with_backward);
-  return slot & 1;
+  return (slot & 1) && !has_lowered_precision(left.scalar_type());
 }
 
 }  // namespace fasteinsum

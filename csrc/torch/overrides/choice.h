@@ -1,4 +1,4 @@
-// Which batched products are worth taking from torch.
+// Which products are worth taking from torch.
 #pragma once
 
 #include "engine/request.h"
@@ -6,9 +6,11 @@
 
 namespace fasteinsum {
 
-// Of `left @ right`, where the right operand is a stack of matrices.
-inline std::string_view matmul_equation(const at::Tensor& left) {
-  return left.dim() == 1 ? "j,...jk->...k" : "...ij,...jk->...ik";
+// Of `left @ right`. Not both are vectors.
+inline std::string_view equation_of_product(const at::Tensor& left, const at::Tensor& right) {
+  if (right.dim() == 1) return "...j,j->...";
+  if (left.dim() == 1) return "j,...jk->...k";
+  return left.dim() == 2 && right.dim() == 2 ? "...ij,jk->...ik" : "...ij,...jk->...ik";
 }
 
 // Whether the product is valid, and the cost models promise a clear gain. Only shapes, strides and dtypes

@@ -6,14 +6,6 @@
 #include <torch/csrc/utils/pybind.h>
 
 namespace fasteinsum {
-namespace {
-
-thread_local bool stands_aside = false;
-
-}  // namespace
-
-bool stand_aside(bool on) { return std::exchange(stands_aside, on); }
-bool is_standing_aside() { return stands_aside; }
 
 Answer observe(std::string_view equation, at::TensorList operands, c10::function_ref<Answer()> call,
                Original original) {

@@ -9,10 +9,6 @@
 
 namespace fasteinsum {
 
-// While on, the operators are torch's own in this thread. Returns the old setting.
-bool stand_aside(bool on);
-bool is_standing_aside();
-
 // TorchScript would turn a KeyboardInterrupt into a RuntimeError, so there it is raised from Python's own
 // loop, once that runs again. Elsewhere this returns false.
 bool raise_after_torchscript(python_error& raised);
@@ -95,9 +91,7 @@ void take_composite(torch::Library& library, const char* name) {
 // and torch.tensordot reach the engine.
 void override_aten(bool on);
 
-// Batched matrix products as one more spelling of an einsum.
-// Takes aten::matmul, aten::bmm and aten::baddbmm on the CPU, or gives them back. Their forms with `out=`,
-// which our own ATen route calls, stay torch's.
+// The same for matmul and the operators in products.cpp, on the CPU.
 void override_matmul(bool on);
 
 }  // namespace fasteinsum

@@ -1,3 +1,4 @@
+#include <ATen/functorch/DynamicLayer.h>
 #include "torch/overrides/dispatcher.h"
 
 #include <ATen/WrapDimUtils.h>
@@ -57,24 +58,35 @@ at::Tensor aten_einsum(std::string_view equation, at::TensorList operands, at::O
 // saves.
 Answer try_as_matrices(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes,
                        at::IntArrayRef b_axes) {
+  const auto maps = [](const auto& layer) { return layer.key() == at::functorch::TransformType::Vmap; };
+  // There torch's mm becomes a matmul, which saves copies by rules of its own.
+  if (ranges::any_of(at::functorch::getDynamicLayerStack(), maps))
+    return leave_to_torch("tensordot with gradients, under vmap");
   at::DimVector shape;
   const auto summed_first = [&](const at::Tensor& operand, at::IntArrayRef axes) {
     at::DimVector order(axes);
     at::maybe_wrap_dims(order, operand.dim());
-    int64_t terms = 1, kept = 1;
-    for (int64_t axis : order) terms *= operand.size(axis);
+    int64_t summed = 1, kept = 1;
+    for (int64_t axis : order) summed *= operand.size(axis);
     for (int64_t axis = 0; axis < operand.dim(); ++axis) {
       if (ranges::count(order, axis) > 0) continue;
       order.push_back(axis);
       kept *= shape.emplace_back(operand.size(axis));
     }
-    return operand.permute(order).reshape({terms, kept});
+    return operand.permute(order).reshape({summed, kept});
   };
+  int64_t terms = 1;
   for (size_t i = 0; i < a_axes.size(); ++i) {
     if (a.size(a_axes[i]) != b.size(b_axes[i]))
       return leave_to_torch("tensordot that broadcasts, under torch.func");
+    terms *= a.size(a_axes[i]);
   }
-  const at::Tensor left = summed_first(a, a_axes), right = summed_first(b, b_axes);
+  // For that, torch makes no matrices.
+  if (a.numel() == terms && b.numel() == terms)
+    return leave_to_torch("tensordot to one number, under torch.func");
+  // Along such an axis torch sums the left operand, and so saves a copy of it.
+  const bool sums_left = ranges::any_of(b_axes, [&](int64_t axis) { return b.size(axis) == 1; });
+  const at::Tensor left = summed_first(sums_left ? a.clone() : a, a_axes), right = summed_first(b, b_axes);
   const Answer product = try_einsum("ji,jk->ik", {left, right}, {.spelling = spellings::kTorchTensordot},
                                     [](at::TensorList two) { return two[0].t().mm(two[1]); });
   return product ? Answer(product->reshape(shape)) : std::nullopt;

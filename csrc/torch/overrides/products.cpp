@@ -1,87 +1,241 @@
-#include "torch/overrides/dispatcher.h"
-
+// torch's own products as more spellings of an einsum. All but matmul are taken below autograd, so torch's
+// nodes save what they always do, and their gradients come back here as further products.
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/_trilinear_ops.h>
+#include <ATen/ops/addmm_ops.h>
+#include <ATen/ops/addmv_ops.h>
 #include <ATen/ops/baddbmm_ops.h>
 #include <ATen/ops/bmm_ops.h>
 #include <ATen/ops/matmul_native.h>
 #include <ATen/ops/matmul_ops.h>
+#include <ATen/ops/mm_ops.h>
+#include <ATen/ops/mv_ops.h>
 
 #include "torch/autograd/stages.h"
 #include "torch/overrides/choice.h"
+#include "torch/overrides/dispatcher.h"
 
 namespace fasteinsum {
 namespace {
 
+using c10::DispatchKeySet;
+using Tensor = const at::Tensor&;
+using Factor = const at::Scalar&;
+
 void register_products(torch::Library& library);
 Overrides products(register_products);
 
-// Whatever is unusual stays with torch, and so does whatever it might refuse. Most products are passed on, so
-// that is decided first.
-bool takes(const at::Tensor& a, const at::Tensor& b, Spelling spelling) {
-  if (!products.is_on() || !is_plain_on_cpu(a) || !is_plain_on_cpu(b)) return false;
-  const bool learns =
-      !spelling.is_counted && (a.requires_grad() || b.requires_grad()) && needs_gradient({a, b});
-  if (!gains_on_torch(a, b, spelling, learns)) return false;
-  const std::array pair = {a, b};
-  return !is_standing_aside() && !obstacle_to_call(pair) && !is_transformed(pair) &&
+// Whatever is unusual stays with torch, and so does whatever it might refuse.
+bool is_usual(at::TensorList operands) {
+  return !is_standing_aside() && !obstacle_to_call(operands) && !is_transformed(operands) &&
          !autocast_is_on(c10::kCPU);
 }
 
-at::Tensor aten_matmul(const at::Tensor& a, const at::Tensor& b) {
-  if (b.dim() > 2 && a.dim() > 0 && takes(a, b, spellings::kMatmul)) {
+// Most products are passed on, so that is decided first.
+bool takes(Tensor a, Tensor b, Spelling spelling) {
+  if (!is_plain_on_cpu(a) || !is_plain_on_cpu(b)) return false;
+  const bool learns =
+      !spelling.is_below_autograd && (a.requires_grad() || b.requires_grad()) && needs_gradient({a, b});
+  return gains_on_torch(a, b, spelling, learns) && is_usual({a, b});
+}
+
+at::Tensor aten_matmul(Tensor a, Tensor b) {
+  if (products.is_on() && b.dim() > 2 && a.dim() > 0 && takes(a, b, spellings::kMatmul)) {
     const auto original = [](at::TensorList two) { return at::native::matmul(two[0], two[1]); };
     const Options options = {.spelling = spellings::kMatmul};
-    if (Answer result = try_einsum(matmul_equation(a), {a, b}, options, original)) return *result;
+    if (Answer result = try_einsum(equation_of_product(a, b), {a, b}, options, original)) return *result;
   }
   return at::native::matmul(a, b);
 }
 
-bool takes_stacks(const at::Tensor& a, const at::Tensor& b) {
-  return a.dim() == 3 && b.dim() == 3 && takes(a, b, spellings::kBmm) && a.size(0) == b.size(0);
-}
+// beta * addend + alpha * (a @ b)
+struct Sum {
+  Tensor addend;
+  Factor beta, alpha;
 
-// These two come after autograd, so torch's own nodes save what they always do, and call them again in
-// backward.
-at::Tensor aten_bmm(c10::DispatchKeySet keys, const at::Tensor& a, const at::Tensor& b) {
-  keys = after_backend_select(keys);
-  if (takes_stacks(a, b)) {
-    const auto original = [](at::TensorList two) { return two[0].bmm(two[1]); };
-    const Options options = {.spelling = spellings::kBmm};
-    if (Answer result = try_einsum(matmul_equation(a), {a, b}, options, original)) return *result;
+  bool suits(Tensor a, at::IntArrayRef shape) const {
+    // With alpha at 0, BLAS does not read the matrices.
+    const bool has_usual_factors =
+        !alpha.isComplex() && !beta.isComplex() && !alpha.isBoolean() && !beta.isBoolean() &&
+        alpha.toDouble() != 0 &&
+        std::abs(alpha.toDouble()) + std::abs(beta.toDouble()) < std::numeric_limits<at::Half>::max();
+    return has_usual_factors && !is_integer(*element_of(a.scalar_type())) && addend.dtype() == a.dtype() &&
+           !obstacle({a, addend}) && at::is_expandable_to(addend.sizes(), shape);
   }
-  return at::_ops::bmm::redispatch(keys, a, b);
+
+  bool is_bias_of(Tensor out) const {
+    const bool is_one_row = addend.dim() == 0 || addend.numel() == addend.size(-1);
+    return is_one_row && !addend.is_conj() && !addend.is_neg() && out.is_contiguous() &&
+           int64_t(out.nbytes()) <= Bias::kMostResultBytes;
+  }
+
+  // As Bias wants it.
+  std::unique_ptr<char[]> repeated_row(int64_t length) const {
+    check_storage(addend);
+    const int64_t item = addend.itemsize(), bytes = length * item,
+                  stride = addend.numel() == 1 ? 0 : addend.stride(-1);
+    const char* from = static_cast<const char*>(addend.const_data_ptr());
+    std::unique_ptr<char[]> row(new char[bytes + Bias::kRepeatedBytes]);
+    const int64_t run = stride == 1 ? length : 1;
+    for (int64_t i = 0; i < length; i += run)
+      std::memcpy(&row[i * item], from + i * stride * item, run * item);
+    for (int64_t i = 0; i < Bias::kRepeatedBytes; ++i) row[bytes + i] = row[i];
+    return row;
+  }
+};
+
+// The operands' sizes are known to agree. `given` is the `out`, if there is one.
+Answer try_product(Tensor a, Tensor b, const Sum* sum, const at::Tensor* given) {
+  const auto original = [sum](at::TensorList two) {
+    const at::Tensor product = at::native::matmul(two[0], two[1]);
+    return !sum                 ? product
+           : sum->beta.equal(0) ? product.mul_(sum->alpha)
+                                : product.mul_(sum->alpha).add_(sum->addend, sum->beta);
+  };
+  Keywords keywords;
+  Options options = {.keywords = &keywords,
+                     .type = element_of(a.scalar_type()),
+                     .out = given,
+                     .spelling = spellings::kProduct};
+  if (!sum && !given) return try_einsum(equation_of_product(a, b), {a, b}, options, original);
+
+  Sizes shape(a.sizes().begin(), a.sizes().end() - 1);
+  if (b.dim() > 1) shape.push_back(b.size(-1));
+  if (sum && !sum->suits(a, shape)) return std::nullopt;
+  const bool is_in_place = sum && given && given->is_same(sum->addend);
+  if (given && (given->sizes() != shape || given->dtype() != a.dtype() || !may_write_into(*given, {a, b}) ||
+                (sum && !is_in_place && !may_write_into(*given, {sum->addend}))))
+    return std::nullopt;
+  const at::Tensor out =
+      given ? *given : allocate(shape, contiguous_strides(shape), *options.type, a.device());
+  options.out = &out;
+  std::unique_ptr<char[]> row;
+  if (sum) {
+    keywords.scaling = Scaling{sum->alpha.toDouble(), sum->beta.toDouble()};
+    keywords.factors = Element::F64;
+  }
+  if (keywords.adds_to_out() && !is_in_place && sum->is_bias_of(out)) {
+    row = sum->repeated_row(shape.back());
+    keywords.scaling->bias = {row.get(), int64_t(shape.back() * out.itemsize()),
+                              static_cast<char*>(out.mutable_data_ptr())};
+  } else if (keywords.adds_to_out() && !is_in_place) {
+    out.copy_(sum->addend);
+  }
+  return try_einsum(equation_of_product(a, b), {a, b}, options, original);
 }
 
-Answer try_baddbmm(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b, const at::Scalar& beta,
-                   const at::Scalar& alpha) {
-  const int64_t shape[] = {a.size(0), a.size(1), b.size(2)};
-  const Element type = *element_of(a.scalar_type());
-  // With alpha at 0, BLAS does not read the matrices.
-  const bool is_usual =
-      !is_integer(type) && !alpha.isComplex() && !beta.isComplex() && alpha.toDouble() != 0 &&
-      std::abs(alpha.toDouble()) + std::abs(beta.toDouble()) < std::numeric_limits<float>::max();
-  if (!is_usual || obstacle({a, addend}) || addend.dtype() != a.dtype() ||
-      !at::is_expandable_to(addend.sizes(), shape))
-    return {};
-  const at::Tensor out = allocate(shape, contiguous_strides(shape), type, a.device());
-  if (beta.toDouble() != 0) out.copy_(addend);
-  const Keywords keywords = {.scaling = Scaling{alpha.toDouble(), beta.toDouble()}, .factors = Element::F64};
-  const Options options = {.keywords = &keywords, .out = &out, .spelling = spellings::kBmm};
-  return try_einsum(matmul_equation(a), {a, b}, options,
-                    [=](at::TensorList two) { return addend.baddbmm(two[0], two[1], beta, alpha); });
+// The five forms of the product of operands with these ranks.
+template <int LeftRank, int RightRank, class Plain, class PlainOut, class Added, class AddedOut,
+          class AddedInPlace>
+struct Forms {
+  static void take(torch::Library& library) {
+    take_one<Plain, plain>(library);
+    take_one<PlainOut, plain_out>(library);
+    take_one<Added, added>(library);
+    take_one<AddedOut, added_out>(library);
+    take_one<AddedInPlace, added_in_place>(library);
+  }
+
+ private:
+  template <class Operator, auto Ours>
+  static void take_one(torch::Library& library) {
+    const std::string overload = Operator::overload_name;
+    library.impl((Operator::name + (overload.empty() ? "" : "." + overload)).c_str(),
+                 c10::DispatchKey::BackendSelect, TORCH_FN(Ours));
+  }
+
+  static Answer attempt(DispatchKeySet keys, Tensor a, Tensor b, const Sum* sum, const at::Tensor* out) {
+    const bool is_taken = products.is_on() && keys.has(c10::DispatchKey::CPU) && a.dim() == LeftRank &&
+                          b.dim() == RightRank && takes(a, b, spellings::kProduct) &&
+                          (LeftRank < 3 || a.size(0) == b.size(0));
+    return is_taken ? try_product(a, b, sum, out) : std::nullopt;
+  }
+
+  static at::Tensor plain(DispatchKeySet keys, Tensor a, Tensor b) {
+    if (Answer result = attempt(keys, a, b, nullptr, nullptr)) return *std::move(result);
+    return Plain::redispatch(after_backend_select(keys), a, b);
+  }
+  static at::Tensor& plain_out(DispatchKeySet keys, Tensor a, Tensor b, at::Tensor& out) {
+    return attempt(keys, a, b, nullptr, &out) ? out
+                                              : PlainOut::redispatch(after_backend_select(keys), a, b, out);
+  }
+  static at::Tensor added(DispatchKeySet keys, Tensor addend, Tensor a, Tensor b, Factor beta, Factor alpha) {
+    const Sum sum = {addend, beta, alpha};
+    if (Answer result = attempt(keys, a, b, &sum, nullptr)) return *std::move(result);
+    return Added::redispatch(after_backend_select(keys), addend, a, b, beta, alpha);
+  }
+  static at::Tensor& added_out(DispatchKeySet keys, Tensor addend, Tensor a, Tensor b, Factor beta,
+                               Factor alpha, at::Tensor& out) {
+    const Sum sum = {addend, beta, alpha};
+    return attempt(keys, a, b, &sum, &out)
+               ? out
+               : AddedOut::redispatch(after_backend_select(keys), addend, a, b, beta, alpha, out);
+  }
+  static at::Tensor& added_in_place(DispatchKeySet keys, at::Tensor& out, Tensor a, Tensor b, Factor beta,
+                                    Factor alpha) {
+    const Sum sum = {out, beta, alpha};
+    return attempt(keys, a, b, &sum, &out)
+               ? out
+               : AddedInPlace::redispatch(after_backend_select(keys), out, a, b, beta, alpha);
+  }
+};
+
+// bilinear and each of its gradients. An operand lacks the axes that its list names, and torch multiplies the
+// first two first, once for each index of one axis.
+Answer try_trilinear(at::TensorList operands, std::array<at::IntArrayRef, 3> lacking, at::IntArrayRef summed,
+                     const Original& original) {
+  const int rank = operands[0].dim() + lacking[0].size();
+  const auto all_but = [rank](at::IntArrayRef axes) {
+    Labels labels;
+    for (int axis = 0; axis < rank; ++axis) {
+      if (!ranges::count(axes, axis)) labels.push_back(axis);
+    }
+    return labels;
+  };
+  const Labels output = all_but(summed);
+  std::vector<Labels> terms;
+  Sizes sizes(rank);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    Tensor operand = operands[i];
+    const Labels& term = terms.emplace_back(all_but(lacking[i]));
+    if (!is_plain_on_cpu(operand) || std::ssize(term) != operand.dim() ||
+        term.size() + lacking[i].size() != size_t(rank) || operand.dtype() != operands[0].dtype() ||
+        !operand.is_floating_point() || operand.numel() == 0)
+      return std::nullopt;
+    for (int axis = 0; int label : term) {
+      const int64_t size = operand.size(axis++);
+      if (const int64_t seen = std::exchange(sizes[label], size); seen != 0 && seen != size)
+        return std::nullopt;
+    }
+  }
+  if (output.size() + summed.size() != size_t(rank) || output.empty() || ranges::count(sizes, 0) ||
+      !is_usual(operands))
+    return std::nullopt;
+  const Path path = left_to_right(operands.size());
+  return try_einsum(spell(renumbered(terms, output)), operands,
+                    {.spelling = spellings::kProduct, .original_path = path}, original);
 }
 
-at::Tensor aten_baddbmm(c10::DispatchKeySet keys, const at::Tensor& addend, const at::Tensor& a,
-                        const at::Tensor& b, const at::Scalar& beta, const at::Scalar& alpha) {
-  const Answer result = takes_stacks(a, b) ? try_baddbmm(addend, a, b, beta, alpha) : std::nullopt;
-  return result ? *result
-                : at::_ops::baddbmm::redispatch(after_backend_select(keys), addend, a, b, beta, alpha);
+at::Tensor aten_trilinear(DispatchKeySet keys, Tensor a, Tensor b, Tensor c, at::IntArrayRef not_in_a,
+                          at::IntArrayRef not_in_b, at::IntArrayRef not_in_c, at::IntArrayRef summed,
+                          int64_t unrolled) {
+  const auto original = [&](at::TensorList three) {
+    return at::_ops::_trilinear::redispatch(after_backend_select(keys), three[0], three[1], three[2],
+                                            not_in_a, not_in_b, not_in_c, summed, unrolled);
+  };
+  const bool is_wanted = products.is_on() && unrolled >= 0 && unrolled < a.dim() + std::ssize(not_in_a);
+  const Answer result =
+      is_wanted ? try_trilinear({a, b, c}, {not_in_a, not_in_b, not_in_c}, summed, original) : std::nullopt;
+  return result ? *result : original({a, b, c});
 }
 
 void register_products(torch::Library& library) {
-  take_composite<at::_ops::matmul, aten_matmul>(library, "matmul");
-  library.impl("bmm", c10::DispatchKey::BackendSelect, TORCH_FN(aten_bmm));
-  library.impl("baddbmm", c10::DispatchKey::BackendSelect, TORCH_FN(aten_baddbmm));
+  namespace op = at::_ops;
+  take_composite<op::matmul, aten_matmul>(library, "matmul");
+  Forms<2, 2, op::mm, op::mm_out, op::addmm, op::addmm_out, op::addmm_>::take(library);
+  Forms<2, 1, op::mv, op::mv_out, op::addmv, op::addmv_out, op::addmv_>::take(library);
+  Forms<3, 3, op::bmm, op::bmm_out, op::baddbmm, op::baddbmm_out, op::baddbmm_>::take(library);
+  library.impl("_trilinear", c10::DispatchKey::BackendSelect, TORCH_FN(aten_trilinear));
 }
 
 }  // namespace

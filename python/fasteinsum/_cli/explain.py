@@ -95,8 +95,8 @@ def _who_runs_matmul(outlines: list[Outline], device: str) -> str:
         for x in outlines
     )
     if device == "cpu" and binding.takes_matmul(left, right):
-        return "With --matmul, fasteinsum runs this product."
-    return "Even with --matmul, torch runs this product, since fasteinsum promises no clear gain."
+        return "With matmul=True, fasteinsum runs this product."
+    return "Even with matmul=True, torch runs this product, since fasteinsum promises no clear gain."
 
 
 def _start_tuning() -> None:

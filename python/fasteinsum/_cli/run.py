@@ -31,7 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--compare", action="store_true", help="at exit, print what each einsum gained to stderr"
     )
     parser.add_argument("--memory-limit", metavar="AMOUNT", help="for each contraction, such as 256MiB")
-    parser.add_argument("--matmul", action="store_true", help="also take torch's batched products, such as @")
+    parser.add_argument(
+        "--matmul",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="take linear layers, @ and dot as well",
+    )
     parser.add_argument("--tune", action="store_true", help="try our own kernels on a GPU")
     parser.add_argument("--no-numpy", action="store_true", help="leave NumPy, pyscf and cotengra as they are")
     kinds = parser.add_mutually_exclusive_group()

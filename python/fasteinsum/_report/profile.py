@@ -22,7 +22,7 @@ _MOST_ROWS_PRINTED = 40
 _NO_CALL = [
     "No call reached fasteinsum. The usual reasons:",
     "- Other libraries' calls do so only under fasteinsum.patch(), and NumPy's only with numpy=True.",
-    "- The work is in `@`. Batched products need --matmul or patch(matmul=True). Linear layers gain nothing.",
+    "- Linear layers and `@` need matmul=True, and are taken only where that promises a clear gain.",
     "- The work ran in worker processes. `fasteinsum run` patches those, but a profile sees only its own.",
 ]
 

@@ -19,7 +19,8 @@ _STANDARD_LIBRARY = os.path.dirname(contextlib.__file__) + os.sep
 
 _WRAPPER_NAMES = re.compile(r"_*(einsum|tensordot|contract|wrapper|wrapped)")
 _MOST_WRAPPERS = 4
-_OF_MATMUL = "...ij,...jk->...ik", "j,...jk->...k"
+_OF_MATMUL = "...ij,...jk->...ik", "j,...jk->...k", "...ij,jk->...ik", "...j,j->..."
+_DISPATCHING = "torch.functional", "torch._ops", "torch.nn.modules.linear"
 _TYPED_IN = "<stdin", "<ipython", "<python-input"
 
 
@@ -64,7 +65,7 @@ def _called_from(module: str, equation: str) -> str:
     """What made a call that came through torch's dispatcher, by the last Python before it."""
     if module.startswith("torch.autograd"):
         return "backward"
-    is_plain = module in ("torch.functional", "torch._ops") or equation in _OF_MATMUL
+    is_plain = module in _DISPATCHING or equation in _OF_MATMUL
     return "" if is_plain else "TorchScript"
 
 

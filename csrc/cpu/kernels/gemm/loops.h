@@ -216,6 +216,7 @@ class Gemm {
   FE_INLINE void set_factors(Tile<Real>& tile, Target target) const {
     constexpr Real kOverwrite = 0, kAdd = 1;
     tile.alpha = target == Target::Result ? store_.alpha() : Real(1);
+    tile.bias = first_block_ && target == Target::Result ? store_.bias() : nullptr;
     if (first_block_)
       tile.beta = target == Target::Result ? store_.beta() : kOverwrite;
     else

@@ -73,6 +73,7 @@ struct Tile {
   const int64_t* to_rows;  // offsets in elements
   int64_t to_columns[kGeometry.tile_vectors];
   Real alpha, beta;  // of the sums, and of what `to` holds, which is not read if that is 0
+  const Bias* bias;  // if it stands for what `to` holds
   Prefetch<Real> ahead;
 };
 
@@ -150,7 +151,14 @@ void multiply_tile(const Tile<Real>& tile) {
     FE_UNROLL
     for (int n = 0; n < Rows * Vectors; ++n) sum[n / Vectors][n % Vectors] *= alpha;
   }
-  if (beta != 0) {
+  if (Ring::kIsPlain && tile.bias) {
+    FE_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const V added = read<V>(tile.bias->at(columns[v] + to_rows[0] * Parts)) * beta;
+      FE_UNROLL
+      for (int row = 0; row < Rows; ++row) sum[row][v] += added;
+    }
+  } else if (beta != 0) {
     FE_UNROLL
     for (int n = 0; n < Rows * Vectors; ++n) {
       V& total = sum[n / Vectors][n % Vectors];
