@@ -49,7 +49,7 @@ test-isa: $(VENV)/built
 test-without-torch:
 	$(PYTHON) -m venv build/without-torch
 	FASTEINSUM_TORCHES=none build/without-torch/bin/python -m pip install --quiet . pytest
-	build/without-torch/bin/python -m pytest -q tests/arrays/test_without_torch.py tests/arrays/test_same_as_numpy.py
+	build/without-torch/bin/python -m pytest -q tests/arrays/test_without_torch.py tests/arrays/test_same_as_numpy.py tests/arrays/test_products.py -m 'not slow'
 
 test-integration: $(VENV)/with-integration
 	$(BIN)/python -m pytest -m integration

@@ -415,6 +415,80 @@ def program_training_einops(small=False):
     return training(attend, [q, k, v])
 
 
+def program_science_simdkalman_smoother():
+    import simdkalman
+
+    model = simdkalman.KalmanFilter([[1, 1], [0, 1]], numpy.diag([0.1, 0.01]), numpy.array([[1.0, 0.0]]), 1.0)
+    series = numpy.random.randn(2000, 60).cumsum(1)
+    return lambda: model.smooth(series).states.mean
+
+
+def program_science_skrf_mixed_mode():
+    import skrf
+
+    band = skrf.Frequency(1, 20, 10001, "GHz")
+    a, b = (
+        skrf.Network(frequency=band, s=0.2 * numpy.random.randn(10001, 4, 8).view(complex)) for _ in range(2)
+    )
+
+    def step():
+        chain = a**b
+        chain.se2gmm(p=2)
+        return chain.z
+
+    return step
+
+
+def program_science_skfem_elasticity():
+    from skfem import Basis, ElementHex1, ElementVector, MeshHex
+    from skfem.models.elasticity import linear_elasticity
+
+    mesh, form = MeshHex().refined(3), linear_elasticity(1.0, 1.0)
+    return lambda: form.assemble(Basis(mesh, ElementVector(ElementHex1()), intorder=3)).diagonal()
+
+
+def program_science_tensornetwork_mera():
+    import tensornetwork
+
+    chi = 10
+    h, u, w = numpy.random.randn(*[chi] * 6), numpy.random.randn(*[chi] * 4), numpy.random.randn(*[chi] * 3)
+    legs = [
+        [1, 2, 3, 4, 5, 6],
+        [7, 8, 1, 2],
+        [9, 10, 3, 11],
+        [12, 13, 4, 5],
+        [14, 15, 6, 11],
+        [16, 7, -1],
+        [8, 9, -2],
+        [10, 17, -3],
+        [16, 12, -4],
+        [13, 14, -5],
+        [15, 17, -6],
+    ]
+    order = [17, 1, 2, 4, 5, 9, 14, 3, 8, 6, 13, 11, 16, 7, 12, 10, 15]
+    return lambda: tensornetwork.ncon(
+        [h, u, u, u, u, w, w, w, w, w, w], legs, con_order=order, backend="numpy"
+    )
+
+
+def program_science_sweep_with_qr():
+    """Our products and LAPACK's take turns, so two pools of threads share the cores."""
+    sites, gate = numpy.random.randn(6, 200, 2, 200) / 20, numpy.random.randn(2, 2)
+
+    def step():
+        carry = numpy.eye(200)
+        for site in sites:
+            site = (
+                numpy.tensordot(numpy.tensordot(carry, site, 1), gate, (1, 1))
+                .transpose(0, 2, 1)
+                .reshape(400, 200)
+            )
+            carry = numpy.linalg.qr(site / numpy.linalg.norm(site), "r")
+        return carry.T @ carry
+
+    return step
+
+
 def load(kind, name, dtype=torch.float32):
     import transformers
 

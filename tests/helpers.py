@@ -223,10 +223,11 @@ def takes(kernel, dtype):
     """Whether it can be forced on some product of two such operands."""
     if "matrix unit" in kernel:
         return dtype in (bf16, torch.int8, torch.uint8) and engine.has_matrix_unit()
-    if kernel == "few rows":
-        return dtype.is_floating_point or dtype.is_complex
-    return kernel != "dot tiles" or dtype.is_floating_point
+    if kernel == "small matrices":
+        return dtype.itemsize >= 4
+    return kernel not in ("few rows", "dot tiles") or dtype.is_floating_point or dtype.is_complex
 
 
 # tests/engine/test_numbers.py and test_copies.py force the others.
 PRODUCT_KERNELS = [k for k in engine.KERNELS if k not in ("convert", "saturating", "transpose", "shuffle")]
+SCALING_KERNELS = [k for k in PRODUCT_KERNELS if k != "small matrices"]  # which apply alpha and beta

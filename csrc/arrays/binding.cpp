@@ -5,7 +5,6 @@
 #include "arrays/numpy.h"
 #include "cpu/processor.h"
 #include "engine/host.h"
-#include "platform/system.h"
 
 namespace fasteinsum::arrays {
 namespace {
@@ -50,46 +49,47 @@ Labels iteration_order(const Expression& expression, std::span<const Operand> op
 }
 
 struct ArrayBinding final : PythonBinding {
-  // What numpy.einsum gives with order="K".
   Sizes usual_strides(const Plan& plan, std::span<const Operand> operands, const Sizes&,
                       const Request&) const override {
-    constexpr size_t kMostOperands = 64;  // NumPy's
-    if (plan.sizes.size() < 2 || operands.size() > kMostOperands) return contiguous_strides(plan.sizes);
-    const Labels order = iteration_order(*plan.expression, operands);
-    Sizes strides(plan.sizes.size());
-    int64_t stride = 1;
-    for (auto label = order.rbegin(); label != order.rend(); ++label) {
-      if (*label >= plan.expression->rank) continue;
-      strides[*label] = stride;
-      stride *= std::max<int64_t>(plan.sizes[*label], 1);
-    }
-    return strides;
+    return strides_in_kept_order(*plan.expression, operands, plan.sizes);
   }
 
-  // Our kernels whatever the switches say, since only they take negative strides.
+  // Never ATen, whatever the switches say, since it takes no negative strides.
   std::unique_ptr<const Device> device_for(const Request& request) const override {
-    return std::make_unique<cpu::Processor>(host_machine().with_threads(request.threads), switches().forced);
+    cpu::Machine machine = machine_for_arrays(request.threads);
+    const cpu::OutsideKernel* const blas = blas_as_kernel();
+    // One of its own threads that called the BLAS would wait for itself.
+    if (request.spelling.wakes_blas && !blas && threads_of_blas()) machine.pool = threads_of_blas();
+    return std::make_unique<cpu::Processor>(machine, switches().forced, blas);
   }
 };
 
-int (*find_blas_threads())() {
-  for (const char* name : {"scipy_openblas_get_num_threads64_", "openblas_get_num_threads64_",
-                           "openblas_get_num_threads", "MKL_Get_Max_Threads"}) {
-    if (void* found = platform::find_symbol(name, &PyArray_Type)) return reinterpret_cast<int (*)()>(found);
-  }
-  return host_threads;
-}
-
 }  // namespace
+
+cpu::Machine machine_for_arrays(int threads) {
+  cpu::Machine machine = host_machine().with_threads(threads);
+  machine.cycles_per_shared_byte = 0.1;  // measured on Zen 5
+  return machine;
+}
 
 const Binding& binding() {
   static const ArrayBinding kBinding;
   return kBinding;
 }
 
-int thread_count() {
-  static const auto blas_threads = find_blas_threads();
-  return std::min(host_threads(), blas_threads());
+Sizes strides_in_kept_order(const Expression& expression, std::span<const Operand> operands,
+                            const Sizes& sizes) {
+  constexpr size_t kMostOperands = 64;  // NumPy's
+  if (sizes.size() < 2 || operands.size() > kMostOperands) return contiguous_strides(sizes);
+  const Labels order = iteration_order(expression, operands);
+  Sizes strides(sizes.size());
+  int64_t stride = 1;
+  for (auto label = order.rbegin(); label != order.rend(); ++label) {
+    if (*label >= expression.rank) continue;
+    strides[*label] = stride;
+    stride *= std::max<int64_t>(sizes[*label], 1);
+  }
+  return strides;
 }
 
 }  // namespace fasteinsum::arrays

@@ -1,5 +1,6 @@
 #include "arrays/calls.h"
 
+#include "arrays/choice.h"
 #include "arrays/operands.h"
 #include "engine/run.h"
 
@@ -110,8 +111,9 @@ py::object numpy_tensordot(PyObject* a, PyObject* b, PyObject* axes) {
   if (!expression) return pass_on(kUnusualForm);
   if (!sums_equal_sizes(*expression, left, right)) return py::none();
   const Objects operands(reinterpret_cast<PyObject* const*>(arrays.all().data()), 2);
-  const Outcome outcome =
-      stand_in({spell(*expression), operands, {}}, {.spelling = spellings::kNumpyProduct});
+  const Manner manner = {.spelling = spellings::kNumpyTensordot,
+                         .most_cycles = cycles_of_leading_blas(*expression, left, right)};
+  const Outcome outcome = stand_in({spell(*expression), operands, {}}, manner);
   return outcome.result ? outcome.result : py::none();
 }
 
@@ -120,7 +122,7 @@ py::object library_einsum(Objects args, PyObject* given, int threads) {
   Keywords keywords;
   if (!spelled.is_read() || !is_spelled_for_numpy(spelled.equation) || !keywords.read(given))
     return pass_on(kUnusualForm);
-  const Manner manner = {.most_threads = threads, .spelling = spellings::kNumpyProduct};
+  const Manner manner = {.most_threads = threads, .spelling = spellings::kLibraryEinsum};
   return deliver(stand_in({spelled.equation, spelled.operands, keywords}, manner), keywords);
 }
 

@@ -120,6 +120,12 @@ bool errstate_heeds(int faults) {
   return heeds(FE_OVERFLOW, "over") || heeds(FE_UNDERFLOW, "under") || heeds(FE_INVALID, "invalid");
 }
 
+double cycles_waited(const Plan& plan, const Arrays& arrays, int threads) {
+  double bytes = Operand{{plan.type}, plan.sizes, plan.strides}.bytes();
+  for (const Operand& operand : arrays.operands) bytes += operand.bytes();
+  return plan.program->cycles() / machine_for_arrays(threads).workers_for(plan.program->cycles(), bytes);
+}
+
 Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& arrays, PyArray_Descr* dtype,
                      ResultOrder order) {
   const Keywords& keywords = call.keywords;
@@ -134,6 +140,11 @@ Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& array
       .spelling = manner.spelling,
       .memory_limit = manner.stands_in() ? limit_of_patch.load() : keywords.memory_limit,
       .cuts = keywords.cuts};
+  request.spelling.wakes_blas &= !is_integer(*request.type) && !is_half(*request.type);
+  if (!manner.strides.empty()) {
+    request.result_order = ResultOrder::Exact;
+    request.strides = manner.strides;
+  }
   int64_t out_strides[NPY_MAXDIMS];
   if (out) {
     count_strides(out, out_strides);
@@ -141,6 +152,9 @@ Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& array
     request.strides = {out_strides, sizes_of(out).size()};
   }
   const SharedPlan plan = plan_call(binding(), call.equation, arrays.operands, keywords.order, request);
+  if (manner.most_cycles < INFINITY && plan->program &&
+      cycles_waited(*plan, arrays, request.threads) > manner.most_cycles)
+    return decline(kOriginalIsFaster);
   Outcome outcome = plan->is_view() ? Outcome{view_of(*plan->expression, arrays.all()[0])}
                                     : compute(*plan, call, manner, arrays, dtype);
   if (outcome.result && manner.is_in_pairs() && !keywords.adds_to_out() &&
@@ -180,6 +194,7 @@ Outcome einsum(const Call& call, const Manner& manner) {
     return decline("a large array that is not aligned");
   const ResultOrder order = result_order_for(arrays, manner);  // of the arrays themselves, not of copies
   arrays.read();
+  arrays.operands[0].conjugated = manner.conjugates_first && is_complex(arrays.operands[0].type);
   if (keywords.semiring != Semiring::Plain && !suit_semirings(arrays, dtype))
     return decline("an empty array or a wide unsigned dtype, in a semiring");
   if (!call.has_its_shapes(arrays.operands)) return decline("other shapes than the plan's");

@@ -1,6 +1,7 @@
 // The entry for arrays: operands in, a cached plan, and the result out.
 #pragma once
 
+#include "arrays/blas.h"
 #include "arrays/numpy.h"
 #include "python/planner.h"
 
@@ -13,6 +14,9 @@ struct Manner {
   NPY_CASTING casting = NPY_SAFE_CASTING;
   int most_threads = INT32_MAX;
   Spelling spelling = spellings::kOwnOnArrays;
+  double most_cycles = INFINITY;  // that the caller may wait, or else the original is the faster
+  bool conjugates_first = false;
+  std::span<const int64_t> strides = {};  // of a new result, in place of an order
 
   bool stands_in() const { return spelling.stands_in; }
   bool is_in_pairs() const { return spelling.steps == Spelling::InPairs; }
@@ -25,6 +29,7 @@ struct Outcome {
 };
 
 inline constexpr char kOutOfRange[] = "a step that may overflow or underflow in our order";
+inline constexpr char kOriginalIsFaster[] = "a product on which NumPy's BLAS is faster";
 
 // Does just what the call asks for, or nothing.
 Outcome einsum(const Call& call, const Manner& manner = {});
@@ -35,10 +40,13 @@ py::object try_view(const Call& call);
 // What a caller gets: None without a result, and a scalar for a new one without axes.
 py::object deliver(Outcome&& outcome, const Keywords& keywords);
 
+cpu::Machine machine_for_arrays(int threads);
+
 // What planning needs to know about arrays.
 const Binding& binding();
 
-// Every limit that the user has set applies: torch's or OpenMP's, and that of NumPy's BLAS.
-int thread_count();
+// The strides that NumPy's iterator gives a result of these sizes with order="K".
+Sizes strides_in_kept_order(const Expression& expression, std::span<const Operand> operands,
+                            const Sizes& sizes);
 
 }  // namespace fasteinsum::arrays

@@ -4,6 +4,7 @@
 
 #include "arrays/calls.h"
 #include "arrays/entry.h"
+#include "arrays/products.h"
 #include "cpu/costs.h"
 #include "engine/caches.h"
 #include "engine/host.h"
@@ -19,23 +20,6 @@ namespace arrays {
 namespace {
 
 using py::literals::operator""_a;
-
-// Gives a new reference, or null with the error set.
-template <class Body>
-PyObject* for_python(const Body& body) {
-  try {
-    return body().release().ptr();
-  } catch (py::error_already_set& raised) {
-    raised.restore();
-  } catch (const OutOfMemory& refusal) {
-    PyErr_SetString(PyExc_MemoryError, refusal.what());
-  } catch (const std::bad_alloc&) {
-    PyErr_NoMemory();
-  } catch (const std::exception& failure) {
-    PyErr_SetString(PyExc_RuntimeError, failure.what());
-  }
-  return nullptr;
-}
 
 // `Kinds` has a letter for each argument: t for a tuple, d for a dict, and o for any object.
 template <py::object (*Function)(Objects), char... Kinds>
@@ -54,6 +38,10 @@ py::object fast_numpy(Objects given) {
   return numpy_einsum(items_of(given[0]), given[1], given[2], given[3]);
 }
 py::object fast_tensordot(Objects given) { return numpy_tensordot(given[0], given[1], given[2]); }
+py::object fast_kron(Objects given) {
+  const py::object result = try_product(kKron, given[0], given[1], nullptr, given[2]);
+  return result ? result : py::none();
+}
 py::object fast_library(Objects given) {
   return library_einsum(items_of(given[0]), given[1], whole_number_of(given[2]).value_or(1));
 }
@@ -154,6 +142,9 @@ void define_calls(py::module_& module) {
   define_fast(module, "try_numpy", fast<fast_numpy, 't', 'o', 'o', 'd'>);
   define_fast(module, "try_tensordot", fast<fast_tensordot, 'o', 'o', 'o'>);
   define_fast(module, "try_library", fast<fast_library, 't', 'd', 'o'>);
+  define_fast(module, "try_kron", fast<fast_kron, 'o', 'o', 'o'>);
+  module.def("hook_products", hook_products);
+  module.def("stand_aside", stand_aside);
   module.def("einsum", checked_einsum, "equation"_a, "operands"_a, "keywords"_a);
   module.def("describe",
              [](std::string_view equation, const py::sequence& operands, const py::dict& keywords) {

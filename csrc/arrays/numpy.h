@@ -6,11 +6,31 @@
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION
 #include <numpy/arrayobject.h>
+#define NO_IMPORT_UFUNC
+#define PY_UFUNC_UNIQUE_SYMBOL fasteinsum_uses_no_ufunc_api
+#include <numpy/ufuncobject.h>
 
 namespace fasteinsum::arrays {
 
 inline PyArrayObject* as_array(py::handle object) { return reinterpret_cast<PyArrayObject*>(object.ptr()); }
 inline PyArray_Descr* as_dtype(py::handle object) { return reinterpret_cast<PyArray_Descr*>(object.ptr()); }
+
+// Gives a new reference, or null with the error set.
+template <class Body>
+PyObject* for_python(const Body& body) {
+  try {
+    return body().release().ptr();
+  } catch (py::error_already_set& raised) {
+    raised.restore();
+  } catch (const OutOfMemory& refusal) {
+    PyErr_SetString(PyExc_MemoryError, refusal.what());
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& failure) {
+    PyErr_SetString(PyExc_RuntimeError, failure.what());
+  }
+  return nullptr;
+}
 
 // Sums of unsigned integers have the bits of signed ones.
 inline std::optional<Element> element_of(const PyArray_Descr* dtype) {

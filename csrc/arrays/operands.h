@@ -42,6 +42,10 @@ inline std::span<const int64_t> sizes_of(PyArrayObject* array) {
   return {reinterpret_cast<const int64_t*>(PyArray_DIMS(array)), size_t(PyArray_NDIM(array))};
 }
 
+inline const int64_t* byte_strides_of(PyArrayObject* array) {
+  return reinterpret_cast<const int64_t*>(PyArray_STRIDES(array));
+}
+
 // Whether kernels may store to it while they read the operands.
 bool may_write_into(PyArrayObject* out, const Arrays& operands);
 

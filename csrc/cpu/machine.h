@@ -53,6 +53,13 @@ struct Machine {
   bool has_vnni = false;        // in AVX-512: narrow integers are multiplied and added in one instruction
   bool (*has_matrix_unit)() = nullptr;  // AMX, which is looked for only when a step could use it
   double cycles_per_thread = 9000;      // work that pays for waking one more thread (Zen 3)
+  // After a library that works on one thread, operands lie in the caller's L2, and others have to fetch them.
+  double cycles_per_shared_byte = 0;
+
+  int workers_for(double cycles, double bytes = 0) const {
+    const double sharing = std::min<double>(bytes, caches.l2) * cycles_per_shared_byte;
+    return std::clamp<double>((cycles - sharing) / cycles_per_thread, 1, threads);
+  }
 
   const Geometry& geometry() const { return kInstructionSets[int(isa)].geometry; }
   Machine with_threads(int count) const {

@@ -43,6 +43,7 @@ struct alignas(kLineBytes) Block {
 // One thread's idle blocks.
 struct Shelf {
   std::atomic<Block*> blocks[Scratch::kUses] = {};
+  std::atomic<bool> is_vacant = false;  // its thread has ended
 
   void clear() {
     for (auto& block : blocks) Block::unmap(block.exchange(nullptr));
@@ -69,12 +70,16 @@ Shelf& own_shelf() {
     std::list<Shelf>::iterator shelf;
     Owner() {
       const std::lock_guard lock(shelves().mutex);
-      shelf = shelves().all.emplace(shelves().all.end());
+      std::list<Shelf>& all = shelves().all;
+      shelf = ranges::find_if(all, [](const Shelf& other) { return other.is_vacant.load(); });
+      if (shelf == all.end()) shelf = all.emplace(all.end());
+      shelf->is_vacant = false;
     }
+    // Without the lock: a fork holds that while OpenBLAS waits for its threads to end, which may have run our
+    // work.
     ~Owner() {
-      const std::lock_guard lock(shelves().mutex);
       shelf->clear();
-      shelves().all.erase(shelf);
+      shelf->is_vacant = true;
     }
   } owner;
   return *owner.shelf;

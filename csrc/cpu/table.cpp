@@ -6,8 +6,8 @@
 
 namespace fasteinsum::cpu {
 
-extern const Family kScalar, kDot, kDotTiles, kFewRows, kLanes, kGemm, kConvert, kTranspose, kShuffle,
-    kSaturating;
+extern const Family kScalar, kDot, kDotTiles, kFewRows, kSmallMatrices, kLanes, kGemm, kConvert, kTranspose,
+    kShuffle, kSaturating;
 
 namespace {
 
@@ -22,6 +22,7 @@ constexpr KernelRow kRows[] = {
     {"dot", &kDot, {}, kTiny},
     {"dot tiles", &kDotTiles, {}, kSmall},
     {"few rows", &kFewRows, {}, kSmall},
+    {"small matrices", &kSmallMatrices, {}, kTiny},
     {"lanes", &kLanes, {kResult}, kTiny},
     {"lanes by left", &kLanes, {kLeft}, kSmall},
     {"lanes by right", &kLanes, {kRight}, kSmall},

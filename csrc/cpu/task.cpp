@@ -24,7 +24,7 @@ KernelTask::KernelTask(Step step, const Machine& machine, const Choice& choice, 
   cycles = choice.cycles;
   if (is_empty_sum_) step.repeats = {};
   is_copy_ = step.unary && outputs_ == volume(step.dims);
-  workers_ = std::clamp<double>(cycles / machine.cycles_per_thread, 1, machine.threads);
+  workers_ = machine.workers_for(cycles, step.bytes(kLeft) + step.bytes(kRight) + step.bytes(kResult));
   kernel_ = choice.row->family->plan(step, machine.with_threads(workers_), choice.row->variant);
   types_ = step;
   const bool splits = may_split_sum && should_split_sum(step);
@@ -190,7 +190,7 @@ SymmetricTask::SymmetricTask(const Step& step, const Machine& machine, const Cho
   row_stride_ = row.stride[kResult];
   column_stride_ = column.stride[kResult];
   const double mirroring = kMirrorCycles * footprint(step.dims, kResult);
-  workers_ = std::clamp<double>(mirroring / machine.cycles_per_thread, 1, machine.threads);
+  workers_ = machine.workers_for(mirroring);
   cycles = price(step, choice);
   memory = half_.memory;
 }

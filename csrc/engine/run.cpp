@@ -17,6 +17,7 @@ namespace {
 constexpr int64_t kKeptArenaBytes = 8 << 20;
 
 thread_local Progress* own_progress = nullptr;
+thread_local bool stands_aside = false;
 
 void run_program(Workspace& workspace, const Run& run, RangeFaults* faults) {
   const Program& program = *run.plan.program;
@@ -30,6 +31,8 @@ void run_program(Workspace& workspace, const Run& run, RangeFaults* faults) {
 
 }  // namespace
 
+bool stand_aside(bool on) { return std::exchange(stands_aside, on); }
+bool is_standing_aside() { return stands_aside; }
 void count_progress_in(Progress* progress) { own_progress = progress; }
 
 void run_with(Workspace& workspace, const Run& run) { run_program(workspace, run, nullptr); }

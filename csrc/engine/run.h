@@ -30,6 +30,15 @@ void run_with(Workspace& workspace, const Run& run);
 // From now on, this thread's runs count their work there. It may be null.
 void count_progress_in(Progress* progress);
 
+// While on, the products that we stand in for are the original's own in this thread. Returns the old setting.
+bool stand_aside(bool on);
+bool is_standing_aside();
+
+struct StandingAside {
+  ~StandingAside() { stand_aside(before); }
+  const bool before = stand_aside(true);
+};
+
 // Tells a profile what a call really did, and tests whether the original ever had to run one.
 struct Notes {
   bool has_run = false;  // the engine has run the call, and not only products within the original's run of it

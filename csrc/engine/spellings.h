@@ -27,6 +27,7 @@ struct Spelling {
   bool stands_in = true;           // for the original, under the patch
   bool is_part = false;            // torch makes such calls for others, such as an einsum that we left to it
   bool is_below_autograd = false;  // torch has counted its FLOPs, and bumped the version of its `out`
+  bool wakes_blas = false;         // the original would run on the threads of NumPy's BLAS, and so do we
 
   bool is_on_arrays() const { return steps == TermByTerm || steps == InPairs; }
 };
@@ -44,8 +45,14 @@ constexpr Spelling kProduct = {.layout = Spelling::Rows, .is_part = true, .is_be
 
 constexpr Spelling kOwnOnArrays = {.steps = Spelling::TermByTerm, .stands_in = false};
 constexpr Spelling kNumpyEinsum = {.steps = Spelling::TermByTerm};
-constexpr Spelling kNumpyInPairs = {.steps = Spelling::InPairs};  // einsum with `optimize`
-constexpr Spelling kNumpyProduct = {.steps = Spelling::InPairs, .layout = Spelling::Rows};  // also pyscf's
+constexpr Spelling kNumpyInPairs = {.steps = Spelling::InPairs,
+                                    .wakes_blas = true};  // einsum with `optimize`
+constexpr Spelling kNumpyTensordot = {
+    .steps = Spelling::InPairs, .layout = Spelling::Rows, .wakes_blas = true};
+constexpr Spelling kLibraryEinsum = {.steps = Spelling::InPairs,
+                                     .layout = Spelling::Rows};  // pyscf's, cotengra's
+// matmul, dot and the other rows of arrays/products.h
+constexpr Spelling kNumpyProduct = {.steps = Spelling::InPairs, .layout = Spelling::Rows, .is_part = true};
 
 }  // namespace spellings
 }  // namespace fasteinsum

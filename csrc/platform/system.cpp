@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <unistd.h>
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
@@ -48,6 +49,15 @@ void trim_heap() {
 #ifdef __GLIBC__
   malloc_trim(0);
 #endif
+}
+
+// The kernel refuses to read from a pipe into such memory, where a store of our own would end the process.
+bool is_writable(void* address) {
+  int ends[2];
+  if (pipe(ends) != 0) return false;
+  const bool has_stored = write(ends[1], address, 1) == 1 && read(ends[0], address, 1) == 1;
+  for (int end : ends) close(end);
+  return has_stored;
 }
 
 void on_fork(void (*before)(), void (*in_parent)(), void (*in_child)()) {

@@ -19,6 +19,9 @@ size_t address_space_limit();
 // Returns the free space within the C library's heap to the system.
 void trim_heap();
 
+// Whether a store to this address would succeed.
+bool is_writable(void* address);
+
 // Any of the three may be null.
 void on_fork(void (*before)(), void (*in_parent)(), void (*in_child)());
 // Whether this process is a fork that has not run exec since.

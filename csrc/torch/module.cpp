@@ -193,7 +193,6 @@ PYBIND11_MODULE(_C, module) {
     if (right.dim() > 2) return gains_on_torch(left, right, spellings::kMatmul, false);
     return gains_on_torch(left.reshape({-1, left.size(-1)}), right, spellings::kProduct, false);
   });
-  module.def("stand_aside", stand_aside);
   module.def("set_planner", set_planner);
   module.def("start_tuning", triton::start_tuning);
   module.def("bind_step", triton::bind_step);

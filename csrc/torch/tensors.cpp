@@ -232,11 +232,6 @@ bool learns_at_any_level(const at::Tensor& tensor) {
   return (tensor.requires_grad() && c10::GradMode::is_enabled()) || (inner && learns_at_any_level(*inner));
 }
 
-static thread_local bool stands_aside = false;
-
-bool stand_aside(bool on) { return std::exchange(stands_aside, on); }
-bool is_standing_aside() { return stands_aside; }
-
 bool may_write_into(const at::Tensor& out, at::TensorList operands) {
   if (tensor_obstacle(out, operands[0].device()) || is_transformed({out}) || out.is_conj() || out.is_neg() ||
       (out.is_inference() && !c10::InferenceMode::is_enabled()) || needs_gradient({out}))

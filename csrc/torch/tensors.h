@@ -9,6 +9,7 @@
 #include "core/dims.h"
 #include "core/element.h"
 #include "core/expression.h"
+#include "engine/run.h"
 
 namespace fasteinsum {
 
@@ -56,14 +57,5 @@ bool needs_gradient(at::TensorList tensors);
 bool learns_at_any_level(const at::Tensor& tensor);
 // Whether kernels may store to it while they read the operands.
 bool may_write_into(const at::Tensor& out, at::TensorList operands);
-
-// While on, the operators that we override are torch's own in this thread. Returns the old setting.
-bool stand_aside(bool on);
-bool is_standing_aside();
-
-struct StandingAside {
-  ~StandingAside() { stand_aside(before); }
-  const bool before = stand_aside(true);
-};
 
 }  // namespace fasteinsum

@@ -26,7 +26,10 @@ class _Target:
             self._is_patched = wanted
 
 
-_targets = [_Target(numpy_patch.set_patched, lambda held: held.numpy)]
+_targets = [
+    _Target(numpy_patch.set_patched, lambda held: held.numpy),
+    _Target(numpy_patch.set_matmul_patched, lambda held: held.numpy and held.matmul),
+]
 
 
 def _keep_only(patches: set[Patch]) -> None:
@@ -78,6 +81,7 @@ def patch(*, numpy: bool = False, matmul: bool = False, memory_limit: int | str 
     Args:
         numpy: Do the same for NumPy's einsum and tensordot, for pyscf, and for cotengra and so quimb.
         matmul: On the CPU, also take linear layers, `@` and torch's other products where that clearly gains.
+            With `numpy`, also NumPy's `@`, dot and kron.
         memory_limit: The most memory for each call, beyond its operands and result. The least of the limits
             of all patches counts.
     """

@@ -14,7 +14,7 @@ from helpers import (
     INTS,
     MM,
     NAN,
-    PRODUCT_KERNELS,
+    SCALING_KERNELS,
     bf16,
     both_routes,
     by_numpy,
@@ -72,7 +72,7 @@ def test_random_accumulations(threads):
 
 
 @each("dtype", [torch.int8, bf16, f32, c128], ids=str)
-@each("kernel", PRODUCT_KERNELS)
+@each("kernel", SCALING_KERNELS)
 def test_every_native_kernel_adds_each_output_once(kernel, dtype, switch):
     switch(aten_on_cpu=False, kernel=kernel)
     rng, runs = random.Random(SEED), 0

@@ -113,7 +113,7 @@ def test_native_offsets_past_32_bits(kernel, switch):
     eq, shapes = "acik,bcjk->abji", [(2, 2, 5, 40), (2, 2, 19, 40), (2, 2, 19, 5)]
     if kernel == "dot tiles":  # which sum along one dimension
         eq, shapes[2] = "acik,bcjk->abcji", (2, 2, 2, 19, 5)
-    if kernel == "few rows":  # whose matrix has contiguous columns
+    if kernel in ("few rows", "small matrices"):  # whose matrix has contiguous columns
         eq, shapes = "acik,ackj->acij", [(2, 2, 5, 40), (2, 2, 40, 19), (2, 2, 5, 19)]
     for which, axis in itertools.product(range(3), (0, 1)):
         tensors = [whole(*shape) for shape in shapes]
@@ -269,12 +269,28 @@ def test_products_whose_innermost_axis_is_short(eq, dtype):
         same(einsum(eq, *ops, out=out), oracle(eq, *ops))
 
 
-@each("dtype", [f32, f64, bf16])
+@each("dtype", [f32, f64, bf16, c64, c128])
 def test_a_few_vectors_against_a_matrix(dtype, switch):
     switch(aten_on_cpu=False, kernel="dot tiles")
     for rows, columns, terms in itertools.product([4, 37], range(1, 16, 3), [16, 31, 100]):
         a, b = whole(2, rows, terms, dtype=dtype), whole(2, columns, terms, dtype=dtype)
-        a[0, 0, -1] = float("inf")  # which the lanes that a last vector repeats must not turn into NaN
+        if not dtype.is_complex:
+            a[0, 0, -1] = float("inf")  # which the lanes that a last vector repeats must not turn into NaN
         b[0, :, -1] = 1
         for eq in "bik,bjk->bij", "bik,bjk->jib":
-            same(einsum(eq, a, b), oracle(eq, a.double(), b.double()).to(dtype))
+            same(
+                einsum(eq, a, b),
+                (oracle(eq, a, b) if dtype.is_complex else oracle(eq, a.double(), b.double())).to(dtype),
+            )
+
+
+@each("dtype", [torch.int32, torch.int64, f32, f64, c64, c128], ids=str)
+def test_stacks_of_every_small_side(dtype, switch):
+    switch(aten_on_cpu=False, kernel="small matrices")
+    for side in [*range(2 if engine.machine()["instruction_set"] != "portable" else 4, 35), 49, 64, 70]:
+        a, b = whole(7, side + 3, 5, dtype=dtype), whole(7, 5, side, dtype=dtype)
+        for right, eq in itertools.product(
+            [b, b.mT.contiguous().mT, b[:1]], ["bij,bjk->bik", "bij,bjk->bki"]
+        ):
+            want = oracle(eq, a, right).contiguous()
+            same(einsum(eq, a, right, out=torch.empty_like(want)), want)

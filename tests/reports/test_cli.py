@@ -277,6 +277,22 @@ def test_run_patches_workers(method, tmp_path):
     assert python("-m", "fasteinsum", "run", tmp_path / "a.py", method).stdout.strip() == "[1]"
 
 
+POOLS = {
+    "concurrent.futures": "concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context('spawn'))"
+    ".map(calls_in_worker, [0])",
+    "joblib": "joblib.Parallel(2)([joblib.delayed(calls_in_worker)(0)])",
+    "dask": "dask.compute(dask.delayed(calls_in_worker)(0), scheduler='processes', num_workers=1)",
+}
+
+
+@slow
+@each("library", POOLS)
+def test_run_patches_the_workers_of_other_pools(library, tmp_path):
+    program = WORKERS.partition("    with ")[0] + f"    import {library}\n    print(*{POOLS[library]})"
+    (tmp_path / "a.py").write_text(program)
+    assert python("-m", "fasteinsum", "run", tmp_path / "a.py").stdout.strip() == "1"
+
+
 @each("semiring", ["log", "min_plus"])
 def test_semirings(semiring, command):
     assert semiring in command("explain", MM, "30x40", "40x50", "--semiring", semiring)

@@ -15,7 +15,7 @@ import fasteinsum
 from common import calls_so_far, each, falls_back, on_engine, python, slow
 from helpers import (
     NAN,
-    PRODUCT_KERNELS,
+    SCALING_KERNELS,
     Operators,
     bf16,
     c64,
@@ -135,7 +135,7 @@ def test_a_linear_layer_and_both_its_gradients_are_ours(every_product):
 
 
 @each("dtype", [f32, f64, f16, bf16, c64], ids=str)
-@each("kernel", [None, "aten", *(kernel for kernel in PRODUCT_KERNELS if "by operand" not in kernel)])
+@each("kernel", [None, "aten", *(kernel for kernel in SCALING_KERNELS if "by operand" not in kernel)])
 def test_every_kernel_adds_a_bias(kernel, dtype, switch):
     """A GEMM "by operand" is for a result whose rows are not contiguous, and that gets no bias."""
     chosen = {"aten_leads": True} if kernel == "aten" else {"kernel": kernel}

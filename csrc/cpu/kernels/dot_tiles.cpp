@@ -33,15 +33,17 @@ class DotTiles {
     const Item* left = static_cast<const Item*>(job.left) + origin[kLeft] + first * rows.stride[kLeft];
     const Item* right = static_cast<const Item*>(job.right) + origin[kRight];
 
-    Real totals[kMostDotColumns][kDotBlockRows];
+    Real totals[kMostDotColumns][kDotBlockRows * E::kParts];
     for (int64_t row = 0; row < count; row += kDotRows) {
       const Item* strip[kDotRows];  // past the end, the last row again
       for (int i = 0; i < kDotRows; ++i) strip[i] = left + std::min(row + i, count - 1) * rows.stride[kLeft];
       for (int64_t column = 0, width; column < columns.size; column += width) {
-        width = dot_tile_width(columns.size - column);
-        const auto tile = width == 3 ? multiply<3> : width == 2 ? multiply<2> : multiply<1>;
+        width = dot_tile_width(Type, columns.size - column);
+        auto tile = multiply<2>;
+        if constexpr (!is_complex(Type))
+          tile = width == 3 ? multiply<3> : width == 2 ? multiply<2> : multiply<1>;
         tile(strip, right + column * columns.stride[kRight], columns.stride[kRight], plan.terms,
-             column == 0 ? plan.ahead : 0, &totals[column][row]);
+             column == 0 ? plan.ahead : 0, &totals[column][row * E::kParts]);
       }
     }
     for (int64_t column = 0; column < columns.size; ++column) {
@@ -50,7 +52,8 @@ class DotTiles {
     }
   }
 
-  // It fetches the strip that lies `ahead`, unless that is 0.
+  // It fetches the strip that lies `ahead`, unless that is 0. A complex column counts as two real ones, whose
+  // dots are the two parts of the result.
   template <int Columns>
   static void multiply(const Item* const* strip, const Item* right, int64_t pitch, int64_t terms,
                        int64_t ahead, Real* totals) {
@@ -63,9 +66,15 @@ class DotTiles {
     }
     const auto add_terms = [&](int64_t at, auto mask) __attribute__((always_inline)) {
       V factors[Columns];
-      FE_UNROLL
-      for (int column = 0; column < Columns; ++column)
-        factors[column] = mask(E::load(right + column * pitch + at));
+      if constexpr (is_complex(Type)) {
+        const V column = mask(E::load(right + at));
+        factors[0] = conjugate(column);
+        factors[1] = shuffle<SwappedPairs>(column, column);
+      } else {
+        FE_UNROLL
+        for (int column = 0; column < Columns; ++column)
+          factors[column] = mask(E::load(right + column * pitch + at));
+      }
       FE_UNROLL
       for (int row = 0; row < kDotRows; ++row) {
         V value = mask(E::load(left[row] + at));
@@ -89,12 +98,16 @@ class DotTiles {
       at += E::kLanes;
     }
     if (at < terms) {  // the last vector moves back
-      const auto fresh = lane_positions<V, 1>() >= repeat<V>(Real(at + E::kLanes - terms));
+      const auto fresh = lane_positions<V, E::kParts>() >= repeat<V>(Real(at + E::kLanes - terms));
       add_terms(terms - E::kLanes, [&](V v) __attribute__((always_inline)) { return fresh ? v : V{}; });
     }
     FE_UNROLL
-    for (int column = 0; column < Columns; ++column)
-      add_across<Arithmetic, 1, kDotRows>(sum[column], totals + column * kDotBlockRows);
+    for (int column = 0; column < Columns; ++column) {
+      Real dots[kDotRows];
+      add_across<Arithmetic, 1, kDotRows>(sum[column], dots);
+      for (int row = 0; row < kDotRows; ++row)
+        totals[is_complex(Type) ? 2 * row + column : column * kDotBlockRows + row] = dots[row];
+    }
   }
 };
 
@@ -116,9 +129,9 @@ constexpr int64_t kDotBlockRows = 32, kMostDotColumns = 15;
 constexpr int64_t kBytesAhead = 32 << 10;    // on Zen 4, one short strip ahead gives half the bandwidth
 constexpr int64_t kMostVectorsInASum = 512;  // more would round worse than BLAS
 
-constexpr bool has_dot_tiles(Element type) { return !is_integer(type) && !is_complex(type); }
-constexpr int64_t dot_tile_width(int64_t remaining) {
-  return remaining == 4 ? 2 : std::min<int64_t>(remaining, 3);
+constexpr bool has_dot_tiles(Element type) { return !is_integer(type); }
+constexpr int64_t dot_tile_width(Element type, int64_t remaining) {
+  return is_complex(type) ? 1 : remaining == 4 ? 2 : std::min<int64_t>(remaining, 3);
 }
 
 struct DotTilePlan {
@@ -152,7 +165,8 @@ Side side_of_rows(const Step& step) {
 
 bool applies(const Step& step, const Census& census, const Machine& machine, Variant) {
   const Element type = step.element[kLeft];
-  if (step.unary || census.summed != 1 || !has_dot_tiles(type) || step.semiring != Semiring::Plain)
+  if (step.unary || census.summed != 1 || !has_dot_tiles(type) || step.semiring != Semiring::Plain ||
+      step.conjugated[kLeft] || step.conjugated[kRight])
     return false;
   const Dim& sum = *ranges::find_if(step.dims, &Dim::is_summed);
   const int64_t vectors = sum.size / machine.geometry().lanes(type);
@@ -169,10 +183,12 @@ double price(const Step& step, const Machine& machine, Variant) {
                 lanes = machine.geometry().lanes(type);
   double strip = 0;
   for (int64_t rest = columns, width; rest > 0; rest -= width) {
-    width = dot_tile_width(rest);
-    const double load = cost::vector_term(machine.geometry(), type, cost::kLoad);
-    const double term = std::max(
-        {kDotRows * width * cost::multiply_add(machine.geometry(), type), (kDotRows + width) * load, 4.0});
+    width = dot_tile_width(type, rest);
+    const double load =
+        is_complex(type) ? cost::kLoad : cost::vector_term(machine.geometry(), type, cost::kLoad);
+    const double term =
+        std::max({kDotRows * (is_complex(type) ? 2 : width) * cost::multiply_add(machine.geometry(), type),
+                  (kDotRows + width) * load, 4.0});
     strip += ceil_div(terms, lanes) * term + cost::kDotTile + kDotRows * width * cost::kDotOutput;
   }
   return volume(step.dims) / (rows * columns * terms) * (ceil_div(rows, kDotRows) * strip + cost::kGemmShare);

@@ -10,7 +10,6 @@ class FewRows {
   using Real = typename E::Real;
   using V = typename E::V;
   static constexpr int kParts = E::kParts, kLanes = E::kLanes, kTileRows = kGeometry.tile_rows / kParts;
-  static constexpr int kVectors = 2;
 
  public:
   static void run(const FewRowsPlan& plan, const Job& job) {
@@ -71,6 +70,7 @@ class FewRows {
     if constexpr (Rows > 1) {
       if (rows < Rows) return sweep_with<Rows - 1>(sweep, rows);
     }
+    constexpr int kVectors = Rows * kParts <= kGeometry.tile_rows / 3 ? 4 : 2;
     const Sweep own = sweep;
     int64_t column = 0;
     for (; column + kVectors * kLanes <= own.width; column += kVectors * kLanes)
@@ -89,7 +89,8 @@ class FewRows {
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         values[v] = E::load(from + v * kLanes);
-        if (v * kLanes * sizeof(Item) % kLineBytes == 0) prefetch_to_l2(from + v * kLanes + sweep.ahead);
+        if (sweep.ahead != 0 && v * kLanes * sizeof(Item) % kLineBytes == 0)
+          prefetch_to_l2(from + v * kLanes + sweep.ahead);
       }
       FE_UNROLL
       for (int n = 0; n < Rows * kParts; ++n) {
@@ -222,7 +223,8 @@ std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
   plan.width = even_piece(plan.columns.size, widest, 2 * lanes);
   plan.column_blocks = (plan.columns.size - lanes) / plan.width + 1;  // the last takes what is under a vector
   plan.totals_pitch = round_up(plan.width, 2 * lanes) + lanes;
-  if (step.exceeds(kRight, machine.caches.l2 / 2))
+  // From the last cache, the hardware keeps up with a loop that has little to compute.
+  if (step.exceeds(kRight, plan.rows.size > 2 ? machine.caches.l2 / 2 : machine.caches.l3 / 2))
     plan.ahead =
         round_up(ceil_div(kBytesAhead, plan.width * bytes_of(type)), kTermsAtOnce) * plan.sum.stride[kRight];
   kernel->name = "few rows";

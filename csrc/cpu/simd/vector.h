@@ -44,6 +44,67 @@ FE_INLINE void copy_words(void* to, const void* from, int count) {
 #endif
 }
 
+// The first few 32-bit words of a vector. Memory beyond them is not touched, and reads as 0. Nor does an
+// infinite factor raise a flag there.
+class FirstWords {
+ public:
+#if FE_X86_BITS == 512
+  FE_INLINE explicit FirstWords(int count)
+      : mask_((1u << count) - 1), mask_of_pairs_((1u << count / 2) - 1) {}
+  template <class V>
+  FE_INLINE V read(const void* from) const {
+    return __builtin_bit_cast(V, _mm512_maskz_loadu_epi32(mask_, from));
+  }
+  template <class V>
+  FE_INLINE V multiply_add(V a, V b, V sum) const {
+    if constexpr (std::is_same_v<V, Vector<float>>)
+      return _mm512_mask3_fmadd_ps(a, b, sum, mask_);
+    else if constexpr (std::is_same_v<V, Vector<double>>)
+      return _mm512_mask3_fmadd_pd(a, b, sum, mask_of_pairs_);
+    else
+      return sum + a * b;
+  }
+  template <class V>
+  FE_INLINE void write(void* to, V v) const {
+    _mm512_mask_storeu_epi32(to, mask_, __builtin_bit_cast(__m512i, v));
+  }
+
+ private:
+  __mmask16 mask_;
+  __mmask8 mask_of_pairs_;
+#else
+  FE_INLINE explicit FirstWords(int count) : count_(count) {
+    for (int word = 0; word < kWidth<int32_t>; ++word) mask_[word] = -(word < count);
+  }
+  template <class V>
+  FE_INLINE V read(const void* from) const {
+#if FE_X86_BITS == 256
+    return __builtin_bit_cast(V, _mm256_maskload_epi32(static_cast<const int*>(from), __m256i(mask_)));
+#else
+    V v = {};
+    __builtin_memcpy(&v, from, 4 * count_);
+    return v;
+#endif
+  }
+  template <class V>
+  FE_INLINE V multiply_add(V a, V b, V sum) const {
+    return sum + __builtin_bit_cast(V, __builtin_bit_cast(Vector<int32_t>, a) & mask_) * b;
+  }
+  template <class V>
+  FE_INLINE void write(void* to, V v) const {
+#if FE_X86_BITS == 256
+    _mm256_maskstore_epi32(static_cast<int*>(to), __m256i(mask_), __builtin_bit_cast(__m256i, v));
+#else
+    __builtin_memcpy(to, &v, 4 * count_);
+#endif
+  }
+
+ private:
+  [[maybe_unused]] int count_;
+  Vector<int32_t> mask_ = {};
+#endif
+};
+
 // For lines that are needed a whole block later. On Zen 4, fetching those into L1 halves the bandwidth.
 FE_INLINE void prefetch_to_l2(const void* line) { __builtin_prefetch(line, 0, 2); }
 FE_INLINE void prefetch_to_write(const void* line) { __builtin_prefetch(line, 1, 3); }

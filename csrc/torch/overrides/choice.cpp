@@ -3,7 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
-#include "engine/host.h"
+#include "engine/choice.h"
 #include "torch/binding.h"
 #include "torch/compat/saving.h"
 #include "torch/devices/aten.h"
@@ -11,8 +11,6 @@
 
 namespace fasteinsum {
 namespace {
-
-constexpr double kLeastGain = 1.3;
 
 // In cycles of one core, on the scale of cpu/costs.h.
 constexpr double kOurCall = 3000, kMatmulCall = 12000, kBmmCall = 2500, kOneDnnCall = 25000;
@@ -125,11 +123,9 @@ bool decide(const at::Tensor& left, const at::Tensor& right, Spelling spelling, 
   const bool is_thin = product.batch == 1 && std::min(product.m, product.n) <= kFewVectors;
   const double ours = products * (is_thin ? std::max(computing, streaming) : computing + streaming) + saving;
   const double theirs = copies + products * (product.multiplying() + streaming);
-  const auto waited = [&](double cycles) {
-    return cycles / std::clamp<double>(cycles / host_machine().cycles_per_thread, 1, request.threads);
-  };
-  return waited(theirs) + product.starting() + (!spelling.is_below_autograd ? kMatmulCall : kBmmCall) >
-         kLeastGain * (waited(ours) + products * kOurCall);
+  return waited(theirs, request.threads) + product.starting() +
+             (!spelling.is_below_autograd ? kMatmulCall : kBmmCall) >
+         kLeastGain * (waited(ours, request.threads) + products * kOurCall);
 }
 
 // torch then hands float32 to oneDNN, which may multiply it as bfloat16 or TF32.
@@ -143,31 +139,19 @@ bool has_lowered_precision(at::ScalarType type) {
 
 }  // namespace
 
-// A call that is passed on must cost next to nothing, so each thread remembers its decisions by a hash alone.
-// Two products with one hash would share a decision, and both would still be right.
 bool gains_on_torch(const at::Tensor& left, const at::Tensor& right, Spelling spelling, bool with_backward) {
   constexpr int64_t kFewElements = 256;  // with fewer, a call is all overhead
   const Switches& set = switches();
   if (set.aten_on_cpu || (left.numel() + right.numel() < kFewElements && !set.takes_every_matmul))
     return false;
-  uint64_t hash = 0;
-  const auto mix = [&](uint64_t word) {
-    hash = (hash ^ word) * 0x9e3779b97f4a7c15;
-    hash ^= hash >> 32;
-  };
-  mix(at::get_num_threads() << 8 | spelling.is_below_autograd << 2 | with_backward << 1 |
-      set.takes_every_matmul);
-  for (const at::Tensor* operand : {&left, &right}) {
-    const at::IntArrayRef sizes = operand->sizes(), strides = operand->strides();
-    mix(sizes.size() << 8 | int(operand->scalar_type()));
-    for (size_t axis = 0; axis < sizes.size(); ++axis)
-      mix(sizes[axis] ^ std::rotl<uint64_t>(strides[axis], 32));
-  }
-  constexpr int kSlotBits = 8;
-  thread_local uint64_t decisions[1 << kSlotBits] = {};  // a hash, with the decision as its lowest bit
-  uint64_t& slot = decisions[hash >> (64 - kSlotBits)];
-  if ((slot | 1) != (hash | 1)) slot = (hash & ~uint64_t(1)) | decide(left, right, spelling, with_backward);
-  return (slot & 1) && !has_lowered_precision(left.scalar_type());
+  Decision decision;
+  decision.depend_on(at::get_num_threads() << 8 | spelling.is_below_autograd << 2 | with_backward << 1 |
+                     set.takes_every_matmul);
+  for (const at::Tensor* operand : {&left, &right})
+    decision.depend_on(int(operand->scalar_type()), operand->sizes(), operand->strides().data());
+  const std::optional<bool> known = decision.recall();
+  return (known ? *known : decision.remember(decide(left, right, spelling, with_backward))) &&
+         !has_lowered_precision(left.scalar_type());
 }
 
 }  // namespace fasteinsum

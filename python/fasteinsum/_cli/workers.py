@@ -1,4 +1,4 @@
-"""Carries the patch into the workers that multiprocessing spawns. Forked ones inherit it."""
+"""Carries the patch into spawned workers. Forked ones inherit it."""
 
 from __future__ import annotations
 
@@ -10,13 +10,17 @@ from .._core.imports import when_imported
 from .._patch import patch
 from .._tune import tune
 
+# concurrent.futures and dask start their processes through the first.
+_SPAWNERS = "multiprocessing.spawn", "joblib.externals.loky.backend.spawn", "loky.backend.spawn"
+
 
 def start(options: dict[str, Any], tunes: bool) -> None:
     """Patches this process, and any that it spawns."""
     patch(**options)
     if tunes:
         tune()
-    when_imported("multiprocessing.spawn", functools.partial(_tell_workers, _Start(options, tunes)))
+    for spawner in _SPAWNERS:
+        when_imported(spawner, functools.partial(_tell_workers, spawner, _Start(options, tunes)))
 
 
 class _Start:
@@ -29,7 +33,7 @@ class _Start:
         return start, self._arguments
 
 
-def _tell_workers(message: _Start) -> None:
-    spawn: Any = sys.modules["multiprocessing.spawn"]
-    prepare = spawn.get_preparation_data
-    spawn.get_preparation_data = lambda name: prepare(name) | {"fasteinsum": message}
+def _tell_workers(spawner: str, message: _Start) -> None:
+    spawn: Any = sys.modules[spawner]
+    if prepare := getattr(spawn, "get_preparation_data", None):
+        spawn.get_preparation_data = lambda *args, **more: prepare(*args, **more) | {"fasteinsum": message}

@@ -38,9 +38,6 @@ def override_matmul(on: bool, /) -> None:
 def takes_matmul(left: torch.Tensor, right: torch.Tensor, /) -> bool:
     """Whether that override would run the product of such operands."""
 
-def stand_aside(on: bool, /) -> bool:
-    """While on, those operators are torch's own in this thread. Returns the old setting."""
-
 def set_planner(planner: ModuleType, /) -> None: ...
 def start_tuning(choose: Callable[..., object], /) -> None:
     """From now on, planning asks choose(step, device, tf32, may_tune) for a recipe for each step on a GPU."""

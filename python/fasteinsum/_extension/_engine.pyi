@@ -31,6 +31,13 @@ def try_numpy(args: tuple[Any, ...], out: object, optimize: object, keywords: di
 
 def try_tensordot(a: object, b: object, axes: object, /) -> Any: ...
 def try_library(args: tuple[Any, ...], keywords: dict[str, Any], threads: int, /) -> Any: ...
+def try_kron(a: object, b: object, original: object, /) -> Any: ...
+def hook_products(on: bool, /) -> list[str]:
+    """Takes NumPy's matmul, dot and their kin, or gives them back. Returns those that it cannot take."""
+
+def stand_aside(on: bool, /) -> bool:
+    """While on, this thread's products are the original's own. Returns the old setting."""
+
 def einsum(equation: str, operands: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """On arrays. It raises for a mistake, and gives None if it cannot write `out` or apply the factors.
 

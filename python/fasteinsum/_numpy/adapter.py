@@ -166,9 +166,11 @@ class _Stopwatch:
     def try_original(self) -> Trial | None:
         if (original := self._call.original) is None:
             return None
-        start = time.perf_counter()
-        result = original(*self._call.operands)
-        return Trial(result, time.perf_counter() - start)
+        before, start = engine.stand_aside(True), time.perf_counter()
+        try:
+            return Trial(original(*self._call.operands), time.perf_counter() - start)
+        finally:
+            engine.stand_aside(before)
 
     def largest(self, values: Any) -> float:
         return float(numpy.max(values))

@@ -24,4 +24,6 @@ def _behind(dispatcher: Any) -> types.FunctionType | None:
 EINSUM, TENSORDOT = _behind(_private("einsumfunc", "einsum")), _behind(_private("numeric", "tensordot"))
 original_einsum: Callable[..., Any] = copy_of(EINSUM) if EINSUM else numpy.einsum
 original_tensordot: Callable[..., Any] = copy_of(TENSORDOT) if TENSORDOT else numpy.tensordot
+KRON = _behind(numpy.kron)
+original_kron: Callable[..., Any] = copy_of(KRON) if KRON else numpy.kron
 plain_einsum = _private("einsumfunc", "c_einsum") or original_einsum  # all that it calls without `optimize`

@@ -1,4 +1,4 @@
-"""The patch of NumPy. csrc/arrays/calls.cpp decides which calls the original has to run."""
+"""The patch of NumPy. csrc/arrays decides which calls the original has to run."""
 
 from __future__ import annotations
 
@@ -11,11 +11,19 @@ from .._core.caches import cached
 from .._core.call import Call
 from .._core.entries import add_entry
 from .._core.equation import peek_arguments, tensordot_equation
-from .._core.swap import Swap, template
+from .._core.swap import Swap, template, warn_unpatched
 from .._extension import engine
 from . import cotengra, pyscf
 from .adapter import ARRAYS
-from .internals import EINSUM, TENSORDOT, original_einsum, original_tensordot, plain_einsum
+from .internals import (
+    EINSUM,
+    KRON,
+    TENSORDOT,
+    original_einsum,
+    original_kron,
+    original_tensordot,
+    plain_einsum,
+)
 
 
 @cached
@@ -38,7 +46,7 @@ def _as_original_gives(scalar: Any, args: tuple[Any, ...], optimize: Any) -> Any
 
 
 _try_einsum, try_tensordot = engine.try_numpy, engine.try_tensordot
-_plain_einsum = plain_einsum
+_plain_einsum, _try_kron, _original_kron = plain_einsum, engine.try_kron, original_kron
 
 
 @template
@@ -59,6 +67,13 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     here: Any = "THIS MODULE"
     result = here.try_tensordot(a, b, axes)
     return here.original_tensordot(a, b, axes) if result is None else result
+
+
+@template
+def kron(a: Any, b: Any) -> Any:
+    here: Any = "THIS MODULE"
+    result = here._try_kron(a, b, here._original_kron)
+    return here._original_kron(a, b) if result is None else result
 
 
 def _whole_einsum(args: tuple[Any, ...], out: Any, optimize: Any, keywords: dict[str, Any]) -> Any:
@@ -84,7 +99,8 @@ def _read_tensordot(a: Any, b: Any, axes: Any) -> Call | None:
 add_entry(globals(), "_try_einsum", _whole_einsum, _read_einsum)
 add_entry(globals(), "try_tensordot", tensordot, _read_tensordot)
 _SWAPS = Swap("numpy.einsum", EINSUM, einsum), Swap("numpy.tensordot", TENSORDOT, tensordot)
-TEMPLATES = einsum, tensordot, pyscf.einsum, cotengra.einsum, cotengra.tensordot
+_KRON = Swap("numpy.kron", KRON, kron)
+TEMPLATES = einsum, tensordot, kron, pyscf.einsum, cotengra.einsum, cotengra.tensordot
 
 
 def set_patched(on: bool) -> None:
@@ -92,3 +108,9 @@ def set_patched(on: bool) -> None:
         swap.set(on)
     pyscf.PATCH.set(on)
     cotengra.PATCH.set(on)
+
+
+def set_matmul_patched(on: bool) -> None:
+    _KRON.set(on)
+    for name in engine.hook_products(on):
+        warn_unpatched(name)

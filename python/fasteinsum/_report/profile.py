@@ -177,7 +177,7 @@ def _observe(
                 notes,
                 end - start,
                 own_share,
-                find_source(call.equation, by_dispatcher),
+                find_source(call.equation, by_dispatcher and call.library.name == "torch"),
             )
             for active in set(_active):
                 active._seconds -= (time.perf_counter() - end) * own_share

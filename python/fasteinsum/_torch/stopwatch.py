@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .._core.call import Call, Trial
+from .._extension import engine
 from . import internals
 from .binding import binding
 
@@ -67,7 +68,7 @@ class Stopwatch:
         )
         backward = [0.0]
         with contextlib.ExitStack() as stack:
-            stack.callback(binding.stand_aside, binding.stand_aside(True))
+            stack.callback(engine.stand_aside, engine.stand_aside(True))
             # A mode has seen the call already, and would hand this one back to us.
             stack.enter_context(internals.without_function_modes())
             if learns:

@@ -1,0 +1,31 @@
+// What NumPy would take for a product, in cycles that the caller waits.
+#pragma once
+
+#include "arrays/blas.h"
+#include "arrays/products.h"
+
+namespace fasteinsum::arrays {
+
+// The matrices that NumPy sees in a product's operands. A vector has one row or one column.
+struct Matrices {
+  Matrices(const Product& product, PyArrayObject* a, PyArrayObject* b);
+
+  int left_axes, right_axes;
+  int64_t m = 1, k = 1, n = 1;
+  double batch = 1;
+  bool is_valid = true;
+  bool left_suits_blas = true, right_suits_blas = true, are_contiguous_along_sum = true,
+       has_contiguous_rows = true;
+};
+
+struct Estimate {
+  double most_cycles;  // that we may take, for a clear gain
+  bool wakes_blas;
+};
+
+Estimate estimate(const Product& product, const Matrices& matrices, PyArrayObject* a, PyArrayObject* b);
+
+// For a tensordot, with its copies. Infinite unless NumPy's BLAS is known to be faster than our kernels.
+double cycles_of_leading_blas(const Expression& expression, PyArrayObject* a, PyArrayObject* b);
+
+}  // namespace fasteinsum::arrays

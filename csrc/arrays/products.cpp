@@ -1,0 +1,167 @@
+#include "arrays/products.h"
+
+#include <pybind11/stl.h>
+
+#include <numeric>
+
+#include "arrays/choice.h"
+#include "arrays/entry.h"
+#include "arrays/operands.h"
+#include "engine/choice.h"
+#include "engine/run.h"
+
+namespace fasteinsum::arrays {
+namespace {
+
+// Whatever is unusual stays with NumPy, and so does whatever it might refuse.
+bool is_usual(PyArrayObject* array) {
+  constexpr int kMostAxes = kLetters / 2;
+  return PyArray_NDIM(array) > 0 && PyArray_NDIM(array) <= kMostAxes && PyArray_SIZE(array) > 0 &&
+         element_of(PyArray_DESCR(array)) && !PyDataType_METADATA(PyArray_DESCR(array)) &&
+         is_addressable(array);
+}
+
+// A product as an einsum.
+struct Spelt {
+  std::string equation;
+  Sizes strides = {};  // of its result, unless that is contiguous
+  Sizes shape = {};    // that the result is then given
+};
+
+// The matrices of the result are contiguous, and follow each other as those of the operands do.
+Sizes strides_of_stack(const Matrices& of, PyArrayObject* a, PyArrayObject* b) {
+  const int ranks[] = {PyArray_NDIM(a) - of.left_axes, PyArray_NDIM(b) - of.right_axes},
+            rank = std::max(ranks[0], ranks[1]);
+  if (rank < 2 || (PyArray_IS_C_CONTIGUOUS(a) && PyArray_IS_C_CONTIGUOUS(b))) return {};
+  Expression stack = {{}, rank, rank};
+  std::vector<Operand> operands;
+  Sizes sizes(rank, 1);
+  for (int side = 0; PyArrayObject* array : {a, b}) {
+    const size_t axes = ranks[side++];
+    Labels& term = stack.terms.emplace_back(axes);
+    std::iota(term.begin(), term.end(), rank - axes);
+    operands.push_back({{}, sizes_of(array).first(axes), {byte_strides_of(array), axes}});
+    for (size_t axis = 0; axis < axes; ++axis)
+      sizes[term[axis]] = std::max(sizes[term[axis]], sizes_of(array)[axis]);
+  }
+  Sizes strides = strides_in_kept_order(stack, operands, sizes);
+  for (int64_t& stride : strides) stride *= of.m * of.n;
+  if (of.left_axes == 2) strides.push_back(of.n);
+  if (of.right_axes == 2) strides.push_back(1);
+  return strides;
+}
+
+// Each axis of the right operand lies within the left one's axis of the same place from the end.
+Spelt spell_kron(PyArrayObject* a, PyArrayObject* b) {
+  std::vector<Labels> terms(2);
+  Labels output;
+  Sizes shape;
+  for (int back = std::max(PyArray_NDIM(a), PyArray_NDIM(b)); back > 0; --back) {
+    shape.push_back(1);
+    for (Side side : {kLeft, kRight}) {
+      const std::span<const int64_t> sizes = sizes_of(side == kLeft ? a : b);
+      if (back > std::ssize(sizes)) continue;
+      terms[side].push_back(output.size());
+      output.push_back(output.size());
+      shape.back() *= sizes.end()[-back];
+    }
+  }
+  return {spell(renumbered(terms, output)), {}, shape};
+}
+
+Spelt spell_product(const Product& product, const Matrices& of, PyArrayObject* a, PyArrayObject* b) {
+  constexpr const char* kStacks[2][2] = {{"...j,...j->...", "...j,...jk->...k"},
+                                         {"...ij,...j->...i", "...ij,...jk->...ik"}};
+  if (product.kind == Product::Kron) return spell_kron(a, b);
+  if (product.kind == Product::Stacked)
+    return {kStacks[of.left_axes - 1][of.right_axes - 1], strides_of_stack(of, a, b)};
+  const int64_t left_axis[] = {-of.left_axes}, right_axis[] = {-of.right_axes};
+  return {spell(tensordot_expression(PyArray_NDIM(a), PyArray_NDIM(b), left_axis, right_axis).value())};
+}
+
+// Shows an open profile the call, which Python has not seen. What it throws goes round Python.
+template <class Run>
+py::object observed(std::string_view equation, Objects operands, const Run& run, py::handle original) {
+  const py::handle show = static_cast<PyObject*>(observer());
+  if (!show) return run();
+  std::exception_ptr thrown;
+  py::object result;
+  const py::cpp_function run_for_python([&]() -> py::object {
+    try {
+      result = run();
+    } catch (const std::exception&) {
+      thrown = std::current_exception();
+    }
+    return result ? result : py::none();
+  });
+  const std::vector<py::handle> listed(operands.begin(), operands.end());
+  owned(try_calling(show, "numpy", equation, listed, run_for_python, original));
+  if (thrown) std::rethrow_exception(thrown);
+  return result;
+}
+
+py::object run_product(const Product& product, Objects operands, PyObject* out, PyObject* original,
+                       const Decision& decision) {
+  PyArrayObject *const a = as_array(operands[0]), *const b = as_array(operands[1]);
+  if (!is_usual(a) || !is_usual(b) || is_standing_aside()) return {};
+  // NumPy makes x @ x.T exactly symmetric. So do our kernels, but only of real numbers.
+  if (PyArray_DATA(a) == PyArray_DATA(b) && PyArray_ISCOMPLEX(a) && product.kind != Product::Kron) return {};
+  const Matrices matrices(product, a, b);
+  if (!matrices.is_valid) return {};
+  const Estimate numpys =
+      switches().takes_every_matmul ? Estimate{INFINITY, false} : estimate(product, matrices, a, b);
+  if (numpys.most_cycles <= 0) return decision.remember(false), py::object();
+
+  const Spelt spelt = spell_product(product, matrices, a, b);
+  const Keywords keywords = {.out = out};
+  Manner manner = {.spelling = spellings::kNumpyProduct,
+                   .most_cycles = numpys.most_cycles,
+                   .conjugates_first = product.conjugates_left,
+                   .strides = spelt.strides};
+  manner.spelling.wakes_blas = numpys.wakes_blas;
+  const auto run = [&]() -> py::object {
+    Outcome outcome = einsum({spelt.equation, operands, keywords}, manner);
+    if (outcome.obstacle == kOriginalIsFaster) decision.remember(false);
+    if (!outcome.result) return {};
+    if (spelt.shape.empty()) return deliver(std::move(outcome), keywords);
+    PyArray_Dims shape = {reinterpret_cast<npy_intp*>(const_cast<int64_t*>(spelt.shape.data())),
+                          int(spelt.shape.size())};
+    return owned(PyArray_Newshape(as_array(outcome.result), &shape, NPY_CORDER));
+  };
+  return observed(spelt.equation, operands, run, original);
+}
+
+int64_t count_elements(PyArrayObject* array) {
+  int64_t count = 1;
+  for (int64_t size : sizes_of(array)) count *= size;
+  return count;
+}
+
+}  // namespace
+
+// Most products are passed on, so that is decided first.
+py::object try_product(const Product& product, PyObject* a, PyObject* b, PyObject* out,
+                       PyObject* original) try {
+  if (!PyArray_CheckExact(a) || !PyArray_CheckExact(b)) return {};
+  const bool takes_every = switches().takes_every_matmul;
+  if (count_elements(as_array(a)) + count_elements(as_array(b)) < kFewElements &&
+      product.kind != Product::Kron && !takes_every)
+    return {};
+  Decision decision;
+  decision.depend_on(reinterpret_cast<uintptr_t>(product.name) << 16 | thread_count() << 1 | takes_every);
+  for (PyArrayObject* array : {as_array(a), as_array(b)})
+    decision.depend_on(PyArray_TYPE(array), sizes_of(array), byte_strides_of(array));
+  if (decision.recall() == false) return {};
+
+  // dot refuses an `out` that is not contiguous, and gives a scalar for one without axes.
+  const bool suits_out =
+      !out || (PyArray_CheckExact(out) && PyArray_NDIM(as_array(out)) > 0 &&
+               (product.kind == Product::Stacked || PyArray_IS_C_CONTIGUOUS(as_array(out))));
+  return suits_out ? run_product(product, std::array{a, b}, out, original, decision) : py::object();
+} catch (const Mistake&) {
+  return {};
+} catch (const OutOfMemory&) {
+  return {};  // NumPy words that error
+}
+
+}  // namespace fasteinsum::arrays
