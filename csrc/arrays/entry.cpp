@@ -107,7 +107,7 @@ Outcome compute(const Plan& plan, const Call& call, const Manner& manner, const 
   if (out && !ranges::equal(sizes_of(out), plan.sizes)) return decline("an out of another shape");
   if (plan.checks_range && call.keywords.adds_to_out())
     return decline("beta, with steps that may have to run again");
-  py::object result = out ? owned(Py_NewRef(out)) : allocate_result(plan, dtype);
+  py::object result = out ? owned(Py_NewRef(out)) : allocate_result(plan.sizes, plan.strides, dtype);
   return run(plan, arrays, std::move(result), call);
 }
 
@@ -199,6 +199,25 @@ Outcome einsum(const Call& call, const Manner& manner) {
     return decline("an empty array or a wide unsigned dtype, in a semiring");
   if (!call.has_its_shapes(arrays.operands)) return decline("other shapes than the plan's");
   return plan_and_run(call, manner, arrays, dtype, order);
+}
+
+py::object run_indexed(const IndexedEquation& equation, bool is_compressed, Objects indices,
+                       Objects factors) {
+  Arrays arrays;
+  if (!suits_processor() || !arrays.take(indices) || !arrays.take(factors) || arrays.obstacle())
+    throw Mistake("the sparse kernels cannot read these arrays");
+  arrays.read();
+  InlineVector<Addressed, 8> all;
+  for (size_t i = 0; i < arrays.operands.size(); ++i)
+    all.push_back({arrays.operands[i], arrays.buffers[i].data});
+  const std::span<const Addressed> listed = all;
+  IndexedCall call(equation, is_compressed, listed.first(indices.size()), listed.subspan(indices.size()),
+                   machine_for_arrays(thread_count()));
+  py::object result = allocate_result(call.sizes, call.strides, PyArray_DESCR(arrays.all().back()));
+  GilRelease gil;
+  if (call.cycles() >= kCyclesOfLongWork) gil.release();
+  call.run(PyArray_BYTES(as_array(result)), poll_signals);
+  return result;
 }
 
 py::object try_view(const Call& call) {

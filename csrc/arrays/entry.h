@@ -3,6 +3,7 @@
 
 #include "arrays/blas.h"
 #include "arrays/numpy.h"
+#include "engine/indexed.h"
 #include "python/planner.h"
 
 namespace fasteinsum::arrays {
@@ -33,6 +34,8 @@ inline constexpr char kOriginalIsFaster[] = "a product on which NumPy's BLAS is 
 
 // Does just what the call asks for, or nothing.
 Outcome einsum(const Call& call, const Manner& manner = {});
+
+py::object run_indexed(const IndexedEquation& equation, bool is_compressed, Objects indices, Objects factors);
 
 // A view of the operand, if the equation only reorders it. Otherwise null.
 py::object try_view(const Call& call);

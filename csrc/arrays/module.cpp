@@ -8,6 +8,7 @@
 #include "cpu/costs.h"
 #include "engine/caches.h"
 #include "engine/host.h"
+#include "engine/indexed.h"
 #include "engine/pages.h"
 #include "engine/run.h"
 #include "python/planner.h"
@@ -76,6 +77,22 @@ py::object checked_einsum(std::string_view equation, const py::tuple& operands, 
   Outcome outcome = einsum({equation, items_of(operands.ptr()), keywords, nullptr, true});
   if (outcome.obstacle == kOutOfRange) return py::reinterpret_borrow<py::object>(Py_NotImplemented);
   return deliver(std::move(outcome), keywords);
+} catch (const Mistake& mistake) {
+  raise_as_einsum_error(mistake);
+}
+
+py::capsule prepare_indexed(Labels indexed, std::vector<Labels> terms, Labels output, Sizes sizes,
+                            std::string_view semiring, bool may_copy) {
+  const IndexedEquation equation = {
+      indexed, terms, output, sizes, semiring_named(semiring).value_or(Semiring::Plain), may_copy};
+  return py::capsule(new IndexedEquation(equation),
+                     [](void* made) { delete static_cast<IndexedEquation*>(made); });
+}
+
+py::object fast_indexed(Objects given) try {
+  const auto* equation = static_cast<const IndexedEquation*>(PyCapsule_GetPointer(given[0], nullptr));
+  if (!equation) throw_python_error();
+  return run_indexed(*equation, given[1] == Py_True, items_of(given[2]), items_of(given[3]));
 } catch (const Mistake& mistake) {
   raise_as_einsum_error(mistake);
 }
@@ -152,6 +169,8 @@ void define_calls(py::module_& module) {
                                {.threads = thread_count(), .spelling = spellings::kOwnOnArrays});
              });
   module.def("prepare", prepare);
+  module.def("prepare_indexed", prepare_indexed);
+  define_fast(module, "run_indexed", fast<fast_indexed, 'o', 'o', 't', 't'>);
   module.def("speed_up_calls",
              [](const py::type& plan) { reinterpret_cast<PyTypeObject*>(plan.ptr())->tp_call = call_plan; });
   module.def("set_tensor_entry", [](const py::capsule& entry) {

@@ -169,15 +169,15 @@ py::object new_array(PyArray_Descr* dtype, int rank, const npy_intp* sizes, cons
 
 }  // namespace
 
-py::object allocate_result(const Plan& plan, PyArray_Descr* dtype) {
-  const int rank = plan.sizes.size();
+py::object allocate_result(const Sizes& shape, const Sizes& element_strides, PyArray_Descr* dtype) {
+  const int rank = shape.size();
   if (rank > NPY_MAXDIMS) throw Mistake("the result has more dimensions than an array can");
   npy_intp sizes[NPY_MAXDIMS], strides[NPY_MAXDIMS];
-  size_t bytes = bytes_of(plan.type);
+  size_t bytes = PyDataType_ELSIZE(dtype);
   for (int axis = 0; axis < rank; ++axis) {
-    sizes[axis] = plan.sizes[axis];
-    strides[axis] = plan.strides[axis] * bytes_of(plan.type);
-    bytes *= plan.sizes[axis];
+    sizes[axis] = shape[axis];
+    strides[axis] = element_strides[axis] * PyDataType_ELSIZE(dtype);
+    bytes *= shape[axis];
   }
   std::optional<OnOurPages> pages;
   if (bytes >= kHugePage) pages.emplace();

@@ -50,7 +50,7 @@ inline const int64_t* byte_strides_of(PyArrayObject* array) {
 bool may_write_into(PyArrayObject* out, const Arrays& operands);
 
 // New arrays, and views.
-py::object allocate_result(const Plan& plan, PyArray_Descr* dtype);
+py::object allocate_result(const Sizes& shape, const Sizes& element_strides, PyArray_Descr* dtype);
 
 // For an expression that only reorders. The array may have any dtype and any strides.
 py::object view_of(const Expression& expression, PyArrayObject* array);

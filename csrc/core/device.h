@@ -57,16 +57,17 @@ struct Buffer {
   }
 };
 
-// What the checks of a run could not rule out.
-struct RangeFaults {
-  std::atomic<bool> overflow = false, underflow = false;
+// What a run has found in its values.
+struct Findings {
+  std::atomic<bool> overflow = false, underflow = false;  // that the checks of its steps could not rule out
+  std::atomic<bool> skipped_zeros = false;
 };
 
 // What may differ between two runs of one plan, apart from the tensors.
 struct Context {
   const Scaling* scaling = nullptr;
-  Watch* watch = nullptr;         // of a long run
-  RangeFaults* faults = nullptr;  // if steps check their range
+  Watch* watch = nullptr;  // of a long run
+  Findings* findings = nullptr;
 
   bool should_stop() const { return watch && watch->should_stop(); }
 };

@@ -56,6 +56,8 @@ struct Machine {
   // After a library that works on one thread, operands lie in the caller's L2, and others have to fetch them.
   double cycles_per_shared_byte = 0;
 
+  bool skips_zeros = false;  // which takes memory that no plan counts, so never under a limit
+
   int workers_for(double cycles, double bytes = 0) const {
     const double sharing = std::min<double>(bytes, caches.l2) * cycles_per_shared_byte;
     return std::clamp<double>((cycles - sharing) / cycles_per_thread, 1, threads);

@@ -6,6 +6,7 @@
 #include "cpu/passes/fusion.h"
 #include "cpu/passes/range.h"
 #include "cpu/passes/rewrites.h"
+#include "cpu/passes/zeros.h"
 #include "cpu/task.h"
 
 namespace fasteinsum::cpu {
@@ -34,11 +35,13 @@ std::unique_ptr<const Task> Processor::compile(const Step& step) const {
 
 std::unique_ptr<const Task> Processor::compile_unchecked(const Step& step) const {
   const Choice choice = forced_ ? force(*forced_, step, machine_) : choose(step, machine_);
+  std::unique_ptr<const Task> task;
   switch (const Candidate best = cheapest(step, choice); best.way) {
     case Candidate::Symmetric: return std::make_unique<SymmetricTask>(step, machine_, choice);
-    case Candidate::Outside: return outside_->compile(step, best.cycles);
-    default: return std::make_unique<KernelTask>(step, machine_, choice);
+    case Candidate::Outside: task = outside_->compile(step, best.cycles); break;
+    default: task = std::make_unique<KernelTask>(step, machine_, choice);
   }
+  return machine_.skips_zeros && !forced_ ? skipping_zeros(std::move(task), step, machine_) : std::move(task);
 }
 
 Pricing Processor::pricing() const { return {*this, kLeastProductsForLayouts, cost::kMemoryByte}; }

@@ -8,7 +8,7 @@ namespace fasteinsum::cpu {
 // Borrows the calling thread's block for one use. A use that nests, as from a signal handler, gets another.
 class Scratch {
  public:
-  enum Use { Packing, PartialSums, Intermediates, SliceIntermediates, SliceTotals, kUses };
+  enum Use { Packing, PartialSums, Intermediates, SliceIntermediates, SliceTotals, Blocks, kUses };
 
   Scratch(Use use, int64_t bytes) : use_(use), data_(bytes > 0 ? borrow(bytes) : nullptr) {}
   Scratch(const Scratch&) = delete;

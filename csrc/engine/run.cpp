@@ -19,13 +19,13 @@ constexpr int64_t kKeptArenaBytes = 8 << 20;
 thread_local Progress* own_progress = nullptr;
 thread_local bool stands_aside = false;
 
-void run_program(Workspace& workspace, const Run& run, RangeFaults* faults) {
+void run_program(Workspace& workspace, const Run& run, Findings* findings) {
   const Program& program = *run.plan.program;
   note_kernels(program);
   if (program.cycles() < kCyclesOfLongWork)
-    return program.run(run.operands, run.result, workspace, {run.scaling, nullptr, faults});
+    return program.run(run.operands, run.result, workspace, {run.scaling, nullptr, findings});
   Watch watch(run.poll, own_progress);
-  program.run(run.operands, run.result, workspace, {run.scaling, &watch, faults});
+  program.run(run.operands, run.result, workspace, {run.scaling, &watch, findings});
   watch.throw_if_stopped();
 }
 
@@ -47,10 +47,11 @@ bool run_at(const Run& run, std::span<const Operand> operands) {
   const std::unique_ptr<void, void (*)(void*)> pages(is_kept ? nullptr : take_pages(bytes), give_back_pages);
   ArenaWorkspace workspace(is_kept ? kept.data() : static_cast<char*>(pages.get()));
   if (poisons_new_memory && bytes > 0) std::memset(workspace.arena, 255, bytes);
-  RangeFaults faults;
-  run_program(workspace, run, &faults);
-  if (faults.overflow) return false;
-  return !faults.underflow ||
+  Findings findings;
+  run_program(workspace, run, &findings);
+  if (findings.skipped_zeros) note_kernel("skipping zeros");
+  if (findings.overflow) return false;
+  return !findings.underflow ||
          cpu::is_underflow_harmless(operands, run.operands, {{plan.type}, plan.sizes, plan.strides},
                                     run.result, host_machine());
 }
@@ -72,9 +73,17 @@ void note_kernels(const Program& program) {
   if (!takes_notes()) return;
   std::vector<std::string> names;
   program.list_kernels(names);
-  for (std::string& name : names) {
-    if (!ranges::count(own_notes->kernels, name)) own_notes->kernels.push_back(std::move(name));
-  }
+  for (const std::string& name : names) note_kernel(name);
+}
+
+void note_kernel(std::string_view name) {
+  if (takes_notes() && !ranges::count(own_notes->kernels, name)) own_notes->kernels.emplace_back(name);
+}
+
+void note_indexed_call() {
+  caches().hits.fetch_add(1, std::memory_order_relaxed);
+  note_kernel("indexed");
+  if (takes_notes()) own_notes->has_run = true;
 }
 
 void note_call(const Plan& plan, const Spelling& spelling) {

@@ -52,6 +52,8 @@ void open_notes();
 Notes close_notes();
 
 void note_kernels(const Program& program);
+void note_kernel(std::string_view name);
+void note_indexed_call();
 // For a call that the engine has run to its end. This also counts it as a hit or a miss.
 void note_call(const Plan& plan, const Spelling& spelling);
 void note_fallback(std::string_view reason);

@@ -10,6 +10,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "engine/caches.h"
+#include "engine/indexed.h"
 #include "engine/run.h"
 #include "python/planner.h"
 #include "torch/autograd/semirings/operators.h"
@@ -164,6 +165,35 @@ py::dict describe_on(std::string_view equation, const py::sequence& operands, co
   });
 }
 
+at::Tensor run_indexed(const py::capsule& equation, bool is_compressed,
+                       const std::vector<at::Tensor>& indices, std::vector<at::Tensor> factors) try {
+  for (at::Tensor& factor : factors) {
+    if (factor.is_conj() || factor.is_neg()) factor = factor.resolve_conj().resolve_neg();
+  }
+  const auto addressed = [](const std::vector<at::Tensor>& tensors) {
+    std::vector<Addressed> all;
+    for (const at::Tensor& tensor : tensors) {
+      if (!is_plain_on_cpu(tensor) || tensor.is_conj() || tensor.is_neg())
+        throw Mistake("the sparse kernels cannot read these tensors");
+      check_storage(tensor);
+      all.push_back({operand_of(tensor), static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()))});
+    }
+    return all;
+  };
+  const std::vector<Addressed> read = addressed(factors);
+  return with_torchs_errors([&] {
+    IndexedCall call(*equation.get_pointer<IndexedEquation>(), is_compressed, addressed(indices), read,
+                     on_torchs_threads(host_machine()));
+    const at::Tensor result = allocate(call.sizes, call.strides, call.type, c10::kCPU);
+    GilRelease gil;
+    if (call.cycles() >= kCyclesOfLongWork) gil.release();
+    call.run(static_cast<char*>(result.mutable_data_ptr()), poll_signals);
+    return result;
+  });
+} catch (const Mistake& mistake) {
+  raise_as_einsum_error(mistake);
+}
+
 at::Tensor semiring_step(std::string_view equation, const std::vector<at::Tensor>& operands,
                          std::string_view name, std::string_view dtype) {
   const auto expression = parse(equation, operands);
@@ -183,6 +213,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("einsum", torch::wrap_pybind_function(checked_einsum));
   module.def("describe", torch::wrap_pybind_function(describe_on));
   module.def("semiring_step", torch::wrap_pybind_function(semiring_step));
+  module.def("run_indexed", torch::wrap_pybind_function(run_indexed));
   module.def("obstacle", [](const py::tuple& operands) { return python_obstacle(items_of(operands.ptr())); });
   module.def("is_transformed",
              [](const std::vector<at::Tensor>& operands) { return is_transformed(operands); });

@@ -14,9 +14,10 @@ from ._core.equation import EinsumError, from_sublists, peek_arguments, tensordo
 from ._core.imports import when_imported
 from ._dispatch import dispatch
 from ._extension import engine
-from ._libraries import library_of
+from ._libraries import library_of, sparse_library_of
 from ._numpy.adapter import ARRAYS
 from ._order import planner
+from ._sparse.calls import contract
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
         beta: complex
         semiring: Semiring | None
         progress: bool
+        dense: bool
 
     class TensorOptions(_Options, total=False):
         out: Tensor | None
@@ -55,6 +57,7 @@ _DEFAULTS: dict[str, Any] = {
     "beta": 0,
     "semiring": None,
     "progress": False,
+    "dense": False,
 }
 
 engine.set_planner(planner)
@@ -89,7 +92,7 @@ def einsum(
 def einsum(*args: Any, **options: Any) -> Any:
     """einsum(equation, *operands): everything that torch.einsum takes, and the same result.
 
-    NumPy arrays give an array, by NumPy's rules.
+    NumPy arrays give an array, by NumPy's rules. Operands may be sparse: torch's, SciPy's or pydata's.
 
     Other Parameters:
         optimize: The order of three or more operands. "auto" follows torch.backends.opt_einsum, and False
@@ -101,6 +104,7 @@ def einsum(*args: Any, **options: Any) -> Any:
         beta: The factor of what `out` holds, which is added. With 0, that is never read.
         semiring: "log", "max_plus" or "min_plus" in place of sums and products.
         progress: Show a progress bar over the work.
+        dense: Give a dense result even where it could lie on a sparse operand's pattern.
     """
     if _is_compiling():
         # Imported here because registering with Dynamo imports it, which takes about a second.
@@ -124,7 +128,7 @@ einsum.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
 
 
 def _in_python(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    for name in options.keys() - _DEFAULTS.keys():
+    for name in options and options.keys() - _DEFAULTS.keys():
         raise TypeError(f"einsum() got an unexpected keyword argument {name!r}")
     if len(args) < 2:
         raise EinsumError("einsum needs an equation and an operand, or an operand and its list of labels")
@@ -132,6 +136,8 @@ def _in_python(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     operands = args[1:] if has_equation else args[: len(args) - 1 : 2]
     if has_equation and len(args) == 2 and isinstance(args[1], list | tuple):
         operands = tuple(args[1])
+    if sparse := sparse_library_of(operands):
+        return contract(sparse, args[0] if has_equation else from_sublists(args)[0], operands, options)
     if library_of(operands, also=args) is not ARRAYS:
         from ._torch.adapter import dispatch_tensors
 
@@ -144,6 +150,8 @@ def _read(args: tuple[Any, ...], options: dict[str, Any]) -> Call | None:
     equation, operands = peek_arguments(args, may_hold_list=True) or ("", ())
     if not operands or options.keys() - _DEFAULTS.keys():
         return None
+    if sparse := sparse_library_of(operands):
+        return Call(sparse.dense, equation, operands, **options)
     if library_of(operands) is ARRAYS:
         return Call(ARRAYS, equation, operands, **options)
     from ._torch.adapter import read_call

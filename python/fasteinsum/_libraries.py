@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy
 
 from ._core.call import Library
 from ._numpy.adapter import ARRAYS
+from ._numpy.sparse import SPARSE_ARRAYS, maker_of
+from ._sparse.passes import SparseLibrary
+
+if TYPE_CHECKING:
+    from ._torch.sparse import SparseTensors
 
 
 def tensors() -> Library:
@@ -30,6 +36,23 @@ def is_array(operand: object) -> bool:
 def is_for_torch(operand: object) -> bool:
     """A tensor, or something like an fx proxy that torch hands its calls to."""
     return hasattr(type(operand), "__torch_function__")
+
+
+def sparse_library_of(operands: Sequence[Any]) -> SparseLibrary | None:
+    """None unless an operand is sparse."""
+    for operand in operands:
+        if maker_of(operand):
+            return SPARSE_ARRAYS
+        if is_for_torch(operand) and _sparse_tensors().holds(operand):
+            return _sparse_tensors()
+    return None
+
+
+@functools.cache
+def _sparse_tensors() -> SparseTensors:
+    from ._torch.sparse import SPARSE_TENSORS
+
+    return SPARSE_TENSORS
 
 
 def library_of(operands: Sequence[Any], also: Sequence[Any] = ()) -> Library:

@@ -61,7 +61,8 @@ class Patch:
 
     def __init__(self, numpy: bool, matmul: bool, memory_limit: int) -> None:
         self.numpy: bool = numpy
-        self.matmul, self.memory_limit = matmul, memory_limit
+        self.matmul: bool = matmul
+        self.memory_limit = memory_limit
 
     def __enter__(self) -> None:
         self.scoped = True

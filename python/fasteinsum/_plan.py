@@ -11,18 +11,20 @@ import numpy
 
 from ._core import dtypes, semirings
 from ._core.call import Call, Library
-from ._core.description import Outline, Problem, contiguous
+from ._core.description import Outline, Problem, contiguous, contiguous_strides
 from ._core.equation import EinsumError, Shapes, error, quoting, without_repeats
 from ._core.units import format_equation, format_shapes, parse_bytes
 from ._einsum import einsum
 from ._extension import engine
-from ._libraries import is_array, is_for_torch, tensors, torch_is_loaded
+from ._libraries import is_array, is_for_torch, sparse_library_of, tensors, torch_is_loaded
 from ._numpy.adapter import ARRAYS, dtype_name
+from ._numpy.sparse import maker_of
 from ._order.dtypes import result_dtype
 from ._order.exhaustive import MOST_OPERANDS
 from ._order.formats import SlicedPath, to_path
 from ._order.paths import Optimize, follow_torch_flags, normalize
 from ._report.plans import report_of
+from ._sparse.descriptions import SparseProblem, has_sparse
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
     from ._einsum import Array, Semiring
 
 # Of the pickled state. Every later release must read every earlier number.
-_FORMAT = 3
+_FORMAT = 4
 
 
 class Plan:
@@ -95,8 +97,9 @@ class Plan:
         return einsum(self.equation, *operands, **options)
 
     def _options(self) -> dict[str, Any]:
+        path = SlicedPath(self.path, self._extents) if self._extents else self.path
         return {
-            "optimize": SlicedPath(self.path, self._extents) if self._extents else self.path,
+            "optimize": "auto" if has_sparse(self._outlines) else path,  # which counts each call's entries
             "out_dtype": self._out_dtype,
             "memory_limit": self._memory_limit,
             "semiring": self._semiring,
@@ -135,6 +138,7 @@ class Plan:
             "shapes": self.shapes,
             "dtype": self._dtype,
             "operand_dtypes": tuple(outline.dtype for outline in self._outlines),
+            "sparse": tuple((outline.sparse_axes, outline.entries) for outline in self._outlines),
             "for_arrays": self._is_for_arrays,
             "path": self.path,
             "extents": self._extents,
@@ -153,6 +157,11 @@ class Plan:
         self._semiring = state.get("semiring")  # from format 2 on
         self._is_for_arrays = state.get("for_arrays", False)  # these two from format 3 on
         self._extents = state.get("extents", ())
+        if sparse := state.get("sparse"):  # from format 4 on
+            self._outlines = tuple(
+                x._replace(sparse_axes=axes, entries=entries)
+                for x, (axes, entries) in zip(self._outlines, sparse, strict=True)
+            )
         self._finish()
 
     def __repr__(self) -> str:
@@ -174,7 +183,7 @@ class Plan:
 
     def _problem(self, optimize: Any = None) -> Problem:
         """By default along the plan's own path."""
-        return Problem(
+        return (SparseProblem if has_sparse(self._outlines) else Problem)(
             self._library(),
             without_repeats(self.equation),
             self._outlines,
@@ -191,10 +200,12 @@ engine.speed_up_calls(Plan)
 
 def _outlines(library: Library, given: tuple[Any, ...], dtype: str | None) -> tuple[Outline, ...]:
     """Without a dtype, shapes get that of the first operand, or else the default."""
-    places = [n for n, x in enumerate(given) if is_array(x) or is_for_torch(x)]
-    found = dict(zip(places, library.outlines([given[n] for n in places]), strict=True))
+    found = {n: sparse.outline(x) for n, x in enumerate(given) if (sparse := sparse_library_of([x]))}
+    found = {n: x._replace(strides=contiguous_strides(x.shape)) for n, x in found.items()}
+    places = [n for n, x in enumerate(given) if n not in found and (is_array(x) or is_for_torch(x))]
+    found.update(zip(places, library.outlines([given[n] for n in places]), strict=True))
     default = dtypes.name_of(sys.modules["torch"].get_default_dtype()) if torch_is_loaded() else "float32"
-    dtype = dtype or (found[places[0]].dtype if places else default)
+    dtype = dtype or (found[min(found)].dtype if found else default)
     return tuple(
         found.get(n) or (x if isinstance(x, Outline) else contiguous(x, dtype)) for n, x in enumerate(given)
     )
@@ -219,7 +230,7 @@ def plan(
         raise TypeError("plan takes an equation string, and then an operand or a shape for each term")
     first_tensor = next(filter(is_for_torch, operands_or_shapes), None)
     made = Plan()
-    made._is_for_arrays = any(map(is_array, operands_or_shapes))
+    made._is_for_arrays = any(is_array(x) or maker_of(x) for x in operands_or_shapes)
     if made._is_for_arrays and first_tensor is not None:
         raise TypeError("plan takes tensors or arrays, and not both")
     if device is None:

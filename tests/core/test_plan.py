@@ -60,3 +60,10 @@ def test_format_3_still_opens():
     ops = [whole(*shape).numpy() for shape in shapes_of(EQ)]
     assert (planned.path, planned.dtype) == (((1, 2), (0, 1)), f32) and "5 times" in str(planned)
     assert (planned(*ops) == ops[0] @ ops[1] @ ops[2]).all()
+
+
+def test_format_4_still_opens():
+    planned = pickle.loads((ROOT / "tests/stored/plan_format_4.pickle").read_bytes())
+    dense = whole(50, 8, dtype=torch.float64)
+    assert "indexed" in str(planned) and planned.flops < 1000
+    same(planned(torch.eye(50).double().to_sparse(), dense), dense)

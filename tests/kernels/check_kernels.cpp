@@ -12,11 +12,15 @@
 #include <thread>
 
 #include "core/program.h"
-#include "cpu/gemm/matrix_unit.h"
+#include "cpu/kernels/gemm/plan.h"
 #include "cpu/processor.h"
 #include "cpu/scratch.h"
 #include "cpu/sets.h"
 #include "platform/threads.h"
+
+// In check_indexed.cpp.
+bool check_indexed(int seed, const fasteinsum::cpu::Machine& machine);
+bool check_zeros(int seed, fasteinsum::cpu::Machine machine);
 
 namespace {
 
@@ -364,7 +368,8 @@ int main(int count, char** words) {
         seed % 2 ? cpu::Caches{1 << 10, 4 << 10, 16 << 10} : cpu::Caches{32 << 10, 512 << 10, 8 << 20};
     for (cpu::Isa isa : sets) {
       const cpu::Machine machine = machine_with(isa, caches);
-      bool right = true;
+      bool right = check_indexed(seed, machine) && (seed % 100 > 3 || check_zeros(seed, machine));
+      if (!right) std::printf("wrong: seed %d, %s, indexed\n", seed, cpu::kInstructionSets[int(isa)].name);
       for (const cpu::KernelRow* forced : choices) {
         if (check(problem, blank, want, machine, forced)) continue;
         std::printf("wrong: seed %d, %s, kernel %s, type %d\n", seed, cpu::kInstructionSets[int(isa)].name,

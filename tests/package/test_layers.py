@@ -25,6 +25,7 @@ PACKAGES = [
     "_core",
     "_order",
     "_dispatch",
+    "_sparse",
     "_numpy",
     "_torch",
     "_triton",

@@ -120,25 +120,22 @@ def test_meta_and_fake_tensors(eq):
         assert (type(got), got.shape, got.dtype) == (FakeTensor, want.shape, f64)
 
 
-@falls_back
-@each("eq", ["ij->ji", "ij->i", "ij,ij->ij"])  # torch gets a sparse "i,j->ij" wrong
+@each("eq", ["ij->ji", "ij->i", "ij,ij->ij"])
 def test_sparse_coo_where_torch_supports_it(eq):
     ops = operands(eq)
     warm(eq, *ops)
     got = einsum(eq, ops[0].to_sparse(), *ops[1:])
-    assert got.is_sparse
+    assert got.is_sparse == (eq != "ij->i")
     close(got.to_dense(), by_numpy(eq, *ops))
 
 
 @falls_back
-@each("kind", ["coo", "csr", "mkldnn", "nested", "jagged"])
+@each("kind", ["mkldnn", "nested", "jagged"])
 @pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage)")
 def test_unsupported_layout_raises_or_is_right(kind):
     a, b = operands(MM, f32)
     warm(MM, a, b)
     odd = {
-        "coo": a.to_sparse,
-        "csr": a.to_sparse_csr,
         "mkldnn": a.to_mkldnn,
         "nested": lambda: torch.nested.nested_tensor([a, a[:2]]),
         "jagged": lambda: torch.nested.nested_tensor([a, a[:2]], layout=torch.jagged),

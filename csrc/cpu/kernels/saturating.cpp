@@ -1,12 +1,11 @@
-// Max-plus and min-plus on integers. The least or greatest value stands for infinity: it absorbs what is
-// added to it, and a sum that leaves the type's range stops at its end.
+// Max-plus and min-plus on integers, whose sums saturate.
 #ifdef FE_SET  // the loops
 
 template <class T, bool Greatest>
 class Saturating {
   using V = Vector<T>;
-  static constexpr T kLeast = std::numeric_limits<T>::min(), kMost = std::numeric_limits<T>::max();
-  static constexpr T kZero = Greatest ? kLeast : kMost;
+  using Ring = WholeTropical<Greatest>;
+  static constexpr T kZero = Ring::template kZero<T>;
 
  public:
   static void run(const SaturatingPlan& plan, const Job& job) {
@@ -18,35 +17,19 @@ class Saturating {
       const int64_t end = along.is_kept() ? std::min(along.size, first + kWidth<T>) : along.size;
       V best = repeat<V>(kZero);
       for (int64_t start = first; start < end; start += kWidth<T>)
-        best = add(best,
-                   sum_of_lanes(plan, job, output.offset, start, std::min<int64_t>(kWidth<T>, end - start)));
+        best = Ring::add(
+            best, sum_of_lanes(plan, job, output.offset, start, std::min<int64_t>(kWidth<T>, end - start)));
       T* const to = static_cast<T*>(job.result) + output.offset[kResult];
       *(along.is_kept() ? to + first * along.stride[kResult] : to) = best[0];
       for (int64_t lane = 1; lane < std::min<int64_t>(kWidth<T>, end - first); ++lane) {
         T& target = to[(first + lane) * along.stride[kResult]];
-        target = along.is_kept() ? best[lane] : add<T>(target, best[lane]);
+        target = along.is_kept() ? best[lane] : Ring::add(target, best[lane]);
       }
       if ((block + 1) % vectors == 0) output.advance();
     }
   }
 
  private:
-  template <class Number>
-  static FE_INLINE Number add(Number a, Number b) {
-    return (Greatest ? a > b : a < b) ? a : b;
-  }
-
-  static FE_INLINE V multiply(V a, V b) {
-    V sum = a + b;
-    if constexpr (std::is_signed_v<T>) {
-      const V end = a < 0 ? repeat<V>(kLeast) : repeat<V>(kMost);
-      sum = ((a ^ sum) & (b ^ sum)) < 0 ? end : sum;
-      return add(a, b) == (a ^ b ^ kZero) ? repeat<V>(kZero) : sum;  // if the worse of the two is the zero
-    } else {
-      return sum < a ? repeat<V>(kMost) : sum;
-    }
-  }
-
   // Lanes past the `count` repeat the last, which changes no maximum.
   static FE_INLINE V load(const T* from, int64_t stride, int64_t count) {
     if (stride == 0) return repeat<V>(*from);
@@ -69,7 +52,7 @@ class Saturating {
       const T *left = lefts + outer.offset[kLeft], *right = rights + outer.offset[kRight];
       for (int64_t k = 0; k < inner.size; ++k, left += inner.stride[kLeft], right += inner.stride[kRight]) {
         const V a = load(left, across[kLeft], count);
-        best = add(best, unary ? a : multiply(a, load(right, across[kRight], count)));
+        best = Ring::add(best, unary ? a : Ring::multiply(a, load(right, across[kRight], count)));
       }
     }
     return best;

@@ -197,7 +197,7 @@ class CheckedTask final : public Task {
       doubts = {doubts.overflow && left.overflow, doubts.underflow && left.underflow};
       if (!doubts.overflow && !doubts.underflow) return;
     }
-    (doubts.overflow ? context.faults->overflow : context.faults->underflow) = true;
+    (doubts.overflow ? context.findings->overflow : context.findings->underflow) = true;
   }
   StepReport report() const override { return task_->report(); }
 

@@ -9,6 +9,10 @@ struct Arithmetic {
   static FE_INLINE V add(V a, V b) {
     return a + b;
   }
+  template <class V>
+  static FE_INLINE V multiply(V a, V b) {
+    return a * b;
+  }
   // Left to itself, the compiler fuses some scalar products of an unrolled loop and not others. An output
   // that two blocks share would then depend on which thread stored it last.
   template <class V>
@@ -49,8 +53,44 @@ struct Tropical {
       return bits<V>(bits<decltype(term != term)>(better) | (term != term));
   }
   template <class V>
+  static FE_INLINE V multiply(V a, V b) {
+    return a + b;
+  }
+  template <class V>
   static FE_INLINE V multiply_add(V a, V b, V best) {
     return add(best, a + b);
+  }
+};
+
+// The same on integers. The least or greatest value stands for infinity: it absorbs what is added to it, and
+// a sum that leaves the type's range stops at its end.
+template <bool Greatest>
+struct WholeTropical {
+  static constexpr bool kIsPlain = false;
+  template <class T>
+  static constexpr T kZero = Greatest ? std::numeric_limits<T>::min() : std::numeric_limits<T>::max();
+
+  template <class V>
+  static FE_INLINE V add(V a, V b) {
+    return (Greatest ? a > b : a < b) ? a : b;
+  }
+  template <class V>
+  static FE_INLINE V multiply(V a, V b) {
+    if constexpr (std::is_integral_v<V>) {
+      return multiply(repeat<Vector<V>>(a), repeat<Vector<V>>(b))[0];
+    } else {
+      using T = LaneOf<V>;
+      const V least = repeat<V>(std::numeric_limits<T>::min()),
+              most = repeat<V>(std::numeric_limits<T>::max());
+      V sum = a + b;
+      if constexpr (std::is_signed_v<T>) {
+        sum = ((a ^ sum) & (b ^ sum)) < 0 ? (a < 0 ? least : most) : sum;
+        return add(a, b) == (a ^ b ^ kZero<T>) ? repeat<V>(kZero<T>)
+                                               : sum;  // if the worse of the two is the zero
+      } else {
+        return sum < a ? most : sum;
+      }
+    }
   }
 };
 
@@ -60,6 +100,10 @@ struct LogSpace {
   template <class Real>
   static constexpr Real kZero = -INFINITY;
 
+  template <class V>
+  static FE_INLINE V multiply(V a, V b) {
+    return a + b;
+  }
   template <class V>
   __attribute__((noinline)) static V add(V a, V b) {
     RunningLog<V> both;

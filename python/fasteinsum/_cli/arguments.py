@@ -57,6 +57,17 @@ def _parse_operands(words: list[str], dtype: str) -> list[Outline]:
     return outlines
 
 
+def mark_sparse(outlines: list[Outline], counts: list[str]) -> list[Outline]:
+    """Each count is like 0=5000: the first operand stores that many entries."""
+    for typed in counts:
+        found = re.fullmatch(r"\s*([0-9]{1,4})\s*=\s*([0-9]{1,18})\s*", typed)
+        if not found or (place := int(found[1])) >= len(outlines) or not outlines[place].shape:
+            raise UsageError(f"--sparse takes an operand's place and its entries, like 0=5000, not {typed!r}")
+        axes = tuple(range(len(outlines[place].shape)))
+        outlines[place] = outlines[place]._replace(sparse_axes=axes, entries=int(found[2]))
+    return outlines
+
+
 def read_contraction(arguments: argparse.Namespace) -> tuple[str, list[Outline]]:
     if arguments.equation.rstrip().endswith("-"):
         raise UsageError("put the equation in quotes: the shell took its '>' as a redirection")

@@ -15,7 +15,7 @@ from .._order.paths import follow_torch_flags, torchs_pairs
 from .._plan import Plan, plan
 from .._report.plans import estimate_seconds
 from .._tune import tune
-from .arguments import UsageError, add_common, dtype, read_contraction
+from .arguments import UsageError, add_common, dtype, mark_sparse, read_contraction
 from .workbench import load_torch
 
 _MOST_STEPS = 6
@@ -32,6 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out-dtype", type=dtype, help="a wider dtype for the result")
     parser.add_argument(
         "--tune", action="store_true", help="show the kernels that tuning has chosen on this GPU"
+    )
+    parser.add_argument(
+        "--sparse",
+        action="append",
+        default=[],
+        metavar="PLACE=ENTRIES",
+        help="such as 0=5000 for the first operand",
     )
     parser.add_argument("--semiring", choices=semirings.NAMES)
     parser.add_argument("--memory-limit", metavar="AMOUNT", help="such as 256MiB")
@@ -117,14 +124,14 @@ def run(arguments: argparse.Namespace) -> None:
         _start_tuning()
     planned = plan(
         equation,
-        *outlines,
+        *mark_sparse(outlines, arguments.sparse),
         optimize={"false": False, "true": True}.get(arguments.optimize.lower(), arguments.optimize),
         out_dtype=arguments.out_dtype,
         memory_limit=arguments.memory_limit,
         device=arguments.device,
         semiring=arguments.semiring,
     )
-    print(planned, _time(planned), *_paths(planned), sep="\n")
+    print(planned, _time(planned), *([] if arguments.sparse else _paths(planned)), sep="\n")
     if is_matmul:
         print(_who_runs_matmul(outlines, arguments.device))
     if arguments.plot:

@@ -82,6 +82,7 @@ class Call(NamedTuple):
     beta: Any = 0
     semiring: str | None = None
     progress: bool = False
+    dense: bool = False  # even if the result could lie on a sparse operand's pattern
     original: Callable[..., Any] | None = None  # of the operands: what the patch stands in for, without `out`
 
     @property

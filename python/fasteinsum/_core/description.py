@@ -18,6 +18,8 @@ class Outline(NamedTuple):
     dtype: str
     conjugated: bool = False
     start: int = -1  # the same number for operands that begin at one address, or -1
+    sparse_axes: tuple[int, ...] = ()  # its first ones, in the order of its arrays of indices
+    entries: int = 0  # about how many it stores
 
     @property
     def span(self) -> int:

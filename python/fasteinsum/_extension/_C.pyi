@@ -23,6 +23,9 @@ def semiring_step(
 ) -> torch.Tensor:
     """On one or two operands of any kind. The dtype is that of the whole call."""
 
+def run_indexed(
+    prepared: object, is_compressed: bool, indices: Sequence[torch.Tensor], factors: Sequence[torch.Tensor], /
+) -> torch.Tensor: ...
 def obstacle(operands: tuple[Any, ...], /) -> str | None:
     """Why torch has to run a call on these operands itself."""
 
@@ -33,7 +36,7 @@ def override_aten(on: bool, /) -> None:
     """Takes aten::einsum and aten::tensordot on the CPU, or leaves them to torch again."""
 
 def override_matmul(on: bool, /) -> None:
-    """The same for aten::matmul, aten::bmm and aten::baddbmm."""
+    """The same for aten::matmul and the other products."""
 
 def takes_matmul(left: torch.Tensor, right: torch.Tensor, /) -> bool:
     """Whether that override would run the product of such operands."""

@@ -50,6 +50,20 @@ def describe(equation: str, outlines: Sequence[object], keywords: dict[str, Any]
 def prepare(equation: str, shapes: Sequence[Sequence[int]], keywords: dict[str, Any], /) -> object:
     """What a Plan keeps as `_prepared`."""
 
+def prepare_indexed(
+    indexed: Sequence[int],
+    terms: Sequence[Sequence[int]],
+    output: Sequence[int],
+    sizes: Sequence[int],
+    semiring: str,
+    may_copy: bool,
+    /,
+) -> object:
+    """The fields of a _sparse.passes.Pass."""
+
+def run_indexed(
+    prepared: object, is_compressed: bool, indices: tuple[Any, ...], factors: tuple[Any, ...], /
+) -> Any: ...
 def speed_up_calls(plan_class: type, /) -> None:
     """Calling an instance then tries its `_prepared` call before __call__."""
 

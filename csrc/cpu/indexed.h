@@ -1,0 +1,59 @@
+// A step with an indexed dimension: it runs over the stored entries of a sparse operand, and arrays of
+// coordinates say where each entry lies in the other tensors. Gather, scatter and the gradient of the stored
+// values are all this one step. It has any number of factors, so that no intermediate grows with the entries.
+#pragma once
+
+#include <vector>
+
+#include "core/device.h"
+#include "cpu/machine.h"
+
+namespace fasteinsum::cpu {
+
+// One integer for each entry. If it is compressed, it says instead where each coordinate's entries begin, and
+// then where the last ones end.
+struct Coordinates {
+  const char* data;
+  int64_t stride;
+  bool is_wide;  // int64, and not int32
+  int64_t size;  // of the axis
+
+  int64_t operator[](int64_t place) const {
+    return is_wide ? reinterpret_cast<const int64_t*>(data)[place * stride]
+                   : reinterpret_cast<const int32_t*>(data)[place * stride];
+  }
+};
+
+// Its strides are in elements, and 0 for what it lacks.
+struct IndexedTensor {
+  char* data;
+  int64_t along_entries;
+  Sizes along_coordinates, along_dense;
+};
+
+// result = sum(product of the factors), over the entries and the dense dimensions that the result lacks.
+struct IndexedStep {
+  Element type;  // one that sums are kept in
+  Semiring semiring;
+  int64_t entries;
+  std::vector<Coordinates> coordinates;
+  bool is_compressed;  // the first of those
+  Sizes dense_sizes;
+  std::vector<IndexedTensor> factors;
+  IndexedTensor result;
+  int64_t result_elements;  // which lie without gaps
+};
+
+constexpr bool has_indexed_kernel(Element type, Semiring semiring) {
+  if (semiring == Semiring::Plain) return accumulator_of(type) == type;
+  return type == Element::F32 || type == Element::F64 || (type == Element::I64 && semiring != Semiring::Log);
+}
+
+// In cycles of one core.
+double price_indexed(const IndexedStep& step, const Machine& machine);
+
+// False if a coordinate is out of range. The result is then unfinished, but no other memory has been touched.
+// Each output is summed by one thread, in the order of the entries, so a result repeats bit for bit.
+[[nodiscard]] bool run_indexed(const IndexedStep& step, const Machine& machine, Watch* watch);
+
+}  // namespace fasteinsum::cpu

@@ -1,0 +1,11 @@
+#include "cpu/kernels/indexed/plan.h"
+#include "cpu/scratch.h"
+
+#define FE_LOOPS "cpu/kernels/indexed/loops.h"
+#include "cpu/simd/each_set.h"
+
+namespace fasteinsum::cpu {
+
+bool run_indexed_job(const IndexedJob& job, Isa isa) { return FE_FOR_SET(isa, run_indexed_sums)(job); }
+
+}  // namespace fasteinsum::cpu

@@ -1,0 +1,344 @@
+// The sums of an indexed step. For each chunk, the factors without the inner dimension are first multiplied
+// into one weight for each entry. Then each run of entries is summed in registers.
+#include "cpu/kernels/indexed/chunks.h"
+
+template <Element Type, class Ring>
+class IndexedSums {
+  using E = Elements<Type>;
+  using Item = typename E::Item;
+  using Real = typename E::Real;
+  using V = typename E::V;
+  using One = typename E::One;
+  static constexpr int kParts = E::kParts, kLanes = E::kLanes;
+  static constexpr Real kZero = Ring::template kZero<Real>;
+  static constexpr int64_t kEntriesAhead = 8;  // whose rows are fetched early
+
+ public:
+  static bool run(const IndexedJob& job) {
+    const IndexedPlan& plan = job.plan;
+    if (plan.is_matrix_times_vector)
+      return plan.step.coordinates[1].is_wide ? multiply_vector<int64_t>(job) : multiply_vector<int32_t>(job);
+    Chunks chunks(job);
+    IndexedSums sums(plan, chunks);
+    int64_t turns = !ranges::count(plan.step.dense_sizes, 0);
+    for (int dim : plan.outer) turns *= plan.step.dense_sizes[dim];
+    while (chunks.next()) {
+      for (int64_t turn = 0; turn < turns && chunks.runs > 0; ++turn) {
+        if (job.watch && ++sums.rounds_ % 256 == 0 && job.watch->should_stop()) return true;
+        sums.aim(turn);
+        sums.weigh();
+        sums.add_runs();
+      }
+    }
+    return chunks.is_valid;
+  }
+
+ private:
+  struct Factor {
+    const Item* start;
+    Lookup lookup;
+
+    FE_INLINE const Item* of(int64_t entry) const { return start + lookup[entry]; }
+  };
+
+  IndexedSums(const IndexedPlan& plan, const Chunks& chunks)
+      : plan_(plan),
+        step_(plan.step),
+        chunks_(chunks),
+        scalars_(plan.scalars.size()),
+        vectors_(plan.vectors.size()) {}
+
+  template <class Number>
+  static FE_INLINE Number multiply(Number a, Number b) {
+    if constexpr (kParts == 2)
+      return shuffle<Blocks<1, 0>>(a, a) * b + shuffle<Blocks<1, 1>>(a, a) * times_i(b);
+    else
+      return Ring::multiply(a, b);
+  }
+
+  // With so little to do for each entry, listing a chunk's coordinates would take as long as the rest.
+  template <class Index>
+  static bool multiply_vector(const IndexedJob& job) {
+    constexpr int kSums = 4;
+    const IndexedStep& step = job.plan.step;
+    const Coordinates pointers = step.coordinates[0];
+    const Index* const columns = reinterpret_cast<const Index*>(step.coordinates[1].data);
+    const Item *const values = reinterpret_cast<Item*>(step.factors[0].data), *const vector =
+                                                                                  reinterpret_cast<Item*>(
+                                                                                      step.factors[1].data);
+    Item* const result = reinterpret_cast<Item*>(step.result.data);
+    const uint64_t size = step.coordinates[1].size, entries = step.entries;
+    One zero;
+    write(&zero, std::array<Real, kParts>{kZero});
+    const auto add_entry = [&](One& sum, uint64_t entry) __attribute__((always_inline)) {
+      const uint64_t column = int64_t(columns[entry]);
+      if (column >= size) [[unlikely]]
+        return false;
+      sum = Ring::add(sum, multiply(E::load_one(values + entry), E::load_one(vector + column)));
+      return true;
+    };
+    uint64_t entry = pointers[job.range.begin];
+    for (int64_t row = job.range.begin, last_row = job.range.end; row < last_row; ++row) {
+      const uint64_t end = pointers[row + 1];
+      if (end < entry || end > entries) return false;
+      One sums[kSums] = {zero, zero, zero, zero};
+      if (entry + 2 * kSums <= end) {
+        for (; entry + kSums <= end; entry += kSums) {
+          FE_UNROLL
+          for (int i = 0; i < kSums; ++i) {
+            if (!add_entry(sums[i], entry + i)) return false;
+          }
+        }
+        sums[0] = Ring::add(Ring::add(sums[0], sums[1]), Ring::add(sums[2], sums[3]));
+      }
+      for (; entry < end; ++entry) {
+        if (!add_entry(sums[0], entry)) return false;
+      }
+      write(result + row, sums[0]);
+    }
+    return true;
+  }
+
+  // At one index of the outer dimensions.
+  void aim(int64_t turn) {
+    const auto start_of = [&](const IndexedTensor& tensor) {
+      Item* start = reinterpret_cast<Item*>(tensor.data);
+      for (int64_t rest = turn; int dim : plan_.outer) {
+        start += rest % step_.dense_sizes[dim] * tensor.along_dense[dim];
+        rest /= step_.dense_sizes[dim];
+      }
+      return start;
+    };
+    const auto aimed = [&](int factor) {
+      return Factor{start_of(step_.factors[factor]) + chunks_.lookup(factor).origin, chunks_.lookup(factor)};
+    };
+    for (int i = 0; int factor : plan_.scalars) scalars_[i++] = aimed(factor);
+    for (int i = 0; int factor : plan_.vectors) vectors_[i++] = aimed(factor);
+    result_ = start_of(step_.result) + chunks_.targets.origin;
+    first_new_run_ = chunks_.first_new_run;
+    for (int64_t rest = turn; int dim : plan_.outer) {
+      if (rest % step_.dense_sizes[dim] > 0 && step_.result.along_dense[dim] == 0)
+        first_new_run_ = chunks_.runs;
+      rest /= step_.dense_sizes[dim];
+    }
+  }
+
+  void weigh() {
+    const int64_t count = chunks_.count;
+    Item* const products = products_;
+    const Item* so_far = products;
+    if (scalars_.empty()) {
+      std::fill_n(products, count, Item{{Ring::kIsPlain ? 1 : 0}});
+    } else if (const Factor first = scalars_[0];
+               first.lookup.is_in_turn() && scalars_.size() + vectors_.size() > 1) {
+      so_far = first.start;  // the stored values, as they lie
+    } else {
+      for (int64_t i = 0; i < count; ++i) products[i] = *first.of(i);
+    }
+    for (size_t next = 1; next < scalars_.size(); ++next, so_far = products) {
+      const Factor factor = scalars_[next];
+      int64_t i = 0;
+      for (; factor.lookup.stride == 1 && i + kLanes <= count; i += kLanes) {
+        __builtin_prefetch(so_far + i + kChunk);
+        E::store(products + i,
+                 multiply(E::load(so_far + i), E::gather(factor.start, factor.lookup.places + i)));
+      }
+      for (; i < count; ++i)
+        write(products + i, multiply(E::load_one(so_far + i), E::load_one(factor.of(i))));
+    }
+    weights_ = so_far;
+  }
+
+  void add_runs() {
+    if (vectors_.empty()) return add_weights();
+    const int64_t width = step_.dense_sizes[plan_.inner];
+    if (step_.result.along_dense[plan_.inner] == 0) {
+      vectors_.size() == 2 ? weigh_by_dots<true>(width) : weigh_by_dots<false>(width);
+      return add_weights();
+    }
+    constexpr int kMostVectors = kHasWideVectors || kParts == 1 ? 8 : 4;
+    int64_t column = 0;
+    for (; column + kMostVectors * kLanes <= width; column += kMostVectors * kLanes)
+      add_rows<kMostVectors>(column);
+    for (; column + 4 * kLanes <= width; column += 4 * kLanes) add_rows<4>(column);
+    for (; column + 2 * kLanes <= width; column += 2 * kLanes) add_rows<2>(column);
+    for (; column + kLanes <= width; column += kLanes) add_rows<1>(column);
+    if (column < width) add_rows<1, true>(column, width - column);
+  }
+
+  static FE_INLINE V first_lanes(V v, int64_t count) {
+    using Position = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
+    return lane_positions<Vector<Position>, kParts>() < Position(count) ? v : repeat<V>(kZero);
+  }
+
+  static FE_INLINE void store_total(Item* to, V sum, bool is_new) {
+    Real total[kParts];
+    add_across<Ring, kParts, 1>(&sum, total);
+    write(to, is_new ? read<One>(total) : Ring::add(E::load_one(to), read<One>(total)));
+  }
+
+  // Most runs are shorter than a vector, and then take no branch that depends on their length.
+  void add_weights() const {
+    const int64_t *const ends = chunks_.ends(), runs = chunks_.runs, first_new = first_new_run_;
+    const Lookup targets = chunks_.targets;
+    Item* const result = result_;
+    if (runs == chunks_.count && plan_.way != IndexedPlan::ByRows) {
+      for (int64_t run = 0; run < runs; ++run) {
+        Item* const to = result + targets[run];
+        write(to, run >= first_new ? E::load_one(products_ + run)
+                                   : Ring::add(E::load_one(to), E::load_one(products_ + run)));
+      }
+      return;
+    }
+    for (int64_t run = 0, entry = 0; run < runs; entry = ends[run++]) {
+      V sum = repeat<V>(kZero);
+      for (; entry + kLanes < ends[run]; entry += kLanes) sum = Ring::add(sum, E::load(products_ + entry));
+      sum = Ring::add(sum, first_lanes(E::load(products_ + entry), ends[run] - entry));
+      store_total(result + targets[run], sum, run >= first_new);
+    }
+  }
+
+  // Some entries at once, which share the shuffles that add up their lanes.
+  template <bool IsPair>
+  void weigh_by_dots(int64_t width) {
+    constexpr int kAtOnce = std::min(kLanes, 4);
+    const int64_t whole = width / kLanes * kLanes, count = chunks_.count,
+                  factor_count = IsPair ? 2 : vectors_.size();
+    const int64_t ahead = plan_.fetches_ahead ? kEntriesAhead : 0;
+    const FirstWords rest((width - whole) * sizeof(Item) / 4);
+    const Factor *const factors = vectors_.data(), first = factors[0], last = vectors_.back();
+    for (int64_t start = 0; start < count; start += kAtOnce) {
+      V dots[kAtOnce];
+      FE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int64_t entry = std::min(start + i, count - 1);
+        const Item *const left = first.of(entry), *const right = last.of(entry),
+                          *const later = last.of(std::min(entry + ahead, count - 1));
+        const auto term = [&](int64_t column, const auto& load) __attribute__((always_inline)) {
+          V product = load(left + column);
+          for (int64_t f = 1; f < factor_count - 1; ++f)
+            product = multiply(product, load(factors[f].of(entry) + column));
+          return factor_count > 1 ? multiply(product, load(right + column)) : product;
+        };
+        const auto load_rest = [&](const Item* from)
+                                   __attribute__((always_inline)) { return rest.read<V>(from); };
+        const auto load = [](const Item* from) __attribute__((always_inline)) { return E::load(from); };
+        V dot = whole < width ? first_lanes(term(whole, load_rest), width - whole) : repeat<V>(kZero);
+        for (int64_t column = 0; column < whole; column += kLanes) {
+          if (ahead) __builtin_prefetch(later + column);
+          dot = Ring::add(dot, term(column, load));
+        }
+        dots[i] = dot;
+      }
+      Real totals[kAtOnce * kParts];
+      add_across<Ring, kParts, kAtOnce>(dots, totals);
+      FE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (start + i < count)
+          write(products_ + start + i,
+                multiply(E::load_one(weights_ + start + i), read<One>(totals + i * kParts)));
+      }
+    }
+  }
+
+  template <int Vectors, bool IsNarrow = false>
+  void add_rows(int64_t column, int64_t narrow_width = 0) const {
+    vectors_.size() == 1 ? add_rows_of<Vectors, IsNarrow, true>(column, narrow_width)
+                         : add_rows_of<Vectors, IsNarrow, false>(column, narrow_width);
+  }
+
+  template <int Vectors, bool IsNarrow, bool IsSingle>
+  __attribute__((noinline)) void add_rows_of(int64_t column, int64_t narrow_width) const {
+    // An addition waits for the one before it, so the entries of a narrow run take turns in two sums.
+    constexpr int kSums = Vectors <= 2 && IsSingle ? 2 : 1;
+    const int64_t *const ends = chunks_.ends(), runs = chunks_.runs, count = chunks_.count,
+                         first_new = first_new_run_;
+    const FirstWords narrow(narrow_width * sizeof(Item) / 4);
+    const auto load = [&](const Item* row, int v) __attribute__((always_inline)) {
+      return IsNarrow ? narrow.read<V>(row) : E::load(row + v * kLanes);
+    };
+    const Factor *const others = vectors_.data() + 1, *const end = vectors_.data() + vectors_.size();
+    const Factor first = {vectors_[0].start + column, vectors_[0].lookup};
+    const Item* const weights = weights_;
+    const bool fetches = plan_.fetches_ahead;
+    const auto add_entry = [&](V* sum, int64_t entry) __attribute__((always_inline)) {
+      V term[Vectors];
+      FE_UNROLL
+      for (int v = 0; v < Vectors; ++v) term[v] = load(first.of(entry), v);
+      if (fetches) {
+        const Item* const later = first.of(std::min(entry + kEntriesAhead, count - 1));
+        FE_UNROLL
+        for (size_t byte = 0; byte < sizeof term; byte += kLineBytes)
+          __builtin_prefetch(later + byte / sizeof(Item));
+      }
+      for (const Factor* other = others; !IsSingle && other < end; ++other) {
+        const Item* const row = other->of(entry) + column;
+        FE_UNROLL
+        for (int v = 0; v < Vectors; ++v) term[v] = multiply(term[v], load(row, v));
+      }
+      const V weight = E::broadcast(weights + entry);
+      FE_UNROLL
+      for (int v = 0; v < Vectors; ++v) sum[v] = Ring::add(sum[v], multiply(weight, term[v]));
+    };
+
+    const Lookup targets = chunks_.targets;
+    Item* const result = result_ + column;
+    for (int64_t run = 0, entry = 0; run < runs; ++run) {
+      V sums[kSums][Vectors];
+      FE_UNROLL
+      for (int n = 0; n < kSums * Vectors; ++n) sums[n / Vectors][n % Vectors] = repeat<V>(kZero);
+      const int64_t last = ends[run];
+      for (; entry + kSums <= last; entry += kSums) {
+        FE_UNROLL
+        for (int turn = 0; turn < kSums; ++turn) add_entry(sums[turn], entry + turn);
+      }
+      if (kSums > 1 && entry < last) add_entry(sums[0], entry++);
+      Item* const to = result + targets[run];
+      FE_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        V sum = kSums > 1 ? Ring::add(sums[0][v], sums[kSums - 1][v]) : sums[0][v];
+        if (run < first_new) sum = Ring::add(sum, load(to, v));
+        IsNarrow ? narrow.write(to, sum) : E::store(to + v * kLanes, sum);
+      }
+      if (run + kEntriesAhead < runs) {
+        FE_UNROLL
+        for (int v = 0; v < Vectors; ++v)
+          prefetch_to_write(result + targets[run + kEntriesAhead] + v * kLanes);
+      }
+    }
+  }
+
+  const IndexedPlan& plan_;
+  const IndexedStep& step_;
+  const Chunks& chunks_;
+  std::vector<Factor> scalars_, vectors_;
+  Item* result_ = nullptr;
+  int64_t first_new_run_ = 0, rounds_ = 0;
+  const Item* weights_ = nullptr;
+  Item products_[kChunkRoom] = {};
+};
+
+bool run_indexed_sums(const IndexedJob& job) {
+  const auto in_ring = [&]<class Ring>(Ring) {
+    return job.plan.step.type == Element::F32 ? IndexedSums<Element::F32, Ring>::run(job)
+                                              : IndexedSums<Element::F64, Ring>::run(job);
+  };
+  const Element type = job.plan.step.type;
+  switch (job.plan.step.semiring) {
+    case Semiring::Log: return in_ring(LogSpace());
+    case Semiring::MaxPlus:
+      return type == Element::I64 ? IndexedSums<Element::I64, WholeTropical<true>>::run(job)
+                                  : in_ring(Tropical<true>());
+    case Semiring::MinPlus:
+      return type == Element::I64 ? IndexedSums<Element::I64, WholeTropical<false>>::run(job)
+                                  : in_ring(Tropical<false>());
+    case Semiring::Plain: break;
+  }
+  switch (type) {
+    case Element::I32: return IndexedSums<Element::I32, Arithmetic>::run(job);
+    case Element::I64: return IndexedSums<Element::I64, Arithmetic>::run(job);
+    case Element::C64: return IndexedSums<Element::C64, Arithmetic>::run(job);
+    case Element::C128: return IndexedSums<Element::C128, Arithmetic>::run(job);
+    default: return in_ring(Arithmetic());
+  }
+}

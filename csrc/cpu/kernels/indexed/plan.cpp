@@ -1,0 +1,162 @@
+#include "cpu/kernels/indexed/plan.h"
+
+#include <cmath>
+
+#include "cpu/costs.h"
+
+namespace fasteinsum::cpu {
+namespace {
+
+// Measured on Zen 5.
+constexpr double kEntry = 2.5, kIndexedVector = 1.5, kRow = 8;
+constexpr double kScannedEntry = 1.5;  // which in a scatter every thread pays for every entry
+constexpr double kIndexedGrain = 2e5;
+
+// The longest dense dimension that is contiguous wherever it appears.
+int find_inner(const IndexedStep& step) {
+  int inner = -1;
+  for (int dim = 0; dim < std::ssize(step.dense_sizes); ++dim) {
+    const auto has_it = [&](const IndexedTensor& tensor) { return tensor.along_dense[dim] != 0; };
+    const auto suits = [&](const IndexedTensor& tensor) {
+      return !has_it(tensor) || tensor.along_dense[dim] == 1;
+    };
+    if (ranges::any_of(step.factors, has_it) && ranges::all_of(step.factors, suits) && suits(step.result) &&
+        (inner < 0 || step.dense_sizes[dim] > step.dense_sizes[inner]))
+      inner = dim;
+  }
+  return inner;
+}
+
+// Bounds of rows that have about equal work. They are in order only if the pointers are, which the jobs
+// check.
+int64_t first_row_of(const IndexedStep& step, int64_t part, int64_t parts) {
+  const Coordinates& pointers = step.coordinates[0];
+  const double wanted = double(step.entries + pointers.size) * part / parts;
+  int64_t low = part == parts ? pointers.size : 0, high = part == 0 ? 0 : pointers.size;
+  while (low < high) {
+    const int64_t middle = (low + high) / 2;
+    double(pointers[middle]) + middle < wanted ? low = middle + 1 : high = middle;
+  }
+  return low;
+}
+
+// Bounds of the key that have about equally many entries between them, by a sample.
+Sizes bounds_of_key(const IndexedStep& step, int key, int parts) {
+  constexpr int64_t kSampledForPart = 32;
+  const Coordinates& coordinates = step.coordinates[key];
+  Sizes sample(parts * kSampledForPart), bounds = {0};
+  for (int64_t i = 0; i < std::ssize(sample); ++i)
+    sample[i] = coordinates[step.entries * i / std::ssize(sample)];
+  ranges::sort(sample);
+  for (int part = 1; part < parts; ++part) bounds.push_back(sample[part * kSampledForPart]);
+  bounds.push_back(coordinates.size);
+  return bounds;
+}
+
+template <class Number>
+void fill(const IndexedStep& step, Range elements, Number value) {
+  Number* const result = reinterpret_cast<Number*>(step.result.data);
+  std::fill(result + elements.begin, result + elements.end, value);
+}
+
+}  // namespace
+
+IndexedPlan::IndexedPlan(const IndexedStep& its_step, const Machine& machine)
+    : step(its_step), inner(find_inner(step)) {
+  for (int dim = 0; dim < std::ssize(step.dense_sizes); ++dim) {
+    if (dim != inner) outer.push_back(dim);
+  }
+  for (int factor = 0; factor < std::ssize(step.factors); ++factor)
+    (inner >= 0 && step.factors[factor].along_dense[inner] != 0 ? vectors : scalars).push_back(factor);
+
+  const auto exceeds_l2 = [&](const IndexedTensor& tensor) {
+    double elements = 0;
+    for (int axis = 0; int64_t stride : tensor.along_coordinates)
+      elements += std::abs(stride) * double(step.coordinates[axis++].size);
+    return elements * bytes_of(step.type) > machine.caches.l2;
+  };
+  fetches_ahead = ranges::any_of(step.factors, exceeds_l2);
+
+  const Sizes& strides = step.result.along_coordinates;
+  const int kept = strides.size() - ranges::count(strides, 0);
+  if (step.result.along_entries != 0) {
+    way = ByEntries;
+    overwrites = kept == 0;
+  } else if (step.is_compressed && strides[0] != 0) {
+    way = ByRows;
+    overwrites = kept == 1;
+  } else {
+    for (int axis = 0; axis < std::ssize(strides); ++axis) {
+      if (strides[axis] != 0 && (key < 0 || step.coordinates[axis].size > step.coordinates[key].size))
+        key = axis;
+    }
+  }
+  overwrites &= !ranges::count(step.dense_sizes, 0);
+  const auto lies = [](const IndexedTensor& tensor, int64_t along_entries,
+                       std::array<int64_t, 2> along_coordinates) {
+    return tensor.along_entries == along_entries &&
+           ranges::equal(tensor.along_coordinates, along_coordinates);
+  };
+  is_matrix_times_vector = way == ByRows && step.dense_sizes.empty() && step.factors.size() == 2 &&
+                           lies(step.result, 0, {1, 0}) && lies(step.factors[0], 1, {0, 0}) &&
+                           lies(step.factors[1], 0, {0, 1}) && step.coordinates[1].stride == 1;
+}
+
+void clear_indexed_result(const IndexedStep& step, Range elements) {
+  const int64_t item = bytes_of(step.type);
+  const bool is_least = step.semiring != Semiring::MinPlus;
+  if (step.semiring == Semiring::Plain)
+    std::memset(step.result.data + elements.begin * item, 0, (elements.end - elements.begin) * item);
+  else if (step.type == Element::I64)
+    fill<int64_t>(step, elements, is_least ? INT64_MIN : INT64_MAX);
+  else if (step.type == Element::F32)
+    fill<float>(step, elements, is_least ? -INFINITY : INFINITY);
+  else
+    fill<double>(step, elements, is_least ? -INFINITY : INFINITY);
+}
+
+double price_indexed(const IndexedStep& step, const Machine& machine) {
+  const int inner = find_inner(step);
+  double vectors = 1;
+  for (int dim = 0; int64_t size : step.dense_sizes)
+    vectors *= dim++ == inner ? ceil_div(size, machine.geometry().lanes(step.type)) : size;
+  const double gathering = (step.factors.size() - 1) * (is_complex(step.type) ? 2 : 1) * kIndexedVector;
+  return step.entries * (kEntry + vectors * gathering) +
+         (step.is_compressed ? step.coordinates[0].size * kRow : 0) +
+         step.result_elements * bytes_of(step.type) * cost::kCachedByte;
+}
+
+bool run_indexed(const IndexedStep& step, const Machine& machine, Watch* watch) {
+  const IndexedPlan plan(step, machine);
+  const double cycles = price_indexed(step, machine);
+  int workers = machine.workers_for(cycles);
+  if (!plan.overwrites) {
+    const int clearing = machine.workers_for(step.result_elements * bytes_of(step.type) * cost::kCachedByte);
+    share(machine.pool, step.result_elements, clearing, clearing,
+          [&](int64_t, int64_t begin, int64_t end) { clear_indexed_result(step, {begin, end}); });
+  }
+  if (plan.way == IndexedPlan::Scatter)
+    workers = plan.key < 0 || step.entries == 0
+                  ? 1
+                  : std::clamp<double>(cycles / (step.entries * kScannedEntry * 2), 1, workers);
+
+  const bool shares_rows = step.is_compressed && plan.way != IndexedPlan::Scatter;
+  const int64_t parts = plan.way == IndexedPlan::Scatter || workers == 1
+                            ? workers
+                            : workers * std::clamp<int64_t>(cycles / workers / kIndexedGrain, 1, 16);
+  const Sizes keys = plan.way == IndexedPlan::Scatter && workers > 1 ? bounds_of_key(step, plan.key, workers)
+                                                                     : Sizes{INT64_MIN, INT64_MAX};
+  const auto bound = [&](int64_t part) {
+    if (plan.way == IndexedPlan::Scatter) return keys[part];
+    return shares_rows ? first_row_of(step, part, parts) : start_of(part, step.entries, parts);
+  };
+  const Coordinates& first = step.coordinates[0];
+  std::atomic<bool> is_valid = !step.is_compressed || (first[0] == 0 && first[first.size] == step.entries);
+  share(machine.pool, parts, workers, parts, [&](int64_t, int64_t begin, int64_t end) {
+    if (is_valid && !run_indexed_job({plan, {bound(begin), bound(end)}, watch}, machine.isa))
+      is_valid = false;
+  });
+  return is_valid;
+}
+
+}  // namespace fasteinsum::cpu

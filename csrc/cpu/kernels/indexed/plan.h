@@ -1,0 +1,43 @@
+// How an indexed step is cut up.
+#pragma once
+
+#include "cpu/indexed.h"
+#include "cpu/kernel.h"
+
+namespace fasteinsum::cpu {
+
+// The entries that are worked on at once. Their coordinates stay in L1.
+constexpr int64_t kChunk = 512, kChunkRoom = kChunk + 32;
+
+struct IndexedPlan {
+  IndexedPlan(const IndexedStep& step, const Machine& machine);
+
+  const IndexedStep& step;
+  // How outputs come about, and so what threads share.
+  enum Way {
+    ByRows,     // each compressed coordinate has outputs of its own
+    ByEntries,  // each entry has
+    Scatter     // any entry may add to any output. Threads share the range of the coordinate `key`.
+  } way = Scatter;
+  int key = -1;
+  bool overwrites = false;              // every output is stored, so the result need not be cleared
+  bool fetches_ahead = false;           // since a tensor is too large for L2
+  bool is_matrix_times_vector = false;  // by rows, with everything contiguous
+  int inner = -1;                       // the dense dimension that vectors run along
+  std::vector<int> outer;               // the others
+  std::vector<int> scalars, vectors;    // the factors without `inner`, and those with it
+};
+
+// One thread's part: the rows, the entries, or the range of the key.
+struct IndexedJob {
+  const IndexedPlan& plan;
+  Range range;
+  Watch* watch;
+};
+
+// False if a coordinate is out of range.
+bool run_indexed_job(const IndexedJob& job, Isa isa);
+// Stores the empty sum.
+void clear_indexed_result(const IndexedStep& step, Range elements);
+
+}  // namespace fasteinsum::cpu

@@ -1,0 +1,167 @@
+"""The sparse arrays of SciPy and of pydata's `sparse`. We import neither."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy
+
+from .._core.call import Call, Library
+from .._core.description import Outline
+from .._core.equation import EinsumError, Shape
+from .._extension import engine
+from .._sparse.passes import Pass, Pattern, coordinates_of, rounded, run_pass
+from .adapter import ARRAYS
+
+_COMPRESSED_AXES = {"csr": 0, "csc": 1}
+_INDEX_DTYPES = numpy.dtype("int32"), numpy.dtype("int64")
+
+
+def maker_of(operand: object) -> str | None:
+    """The library, if the operand is one of its sparse arrays."""
+    kind: Any = type(operand)
+    return _maker_of_type(kind)
+
+
+@functools.lru_cache(maxsize=256)
+def _maker_of_type(kind: Any) -> str | None:
+    if (scipy := sys.modules.get("scipy.sparse")) and issubclass(kind, (scipy.sparray, scipy.spmatrix)):
+        return "scipy"
+    base = getattr(sys.modules.get("sparse"), "SparseArray", None)
+    return "pydata" if isinstance(base, type) and issubclass(kind, base) else None
+
+
+@functools.cache
+def _name_of(dtype: numpy.dtype[Any]) -> str:
+    return dtype.name  # which NumPy works out anew each time, in Python
+
+
+def _compressed_axis(operand: Any) -> int | None:
+    if len(operand.shape) != 2:
+        return None
+    return (
+        int(operand.compressed_axes[0]) if (kind := operand.format) == "gcxs" else _COMPRESSED_AXES.get(kind)
+    )
+
+
+def _for_kernels(indices: Any) -> Any:
+    return indices if indices.dtype in _INDEX_DTYPES else indices.astype("int64")
+
+
+def _on_entries(step: Pass, pattern: Pattern, factors: Sequence[Any]) -> Any:
+    return engine.run_indexed(step.prepared, pattern.is_compressed, pattern.indices, tuple(factors))
+
+
+def _in_native_order(array: Any) -> Any:
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+class SparseArrays:
+    dense: Library = ARRAYS
+
+    def signature(self, operands: Sequence[Any]) -> Hashable:
+        parts: list[Hashable] = []
+        for x in operands:
+            kind: Any = type(x)
+            if (maker := _maker_of_type(kind)) is None:
+                parts += kind, getattr(x, "shape", None), getattr(x, "dtype", None)
+            elif maker == "scipy":
+                parts += kind, x.shape, x.dtype, len(operands) > 2 and rounded(x.nnz)
+            else:
+                parts += self.outline(x), x.fill_value == 0
+        return tuple(parts)
+
+    def checked(self, call: Call) -> Call:
+        operands = []
+        for operand in call.operands:
+            if (maker := maker_of(operand)) == "pydata" and operand.fill_value != 0:
+                raise call.error(f"a sparse operand must have a fill value of 0, not {operand.fill_value}.")
+            if hasattr(type(operand), "__torch_function__"):
+                raise TypeError("einsum takes sparse arrays among arrays, and not among tensors")
+            is_dense = not maker or not operand.ndim
+            operands.append(
+                _in_native_order(numpy.asarray(operand.todense() if maker else operand))
+                if is_dense
+                else operand
+            )
+        return call._replace(operands=tuple(operands))
+
+    def outline(self, operand: Any) -> Outline:
+        if not maker_of(operand):
+            return Outline(operand.shape, (), _name_of(operand.dtype))
+        axes = (1, 0) if _compressed_axis(operand) == 1 else tuple(range(operand.ndim))
+        return Outline(operand.shape, (), _name_of(operand.dtype), False, -1, axes, rounded(operand.nnz))
+
+    def result_dtype(self, equation: str, outlines: Sequence[Outline]) -> str:
+        return numpy.result_type(*(x.dtype for x in outlines)).name
+
+    def read(self, operand: Any, sums_repeats: bool) -> tuple[Pattern, Any]:
+        if (axis := _compressed_axis(operand)) is not None:
+            pointers, others, values = operand.indptr, operand.indices, operand.data
+            if len(pointers) and 0 <= (used := pointers.item(-1)) < len(values):  # SciPy may keep spare room
+                others, values = others[:used], values[:used]
+            pattern = Pattern((axis, 1 - axis), (_for_kernels(pointers), _for_kernels(others)), True)
+        else:
+            listed = operand.asformat("coo")
+            pattern, values = (
+                Pattern(tuple(range(operand.ndim)), tuple(map(_for_kernels, listed.coords))),
+                listed.data,
+            )
+        values = _in_native_order(values)
+        if not sums_repeats:
+            return pattern, values
+        coordinates = coordinates_of(self, pattern, operand.shape)
+        order = numpy.lexsort(coordinates[::-1])
+        listed = numpy.stack(coordinates)[:, order]
+        starts = numpy.flatnonzero(numpy.diff(listed, prepend=-1).any(0))
+        if len(starts) == len(values):
+            return pattern, values
+        return Pattern(pattern.axes, tuple(listed[:, starts])), numpy.add.reduceat(
+            values[order], starts, dtype=values.dtype
+        )
+
+    def run(self, step: Pass, pattern: Pattern, factors: Sequence[Any]) -> Any:
+        return run_pass(self, step, pattern, factors, _on_entries)
+
+    def trailing_axes(self, like: Any) -> bool:
+        return False
+
+    def build(self, like: Any, pattern: Pattern, values: Any, shape: Shape) -> Any:
+        """With indices of its own, since both libraries sort them in place."""
+        by_axis = numpy.argsort(pattern.axes)
+        if maker_of(like) == "pydata":
+            coordinates = numpy.stack(coordinates_of(self, pattern, shape))[by_axis]
+            return sys.modules["sparse"].COO(coordinates, values, shape).asformat(like.format)
+        scipy = sys.modules["scipy.sparse"]
+        kind = "matrix" if isinstance(like, scipy.spmatrix) and len(shape) == 2 else "array"
+        if values.dtype == "float16":
+            raise EinsumError("SciPy has no sparse result of float16: pass dense=True, or a wider out_dtype")
+        if pattern.is_compressed:
+            make = getattr(scipy, f"{'csc' if pattern.axes[0] else 'csr'}_{kind}")
+            return make((values, pattern.indices[1].copy(), pattern.indices[0].copy()), shape)
+        listed = getattr(scipy, f"coo_{kind}")(
+            (values, tuple(pattern.indices[n].copy() for n in by_axis)), shape
+        )
+        return listed.asformat(like.format) if len(shape) == like.ndim else listed
+
+    def own_product(self, left: Any, right: Any, is_elementwise: bool) -> Any:
+        if maker_of(left) != maker_of(right):
+            raise TypeError("sparse times sparse needs both operands from SciPy, or both from pydata")
+        if not is_elementwise:
+            return left @ right
+        return left.multiply(right) if maker_of(left) == "scipy" else left * right
+
+    def to_dense(self, operand: Any) -> Any:
+        return numpy.asarray(operand.todense())
+
+    def count_to(self, end: int, like: Any) -> Any:
+        return numpy.arange(end)
+
+    def repeat(self, values: Any, counts: Any) -> Any:
+        return numpy.repeat(values, counts)
+
+
+SPARSE_ARRAYS = SparseArrays()

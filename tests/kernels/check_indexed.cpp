@@ -1,0 +1,95 @@
+// Indexed steps and the skipping of zeros, against naive loops. Each array is a heap block of its exact size.
+#include <random>
+
+#include "cpu/indexed.h"
+#include "cpu/processor.h"
+
+using namespace fasteinsum;
+
+namespace {
+
+std::vector<float> small_numbers(int64_t count, std::mt19937& generator) {
+  std::vector<float> numbers(count);
+  for (float& number : numbers) number = int(generator() % 5) - 2;
+  return numbers;
+}
+
+template <class T>
+char* bytes(std::vector<T>& items) {
+  return reinterpret_cast<char*>(items.data());
+}
+
+}  // namespace
+
+// A matrix times two dense factors, of which the seed says what the result keeps. Some have a bad coordinate.
+bool check_indexed(int seed, const cpu::Machine& machine) {
+  std::mt19937 generator(seed);
+  const int64_t rows = 1 + generator() % 40, columns = 1 + generator() % 40, width = 1 + generator() % 70,
+                entries = 1 + generator() % 1200;
+  std::vector<int32_t> row_of(entries), pointers(rows + 1);
+  std::vector<int64_t> column_of(entries);
+  for (int32_t& row : row_of) row = generator() % rows * (generator() % rows) / rows;
+  for (int64_t& column : column_of) column = generator() % columns;
+  const bool is_compressed = generator() % 2, keeps_width = generator() % 2, is_broken = generator() % 8 == 0;
+  if (is_compressed) ranges::sort(row_of);
+  for (int64_t row = 0; row <= rows; ++row)
+    pointers[row] = ranges::count_if(row_of, [&](int32_t other) { return other < row; });
+
+  enum { kRows, kColumns, kEntries, kNothing } const kept = decltype(kept)(generator() % 4);
+  const int64_t pitch = keeps_width ? width : 1, lines = std::array{rows, columns, entries, int64_t(1)}[kept];
+  std::vector<float> values = small_numbers(entries, generator),
+                     left = small_numbers(rows * width, generator),
+                     right = small_numbers(columns * width, generator), got(lines * pitch, 99),
+                     want(got.size());
+  for (int64_t entry = 0; entry < entries; ++entry) {
+    const int64_t row = row_of[entry], column = column_of[entry],
+                  line = std::array{row, column, entry, int64_t(0)}[kept];
+    for (int64_t i = 0; i < width; ++i)
+      want[line * pitch + i * keeps_width] +=
+          values[entry] * left[row * width + i] * right[column * width + i];
+  }
+  if (is_broken) column_of[generator() % entries] = generator() % 2 ? -1 : columns;
+
+  const cpu::IndexedStep step = {
+      Element::F32,
+      Semiring::Plain,
+      entries,
+      {{bytes(is_compressed ? pointers : row_of), 1, false, rows}, {bytes(column_of), 1, true, columns}},
+      is_compressed,
+      {width},
+      {{bytes(values), 1, {0, 0}, {0}},
+       {bytes(left), 0, {width, 0}, {1}},
+       {bytes(right), 0, {0, width}, {1}}},
+      {bytes(got),
+       pitch * (kept == kEntries),
+       {pitch * (kept == kRows), pitch * (kept == kColumns)},
+       {keeps_width}},
+      lines * pitch};
+  return cpu::run_indexed(step, machine, nullptr) ? !is_broken && got == want : is_broken;
+}
+
+// A table with a few nonzeros, with the other operand and the result in each layout.
+bool check_zeros(int seed, cpu::Machine machine) {
+  constexpr int64_t kRows = 250, kTerms = 260, kColumns = 421;
+  std::mt19937 generator(seed);
+  const bool turns_other = seed & 1, turns_result = seed & 2;
+  const Dim row = {kRows, {kTerms, 0, turns_result ? 1 : kColumns}},
+            term = {kTerms, {1, turns_other ? 1 : kColumns, 0}},
+            column = {kColumns, {0, turns_other ? kTerms : 1, turns_result ? kRows : 1}};
+  std::vector<float> table(kRows * kTerms), other = small_numbers(kTerms * kColumns, generator),
+                                            got(kRows * kColumns, 99), want(got.size());
+  for (int entry = 0; entry < 100; ++entry) {
+    const int64_t i = generator() % kRows, j = generator() % kTerms;
+    ++table[i * kTerms + j];
+    for (int64_t k = 0; k < kColumns; ++k)
+      want[i * row.stride[kResult] + k * column.stride[kResult]] +=
+          other[j * term.stride[kRight] + k * column.stride[kRight]];
+  }
+  Step step = {{{Element::F32, Element::F32, Element::F32}}, {}};
+  for (const Dim& dim : {column, term, row}) step.dims.push_back(dim);
+  machine.skips_zeros = true;
+  Findings findings;
+  const Buffer operands[] = {{bytes(table)}, {bytes(other)}};
+  cpu::Processor(machine).compile(step)->run(operands, {bytes(got)}, {nullptr, nullptr, &findings});
+  return findings.skipped_zeros && got == want;
+}
