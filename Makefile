@@ -1,5 +1,6 @@
 PYTHON ?= python3
 TORCH ?= torch
+CPU_TORCH ?= torch==2.13.0
 VENV ?= .venv
 DEVICE ?= cpu
 TORCHES ?= 2.11 2.12 2.13 2.14 2.15 2.16
@@ -9,9 +10,9 @@ export PATH := $(BIN):$(PATH)
 INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --device $(DEVICE) --numprocesses 2 --dist worksteal
 SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
-CPP_FILES := $(SOURCES) $(wildcard tests/kernels/*.cpp bench/*.cpp)
+CPP_FILES := $(SOURCES) $(wildcard tests/*/*.cpp bench/*.cpp)
 
-.PHONY: demo test test-slow docs test-isa test-sanitize test-races test-aarch64 test-without-torch test-integration lint format torches wheel bench scoreboard programs chart clean
+.PHONY: demo test test-slow docs test-isa test-sanitize test-races test-aarch64 test-macos test-windows test-simulated test-without-torch test-integration lint format torches wheel bench scoreboard programs chart clean
 
 demo: $(VENV)/built
 	$(BIN)/python examples/attention.py
@@ -46,10 +47,11 @@ test-isa: $(VENV)/built
 	done
 
 # The package as someone gets it who has only NumPy.
+WITHOUT_TORCH := -m 'not slow' $(addprefix tests/arrays/,test_without_torch.py test_same_as_numpy.py test_products.py)
 test-without-torch:
 	$(PYTHON) -m venv build/without-torch
 	FASTEINSUM_TORCHES=none build/without-torch/bin/python -m pip install --quiet . pytest
-	build/without-torch/bin/python -m pytest -q tests/arrays/test_without_torch.py tests/arrays/test_same_as_numpy.py tests/arrays/test_products.py -m 'not slow'
+	build/without-torch/bin/python -m pytest -q $(WITHOUT_TORCH)
 
 test-integration: $(VENV)/with-integration
 	$(BIN)/python -m pytest -m integration
@@ -87,6 +89,40 @@ test-races: $(KERNEL_SOURCES:%.cpp=build/races/%.o)
 test-aarch64: $(KERNEL_SOURCES:%.cpp=build/aarch64/%.o)
 	$(CROSS_CXX) $(KERNEL_FLAGS) -static $^ -o build/aarch64/check
 	qemu-aarch64 build/aarch64/check
+
+ON_DEVICES := tests/devices tests/core/test_options.py tests/core/test_semirings.py tests/engine/test_random.py tests/tensors/test_lowering.py tests/sparse/test_sparse_tensors.py
+
+# The device tests on a simulated GPU of each kind. CPU_TORCH has to install a torch that is built for none.
+build/simulated/created:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $(CPU_TORCH) 'setuptools>=77' ninja numpy pybind11 pytest pytest-xdist
+	touch $@
+
+test-simulated: PATH := $(abspath build/simulated/bin):$(PATH)
+test-simulated: build/simulated/created
+	python -m pip install --quiet --no-build-isolation --editable .
+	for device in cuda mps xpu; do \
+	  python -m pytest -q --numprocesses 2 --simulate --device $$device -m on_device $(ON_DEVICES) || exit; \
+	done
+
+build/macos/torch:
+	$(PYTHON) -m pip install --quiet --no-deps --no-compile --only-binary :all: --python-version 3.12 --platform macosx_14_0_arm64 --target $(@D) '$(TORCH)' numpy
+
+test-macos: $(VENV)/with-cross build/macos/torch
+	$(BIN)/python tests/platforms/cross_compile.py macos build/macos/torch
+
+# Needs Wine, and in WINDOWS_PYTHON a Python for Windows with pytest and our requirements.
+WINDOWS_CXX := $(BIN)/python -m ziglang c++ -target x86_64-windows-gnu -g0 -O1 -Wno-nullability-completeness
+
+build/windows/check/%.o: %.cpp $(KERNEL_HEADERS) | $(VENV)/with-cross
+	@mkdir -p $(@D)
+	$(WINDOWS_CXX) $(KERNEL_FLAGS) -c $< -o $@
+
+test-windows: $(KERNEL_SOURCES:%.cpp=build/windows/check/%.o)
+	$(WINDOWS_CXX) $^ -o build/windows/check.exe
+	wine build/windows/check.exe 400
+	$(BIN)/python tests/platforms/cross_compile.py windows $(WINDOWS_PYTHON)
+	PYTHONPATH=build/windows wine $(WINDOWS_PYTHON)/python.exe -m pytest -q $(WITHOUT_TORCH)
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check

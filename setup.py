@@ -34,11 +34,15 @@ REQUIREMENTS = [
     "tabulate>=0.9",
     "tqdm",
 ]
-TORCHES = os.environ.get("FASTEINSUM_TORCHES")
+PLATFORM = sys.platform  # that is built for
+# On Windows the binding for torch would need Microsoft's C++ ABI, which this compiler lacks.
+TORCHES = "none" if PLATFORM == "win32" else os.environ.get("FASTEINSUM_TORCHES")
 FETCHED = TORCHES not in (None, "", "none")
 PACKAGE = "fasteinsum._extension"
 
-COMPILER = shlex.split(os.environ.get("CXX", "c++"))
+ZIG = [sys.executable, "-m", "ziglang", "c++"]  # Clang, with the libraries of every platform
+ZIG_FOR_WINDOWS = [*ZIG, "-target", "x86_64-windows-gnu", "-Wno-nullability-completeness"]
+COMPILER = shlex.split(os.environ.get("CXX", "")) or (ZIG_FOR_WINDOWS if PLATFORM == "win32" else ["c++"])
 FLAGS = [
     "-std=c++20",
     "-O2",
@@ -95,10 +99,10 @@ class Engine(Part):
         super().__init__("libengine", {**units, "planning": planning})
 
     def compile_flags(self) -> list[str]:
-        return [] if sys.platform == "darwin" else ["-fno-semantic-interposition"]
+        return ["-fno-semantic-interposition"] if PLATFORM == "linux" else []
 
     def link_flags(self, engine: Path) -> list[str]:
-        if sys.platform == "darwin":
+        if PLATFORM == "darwin":
             return ["-dynamiclib", "-install_name", f"@rpath/{engine.name}"]
         return ["-shared", f"-Wl,-soname,{engine.name}", "-Wl,-Bsymbolic-functions", "-pthread", "-ldl"]
 
@@ -115,11 +119,16 @@ class Module(Part):
     def compile_flags(self) -> list[str]:
         # As system headers, these raise no warnings.
         folders = *self.headers(), sysconfig.get_path("include")
-        return ["-fvisibility=hidden", *(f"-isystem{folder}" for folder in folders)]
+        # To Apple's runtime a hidden python_error is another type than torch's, which would not catch it.
+        hidden = "-fvisibility=hidden" if PLATFORM != "darwin" else "-fvisibility-ms-compat"
+        return [hidden, *(f"-isystem{folder}" for folder in folders)]
 
     def link_flags(self, engine: Path) -> list[str]:
+        if PLATFORM == "win32":
+            library = f"python{sys.version_info.major}{sys.version_info.minor}"
+            return ["-shared", f"-L{Path(sys.base_prefix, 'libs')}", f"-l{library}"]
         up = "/.." * (self.name.count(".") - PACKAGE.count(".") - 1)
-        if sys.platform == "darwin":
+        if PLATFORM == "darwin":
             return [str(engine), "-bundle", "-undefined", "dynamic_lookup", f"-Wl,-rpath,@loader_path{up}"]
         # glibc ends a daemon thread with libgcc's unwinder, so libc++ must find that one before LLVM's.
         return [str(engine), "-shared", f"-Wl,-rpath,$ORIGIN{up}", "-pthread", "-ldl", "-lgcc_s"]
@@ -150,7 +159,7 @@ class TorchBinding(Module):
 
     def link_flags(self, engine: Path) -> list[str]:
         torchs = [f"-L{self.torch / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
-        return super().link_flags(engine) + ([] if sys.platform == "darwin" else torchs)
+        return super().link_flags(engine) + ([] if PLATFORM == "darwin" else torchs)
 
 
 def instruction_sets() -> list[str]:
@@ -166,10 +175,40 @@ def instruction_sets() -> list[str]:
 
 def joined(name: Path, files: list[Path]) -> Path:
     """Files that are compiled as one, since their headers take longer than they all do."""
-    text = "".join(f'#include "{file.relative_to("csrc")}"\n' for file in files)
+    text = "".join(f'#include "{file.relative_to("csrc").as_posix()}"\n' for file in files)
     if not name.exists() or name.read_text() != text:
         name.write_text(text)
     return name
+
+
+def parts_for(torches: list[Path]) -> list[Part]:
+    engine, arrays = Engine(), Module("_engine", {"arrays": sources("python", "arrays")})
+    if PLATFORM != "win32":
+        return [engine, arrays, *map(TorchBinding, torches)]
+    arrays.units |= engine.units  # since no other module shares it
+    return [arrays]
+
+
+def write_ninja_file(folder: Path, parts: list[Part], built: dict[str, Path], flags: list[str]) -> list[str]:
+    """Returns the command that runs it."""
+
+    def setting(name: str, words: list[str]) -> str:
+        quoted = subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+        return f"{name} = {quoted.replace('$', '$$')}"
+
+    engine = built.get(f"{PACKAGE}.libengine", Path())
+    flags = [*FLAGS, *flags, *(STRICT_FLAGS if os.environ.get("FASTEINSUM_WERROR") else [])]
+    lines = [f"builddir = {folder}", setting("compiler", COMPILER), setting("flags", flags), RULES]
+    for part in reversed(parts):  # the slowest first
+        for unit, files in part.units.items():
+            lines += [f"build {folder / unit}.o: compile {joined(folder / f'{unit}.cpp', files)}"]
+            lines += ["  " + setting("own_flags", part.compile_flags())]
+        objects = " ".join(f"{folder / unit}.o" for unit in part.units)
+        needs = "" if isinstance(part, Engine) or PLATFORM == "win32" else f" | {engine}"
+        lines += [f"build {built[part.name]}: link {objects}{needs}"]
+        lines += ["  " + setting("libraries", part.link_flags(engine))]
+    (folder / "build.ninja").write_text("\n".join(lines) + "\n")
+    return ["ninja", "-k0", "-f", str(folder / "build.ninja"), f"-j{os.cpu_count()}"]
 
 
 class Build(build_ext):
@@ -183,23 +222,7 @@ class Build(build_ext):
             part.name: folder / Path(self.get_ext_filename(part.name)).relative_to("fasteinsum")
             for part in self.extensions
         }
-        engine = built[f"{PACKAGE}.libengine"]
-
-        def setting(name: str, words: list[str]) -> str:
-            return f"{name} = {shlex.join(words).replace('$', '$$')}"
-
-        flags = [*FLAGS, *sets, *(STRICT_FLAGS if os.environ.get("FASTEINSUM_WERROR") else [])]
-        lines = [f"builddir = {folder}", setting("compiler", COMPILER), setting("flags", flags), RULES]
-        for part in reversed(self.extensions):  # the slowest first
-            for unit, files in part.units.items():
-                lines += [f"build {folder / unit}.o: compile {joined(folder / f'{unit}.cpp', files)}"]
-                lines += ["  " + setting("own_flags", part.compile_flags())]
-            objects = " ".join(f"{folder / unit}.o" for unit in part.units)
-            needs = "" if isinstance(part, Engine) else f" | {engine}"
-            lines += [f"build {built[part.name]}: link {objects}{needs}"]
-            lines += ["  " + setting("libraries", part.link_flags(engine))]
-        (folder / "build.ninja").write_text("\n".join(lines) + "\n")
-        ninja = ["ninja", "-k0", "-f", folder / "build.ninja", f"-j{os.cpu_count()}"]
+        ninja = write_ninja_file(folder, self.extensions, built, sets)
         subprocess.run(
             [*ninja, *(built[part.name] for part in self.extensions if not part.optional)], check=True
         )
@@ -222,15 +245,14 @@ class Build(build_ext):
         compileall.compile_dir("python", quiet=1)  # as an installer would, so that the first import is quick
 
 
-torches = sorted(Path(TORCHES).resolve().glob("*/torch")) if FETCHED else [] if TORCHES else installed_torch()
-setup(
-    ext_modules=[
-        Engine(),
-        Module("_engine", {"arrays": sources("python", "arrays")}),
-        *map(TorchBinding, torches),
-    ],
-    cmdclass={"build_ext": Build},
-    # With none, the installer adds one to the build environment, and runs this file again.
-    setup_requires=[] if torches or TORCHES else [SUPPORTED_TORCH],
-    install_requires=REQUIREMENTS if TORCHES else [SUPPORTED_TORCH, *REQUIREMENTS],
-)
+if __name__ == "__main__":  # tests/platforms/cross_compile.py imports this file
+    torches = (
+        sorted(Path(TORCHES).resolve().glob("*/torch")) if FETCHED else [] if TORCHES else installed_torch()
+    )
+    setup(
+        ext_modules=parts_for(torches),
+        cmdclass={"build_ext": Build},
+        # With none, the installer adds one to the build environment, and runs this file again.
+        setup_requires=[] if torches or TORCHES else [SUPPORTED_TORCH],
+        install_requires=REQUIREMENTS if TORCHES else [SUPPORTED_TORCH, *REQUIREMENTS],
+    )

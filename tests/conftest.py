@@ -13,6 +13,22 @@ if HAS_TORCH:
     import torch
 
 
+def pytest_configure(config):
+    if config.getoption("--simulate"):
+        from devices.simulated import simulate
+
+        simulate(config.getoption("--device"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "device" in item.fixturenames:
+            item.add_marker("on_device")
+        if item.get_closest_marker("learns_on_device") and item.config.getoption("--device") != "cpu":
+            item.add_marker("falls_back")
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     if HAS_TORCH:

@@ -57,7 +57,7 @@ struct ArrayBinding final : PythonBinding {
   // Never ATen, whatever the switches say, since it takes no negative strides.
   std::unique_ptr<const Device> device_for(const Request& request) const override {
     cpu::Machine machine = machine_for_arrays(request.threads);
-    machine.skips_zeros = request.memory_limit == kNoLimit;
+    machine.keep_to(request.memory_limit);
     const cpu::OutsideKernel* const blas = blas_as_kernel();
     // One of its own threads that called the BLAS would wait for itself.
     if (request.spelling.wakes_blas && !blas && threads_of_blas()) machine.pool = threads_of_blas();

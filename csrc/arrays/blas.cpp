@@ -2,6 +2,7 @@
 
 #include "arrays/numpy.h"
 #include "engine/host.h"
+#include "platform/cores.h"
 #include "platform/system.h"
 
 namespace fasteinsum::arrays {
@@ -166,7 +167,9 @@ int thread_count() {
   return count ? std::min(host_threads(), count()) : host_threads();
 }
 
-cpu::Pool threads_of_blas() { return openblas_runner() ? run_on_openblas : nullptr; }
+cpu::Pool threads_of_blas() {
+  return openblas_runner() && !platform::is_throttled() ? run_on_openblas : nullptr;
+}
 
 const cpu::OutsideKernel* blas_as_kernel() {
   static constexpr cpu::OutsideKernel kBlas = {price_on_blas, compile_for_blas};

@@ -12,7 +12,7 @@ Blas numpys_blas();
 int thread_count();
 
 // OpenBLAS's idle threads spin for a long while after each call, and would take the cores of any others. So
-// they are given our work. Null for another BLAS.
+// they are given our work. Null for another BLAS, and under a CPU quota.
 cpu::Pool threads_of_blas();
 
 // Null unless it leads on some products. The caller holds the GIL.

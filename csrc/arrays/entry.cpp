@@ -117,7 +117,8 @@ bool errstate_heeds(int faults) {
   const auto heeds = [&](int fault, const char* name) {
     return (faults & fault) && text_of(state[name].ptr()) != "ignore";
   };
-  return heeds(FE_OVERFLOW, "over") || heeds(FE_UNDERFLOW, "under") || heeds(FE_INVALID, "invalid");
+  return heeds(platform::kOverflow, "over") || heeds(platform::kUnderflow, "under") ||
+         heeds(platform::kInvalid, "invalid");
 }
 
 double cycles_waited(const Plan& plan, const Arrays& arrays, int threads) {

@@ -44,7 +44,7 @@ inline std::optional<Element> element_of(const PyArray_Descr* dtype) {
     case NPY_INT:
     case NPY_UINT: return Element::I32;
     case NPY_LONG:
-    case NPY_ULONG:
+    case NPY_ULONG: return sizeof(npy_long) == 4 ? Element::I32 : Element::I64;  // Windows has the former
     case NPY_LONGLONG:
     case NPY_ULONGLONG: return Element::I64;
     case NPY_HALF: return Element::F16;

@@ -1,6 +1,7 @@
 // What kernel choice and blocking know about the processor.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "core/element.h"
@@ -44,6 +45,10 @@ constexpr Geometry kAvx512Geometry = kInstructionSets[int(Isa::Avx512)].geometry
 
 using platform::Caches;
 
+// What each worker adds to a call: the cache lines that hand it its share, and that report its end. An
+// estimate.
+constexpr double kCyclesOfWorker = 1000;
+
 struct Machine {
   Isa isa;
   Caches caches;
@@ -56,13 +61,23 @@ struct Machine {
   // After a library that works on one thread, operands lie in the caller's L2, and others have to fetch them.
   double cycles_per_shared_byte = 0;
 
-  bool skips_zeros = false;  // which takes memory that no plan counts, so never under a limit
+  int64_t most_scratch = 56 << 20;  // of a step, on all its threads together
+  double block_share = 1;           // of L2, that blocks are cut for
+  bool skips_zeros = false;         // which takes memory that no plan counts, so never under a limit
 
   int workers_for(double cycles, double bytes = 0) const {
     const double sharing = std::min<double>(bytes, caches.l2) * cycles_per_shared_byte;
-    return std::clamp<double>((cycles - sharing) / cycles_per_thread, 1, threads);
+    // The caller waits for cycles / n + n * kCyclesOfWorker, which is least at the square root.
+    const double worth =
+        std::min((cycles - sharing) / cycles_per_thread, std::sqrt(cycles / kCyclesOfWorker));
+    return std::clamp<double>(worth, 1, threads);
   }
 
+  // Under a limit, fewer threads or smaller blocks cost less than slices would.
+  void keep_to(int64_t memory_limit) {
+    skips_zeros = memory_limit == INT64_MAX;
+    most_scratch = std::min(most_scratch, memory_limit / 2);
+  }
   const Geometry& geometry() const { return kInstructionSets[int(isa)].geometry; }
   Machine with_threads(int count) const {
     Machine machine = *this;

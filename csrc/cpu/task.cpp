@@ -12,6 +12,7 @@ namespace {
 constexpr double kGrainCycles = 2e6;
 constexpr int64_t kGrainsPerWorker = 16;
 constexpr int64_t kSplitSumBytes = 1 << 20;
+constexpr double kLeastBlockShare = 1.0 / 32;
 constexpr double kMostImbalance = 1.2;
 constexpr double kCyclesWorthWatching = 2e7;
 
@@ -25,7 +26,7 @@ KernelTask::KernelTask(Step step, const Machine& machine, const Choice& choice, 
   if (is_empty_sum_) step.repeats = {};
   is_copy_ = step.unary && outputs_ == volume(step.dims);
   workers_ = machine.workers_for(cycles, step.bytes(kLeft) + step.bytes(kRight) + step.bytes(kResult));
-  kernel_ = choice.row->family->plan(step, machine.with_threads(workers_), choice.row->variant);
+  plan_within_scratch(step, machine, *choice.row);
   types_ = step;
   const bool splits = may_split_sum && should_split_sum(step);
   workers_ = std::min<int64_t>(workers_, splits ? kernel_->pieces : kernel_->blocks);
@@ -34,6 +35,23 @@ KernelTask::KernelTask(Step step, const Machine& machine, const Choice& choice, 
   grains_ = workers_ * std::clamp<int64_t>(cycles / workers_ / kGrainCycles, least_grains, kGrainsPerWorker);
   memory.scratch =
       workers_ * (kernel_->scratch_bytes + (splits ? outputs_ * bytes_of(types_.element[kResult]) : 0));
+}
+
+// With smaller blocks, and if that is not enough, on fewer threads.
+void KernelTask::plan_within_scratch(Step& step, Machine machine, const KernelRow& row) {
+  const Step unplanned = step;
+  machine.threads = workers_;
+  for (;; machine.block_share *= 0.9) {
+    kernel_ = row.family->plan(step = unplanned, machine, row.variant);
+    const int64_t partial_sums =
+        should_split_sum(step) ? outputs_ * bytes_of(accumulator_of(step.element[kLeft])) : 0;
+    const int64_t fitting =
+        std::max<int64_t>(machine.most_scratch / (kernel_->scratch_bytes + partial_sums + 1), 1);
+    if (fitting >= workers_) return;
+    if (machine.block_share > kLeastBlockShare) continue;
+    machine.threads = workers_ = fitting;
+    return void(kernel_ = row.family->plan(step = unplanned, machine, row.variant));
+  }
 }
 
 bool KernelTask::should_split_sum(const Step& step) const {

@@ -14,6 +14,7 @@ class KernelTask final : public Task {
   StepReport report() const override;
 
  private:
+  void plan_within_scratch(Step& step, Machine machine, const KernelRow& row);
   bool should_split_sum(const Step& step) const;
   void split_sum(const Machine& machine);
   void run_share(Job job) const;

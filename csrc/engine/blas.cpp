@@ -14,6 +14,12 @@ constexpr double kGoodShare = 0.85;  // of our time for the same matrices
 constexpr double kLeadingMatrix = 1500, kLeadingByte = 0.1;
 constexpr double kEdge = 24;  // a product costs as much as if its shortest side were longer by this
 constexpr int64_t kLeastSide = 16, kLeastSideForASmallLead = 128;  // the rates say nothing of thinner ones
+// From published figures, which docs/devices.md cites: on an M1, Accelerate does 1,340 GFLOP/s in float32 on
+// any number of threads, since the cores of a cluster share one matrix unit. One core's NEON does about 100.
+constexpr double kAppleProduct = 0.01;
+constexpr int kCoresOfAppleUnit = 4;
+constexpr int64_t kLeastAppleSide = 32;
+constexpr double kUnknownShare = 0.25;  // of our time, so that Accelerate keeps what we know nothing about
 // Measured on Zen 3.
 constexpr double kPackedLeftByte = 0.3, kPackedRightByte = 0.11, kStoredByte = 0.17;
 constexpr double kEmulatedProduct = 1.2;
@@ -26,9 +32,12 @@ constexpr int64_t kLeastPackedVectors = 4, kMostThinHalves = 8;
 double leading_rate(Blas blas, Element type) {
   const platform::Features& has = platform::features();
   const bool is_wide = host_machine().isa == cpu::Isa::Avx512;
-  // An estimate for Accelerate, whose matrix unit does at least eight times what a vector FMA does.
-  if (blas == Blas::Accelerate && type >= Element::F32)
-    return bytes_of(type) * (is_complex(type) ? 2 : 1) / 512.0;
+  if (blas == Blas::Accelerate && type >= Element::F32) {
+    // An instruction of the unit does a quarter as many products in double precision.
+    const double slower =
+        (bytes_of(is_complex(type) ? real_of(type) : type) == 8 ? 4 : 1) * (is_complex(type) ? 4 : 1);
+    return kAppleProduct * slower * std::min(host_threads(), kCoresOfAppleUnit);
+  }
   if (blas != Blas::Mkl) return INFINITY;
   // oneDNN reaches about a quarter of the 512 products that the unit can do in a cycle.
   if (type == Element::BF16 && has.has_matrix_unit && is_wide) return 1.0 / 128;
@@ -85,8 +94,10 @@ double price_thin_packing(const Stack& stack) {
 
 bool blas_leads(Blas blas, const Stack& stack) {
   const bool is_far_ahead = stack.type == Element::BF16 || stack.type == Element::C128;
-  return leading_rate(blas, stack.type) < INFINITY &&
-         std::min({stack.m, stack.k, stack.n}) >= (is_far_ahead ? kLeastSide : kLeastSideForASmallLead);
+  const int64_t least = blas == Blas::Accelerate ? kLeastAppleSide
+                        : is_far_ahead           ? kLeastSide
+                                                 : kLeastSideForASmallLead;
+  return leading_rate(blas, stack.type) < INFINITY && std::min({stack.m, stack.k, stack.n}) >= least;
 }
 
 double price_blas(Blas blas, const Stack& stack) {
@@ -96,6 +107,7 @@ double price_blas(Blas blas, const Stack& stack) {
     return stack.products() * leading_rate(blas, type) * (1 + kEdge / std::min({m, k, n})) +
            batch * (kLeadingMatrix + bytes * kLeadingByte);
   }
+  if (blas == Blas::Accelerate) return kUnknownShare * price_ours(stack);
   if (is_emulated(type)) return stack.products() * kEmulatedProduct;
   const bool packs = blas == Blas::Mkl && platform::features().vendor == Vendor::Amd && !is_half(type);
   return std::max(kGoodShare * price_ours(stack) + (blas == Blas::Mkl ? price_thin_packing(stack) : 0),

@@ -13,7 +13,7 @@ constexpr double kLeastGain = 1.3;
 
 // How long a caller waits for this many cycles of work.
 inline double waited(double cycles, int threads) {
-  return cycles / std::clamp<double>(cycles / cpu::Machine{}.cycles_per_thread, 1, threads);
+  return cycles / host_machine().with_threads(threads).workers_for(cycles);
 }
 
 // A call that is passed on must cost next to nothing, so each thread remembers its decisions by a hash alone.

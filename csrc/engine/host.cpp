@@ -4,7 +4,7 @@
 
 #include "cpu/kernels/gemm/plan.h"
 #include "cpu/sets.h"
-#include "platform/threads.h"
+#include "platform/cores.h"
 
 namespace fasteinsum {
 namespace {
@@ -40,7 +40,7 @@ int threads_without_torch() {
   static const int kThreads = [] {
     const char* setting = std::getenv("OMP_NUM_THREADS");
     const int asked = setting ? std::atoi(setting) : 0;
-    return asked > 0 ? asked : platform::count_usable_cores();
+    return asked > 0 ? asked : platform::count_cores();
   }();
   return kThreads;
 }
@@ -52,7 +52,13 @@ int (*count_threads)() = threads_without_torch;
 std::atomic<int64_t> limit_of_patch = kNoLimit;
 bool poisons_new_memory = false;
 
-int host_threads() { return count_threads(); }
+int host_threads() {
+  // More threads than cores can only be the user's own wish.
+  static const int kCores = platform::count_cores();
+  const int threads = count_threads();
+  return threads > kCores ? threads : std::min(threads, platform::cores_of_quota());
+}
+
 cpu::Machine host_machine() { return own_machine().with_threads(host_threads()); }
 bool suits_processor() { return cpu::is_built(own_machine().isa); }
 

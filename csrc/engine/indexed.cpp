@@ -1,5 +1,7 @@
 #include "engine/indexed.h"
 
+#include <utility>
+
 #include "cpu/task.h"
 #include "engine/run.h"
 

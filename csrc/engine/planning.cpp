@@ -12,6 +12,7 @@ namespace {
 
 // A path replaces the original's only if it takes less time by this factor, and by this many cycles.
 constexpr double kClearGain = 1.1, kClearCycles = 300;
+constexpr int64_t kScratchBesideIntermediates = 16 << 20;
 
 void check_result_size(const Sizes& sizes) {
   double elements = 1;
@@ -67,6 +68,22 @@ class Planner {
 
   std::shared_ptr<Plan> along(const Path& path, std::span<const Cut> cuts = {},
                               std::vector<PlanRow>* rows = nullptr) const {
+    const size_t rows_before = rows ? rows->size() : 0;
+    const std::shared_ptr<Plan> plan = compiled(path, cuts, rows, request_);
+    if (!plan->program || !plan->program->is_addressed()) return plan;
+    // Many threads' scratch memory can take most of what the docs promise, but not beside intermediates.
+    const Footprint needed = plan->program->footprint();
+    if (needed.scratch <= kScratchBesideIntermediates ||
+        needed.total() <= kUnaskedBytes + kScratchBesideIntermediates)
+      return plan;
+    Request frugal = request_;
+    frugal.memory_limit = std::min(frugal.memory_limit, 2 * kScratchBesideIntermediates);
+    if (rows) rows->resize(rows_before);
+    return compiled(path, cuts, rows, frugal);
+  }
+
+  std::shared_ptr<Plan> compiled(const Path& path, std::span<const Cut> cuts, std::vector<PlanRow>* rows,
+                                 const Request& for_device) const {
     const std::shared_ptr<Plan> plan = outline(path);
     if (only_views()) return plan;
     if (ranges::count(plan->sizes, 0)) {
@@ -80,7 +97,7 @@ class Planner {
     }
     const Contraction whole = {*expression_, operands_, sizes_, path, options_for(*plan), plan->strides};
     plan->checks_range = whole.options.checks_range;
-    const std::unique_ptr<const Device> device = binding_.device_for(request_);
+    const std::unique_ptr<const Device> device = binding_.device_for(for_device);
     if (!plan->cuts.empty()) {
       plan->program.emplace(whole, plan->cuts, *device, rows);
       return plan;

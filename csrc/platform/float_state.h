@@ -9,11 +9,16 @@
 
 namespace fasteinsum::platform {
 
-constexpr int kFloatFaults = FE_OVERFLOW | FE_UNDERFLOW | FE_INVALID;
+#ifdef __x86_64__
+constexpr int kOverflow = _MM_EXCEPT_OVERFLOW, kUnderflow = _MM_EXCEPT_UNDERFLOW,
+              kInvalid = _MM_EXCEPT_INVALID;
+#else
+constexpr int kOverflow = FE_OVERFLOW, kUnderflow = FE_UNDERFLOW, kInvalid = FE_INVALID;
+#endif
+constexpr int kFloatFaults = kOverflow | kUnderflow | kInvalid;
 
 #ifdef __x86_64__
-// <cfenv> would also save and load the x87 unit, which takes longer than a tiny call. MXCSR has the same
-// bits.
+// <cfenv> would also save and load the x87 unit, which takes longer than a tiny call.
 using FloatState = unsigned;
 inline FloatState float_state() { return _mm_getcsr(); }
 inline void set_float_state(FloatState state) { _mm_setcsr(state); }

@@ -1,5 +1,7 @@
 #include "platform/system.h"
 
+#ifndef _WIN32  // which has windows.cpp
+
 #include <dlfcn.h>
 #include <pthread.h>
 #include <sys/mman.h>
@@ -82,3 +84,4 @@ void* find_symbol(const char* name, const void* neighbour) {
 }
 
 }  // namespace fasteinsum::platform
+#endif

@@ -1,91 +1,24 @@
 #include "platform/threads.h"
 
-#include <pthread.h>
-#include <sched.h>
+#ifndef _WIN32
 #include <signal.h>
-#ifdef __linux__
-#include <dlfcn.h>
-#include <link.h>
 #endif
 
 #include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <cstdlib>
-#include <cstring>
+#include <deque>
 #include <mutex>
-#include <string>
+#include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "platform/cores.h"
 #include "platform/system.h"
 
 namespace fasteinsum::platform {
-
-#ifdef __linux__
-namespace {
-
-// Wheels bring their own copies of OpenMP, under names of their own, and keep their symbols local.
-std::vector<std::string> loaded_openmp_libraries() {
-  std::vector<std::string> files;
-  dl_iterate_phdr(
-      [](dl_phdr_info* library, size_t, void* found) {
-        for (const char* stem : {"/libgomp", "/libomp", "/libiomp"}) {
-          if (std::strstr(library->dlpi_name, stem))
-            static_cast<std::vector<std::string>*>(found)->push_back(library->dlpi_name);
-        }
-        return 0;
-      },
-      &files);
-  return files;
-}
-
-void add_places(void* openmp, cpu_set_t& cores) {
-  const auto count_places = reinterpret_cast<int (*)()>(dlsym(openmp, "omp_get_num_places"));
-  const auto count_cores = reinterpret_cast<int (*)(int)>(dlsym(openmp, "omp_get_place_num_procs"));
-  const auto list_cores = reinterpret_cast<void (*)(int, int*)>(dlsym(openmp, "omp_get_place_proc_ids"));
-  if (!count_places || !count_cores || !list_cores) return;
-  for (int place = 0; place < count_places(); ++place) {
-    std::vector<int> numbers(count_cores(place));
-    list_cores(place, numbers.data());
-    for (int number : numbers) CPU_SET(number, &cores);
-  }
-}
-
-bool openmp_binds_threads() {
-  const auto names = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"};
-  return std::any_of(names.begin(), names.end(),
-                     [](const char* name) { return std::getenv(name) != nullptr; });
-}
-
-// Once OpenMP has bound the calling thread to one core, only its list of places still knows the others.
-cpu_set_t usable_cores() {
-  cpu_set_t cores;
-  CPU_ZERO(&cores);
-  sched_getaffinity(0, sizeof cores, &cores);
-  static const bool kIsBound = openmp_binds_threads();
-  if (!kIsBound) return cores;
-  for (const std::string& file : loaded_openmp_libraries()) {
-    void* openmp = dlopen(file.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-    if (!openmp) continue;
-    add_places(openmp, cores);
-    dlclose(openmp);
-  }
-  return cores;
-}
-
-}  // namespace
-
-int count_usable_cores() {
-  const cpu_set_t cores = usable_cores();
-  return std::max(CPU_COUNT(&cores), 1);
-}
-#else
-int count_usable_cores() { return std::max<int>(std::thread::hardware_concurrency(), 1); }
-#endif
-
 namespace {
 
 // Long enough to bridge the Python between two calls, and short against a BLAS call that wants the core.
@@ -101,6 +34,7 @@ constexpr std::chrono::seconds kLongestAvoidance(1);
 // Returns false if the time ran out first.
 template <class Condition>
 bool spin_until(const Condition& is_met) {
+  if (is_throttled()) return is_met();
   for (const auto end = std::chrono::steady_clock::now() + kSpin; !is_met();) {
     if (std::chrono::steady_clock::now() > end) return false;
 #ifdef __x86_64__
@@ -110,71 +44,100 @@ bool spin_until(const Condition& is_met) {
   return true;
 }
 
+// Signals are for the program's threads. A new thread inherits what is blocked.
+class WithoutSignals {
+#ifndef _WIN32
+ public:
+  WithoutSignals() {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before_);
+  }
+  ~WithoutSignals() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+ private:
+  sigset_t before_;
+#endif
+};
+
+// Where one thread finds its share. It gets the same one in every call, so its data is still in its cache.
+// The seats form a binary tree, in which each thread wakes the two below it.
+struct alignas(64) Seat {
+  std::atomic<bool> has_share = false, is_asleep = false;
+  std::atomic<Seat*> below[2] = {};
+  std::mutex mutex;
+  std::condition_variable bell;
+
+  bool claim() { return has_share && has_share.exchange(false); }
+
+  void wake_those_below() const {
+    for (Seat* seat : {below[0].load(), below[1].load()}) {
+      if (!seat || !seat->has_share || !seat->is_asleep) continue;
+      const std::lock_guard lock(seat->mutex);
+      seat->bell.notify_one();
+    }
+  }
+
+  void wait_for_share() {
+    if (spin_until([&] { return has_share.load(); })) return;
+    std::unique_lock lock(mutex);
+    is_asleep = true;
+    bell.wait(lock, [&] { return has_share.load(); });
+    is_asleep = false;
+  }
+};
+
 class Team {
  public:
   void run(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
     const std::unique_lock turn(turn_, std::try_to_lock);
     if (!turn) return work(0, workers, context);  // another call has the threads
-    hire(workers - 1);
-    keep_off_the_callers_core();
+    hire(workers);
+    keep_off_the_callers_core(threads_, callers_core_);
     work_ = work;
     context_ = context;
     unfinished_ = workers;
-    unclaimed_ = workers - 1;
-    if (sleepers_ > 0) {
-      const std::lock_guard lock(mutex_);
-      for (int i = 1; i < workers; ++i) wake_.notify_one();
-    }
+    // From the last, so that a thread which sees its share sees those below it.
+    for (int worker = workers - 1; worker > 0; --worker) seats_[worker].has_share = true;
+    seats_[0].wake_those_below();
     perform(0);
-    help();
-    while (!spin_until([&] { return unfinished_ == 0; })) std::this_thread::yield();
+    for (int worker = 1; worker < workers; ++worker) {
+      if (!seats_[worker].claim()) continue;  // or else its thread has no core
+      seats_[worker].wake_those_below();
+      perform(worker);
+    }
+    const auto is_finished = [&] { return unfinished_ == 0; };
+    if (!spin_until(is_finished)) {
+      std::unique_lock lock(mutex_);
+      is_waiting_ = true;
+      finished_.wait(lock, is_finished);
+      is_waiting_ = false;
+    }
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
  private:
-  void hire(size_t count) {
-    if (threads_.size() >= count) return;
-    sigset_t all, before;  // signals are for the program's threads
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    const auto start = [](void* team) -> void* {
-      static_cast<Team*>(team)->serve();
-      return nullptr;
-    };
-    for (pthread_t thread; threads_.size() < count && pthread_create(&thread, nullptr, start, this) == 0;)
-      threads_.push_back(thread);
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
-    callers_core_ = -1;
-  }
-
-  // While another library's threads spin, no core looks idle, and Linux wakes ours where the caller runs.
-  void keep_off_the_callers_core() {
-#ifdef __linux__
-    const int core = sched_getcpu();
-    if (core == std::exchange(callers_core_, core)) return;
-    cpu_set_t cores = usable_cores();
-    if (CPU_COUNT(&cores) > 1) CPU_CLR(core, &cores);
-    for (pthread_t thread : threads_) pthread_setaffinity_np(thread, sizeof cores, &cores);
-#endif
-  }
-
-  void serve() {
-    const auto has_work = [&] { return unclaimed_ > 0; };
-    for (;; help()) {
-      if (spin_until(has_work)) continue;
-      std::unique_lock lock(mutex_);
-      ++sleepers_;
-      wake_.wait(lock, has_work);
-      --sleepers_;
+  void hire(size_t workers) {
+    while (seats_.size() < workers) {
+      const int worker = seats_.size();
+      Seat& seat = seats_.emplace_back();
+      if (worker == 0) continue;  // the caller's
+      seats_[(worker - 1) / 2].below[(worker - 1) % 2] = &seat;
+      callers_core_ = -1;
+      [[maybe_unused]] const WithoutSignals blocked;
+      try {
+        threads_.emplace_back([this, &seat, worker] { serve(seat, worker); });
+      } catch (const std::system_error&) {
+        // The system has no more threads, so the caller will take this seat's shares.
+      }
     }
   }
 
-  void help() {
-    for (int worker = unclaimed_; worker > 0;) {
-      if (unclaimed_.compare_exchange_weak(worker, worker - 1)) {
-        perform(worker);
-        worker = unclaimed_;
-      }
+  void serve(Seat& seat, int worker) {
+    for (;;) {
+      seat.wait_for_share();
+      seat.wake_those_below();
+      if (seat.claim()) perform(worker);
     }
   }
 
@@ -185,17 +148,21 @@ class Team {
       const std::lock_guard lock(mutex_);
       failure_ = std::current_exception();
     }
-    --unfinished_;
+    if (--unfinished_ > 0 || !is_waiting_) return;
+    const std::lock_guard lock(mutex_);
+    finished_.notify_one();
   }
 
   std::mutex turn_, mutex_;
-  std::condition_variable wake_;
-  std::vector<pthread_t> threads_;
+  std::condition_variable finished_;
+  std::deque<Seat> seats_;
+  std::vector<std::thread> threads_;
   int callers_core_ = -1;
   void (*work_)(int64_t, int64_t, void*) = nullptr;
   void* context_ = nullptr;
   std::exception_ptr failure_;
-  std::atomic<int> unclaimed_ = 0, unfinished_ = 0, sleepers_ = 0;
+  std::atomic<int> unfinished_ = 0;
+  std::atomic<bool> is_waiting_ = false;
 };
 
 // Never destroyed, since its threads outlive every static object. A forked child has none of them.
@@ -213,7 +180,7 @@ void run_unless_stalled(Pool theirs, int workers, void (*work)(int64_t, int64_t,
   thread_local Clock::time_point avoided_until;  // each calling thread has a team of its own
   thread_local int stalls_in_a_row = 0;
   const Clock::time_point start = Clock::now();
-  if (start < avoided_until) return run_on_own_threads(workers, work, context);
+  if (start < avoided_until || is_throttled()) return run_on_own_threads(workers, work, context);
 
   std::atomic<Clock::rep> longest = 0;
   auto timed = [&](int64_t begin, int64_t end) {

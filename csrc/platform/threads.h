@@ -1,11 +1,9 @@
-// The cores that we may use, and threads of our own, for programs in which torch's are not the ones at work.
+// Threads of our own, for programs in which torch's are not the ones at work.
 #pragma once
 
 #include <cstdint>
 
 namespace fasteinsum::platform {
-
-int count_usable_cores();
 
 // Calls work(begin, end, context) on disjoint ranges that cover [0, workers), at the same time.
 using Pool = void (*)(int workers, void (*work)(int64_t, int64_t, void*), void* context);
@@ -15,7 +13,8 @@ using Pool = void (*)(int workers, void (*work)(int64_t, int64_t, void*), void* 
 void run_on_own_threads(int workers, void (*work)(int64_t, int64_t, void*), void* context);
 
 // Runs on a pool such as OpenMP's, whose threads are at hand, but which waits for every one of them. Once one
-// has held up a call, because it had no core, the calls go to our own threads for a while.
+// has held up a call, because it had no core, the calls go to our own threads for a while. Under a CPU quota
+// they always do, since those threads spin.
 void run_unless_stalled(Pool team, int workers, void (*work)(int64_t, int64_t, void*), void* context);
 
 }  // namespace fasteinsum::platform

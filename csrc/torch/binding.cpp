@@ -96,7 +96,7 @@ aten::DeviceTraits lowering_for(Hardware hardware) {
 std::unique_ptr<const Device> device_for(const Request& request) {
   if (runs_natively(request.hardware)) {
     cpu::Machine machine = on_torchs_threads(switches().processor.value_or(host_machine()));
-    machine.skips_zeros = request.memory_limit == kNoLimit;
+    machine.keep_to(request.memory_limit);
     // The rates of torch's BLAS are those of this processor, and not of one that is only planned for.
     const cpu::OutsideKernel* blas = switches().processor ? nullptr : &aten::kOnCpu;
     return std::make_unique<cpu::Processor>(machine.with_threads(request.threads), switches().forced, blas);

@@ -3,6 +3,7 @@
 import pickle
 
 import pytest
+import torch
 
 import fasteinsum
 from common import ROOT

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+import fasteinsum
 from common import each, on_engine
 from fasteinsum import einsum
 from helpers import MM, close, rand
 from suites import SUITES, Case, load
-from threads import PROCESSORS, THREADS, model
+from threads import PROCESSORS, THREADS, model, steps_on
 
 
 @pytest.fixture(autouse=True)
@@ -49,3 +50,20 @@ def test_a_plain_complex_product_is_right_whoever_runs_it(transposed):
     close(einsum("ij,jk->ki", a, b), (a @ b).T)
     close(einsum(MM, a, b.conj()), a @ b.conj())
     close(einsum(MM, a, b, out=total.clone().T, alpha=2j, beta=0.5), 2j * a @ b + 0.5 * total.T)
+
+
+def test_a_short_product_wakes_only_the_threads_that_pay():
+    assert 8 < model(Case("", MM, [[256, 256], [256, 256]], "float32"), "Zen 4", 128).threads <= 32
+
+
+@each("dtype", ["float32", "bfloat16", "complex128"])
+@each("processor", PROCESSORS)
+def test_scratch_does_not_grow_with_the_threads(processor, dtype):
+    (step,) = steps_on(processor, 128, Case("", MM, [[3072, 3072], [3072, 3072]], dtype))
+    assert step.scratch_bytes <= 56 * 2**20 and step.threads >= 64
+
+
+def test_under_a_limit_fewer_threads_come_before_slices(threads):
+    threads(128)
+    planned = fasteinsum.plan(MM, (3072, 3072), (3072, 3072), memory_limit="8MiB")
+    assert planned.peak_bytes <= 8 * 2**20 and "slices" not in str(planned)

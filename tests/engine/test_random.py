@@ -4,9 +4,10 @@ import contextlib
 import math
 import random
 
+import pytest
 import torch
 
-from common import FUZZ, SEED, each
+from common import FUZZ, SEED, each, on_engine
 from fasteinsum import einsum
 from fasteinsum._extension import engine
 from helpers import (
@@ -78,7 +79,8 @@ def check_random_case(seed, notes, device="cpu"):
     abs_ops = [t.detach().abs().requires_grad_() for t in exact_ops]
     scale = oracle(explicit, *abs_ops)
     with empty_is_nan(rng.random() < 0.5):
-        got = einsum(eq, *ops)
+        with on_engine():
+            got = einsum(eq, *ops)
         check(got, want, scale)
         assert torch.equal(einsum(eq, *ops), got), "the second call differs from the first"
         theirs = oracle(eq, *ops)
@@ -109,6 +111,7 @@ def check_random_case(seed, notes, device="cpu"):
 
 
 @each("batch", range(12))
+@pytest.mark.learns_on_device
 def test_random_equations(batch, device):
     for n in range(int(150 * FUZZ)):
         seed, notes = (SEED * 12 + batch) * 1_000_000 + n, []

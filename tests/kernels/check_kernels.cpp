@@ -5,6 +5,8 @@
 #include <complex>
 #include <cstdio>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <numeric>
 #include <optional>
 #include <random>
@@ -16,6 +18,7 @@
 #include "cpu/processor.h"
 #include "cpu/scratch.h"
 #include "cpu/sets.h"
+#include "platform/cores.h"
 #include "platform/threads.h"
 
 // In check_indexed.cpp.
@@ -335,7 +338,49 @@ bool leaves_a_stalled_team() {
     *static_cast<std::atomic<int64_t>*>(total) += end - begin;
   };
   for (int call = 0; call < 20; ++call) platform::run_unless_stalled(stalled, 3, count, &done);
-  return calls >= 2 && calls < 20 && done == 60;
+  return (platform::is_throttled() ? calls == 0 : calls >= 2 && calls < 20) && done == 60;
+}
+
+// Each share waits for all the others, so none can be left to the caller, and every thread has to be woken.
+bool threads_keep_their_shares() {
+  constexpr int kWorkers = 11;
+  struct Call {
+    std::atomic<int> arrived = 0;
+    std::array<std::thread::id, kWorkers> by;
+  } first, second;
+  for (Call* call : {&first, &second}) {
+    platform::run_on_own_threads(
+        kWorkers,
+        [](int64_t worker, int64_t, void* context) {
+          Call& own = *static_cast<Call*>(context);
+          own.by[worker] = std::this_thread::get_id();
+          for (++own.arrived; own.arrived < kWorkers;) std::this_thread::yield();
+        },
+        call);
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));  // until they all sleep
+  }
+  return first.by == second.by;
+}
+
+bool reads_quotas() {
+  namespace fs = std::filesystem;
+  const fs::path root = fs::temp_directory_path() / ("cgroups" + std::to_string(std::random_device()()));
+  const auto write = [&](const char* name, const char* text) {
+    fs::create_directories((root / name).parent_path());
+    std::ofstream(root / name) << text;
+  };
+  const auto cores = [&](const char* membership) {
+    write("membership", membership);
+    return platform::read_cores_of_quota(root.string(), (root / "membership").string());
+  };
+  write("pod/cpu.max", "250000 100000\n");
+  write("pod/app/cpu.max", "max 100000\n");
+  write("cpu,cpuacct/cpu.cfs_quota_us", "50000\n");
+  write("cpu,cpuacct/cpu.cfs_period_us", "100000\n");
+  const bool is_right = cores("0::/pod/app\n") == 3 && cores("0::/other\n") == INT32_MAX &&
+                        cores("5:cpuset:/pod\n4:cpu,cpuacct:/docker/1\n") == 1;
+  fs::remove_all(root);
+  return is_right;
 }
 
 }  // namespace
@@ -384,8 +429,11 @@ int main(int count, char** words) {
     std::printf("never reached: %s\n", kernel.c_str());
     ++failed;
   }
-  if (!leaves_a_stalled_team()) {
-    std::printf("kept waiting for a stalled team\n");
+  for (const auto& [check, fault] : {std::pair(leaves_a_stalled_team, "kept waiting for a stalled team"),
+                                     std::pair(threads_keep_their_shares, "a share moved to another thread"),
+                                     std::pair(reads_quotas, "misread a CPU quota")}) {
+    if (check()) continue;
+    std::printf("%s\n", fault);
     ++failed;
   }
   std::printf("%d passed, %d failed\n", passed, failed);

@@ -9,6 +9,7 @@ import torch
 import fasteinsum
 from common import FUZZ, SEED, each, falls_back, on_engine, python, slow
 from fasteinsum import EinsumError, einsum
+from fasteinsum._sparse.recipes import recipe_for
 from fasteinsum._torch import sparse
 from fasteinsum._torch.gathers import run_by_gathers
 from helpers import MM, bf16, c128, close, f16, f32, f64, rand, same, whole
@@ -204,3 +205,20 @@ def test_explain():
     words = "-m", "fasteinsum", "explain", "ijk,jr,kr->ir", "90000x90000x90000", "90000x16", "90000x16"
     report = python(*words, "--sparse", "0=50000").stdout
     assert "indexed" in report and "2.40 M FLOPs" in report
+
+
+@each("equation", [MM, "ij,ik->jk", "ij,ik,jk->ij"])
+def test_a_pass_and_its_gradients_on_a_device(equation, device):
+    """From the entries alone, since a simulated device has no sparse tensors."""
+    a, others = thinned(whole(9, 9), torch.sparse_csr), [whole(9, 4) for _ in range(equation.count(","))]
+    outlines = tuple(map(sparse.SPARSE_TENSORS.outline, [a, *others]))
+    (instruction,) = recipe_for(equation, outlines, "float32", None, False, None).instructions
+    pattern, values = sparse.SPARSE_TENSORS.read(a, False)
+
+    def outcome(where):
+        leaves = [[values, *others][n].to(where).clone().requires_grad_() for n in instruction.inputs]
+        moved = pattern._replace(indices=tuple(x.to(where) for x in pattern.indices))
+        result = sparse.SPARSE_TENSORS.run(instruction.step, moved, leaves)
+        return [x.cpu() for x in (result, *torch.autograd.grad(result, leaves, torch.ones_like(result)))]
+
+    same(outcome(device), outcome("cpu"))

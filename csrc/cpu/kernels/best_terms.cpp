@@ -78,7 +78,7 @@ namespace fasteinsum::cpu {
 void find_best_terms(const BestTerms& product, const Machine& machine) {
   const int64_t strips = product.batch * ceil_div(product.rows, Portable::kRowsAtOnce);
   const double cycles = double(product.batch) * product.rows * product.terms * product.columns / 4;
-  const int workers = std::clamp<double>(cycles / machine.cycles_per_thread, 1, machine.threads);
+  const int workers = machine.workers_for(cycles);
   share(machine.pool, strips, workers, 8 * workers,
         [&](int64_t, int64_t begin, int64_t end) { FE_FOR_SET(machine.isa, find)(product, {begin, end}); });
 }

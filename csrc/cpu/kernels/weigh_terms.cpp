@@ -80,7 +80,7 @@ namespace fasteinsum::cpu {
 void weigh_terms(const WeighedTerms& sum, const Machine& machine) {
   const int64_t vectors = sum.batch * sum.rows * ceil_div(sum.columns, machine.geometry().lanes(sum.type));
   const double cycles = vectors * (sum.terms + 2) * cost::kExponential;
-  const int workers = std::clamp<double>(cycles / machine.cycles_per_thread, 1, machine.threads);
+  const int workers = machine.workers_for(cycles);
   share(machine.pool, vectors, workers, 8 * workers,
         [&](int64_t, int64_t begin, int64_t end) { FE_FOR_SET(machine.isa, weigh)(sum, {begin, end}); });
 }

@@ -66,8 +66,12 @@ void multiply(const at::Tensor& a, const at::Tensor& b, at::Tensor c) {
 }
 
 // One piece of the sum at a time, from contiguous operands, and by the plainest calls.
-void multiply_densely(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c, int64_t piece) {
-  const int64_t terms = a.size(-1);
+void multiply_densely(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c, const MatmulPlan& plan) {
+  if (plan.by_matrices && c.dim() == 3) {
+    for (int64_t i = 0; i < c.size(0); ++i) c[i].copy_(at::mm(a[i].contiguous(), b[i].contiguous()));
+    return;
+  }
+  const int64_t terms = a.size(-1), piece = plan.sum_piece;
   for (int64_t start = 0; start < terms; start += piece) {
     const auto dense = [&](const at::Tensor& operand, int axis) {
       if (piece == terms) return operand.contiguous();
@@ -204,13 +208,22 @@ void Launch::run(const at::Tensor& left, const at::Tensor& right, const at::Tens
     return factors.reads() ? void(factors.scale_old(out).addcmul_(a, b, factors.alpha))
                            : factors.scale(at::mul_out(out, a, b));
   }
-  const at::Tensor operand = view(left, dims_, kLeft);
-  at::DimVector summed(dims_.size() - kept_);
-  std::iota(summed.begin(), summed.end(), 0);
-  if (summed.empty()) return factors.store(operand, out);
+  if (kept_ == std::ssize(dims_)) return factors.store(view(left, dims_, kLeft), out);
+  // The operand keeps the order of its memory, since the fast kernels of MPS need a contiguous one. But there
+  // the result has to be contiguous first. The summed axes stay in it, with size 1.
+  Dims dims;
+  for (const Dim& dim : dims_) dims.push_back(dim);
+  sort_by(dims, kLeft);
+  if (avoids_offsets_ && !view(result, dims, kResult).is_contiguous()) sort_by(dims, kResult);
+  at::DimVector summed;
+  for (int axis = 0; axis < dims.size(); ++axis) {
+    if (dims[dims.size() - 1 - axis].is_summed()) summed.push_back(axis);
+  }
+  const at::Tensor operand = view(left, dims, kLeft);
+  out = view(result, dims, kResult);
   if (factors.reads())
-    return factors.store(operand.sum(at::IntArrayRef(summed), false, out.scalar_type()), out);
-  factors.scale(at::sum_out(out, operand, at::IntArrayRef(summed), false, out.scalar_type()));
+    return factors.store(operand.sum(at::IntArrayRef(summed), true, out.scalar_type()), out);
+  factors.scale(at::sum_out(out, operand, at::IntArrayRef(summed), true, out.scalar_type()));
 }
 
 void Launch::run_in_semiring(const at::Tensor& left, const at::Tensor& right,
@@ -275,7 +288,7 @@ void Launch::multiply_matrices(std::array<at::Tensor, 3> tensors, const Factors&
       if (avoids_zero_beta_ && beta.equal(0)) c.zero_();
       c.dim() == 3 ? c.baddbmm_(a, b, beta, alpha) : c.addmm_(a, b, beta, alpha);
     } else {
-      plan.dense ? multiply_densely(a, b, c, plan.sum_piece) : multiply_in_parts(a, b, c, context);
+      plan.dense ? multiply_densely(a, b, c, plan) : multiply_in_parts(a, b, c, context);
     }
   }
   if (plan.copied[kResult]) {

@@ -147,6 +147,10 @@ class Search {
         std::min(length(&Dim::is_row), length(&Dim::is_column)) >= device_.least_side_of_long_sum;
     const int64_t terms = length(&Dim::is_summed);
     sum_piece_ = is_complex_risk ? device_.longest_complex_sum : is_wide ? device_.longest_sum : INT64_MAX;
+    // torch's mm guards a long complex sum itself, and its bmm does not.
+    by_matrices_ =
+        is_complex_risk && terms > sum_piece_ && length(&Dim::is_batch) <= ceil_div(terms, sum_piece_);
+    if (by_matrices_) sum_piece_ = INT64_MAX;
     dense_ = is_complex_risk || sum_piece_ < terms ||
              std::max({elements(kLeft), elements(kRight), elements(kResult)}) > device_.largest_view;
   }
@@ -256,6 +260,7 @@ class Search {
     plan.operand_type = operand_type_;
     plan.product_type = product_type_;
     plan.dense = dense_;
+    plan.by_matrices = by_matrices_;
     plan.copied = chosen.copied;
     plan.copied_bytes = chosen.copied_bytes;
     plan.cost = chosen.cost;
@@ -291,7 +296,8 @@ class Search {
     count_dense_copy(plan.sum, plan.columns, kRight);
     plan.sum_piece = even_piece(plan.sum.size, sum_piece_);
     plan.launches =
-        volume(plan.loops) * ceil_div(plan.sum.size, plan.sum_piece) + ranges::count(plan.copied, true);
+        volume(plan.loops) * (by_matrices_ ? plan.batch.size : ceil_div(plan.sum.size, plan.sum_piece)) +
+        ranges::count(plan.copied, true);
     return plan;
   }
 
@@ -310,7 +316,7 @@ class Search {
   Element operand_type_, product_type_;
   Copied forced_;
   int64_t sum_piece_;
-  bool dense_;
+  bool dense_, by_matrices_;
 };
 
 }  // namespace

@@ -24,6 +24,7 @@ struct MatmulPlan {
   // What keeps a call clear of the device's faults: the most terms, and whether operands must be contiguous.
   int64_t sum_piece;
   bool dense;
+  bool by_matrices;  // a call of mm for each, in place of bmm
   int64_t copied_bytes, launches;
   double cost;
 };

@@ -41,8 +41,8 @@ void compute_in_blocks(at::TensorList factors, const at::Tensor& result, int64_t
   if (result.numel() == 0) return;
   if (result.numel() == 1 || result.numel() <= kTermsInABlock / std::max<int64_t>(terms, 1))
     return void(result.copy_(compute(factors)));
-  const int64_t axis =
-      ranges::find_if(result.sizes(), [](int64_t size) { return size > 1; }) - result.sizes().begin();
+  const at::IntArrayRef sizes = result.sizes();
+  const int64_t axis = ranges::find_if(sizes, [](int64_t size) { return size > 1; }) - sizes.begin();
   const int64_t size = result.size(axis);
   for (const auto& [start, end] : {std::pair(int64_t(0), size / 2), std::pair(size / 2, size)}) {
     c10::SmallVector<at::Tensor, 5> halves;

@@ -38,7 +38,7 @@ constexpr DeviceTraits kMps = {
     .needs_whole_result = true,     // 104832: any other out= is left unwritten on macOS 14
     .longest_sum = 32766,           // 195163: M1 and M2 read past the operands from 32,767 terms on,
     .least_side_of_long_sum = 16,   // if both sides of the result are this long
-    .longest_complex_sum = 2048,    // 167727
+    .longest_complex_sum = 2048,    // 167727, in bmm
     .largest_view = INT32_MAX,      // macOS 15 refuses a view of more, and 197636 needs contiguous operands
     .largest_operand = UINT32_MAX,  // 197636: wrong past this, whatever the strides
 };

@@ -1,6 +1,7 @@
 #include "cpu/kernels/gemm/plan.h"
 
 #include <bit>
+#include <cmath>
 #include <numeric>
 #include <utility>
 
@@ -156,7 +157,8 @@ class Blocking {
 
  private:
   int64_t room() const {
-    return blocks_.group > 1 ? std::min(machine_.caches.l2, kMostGroupedL2) : machine_.caches.l2;
+    return machine_.block_share *
+           (blocks_.group > 1 ? std::min(machine_.caches.l2, kMostGroupedL2) : machine_.caches.l2);
   }
   // The right operand's packed block takes half of it. A block in place shares that with the next one.
   int64_t right_room() const { return room() / (blocks_.right_in_place ? 4 : 2) / (bytes_ * parts_); }
@@ -179,7 +181,9 @@ class Blocking {
   void cut_sum() {
     const Caches& caches = machine_.caches;
     const int64_t strip_bytes = blocks_.right_in_place ? 0 : std::min(caches.l1 / 2, caches.l2 / kStripsInL2);
-    const int64_t strip_sum = std::max(kShortestSum, strip_bytes / (tile_rows_ * bytes_));
+    // Where a group's blocks have to shrink, a short sum leaves room for columns enough to share evenly.
+    const double share = std::pow(machine_.block_share, blocks_.group > 1 ? 2 : 1);
+    const int64_t strip_sum = std::max<int64_t>(kShortestSum, share * strip_bytes / (tile_rows_ * bytes_));
     const int64_t fitting = std::max(strip_sum, right_room() / round_up(blocks_.n, tile_columns_));
     blocks_.block_sum = even_piece(blocks_.k, std::min(kLongestSum / parts_, fitting), kSumMultiple);
 
@@ -213,8 +217,8 @@ class Blocking {
 
     blocks_.staged =
         blocks_.sum_blocks > 1 && (step_.element[kResult] != accumulator_of(type_) || !step_.repeats.once());
-    const int64_t stage_rows =
-        kStageBytes / (blocks_.group * round_up(blocks_.block_columns, tile_columns_) * bytes_);
+    const int64_t stage_rows = kStageBytes * machine_.block_share /
+                               (blocks_.group * round_up(blocks_.block_columns, tile_columns_) * bytes_);
     blocks_.share_rows =
         blocks_.staged ? even_piece(blocks_.m, std::max(stage_rows, multiple), tile_rows_) : blocks_.m;
   }
@@ -226,7 +230,7 @@ class Blocking {
     if (threads == 1) return;
     const int64_t least_long_sum = std::max(kLongSumRatio * std::max(blocks_.m, blocks_.n),
                                             std::min(blocks_.block_sum, kLeastSplitSum) * threads);
-    if (blocks_.k >= least_long_sum && blocks_.m * blocks_.n <= right_room() &&
+    if (blocks_.k >= least_long_sum && blocks_.m * blocks_.n <= right_room() / machine_.block_share &&
         blocks_.group_count < threads) {
       if (blocks_.sum_blocks >= kSharesPerThread * threads) return;
       blocks_.block_sum = round_up(ceil_div(blocks_.k, round_up(blocks_.sum_blocks, threads)), kSumMultiple);
