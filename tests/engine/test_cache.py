@@ -140,7 +140,7 @@ fasteinsum.cache_clear()
 print(held - before, mebibytes() - before)
 """
     held, left = map(int, python("-c", script, env={"FASTEINSUM_ENGINE": "native"}).stdout.split())
-    assert held > 100 and left < 24
+    assert held > 32 + 24 and left < 24  # the result has 32, and scratch memory has a bound
 
 
 def test_cache_clear_empties_pythons_caches():

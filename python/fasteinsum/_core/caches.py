@@ -19,6 +19,13 @@ def cached(function: _Function) -> _Function:
     return cast(_Function, remembering)
 
 
+def cached_by_hand() -> dict[Any, Any]:
+    """A dictionary that cache_clear() empties."""
+    remembered: dict[Any, Any] = {}
+    _clearers.append(remembered.clear)
+    return remembered
+
+
 class CacheInfo(NamedTuple):
     hits: int
     misses: int

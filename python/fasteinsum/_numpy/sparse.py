@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy
 
+from .._core.caches import cached
 from .._core.call import Call, Library
 from .._core.description import Outline
 from .._core.equation import EinsumError, Shape
@@ -26,7 +27,7 @@ def maker_of(operand: object) -> str | None:
     return _maker_of_type(kind)
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def _maker_of_type(kind: Any) -> str | None:
     if (scipy := sys.modules.get("scipy.sparse")) and issubclass(kind, (scipy.sparray, scipy.spmatrix)):
         return "scipy"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 
 from .._core import dtypes, scaling, semirings
-from .._core.caches import cached
+from .._core.caches import cached, cached_by_hand
 from .._core.call import Call
 from .._core.description import Outline
 from .._core.equation import parse
@@ -26,7 +26,7 @@ def _usual_dtype(library: SparseLibrary, equation: str, outlines: tuple[Outline,
 
 
 # By equation and signatures: the recipes of calls that are one pass over operands as they are.
-_single_passes: dict[Any, Recipe] = {}
+_single_passes: dict[Any, Recipe] = cached_by_hand()
 _MOST_REMEMBERED = 1024
 
 
