@@ -60,7 +60,9 @@ def serve(name, patched, pipe):
         fasteinsum.patch(numpy=True, matmul=True)
     step = PROGRAMS[name]()
     result = [step() for _ in range(3)][-1]
-    pipe.send(torch.as_tensor(result[0] if isinstance(result, list) else result).detach().numpy())
+    result = torch.as_tensor(result[0] if isinstance(result, list) else result).detach()
+    is_half = result.dtype in (torch.float16, torch.bfloat16)
+    pipe.send((result.float().numpy(), 5e-2) if is_half else (result.numpy(), 1e-3))
     while pipe.recv():
         times = []
         while len(times) < 2 or sum(times) < 0.1:
@@ -88,8 +90,8 @@ def paired_times(name, turns):
             process.start()
             theirs.close()
             workers.append((process, ours))
-        expected, result = (pipe.recv() for _, pipe in workers)
-        assert numpy.linalg.norm(result - expected) <= 1e-3 * numpy.linalg.norm(expected), (
+        (expected, tolerance), (result, _) = (pipe.recv() for _, pipe in workers)
+        assert numpy.linalg.norm(result - expected) <= tolerance * numpy.linalg.norm(expected), (
             f"{name}: the results differ"
         )
         return [[turn(*worker) for worker in workers] for _ in range(turns + 1)][1:]

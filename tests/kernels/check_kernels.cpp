@@ -429,9 +429,9 @@ int main(int count, char** words) {
     std::printf("never reached: %s\n", kernel.c_str());
     ++failed;
   }
-  for (const auto& [check, fault] : {std::pair(leaves_a_stalled_team, "kept waiting for a stalled team"),
-                                     std::pair(threads_keep_their_shares, "a share moved to another thread"),
-                                     std::pair(reads_quotas, "misread a CPU quota")}) {
+  for (const auto& [check, fault] : {std::pair(&leaves_a_stalled_team, "kept waiting for a stalled team"),
+                                     std::pair(&threads_keep_their_shares, "a share moved to another thread"),
+                                     std::pair(&reads_quotas, "misread a CPU quota")}) {
     if (check()) continue;
     std::printf("%s\n", fault);
     ++failed;
