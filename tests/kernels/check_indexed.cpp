@@ -35,7 +35,8 @@ bool check_indexed(int seed, const cpu::Machine& machine) {
   for (int64_t row = 0; row <= rows; ++row)
     pointers[row] = ranges::count_if(row_of, [&](int32_t other) { return other < row; });
 
-  enum { kRows, kColumns, kEntries, kNothing } const kept = decltype(kept)(generator() % 4);
+  enum Kept { kRows, kColumns, kEntries, kNothing };
+  const Kept kept = Kept(generator() % 4);
   const int64_t pitch = keeps_width ? width : 1, lines = std::array{rows, columns, entries, int64_t(1)}[kept];
   std::vector<float> values = small_numbers(entries, generator),
                      left = small_numbers(rows * width, generator),
