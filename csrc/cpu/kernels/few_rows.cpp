@@ -205,8 +205,11 @@ double price(const Step& step, const Machine& machine, Variant) {
   const double term = std::max(real_rows * cost::multiply_add(geometry, type),
                                ceil_div(real_rows, geometry.tile_rows) * cost::kLoad);
   const double sweep = plan.rows.size * (vectors * cost::kLoad + kTermsAtOnce);
-  const double storing =
-      plan.columns.stride[kResult] == 1 ? vectors * cost::kLaneOutput : plan.columns.size * cost::kScatter;
+  const bool jumps = plan.columns.distance(kResult) * bytes_of(type) >= kLineBytes &&
+                     step.exceeds(kResult, machine.caches.l2);
+  const double jumping = jumps ? cost::kJump + kLineBytes * cost::kCachedByte : 0;  // to another cache line
+  const double storing = plan.columns.stride[kResult] == 1 ? vectors * cost::kLaneOutput
+                                                           : plan.columns.size * (cost::kScatter + jumping);
   const bool is_short = plan.columns.size * bytes_of(type) < kLeastRunBytes;
   return (is_short ? kShortRunPenalty : 1) * volume(plan.outer) *
          (plan.sum.size * vectors * term + ceil_div(plan.sum.size, kTermsAtOnce) * sweep +
