@@ -188,12 +188,20 @@ def test_native_thin_products_copy_nothing(batch, terms, width, dtype, switch):
         ("ji,j->i", [(4096, 64), (4096,)], "lanes, split sum"),
         ("ij,ij->ij", [(64, 64)] * 2, "lanes"),
         ("i,i->", [(1 << 20,)] * 2, "dot, split sum"),
+        ("bij,bjk->bik", [(2000, 12, 12)] * 2, "small matrices"),
         ("ii->", [(64, 64)], "scalar"),
     ],
 )
 def test_native_kernel_suits_the_shape(eq, shapes, kernel, threads):
     threads(2)
     assert steps_of(eq, *[meta(*shape) for shape in shapes])[-1].kernel == kernel
+
+
+def test_a_large_strided_product_is_no_stack_of_small_matrices():
+    for eq in "dca,bd->abc", "bda,ed->abe":
+        assert "small matrices" not in [
+            step.kernel for step in steps_of(eq, meta(256, 256, 256), meta(16, 256))
+        ]
 
 
 @each("count", [1, 3, 64])

@@ -149,6 +149,7 @@ namespace {
 
 // Measured on Zen 5.
 constexpr double kSmallTile = 6, kSmallStore = 1.5, kSmallGroup = 60, kPackedElement = 1;
+constexpr double kUnsuitedPenalty = 20;
 constexpr int64_t kSmallBytesAhead = 4 << 10;
 constexpr int64_t kMostSmallTerms = 512;  // more would round worse than BLAS
 
@@ -222,6 +223,25 @@ bool applies(const Step& step, const Census& census, const Machine& machine, Var
          (along->size >= machine.geometry().lanes(type) || machine.geometry().permutes);
 }
 
+// The price counts no waiting for memory, so it holds only for matrices that are small and lie close
+// together. And where an operand is shared along the stack, GEMM's larger tiles do better once they can be
+// filled.
+bool is_a_small_stack(const SmallPlan& plan, Element type, const Machine& machine) {
+  constexpr int64_t kMostSpread = 4;
+  const Dim matrix[] = {plan.rows, plan.columns, plan.sum};
+  int64_t elements = 0;
+  for (Side side : kSides) {
+    int64_t span = 1;
+    for (const Dim& dim : matrix) span += (dim.size - 1) * dim.distance(side);
+    if (span > kMostSpread * footprint(matrix, side)) return false;
+    elements += footprint(matrix, side);
+  }
+  const bool shares =
+      (plan.batch.size > 1 && !plan.batch.is_batch()) || !ranges::all_of(plan.outer, &Dim::is_batch);
+  return elements * bytes_of(type) <= 2 * machine.caches.l1 &&
+         !(shares && plan.columns.size >= machine.geometry().lanes(type));
+}
+
 double price(const Step& step, const Machine& machine, Variant) {
   const SmallPlan plan = find_roles(step, machine);
   const Element type = step.element[kLeft];
@@ -239,7 +259,8 @@ double price(const Step& step, const Machine& machine, Variant) {
   // Threads share whole matrices, so a single large one is for GEMM.
   const double idle = std::max(double(machine.threads) / (plan.groups * volume(plan.outer)), 1.0);
   const double cycles = volume(plan.outer) * (plan.batch.size * matrix + plan.groups * group);
-  return cycles * std::clamp(cycles / machine.cycles_per_thread, 1.0, idle);
+  return cycles * (is_a_small_stack(plan, type, machine) ? 1 : kUnsuitedPenalty) *
+         std::clamp(cycles / machine.cycles_per_thread, 1.0, idle);
 }
 
 std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
