@@ -15,4 +15,4 @@ COLUMNS = {"over torch.einsum": "torch", "over the best peer of each case": "Bes
 speedups = {
     row[1]: {label: float(row[header.index(name)]) for label, name in COLUMNS.items()} for row in rows
 }
-draw_speedups(speedups, "Speed-up by suite on two Zen 3 cores (geometric mean)", DOCS / "speedups.svg")
+draw_speedups(speedups, "Speed-up by suite on two Zen 5 cores (geometric mean)", DOCS / "speedups.svg")
