@@ -122,7 +122,7 @@ test-windows: $(KERNEL_SOURCES:%.cpp=build/windows/check/%.o)
 	$(WINDOWS_CXX) $^ -o build/windows/check.exe
 	wine build/windows/check.exe 400
 	$(BIN)/python tests/platforms/cross_compile.py windows $(WINDOWS_PYTHON)
-	PYTHONPATH=build/windows wine $(WINDOWS_PYTHON)/python.exe -m pytest -q $(WITHOUT_TORCH)
+	PYTHONPATH=build/windows WINEDLLOVERRIDES=ucrtbase=n,b wine $(WINDOWS_PYTHON)/python.exe -m pytest -q $(WITHOUT_TORCH)
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check
