@@ -120,7 +120,7 @@ build/windows/check/%.o: %.cpp $(KERNEL_HEADERS) | $(VENV)/with-cross
 
 test-windows: $(KERNEL_SOURCES:%.cpp=build/windows/check/%.o)
 	$(WINDOWS_CXX) $^ -o build/windows/check.exe
-	wine build/windows/check.exe 400
+	wine build/windows/check.exe
 	$(BIN)/python tests/platforms/cross_compile.py windows $(WINDOWS_PYTHON)
 	PYTHONPATH=build/windows WINEDLLOVERRIDES=ucrtbase=n,b wine $(WINDOWS_PYTHON)/python.exe -m pytest -q $(WITHOUT_TORCH)
 
