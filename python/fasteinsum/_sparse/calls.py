@@ -58,7 +58,7 @@ def _remember(key: Any, recipe: Recipe, outlines: tuple[Outline, ...]) -> None:
 
 
 def _run_single_pass(library: SparseLibrary, recipe: Recipe, operands: tuple[Any, ...]) -> Any:
-    """The same as _run, with a fifth of its overhead. That counts in the loop of an iterative solver."""
+    """The same as _run, with less overhead. That counts in an iterative solver's loop."""
     inputs, _, _, _, step, over = recipe.instructions[0]
     assert step
     pattern, values = library.read(operands[over], False)
