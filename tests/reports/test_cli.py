@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -316,3 +317,23 @@ def test_the_report_names_what_is_wrong_or_slower(command, monkeypatch, tmp_path
     text = (tmp_path / "report.md").read_text()
     assert torch.__version__ in text and "| sound" in text and "- sound" not in text
     assert "- sluggish, with backward: slower" in text and "- amiss, forward: wrong" in text
+
+
+@slow
+@each("method", ["spawn", "forkserver"])
+@each("module, folder", [("statistics", "."), ("argparse", "."), ("numbers", "."), ("fractions", "lib")])
+def test_a_worker_finds_the_programs_own_module_too(module, folder, method, tmp_path):
+    (tmp_path / folder / module).mkdir(parents=True)
+    (tmp_path / folder / module / "__init__.py").write_text("OWNER = 'program'")
+    (tmp_path / "main.py").write_text(f"""
+import multiprocessing, sys
+sys.path.insert(0, {str(tmp_path / folder)!r})
+import {module}
+def work():
+    return {module}.OWNER, "fasteinsum" in sys.modules
+if __name__ == "__main__":
+    with multiprocessing.get_context({method!r}).Pool(1) as pool:
+        print(pool.apply_async(work).get(60))
+""")
+    command = Path(sys.executable).with_name("fasteinsum")
+    assert python(command, "run", "main.py", cwd=tmp_path).stdout.strip() == "('program', True)"

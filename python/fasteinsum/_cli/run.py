@@ -7,19 +7,18 @@ import atexit
 import builtins
 import importlib.machinery
 import os
-import pkgutil
 import runpy
 import sys
 import sysconfig
 import time
 import types
 import zipfile
-from importlib import metadata
+from typing import Any
 
 from .._core.equation import EinsumError
 from .._report.comparison import Comparison
 from .._report.profile import Profile
-from . import workers
+from . import own_modules, workers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,20 +50,10 @@ def _fresh_main() -> types.ModuleType:
     return main
 
 
-def _forget_modules_in(folder: str) -> None:
-    """A module of the program's own must win over one of its name that we have imported."""
-    ours = {name.partition(".")[0] for name in sys.modules} - {"__main__", "fasteinsum"}
-    for name in ours & {module.name for module in pkgutil.iter_modules([folder])}:
-        origin = getattr(sys.modules.get(name), "__file__", None)
-        if origin and not os.path.realpath(origin).startswith(os.path.join(os.path.realpath(folder), name)):
-            for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == name]:
-                del sys.modules[loaded]
-
-
 def _search_first(folder: str) -> None:
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = folder
-        _forget_modules_in(folder or os.getcwd())
+        own_modules.prefer_those_on(sys.path)
 
 
 def _run_as_main(module: str, alter_argv: bool) -> None:
@@ -88,7 +77,7 @@ def _start_script(target: str, main: types.ModuleType) -> None:
     path = os.path.abspath(target)
     if os.path.isdir(path) or zipfile.is_zipfile(path):
         sys.path[0] = path
-        _forget_modules_in(path)
+        own_modules.prefer_those_on(sys.path)
         return _run_as_main("__main__", alter_argv=False)
     _search_first(os.path.dirname(os.path.realpath(path)))
     loader = importlib.machinery.SourceFileLoader("__main__", path)
@@ -96,9 +85,16 @@ def _start_script(target: str, main: types.ModuleType) -> None:
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
+def _commands_named(name: str) -> Any:
+    from importlib import metadata  # which brings many modules that a program may have its own of
+
+    return metadata.entry_points(group="console_scripts", name=name)
+
+
 def _start_command(name: str, main: types.ModuleType) -> None:
+    command = _commands_named(name)[name]
     _search_first(sysconfig.get_path("scripts"))
-    sys.exit(metadata.entry_points(group="console_scripts")[name].load()())
+    sys.exit(command.load()())
 
 
 def run(parser: argparse.ArgumentParser, words: list[str]) -> None:
@@ -113,7 +109,7 @@ def run(parser: argparse.ArgumentParser, words: list[str]) -> None:
     sys.argv = words[split:]
     target = sys.argv[0]
     start = arguments.start or (_start_script if os.access(target, os.R_OK) else _start_command)
-    if start is _start_command and not metadata.entry_points(group="console_scripts", name=target):
+    if start is _start_command and not _commands_named(target):
         parser.error(
             f"cannot open {target!r}: no such readable file, nor a command of an installed Python package"
         )
@@ -124,7 +120,7 @@ def run(parser: argparse.ArgumentParser, words: list[str]) -> None:
         "memory_limit": arguments.memory_limit,
     }
     try:
-        workers.start(options, arguments.tune)
+        workers.start(options, arguments.tune, list(sys.path))
     except EinsumError as mistake:
         parser.error(str(mistake))
     if arguments.compare or arguments.profile:

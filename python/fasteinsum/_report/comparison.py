@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 import time
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ _MOST_SAMPLING = 0.25  # of the program's own time, beyond the first call of eac
 
 def _extrapolate(samples: list[float], count: int) -> float:
     """Only the first call pays for what the library sets up, and a disturbance only ever adds time."""
-    return samples[0] + (count - 1) * statistics.median_low(samples) if count else 0
+    return samples[0] + (count - 1) * sorted(samples)[(len(samples) - 1) // 2] if count else 0
 
 
 def _both(original: float, ours: float) -> str:
