@@ -12,7 +12,7 @@ PYTEST := $(BIN)/python -m pytest --device $(DEVICE) --numprocesses 2 --dist wor
 SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP_FILES := $(SOURCES) $(wildcard tests/*/*.cpp bench/*.cpp)
 
-.PHONY: demo test test-slow docs test-isa test-sanitize test-races test-aarch64 test-macos test-windows test-simulated test-without-torch test-integration lint format torches wheel bench scoreboard programs chart clean
+.PHONY: demo test test-slow docs test-isa test-sanitize test-races test-aarch64 test-macos test-windows test-simulated test-without-torch test-newest test-integration lint format torches wheel bench scoreboard programs chart clean
 
 demo: $(VENV)/built
 	$(BIN)/python examples/attention.py
@@ -47,11 +47,21 @@ test-isa: $(VENV)/built
 	done
 
 # The package as someone gets it who has only NumPy.
-WITHOUT_TORCH := -m 'not slow' $(addprefix tests/arrays/,test_without_torch.py test_same_as_numpy.py test_products.py)
+WITHOUT_TORCH := -m 'not slow' $(addprefix tests/arrays/,test_without_torch.py test_same_as_numpy.py test_products.py test_signs_on_arrays.py)
 test-without-torch:
 	$(PYTHON) -m venv build/without-torch
 	FASTEINSUM_TORCHES=none build/without-torch/bin/python -m pip install --quiet . pytest
 	build/without-torch/bin/python -m pytest -q $(WITHOUT_TORCH)
+
+# The same on the newest Python, which alone may get the newest NumPy. Any Python will do as NEWEST_PYTHON.
+NEWEST_PYTHON ?= build/newest-python/bin/python
+build/newest-python/bin/python:
+	micromamba create --yes --quiet --prefix $(abspath build/newest-python) --channel conda-forge python
+
+test-newest: $(filter build/%,$(NEWEST_PYTHON))
+	$(NEWEST_PYTHON) -m venv build/newest
+	FASTEINSUM_TORCHES=none FASTEINSUM_KERNELS= build/newest/bin/python -m pip install --quiet --upgrade . numpy pytest scipy
+	build/newest/bin/python -m pytest -q $(WITHOUT_TORCH) tests/sparse/test_sparse_arrays.py
 
 test-integration: $(VENV)/with-integration
 	$(BIN)/python -m pytest -m integration

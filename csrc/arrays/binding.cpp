@@ -9,6 +9,8 @@
 namespace fasteinsum::arrays {
 namespace {
 
+constexpr double kCyclesOfWaking = 1e5;  // work that pays for a thread that is asleep (Zen 5)
+
 // By label, how far apart an operand's elements lie. It is 0 where they do not vary.
 Sizes distances_of(const Labels& term, const Operand& operand, int label_count) {
   Sizes strides(label_count);
@@ -58,10 +60,12 @@ struct ArrayBinding final : PythonBinding {
   std::unique_ptr<const Device> device_for(const Request& request) const override {
     cpu::Machine machine = machine_for_arrays(request.threads);
     machine.keep_to(request.memory_limit);
-    const cpu::OutsideKernel* const blas = blas_as_kernel();
-    // One of its own threads that called the BLAS would wait for itself.
-    if (request.spelling.wakes_blas && !blas && threads_of_blas()) machine.pool = threads_of_blas();
-    return std::make_unique<cpu::Processor>(machine, switches().forced, blas);
+    const bool shares_cores = request.spelling.wakes_blas && request.threads > 1 && blas_spins();
+    if (shares_cores) {
+      machine.pool = platform::run_and_sleep;
+      machine.cycles_per_thread = kCyclesOfWaking;
+    }
+    return std::make_unique<cpu::Processor>(machine, switches().forced, blas_as_kernel(shares_cores));
   }
 };
 

@@ -2,7 +2,6 @@
 
 #include "arrays/numpy.h"
 #include "engine/host.h"
-#include "platform/cores.h"
 #include "platform/system.h"
 
 namespace fasteinsum::arrays {
@@ -27,41 +26,6 @@ CountThreads* openblas_threads() {
 CountThreads* mkl_threads() {
   static CountThreads* const kFound = find_in_numpy<CountThreads>({"MKL_Get_Max_Threads"});
   return kFound;
-}
-
-// Calls function(first + n * stride) on each of `count` threads, of which the caller is the first.
-using RunOnThreads = int(int count, void (*function)(void*), void* first, int stride);
-
-RunOnThreads* openblas_runner() {
-  static RunOnThreads* const kFound =
-      openblas_threads() ? find_in_numpy<RunOnThreads>({"gotoblas_pthread"}) : nullptr;
-  return kFound;
-}
-
-void run_on_openblas(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
-  struct Share {
-    void (*work)(int64_t, int64_t, void*);
-    void* context;
-    int64_t worker;
-    std::exception_ptr failure;
-  };
-  // It would wait for ever for a thread that it does not have.
-  if (workers > openblas_threads()()) return platform::run_on_own_threads(workers, work, context);
-  std::vector<Share> shares;
-  shares.reserve(workers);
-  for (int worker = 0; worker < workers; ++worker) shares.push_back({work, context, worker, nullptr});
-  const auto perform = [](void* given) {
-    Share& share = *static_cast<Share*>(given);
-    try {
-      share.work(share.worker, share.worker + 1, share.context);
-    } catch (...) {
-      share.failure = std::current_exception();
-    }
-  };
-  openblas_runner()(workers, perform, shares.data(), sizeof(Share));
-  for (const Share& share : shares) {
-    if (share.failure) std::rethrow_exception(share.failure);
-  }
 }
 
 // The inner loops of numpy.matmul, by element type. They call whichever BLAS NumPy has, and need no GIL.
@@ -102,8 +66,8 @@ class BlasTask final : public Task {
     const auto suits = [](const Dim& rows, const Dim& columns, Side side) {
       return suits_blas(rows.size, rows.stride[side], columns.size, columns.stride[side]);
     };
-    return std::min({rows_.size, sum_.size, columns_.size}) > 1 && ranges::none_of(loops_, &Dim::is_summed) &&
-           suits(rows_, sum_, kLeft) && suits(sum_, columns_, kRight) && suits(rows_, columns_, kResult);
+    return sum_.size > 1 && ranges::none_of(loops_, &Dim::is_summed) && suits(rows_, sum_, kLeft) &&
+           suits(sum_, columns_, kRight) && suits(rows_, columns_, kResult);
   }
 
   void run(const Buffer* operands, const Buffer& result, const Context& context) const override {
@@ -136,16 +100,36 @@ class BlasTask final : public Task {
   std::vector<Dim> loops_;
 };
 
-double price_on_blas(const Step& step) {
+// Nothing unless BLAS can run the step.
+std::optional<Stack> stack_for_blas(const Step& step) {
   const Element type = step.element[kResult];
   if (step.unary || step.semiring != Semiring::Plain || step.scaled || !step.repeats.once() ||
       step.conjugated[kLeft] || step.conjugated[kRight] || step.element[kLeft] != type ||
       !matmul_loops[int(type)].function)
-    return INFINITY;
+    return std::nullopt;
   const BlasTask task(step);
-  if (!task.is_valid()) return INFINITY;
+  return task.is_valid() ? std::optional(task.stack()) : std::nullopt;
+}
+
+double price_where_leading(const Step& step) {
+  const std::optional<Stack> stack = stack_for_blas(step);
+  if (!stack) return INFINITY;
   if (switches().aten_leads) return 0;
-  return blas_leads(numpys_blas(), task.stack()) ? price_blas(numpys_blas(), task.stack()) : INFINITY;
+  return blas_leads(numpys_blas(), *stack) ? price_blas(numpys_blas(), *stack) : INFINITY;
+}
+
+// While OpenBLAS's threads spin, ours get half of their cores, and its own get all.
+double price_beside_spinning(const Step& step) {
+  constexpr double kOurShareOfCores = 0.6;  // measured on two cores of Zen 5
+  constexpr double kCyclesOfSpin = 0x1p26, kNegligibleLoss = 0.05;
+  constexpr int64_t kLeastSide = 16;  // of a matrix. On thinner ones we lead by more than we can lose.
+  const std::optional<Stack> stack = stack_for_blas(step);
+  if (!stack || stack->products() / stack->batch < kLeastThreadedProducts) return INFINITY;
+  const int64_t side = std::min({stack->m, stack->k, stack->n});
+  const double cycles = price_blas(Blas::OpenBlas, *stack);
+  const bool outlasts_spin =
+      (1 - kOurShareOfCores) * kCyclesOfSpin * thread_count() < kNegligibleLoss * cycles;
+  return (side > 1 && side < kLeastSide) || outlasts_spin ? INFINITY : kOurShareOfCores * cycles;
 }
 
 std::unique_ptr<const Task> compile_for_blas(const Step& step, double cycles) {
@@ -167,15 +151,15 @@ int thread_count() {
   return count ? std::min(host_threads(), count()) : host_threads();
 }
 
-cpu::Pool threads_of_blas() {
-  return openblas_runner() && !platform::is_throttled() ? run_on_openblas : nullptr;
-}
+bool blas_spins() { return openblas_threads() && openblas_threads()() > 1; }
 
-const cpu::OutsideKernel* blas_as_kernel() {
-  static constexpr cpu::OutsideKernel kBlas = {price_on_blas, compile_for_blas};
-  if (numpys_blas() == Blas::OpenBlas && !switches().aten_leads) return nullptr;
+const cpu::OutsideKernel* blas_as_kernel(bool may_be_spinning) {
+  static constexpr cpu::OutsideKernel kLeading = {price_where_leading, compile_for_blas},
+                                      kSpinning = {price_beside_spinning, compile_for_blas};
+  const bool leads = numpys_blas() != Blas::OpenBlas || switches().aten_leads;
+  if (!leads && !may_be_spinning) return nullptr;
   if (!matmul_loops[int(Element::F64)].function) find_matmul_loops();
-  return &kBlas;
+  return leads ? &kLeading : &kSpinning;
 }
 
 }  // namespace fasteinsum::arrays

@@ -11,12 +11,15 @@ Blas numpys_blas();
 // Every limit that the user has set applies: torch's or OpenMP's, and that of NumPy's BLAS.
 int thread_count();
 
-// OpenBLAS's idle threads spin for a long while after each call, and would take the cores of any others. So
-// they are given our work. Null for another BLAS, and under a CPU quota.
-cpu::Pool threads_of_blas();
+constexpr double kLeastThreadedProducts = 1 << 18;  // of one call of OpenBLAS
 
-// Null unless it leads on some products. The caller holds the GIL.
-const cpu::OutsideKernel* blas_as_kernel();
+// OpenBLAS's idle threads spin for a long while after each call, and take the cores of any others. It has no
+// public way to lend them, and allows its callback for other threads to be set only before its first call.
+bool blas_spins();
+
+// Null unless it leads on some products, as it does on plain ones if its threads `may_be_spinning`. The
+// caller holds the GIL.
+const cpu::OutsideKernel* blas_as_kernel(bool may_be_spinning);
 
 // Whether BLAS can read or write a matrix with these strides, in elements.
 inline bool suits_blas(int64_t rows, int64_t row_stride, int64_t columns, int64_t column_stride) {

@@ -76,6 +76,8 @@ bool sums_equal_sizes(const Expression& expression, PyArrayObject* a, PyArrayObj
 
 }  // namespace
 
+bool pairs_add_to_zero = false;
+
 py::object numpy_einsum(Objects args, PyObject* out, PyObject* optimize, PyObject* given) try {
   constexpr size_t kMostOperands = NPY_MAXARGS - 2;
   const bool in_pairs = optimize != Py_False;
@@ -83,6 +85,7 @@ py::object numpy_einsum(Objects args, PyObject* out, PyObject* optimize, PyObjec
   Keywords keywords = {.out = out == Py_None ? nullptr : out};
   Manner manner = {.prefers_rows = in_pairs && spelled.operands.size() > 1,
                    .spelling = in_pairs ? spellings::kNumpyInPairs : spellings::kNumpyEinsum};
+  if (in_pairs) manner.spelling.adds_to_zero = pairs_add_to_zero;
   if (!spelled.is_read() || !is_spelled_for_numpy(spelled.equation) ||
       !read_optimize(optimize, keywords.order) || (!in_pairs && spelled.operands.size() > kMostOperands))
     return pass_on(kUnusualForm);
@@ -103,26 +106,27 @@ py::object numpy_einsum(Objects args, PyObject* out, PyObject* optimize, PyObjec
   return py::none();
 }
 
-py::object numpy_tensordot(PyObject* a, PyObject* b, PyObject* axes) {
+py::object tensordot(PyObject* a, PyObject* b, PyObject* axes, Spelling spelling) {
   Arrays arrays;
   if (!arrays.take(std::array{a, b})) return pass_on("an operand that is no array");
   PyArrayObject *const left = arrays.all()[0], *const right = arrays.all()[1];
   const std::optional<Expression> expression = tensordot_from(PyArray_NDIM(left), PyArray_NDIM(right), axes);
   if (!expression) return pass_on(kUnusualForm);
   if (!sums_equal_sizes(*expression, left, right)) return py::none();
+  if (scales_by_one_number(left, right) && spelling.adds_to_zero) return pass_on("an operand of one element");
   const Objects operands(reinterpret_cast<PyObject* const*>(arrays.all().data()), 2);
-  const Manner manner = {.spelling = spellings::kNumpyTensordot,
+  const Manner manner = {.spelling = spelling,
                          .most_cycles = cycles_of_leading_blas(*expression, left, right)};
   const Outcome outcome = stand_in({spell(*expression), operands, {}}, manner);
   return outcome.result ? outcome.result : py::none();
 }
 
-py::object library_einsum(Objects args, PyObject* given, int threads) {
+py::object library_einsum(Objects args, PyObject* given, int threads, Spelling spelling) {
   const Spelled spelled(args);
   Keywords keywords;
   if (!spelled.is_read() || !is_spelled_for_numpy(spelled.equation) || !keywords.read(given))
     return pass_on(kUnusualForm);
-  const Manner manner = {.most_threads = threads, .spelling = spellings::kLibraryEinsum};
+  const Manner manner = {.most_threads = threads, .spelling = spelling};
   return deliver(stand_in({spelled.equation, spelled.operands, keywords}, manner), keywords);
 }
 

@@ -6,10 +6,13 @@
 
 namespace fasteinsum::arrays {
 
+// Whether this release's einsum does so with `optimize`. Python tries it at import.
+extern bool pairs_add_to_zero;
+
 py::object numpy_einsum(Objects args, PyObject* out, PyObject* optimize, PyObject* keywords);
-py::object numpy_tensordot(PyObject* a, PyObject* b, PyObject* axes);
+py::object tensordot(PyObject* a, PyObject* b, PyObject* axes, Spelling spelling);
 // pyscf's or cotengra's, which contract in pairs. The keywords are those of fasteinsum.einsum.
-py::object library_einsum(Objects args, PyObject* keywords, int threads);
+py::object library_einsum(Objects args, PyObject* keywords, int threads, Spelling spelling);
 
 // The fast way in for fasteinsum.einsum and for a Plan, on arrays and on tensors.
 // The binding for tensors hands its entry over once torch is loaded.

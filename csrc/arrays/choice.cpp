@@ -11,7 +11,6 @@ constexpr double kBlasCall = 60, kPackingCall = 200, kPackedElement = 0.4, kBlas
 constexpr double kPlainOutput = 3, kPlainProduct = 1, kHalfProduct = 6;  // in NumPy's own loops
 constexpr double kContiguousByte = 0.03;                                 // of a dot
 constexpr double kCopiedElement = 1, kMultipliedElement = 0.5, kMultipliedRun = 15;
-constexpr double kLeastThreadedProducts = 1 << 18;  // of one call of BLAS
 
 std::optional<Element> common_element(PyArrayObject* a, PyArrayObject* b) {
   if (PyArray_DESCR(a) == PyArray_DESCR(b)) return element_of(PyArray_DESCR(a));

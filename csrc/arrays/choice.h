@@ -28,4 +28,9 @@ Estimate estimate(const Product& product, const Matrices& matrices, PyArrayObjec
 // For a tensordot, with its copies. Infinite unless NumPy's BLAS is known to be faster than our kernels.
 double cycles_of_leading_blas(const Expression& expression, PyArrayObject* a, PyArrayObject* b);
 
+// For that, dot has a way of its own, with other signs of zeros, and with no NaN from zero times infinity.
+inline bool scales_by_one_number(PyArrayObject* a, PyArrayObject* b) {
+  return PyArray_SIZE(a) == 1 || PyArray_SIZE(b) == 1;
+}
+
 }  // namespace fasteinsum::arrays

@@ -1,10 +1,12 @@
 #include "arrays/entry.h"
 
 #include "arrays/operands.h"
+#include "cpu/passes/range.h"
 #include "engine/advice.h"
 #include "engine/host.h"
 #include "engine/planning.h"
 #include "engine/run.h"
+#include "python/signals.h"
 
 namespace fasteinsum::arrays {
 namespace {
@@ -70,16 +72,31 @@ bool may_have_narrow_step(const Expression& expression, const Arrays& arrays, Py
   return ranges::any_of(narrow, [&](size_t i) { return has_sum_of_its_own(labels, i, expression.rank); });
 }
 
+bool sums_one_term(const Expression& expression, const Arrays& arrays) {
+  for (size_t i = 0; i < expression.terms.size(); ++i) {
+    for (size_t axis = 0; int label : expression.terms[i]) {
+      if (arrays.operands[i].sizes[axis++] == 1 && label >= expression.rank) return true;
+    }
+  }
+  return false;
+}
+
 // In some calls NumPy's answer depends on the steps that it takes, and not only on the equation. This says
 // why it has to run such a call, or is nullptr.
-const char* quirk_of_original(const Expression& expression, const Arrays& arrays, PyArray_Descr* dtype,
+const char* quirk_of_original(const Plan& plan, const Arrays& arrays, PyArray_Descr* dtype,
                               const Keywords& keywords, const Manner& manner) {
+  const Expression& expression = *plan.expression;
   const bool in_pairs = manner.is_in_pairs();
   // It asks whether the operands of its last step are in Fortran's order, once their diagonals are taken.
   if (manner.order == 'A' &&
       ((in_pairs && arrays.all().size() > 2) || ranges::any_of(expression.terms, has_repeats)))
     return "order='A', with a diagonal or an intermediate";
   if (!in_pairs) return nullptr;
+  const auto is_real = [](const Operand& operand) { return !is_complex(operand.type); };
+  const bool has_real_step =
+      is_complex(plan.type) && arrays.all().size() > 2 && ranges::any_of(arrays.operands, is_real);
+  if (plan.original.ends_in_product && (has_real_step || sums_one_term(expression, arrays)))
+    return "a step that decides the sign of a zero";
   // Some releases ignore it in the steps that go to BLAS.
   if (keywords.dtype && !PyArray_EquivTypes(as_dtype(arrays.promoted_dtype()), dtype))
     return "a dtype, with optimize";
@@ -102,11 +119,12 @@ Outcome run(const Plan& plan, const Arrays& arrays, py::object&& result, const C
 Outcome compute(const Plan& plan, const Call& call, const Manner& manner, const Arrays& arrays,
                 PyArray_Descr* dtype) {
   PyArrayObject* const out = as_array(call.keywords.out);
-  if (const char* quirk = quirk_of_original(*plan.expression, arrays, dtype, call.keywords, manner))
+  if (const char* quirk = quirk_of_original(plan, arrays, dtype, call.keywords, manner))
     return decline(quirk);
   if (out && !ranges::equal(sizes_of(out), plan.sizes)) return decline("an out of another shape");
   if (plan.checks_range && call.keywords.adds_to_out())
     return decline("beta, with steps that may have to run again");
+  const Uninterrupted like_original(manner.stands_in());
   py::object result = out ? owned(Py_NewRef(out)) : allocate_result(plan.sizes, plan.strides, dtype);
   return run(plan, arrays, std::move(result), call);
 }
@@ -219,6 +237,15 @@ py::object run_indexed(const IndexedEquation& equation, bool is_compressed, Obje
   if (call.cycles() >= kCyclesOfLongWork) gil.release();
   call.run(PyArray_BYTES(as_array(result)), poll_signals);
   return result;
+}
+
+std::pair<int, int> span_of_exponents(py::handle array) {
+  Arrays arrays;
+  if (!suits_processor() || !arrays.take(std::array{array.ptr()}) || arrays.obstacle())
+    throw py::type_error("the kernels cannot read this array");
+  if (PyArray_SIZE(arrays.all()[0]) == 0) return {0, 0};
+  arrays.read();
+  return cpu::span_of_exponents({arrays.operands[0], arrays.buffers[0]}, machine_for_arrays(thread_count()));
 }
 
 py::object try_view(const Call& call) {

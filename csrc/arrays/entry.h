@@ -37,6 +37,9 @@ Outcome einsum(const Call& call, const Manner& manner = {});
 
 py::object run_indexed(const IndexedEquation& equation, bool is_compressed, Objects indices, Objects factors);
 
+// As cpu::span_of_exponents, for an array of floats.
+std::pair<int, int> span_of_exponents(py::handle array);
+
 // A view of the operand, if the equation only reorders it. Otherwise null.
 py::object try_view(const Call& call);
 

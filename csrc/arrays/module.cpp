@@ -38,13 +38,17 @@ py::object fast_einsum(Objects given) { return try_einsum(items_of(given[0]), gi
 py::object fast_numpy(Objects given) {
   return numpy_einsum(items_of(given[0]), given[1], given[2], given[3]);
 }
-py::object fast_tensordot(Objects given) { return numpy_tensordot(given[0], given[1], given[2]); }
+template <const Spelling& Of>
+py::object fast_tensordot(Objects given) {
+  return tensordot(given[0], given[1], given[2], Of);
+}
 py::object fast_kron(Objects given) {
   const py::object result = try_product(kKron, given[0], given[1], nullptr, given[2]);
   return result ? result : py::none();
 }
+template <const Spelling& Of>
 py::object fast_library(Objects given) {
-  return library_einsum(items_of(given[0]), given[1], whole_number_of(given[2]).value_or(1));
+  return library_einsum(items_of(given[0]), given[1], whole_number_of(given[2]).value_or(1), Of);
 }
 
 // Python calls an instance through this slot, which skips the frame of Plan.__call__ when it can. Dynamo
@@ -157,8 +161,13 @@ void set_switches(bool aten_on_cpu, const std::optional<std::string>& kernel,
 void define_calls(py::module_& module) {
   define_fast(module, "try_einsum", fast<fast_einsum, 't', 'd'>);
   define_fast(module, "try_numpy", fast<fast_numpy, 't', 'o', 'o', 'd'>);
-  define_fast(module, "try_tensordot", fast<fast_tensordot, 'o', 'o', 'o'>);
-  define_fast(module, "try_library", fast<fast_library, 't', 'd', 'o'>);
+  define_fast(module, "try_tensordot", fast<fast_tensordot<spellings::kNumpyTensordot>, 'o', 'o', 'o'>);
+  define_fast(module, "try_own_tensordot", fast<fast_tensordot<spellings::kOwnTensordot>, 'o', 'o', 'o'>);
+  define_fast(module, "try_pyscf", fast<fast_library<spellings::kPyscfEinsum>, 't', 'd', 'o'>);
+  define_fast(module, "try_cotengra", fast<fast_library<spellings::kCotengraEinsum>, 't', 'd', 'o'>);
+  define_fast(module, "try_cotengra_tensordot",
+              fast<fast_tensordot<spellings::kCotengraTensordot>, 'o', 'o', 'o'>);
+  module.def("set_pairs_add_to_zero", [](bool they_do) { pairs_add_to_zero = they_do; });
   define_fast(module, "try_kron", fast<fast_kron, 'o', 'o', 'o'>);
   module.def("hook_products", hook_products);
   module.def("stand_aside", stand_aside);
@@ -168,6 +177,7 @@ void define_calls(py::module_& module) {
                return describe(binding(), equation, operands, keywords,
                                {.threads = thread_count(), .spelling = spellings::kOwnOnArrays});
              });
+  module.def("span_of_exponents", span_of_exponents);
   module.def("prepare", prepare);
   module.def("prepare_indexed", prepare_indexed);
   define_fast(module, "run_indexed", fast<fast_indexed, 'o', 'o', 't', 't'>);
@@ -216,6 +226,7 @@ void define_state(py::module_& module) {
     return py::dict("hits"_a = all.hits.load(), "misses"_a = all.misses.load(),
                     "maxsize"_a = all.calls.capacity(), "currsize"_a = all.calls.size());
   });
+  module.def("host_threads", host_threads);
   module.def("thread_count", thread_count);
   module.def("has_matrix_unit",
              [] { return host_machine().has_matrix_unit && host_machine().has_matrix_unit(); });

@@ -100,6 +100,17 @@ py::object observed(std::string_view equation, Objects operands, const Run& run,
   return result;
 }
 
+// From NumPy 2.6 on, dot warns of a stack on its right. The original says whatever it has to say of such
+// ranks when it is given one element of each.
+void warn_like_original(PyArrayObject* a, PyArrayObject* b, PyObject* original) {
+  const auto one_element_like = [](PyArrayObject* array) {
+    const std::vector<npy_intp> ones(PyArray_NDIM(array), 1);
+    return owned(PyArray_ZEROS(ones.size(), ones.data(), NPY_DOUBLE, false));
+  };
+  const StandingAside from_own_products;
+  owned(try_calling(original, one_element_like(a), one_element_like(b)));
+}
+
 py::object run_product(const Product& product, Objects operands, PyObject* out, PyObject* original,
                        const Decision& decision) {
   PyArrayObject *const a = as_array(operands[0]), *const b = as_array(operands[1]);
@@ -107,10 +118,13 @@ py::object run_product(const Product& product, Objects operands, PyObject* out, 
   // NumPy makes x @ x.T exactly symmetric. So do our kernels, but only of real numbers.
   if (PyArray_DATA(a) == PyArray_DATA(b) && PyArray_ISCOMPLEX(a) && product.kind != Product::Kron) return {};
   const Matrices matrices(product, a, b);
-  if (!matrices.is_valid) return {};
+  if (!matrices.is_valid || (product.kind == Product::Dot && scales_by_one_number(a, b))) return {};
   const Estimate numpys =
       switches().takes_every_matmul ? Estimate{INFINITY, false} : estimate(product, matrices, a, b);
   if (numpys.most_cycles <= 0) return decision.remember(false), py::object();
+
+  const bool may_warn = product.kind == Product::Dot && matrices.right_axes == 2 && PyArray_NDIM(b) > 2;
+  if (may_warn && out) return {};  // as an error, the warning would come after `out` has been written
 
   const Spelt spelt = spell_product(product, matrices, a, b);
   const Keywords keywords = {.out = out};
@@ -119,6 +133,7 @@ py::object run_product(const Product& product, Objects operands, PyObject* out, 
                    .conjugates_first = product.conjugates_left,
                    .strides = spelt.strides};
   manner.spelling.wakes_blas = numpys.wakes_blas;
+  manner.spelling.adds_to_zero = product.kind != Product::Kron;
   const auto run = [&]() -> py::object {
     Outcome outcome = einsum({spelt.equation, operands, keywords}, manner);
     if (outcome.obstacle == kOriginalIsFaster) decision.remember(false);
@@ -128,7 +143,9 @@ py::object run_product(const Product& product, Objects operands, PyObject* out, 
                           int(spelt.shape.size())};
     return owned(PyArray_Newshape(as_array(outcome.result), &shape, NPY_CORDER));
   };
-  return observed(spelt.equation, operands, run, original);
+  py::object result = observed(spelt.equation, operands, run, original);
+  if (result && may_warn) warn_like_original(a, b, original);
+  return result;
 }
 
 int64_t count_elements(PyArrayObject* array) {

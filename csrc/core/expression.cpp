@@ -101,6 +101,25 @@ std::vector<Labels> labels_along(const Expression& expression, std::span<const O
   return all;
 }
 
+std::vector<bool> find_sums(const Expression& expression, std::span<const Operand> operands, PathSpan path) {
+  const std::vector<Labels> labels = labels_along(expression, operands, path);
+  const auto has = [&](size_t tensor, int label) { return ranges::count(labels[tensor], label) > 0; };
+  std::vector<int> holders(expression.label_count);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    for (int label : labels[i]) ++holders[label];
+  }
+  std::vector<bool> sums;
+  for (size_t i = 0; i < operands.size(); ++i)
+    sums.push_back(ranges::any_of(
+        labels[i], [&](int label) { return label >= expression.rank && holders[label] == 1; }));
+  for (const std::array<int, 2>& pair : path) {
+    const size_t result = sums.size();
+    sums.push_back(ranges::any_of(labels[pair[0]],
+                                  [&](int label) { return has(pair[1], label) && !has(result, label); }));
+  }
+  return sums;
+}
+
 bool is_plainly_spelled(std::string_view equation) {
   return ranges::all_of(equation, [](char c) {
     return ((c | 32) >= 'a' && (c | 32) <= 'z') || c == ',' || c == '.' || c == '-' || c == '>' || c == ' ';

@@ -120,6 +120,10 @@ bool bind_sizes(const Expression& expression, std::span<const Operand> operands,
 std::vector<Labels> labels_along(const Expression& expression, std::span<const Operand> operands,
                                  PathSpan path);
 
+// For the same tensors, whether a sum makes them: an operand's over labels that it alone has, and a pair's
+// over labels that both of its tensors have.
+std::vector<bool> find_sums(const Expression& expression, std::span<const Operand> operands, PathSpan path);
+
 // Whether the operand has this axis only as a repetition of the same elements.
 inline bool is_expanded(const Operand& operand, size_t axis) {
   return operand.sizes[axis] > 1 && operand.strides[axis] == 0;

@@ -20,6 +20,8 @@ struct OriginalSteps {
   Path path;
   // For each operand, whether autograd saves a view of it, and not a copy or nothing. Programs lean on that.
   std::vector<bool> saves_view;
+  // Its last step has no sum, so a zero takes its sign from that step's factors. Otherwise every zero is +0.
+  bool ends_in_product = false;
   bool is_faster = false;  // so it should run the call
 };
 

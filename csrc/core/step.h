@@ -77,7 +77,9 @@ struct StepTypes {
   bool unary = false;  // no right operand: a sum, a copy or a conversion
   Repeats repeats = {};
   Semiring semiring = Semiring::Plain;
-  bool scaled = false;       // by the Scaling that each run brings
+  bool scaled = false;  // by the Scaling that each run brings
+  // A sum starts from +0, and so never gives -0. With this, neither does a single term, nor a negated sum.
+  bool adds_to_zero = false;
   bool is_unsigned = false;  // a conversion reads the bits of its operand so, whatever its type says
 
   // The integer that stands for a semiring's infinity has to become the wider type's.

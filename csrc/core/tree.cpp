@@ -58,26 +58,30 @@ class Grower {
     return std::move(tree_);
   }
 
-  // `node_of` has a node for each operand.
-  Tree finish(std::vector<int> node_of, PathSpan path, std::span<const int64_t> result_strides) {
+  // `node_of` has a node for each operand. `summed` has the operands and steps that must add to zero.
+  Tree finish(std::vector<int> node_of, PathSpan path, const std::vector<bool>& summed,
+              std::span<const int64_t> result_strides) {
+    const auto is_summed = [&](size_t tensor) { return tensor < summed.size() && summed[tensor]; };
     // A summed label along which nothing varies only multiplies.
     for (size_t label = rank_; label < tree_.sizes.size(); ++label)
       repeats_.multiply(holders_.count(label) == 0 ? tree_.sizes[label] : 1);
     int last = 0;
     if (path.empty()) {
-      last = add_step(readable(0, 0), -1);
+      last = add_step(readable(0, 0), -1, false);
     } else {
-      for (int& node : node_of) {
-        if (has_lone_label(node)) node = add_step(readable(node, node), -1);
+      for (size_t operand = 0; int& node : node_of) {
+        const bool adds_to_zero = is_summed(operand++);
+        if (has_lone_label(node) || adds_to_zero) node = add_step(readable(node, node), -1, adds_to_zero);
       }
       for (const auto& pair : path) {
         const int left = node_of[pair[0]], right = node_of[pair[1]];
         const int first = readable(left, right);
-        node_of.push_back(last = add_step(first, readable(right, left)));
+        node_of.push_back(last = add_step(first, readable(right, left), is_summed(node_of.size())));
       }
     }
     // No factor comes after the last step, so what underflows there is below the result's last place.
     if (options_.checks_range) tree_.nodes[last].check = RangeCheck::Overflow;
+    tree_.nodes[last].adds_to_zero |= options_.zeros == TreeOptions::OfLastStep;
     // The best of equal terms is that term.
     const bool counts_terms =
         tree_.semiring == Semiring::Plain ? type_ != Element::Bool : tree_.semiring == Semiring::Log;
@@ -121,8 +125,9 @@ class Grower {
     return tree_.add({{type_}, tree_.nodes[node].axes, node});
   }
 
-  int add_step(int left, int right) {
+  int add_step(int left, int right, bool adds_to_zero) {
     Node node({type_}, {}, left, right);
+    node.adds_to_zero = adds_to_zero;
     if (options_.checks_range) node.check = right < 0 ? RangeCheck::Overflow : RangeCheck::Both;
     node.axes = right < 0 ? tree_.nodes[left].axes
                           : holders_.merge(tree_.nodes[left].axes, tree_.nodes[right].axes, &Axis::label);
@@ -211,6 +216,7 @@ Step Tree::step(int index) const {
     if (node.stride_of(label) == 0) step.dims.push_back({sizes[label], {stride, right.stride_of(label), 0}});
   }
   step.scaled = node.scaled;
+  step.adds_to_zero = node.adds_to_zero;
   step.check = node.check;
   step.is_unsigned = step.unary && left.is_unsigned && left.type != node.type && left.type != Element::U8;
   step.twins = !step.unary && first_twin(node.left) == first_twin(node.right);
@@ -258,7 +264,11 @@ Tree grow_tree(const Expression& expression, std::span<const Operand> operands, 
   nodes.reserve(2 * operands.size());
   for (size_t i = 0; i < operands.size(); ++i)
     nodes.push_back(options.writes_out_sums ? grower.write_out_sums(i, expression.terms[i], operands[i]) : i);
-  return grower.finish(std::move(nodes), path, result_strides);
+  const bool has_inner_sums =
+      options.zeros == TreeOptions::OfSums && expression.label_count > expression.rank;
+  return grower.finish(std::move(nodes), path,
+                       has_inner_sums ? find_sums(expression, operands, path) : std::vector<bool>(),
+                       result_strides);
 }
 
 PlanRow row_for(const Tree& tree, int node, const StepReport& report) {

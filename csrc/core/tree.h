@@ -21,9 +21,9 @@ struct Node : Properties {
   std::vector<Axis> axes;  // without those of size 1 or stride 0; a diagonal is one axis
   int left = -1, right = -1;
   bool fixed = false;  // the strides are not ours to choose
-  // These four are its step's.
+  // These five are its step's.
   Repeats repeats = {};
-  bool scaled = false;
+  bool scaled = false, adds_to_zero = false;
   RangeCheck check = RangeCheck::None;
   int64_t whole_bytes = 0;
 
@@ -65,6 +65,12 @@ struct TreeOptions {
   Semiring semiring = Semiring::Plain;
   bool scaled = false;
   bool checks_range = false;
+  // Which steps add to zero even without a sum: see engine/signs.h.
+  enum Zeros : uint8_t {
+    AsTheyCome,
+    OfLastStep,
+    OfSums  // those that have one by the equation, though nothing may vary along it
+  } zeros = AsTheyCome;
   // An operand that is expanded along a sum is written out, as torch does, so that no sum is taken early.
   bool writes_out_sums = false;
 };

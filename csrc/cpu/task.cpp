@@ -69,7 +69,8 @@ void KernelTask::split_sum(const Machine& machine) {
                                     true,
                                     types_.repeats,
                                     types_.semiring,
-                                    types_.scaled};
+                                    types_.scaled,
+                                    types_.adds_to_zero};
   if (outputs_ > 1) total.dims.push_back({outputs_, {1, 0, 1}});
   total.dims.push_back({workers_, {outputs_, 0, 0}});
   combine_ = std::make_unique<KernelTask>(total, machine, choose(total, machine), false);
@@ -158,7 +159,7 @@ void mirror_band(char* matrix, int64_t side, int64_t first, int64_t row_stride, 
     for (int64_t row = std::max(first, column + 1); row < last; ++row) {
       Item item;
       std::memcpy(&item, at(row, column), sizeof item);
-      if constexpr (Conjugates) item = std::conj(item);
+      if constexpr (Conjugates) item = {item.real(), 0 - item.imag()};  // as a sum, it is never -0
       std::memcpy(at(column, row), &item, sizeof item);
     }
   }

@@ -41,6 +41,8 @@ class Binding {
   virtual Advice advise(std::string_view equation, std::span<const Operand> operands, const Order& order,
                         bool native) const = 0;
   virtual Path torchs_path(std::string_view equation, std::span<const Operand> operands) const = 0;
+  // Empty unless NumPy's einsum with `optimize` would end with a step on two operands.
+  virtual Path numpys_path(std::string_view equation, std::span<const Operand> operands) const = 0;
   // Raises if the request's limit cannot be kept.
   virtual Slicing find_slices(const MemoryProblem& problem) const = 0;
   // Adds the settings that the advice on an automatic order depends on. True if they leave the search to us.
@@ -49,6 +51,9 @@ class Binding {
   // The ways of the operands' library.
   virtual Sizes usual_strides(const Plan& plan, std::span<const Operand> operands, const Sizes& label_sizes,
                               const Request& request) const = 0;
+  virtual bool adds_to_zero(const Expression&, std::span<const Operand>, const Spelling& spelling) const {
+    return spelling.adds_to_zero;
+  }
   // Fills in what the original of a plan in stages would save, and whether it is the faster.
   virtual void study_original(Plan&, std::span<const Operand>, const Request&) const {}
 

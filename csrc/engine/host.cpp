@@ -45,6 +45,18 @@ int threads_without_torch() {
   return kThreads;
 }
 
+// A program may pin the calling thread alone, which leaves the others their cores. So this is the most that
+// has been seen, looked up again whenever the program asks for another number of threads.
+int cores_for(int threads) {
+  static std::atomic<int> cores = 0, asked = 0;
+  if (asked != threads) {
+    cores = std::max(cores.load(), platform::count_cores());
+    asked = threads;
+  }
+  return cores;
+}
+[[maybe_unused]] const int kCoresAtImport = cores_for(-1);
+
 int (*count_threads)() = threads_without_torch;
 
 }  // namespace
@@ -53,10 +65,12 @@ std::atomic<int64_t> limit_of_patch = kNoLimit;
 bool poisons_new_memory = false;
 
 int host_threads() {
-  // More threads than cores can only be the user's own wish.
-  static const int kCores = platform::count_cores();
+  // Without MKL, torch's default is all of the machine's processors, even those that a cpuset withholds. Only
+  // a count beyond that is surely the user's own wish.
+  static const int kProcessors = platform::count_processors();
   const int threads = count_threads();
-  return threads > kCores ? threads : std::min(threads, platform::cores_of_quota());
+  return threads > kProcessors ? threads
+                               : std::min({threads, cores_for(threads), platform::cores_of_quota()});
 }
 
 cpu::Machine host_machine() { return own_machine().with_threads(host_threads()); }

@@ -6,8 +6,8 @@
 
 namespace fasteinsum {
 
-// On our own threads, as many as torch would use if it is loaded, and else as there are cores. A container's
-// quota limits both.
+// On our own threads, as many as torch would use if it is loaded, and else as there are cores. A cpuset and a
+// container's quota limit both.
 cpu::Machine host_machine();
 int host_threads();
 

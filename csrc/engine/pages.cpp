@@ -15,8 +15,10 @@ namespace fasteinsum {
 namespace {
 
 constexpr size_t kMostSpareBytes = 256 << 20;
-// glibc keeps freed blocks up to this size too. Larger ones the system may take back whenever it needs to.
-constexpr size_t kLargestFirmBlock = 32 << 20;
+// These two count against the 64 MiB that the docs promise. The first is for the newest spare blocks, and the
+// system may take back all the others. The second is for the ends of blocks that are larger than their users
+// need, which a program may keep for good.
+constexpr size_t kMostFirmBytes = 8 << 20, kMostSlackBytes = 4 << 20;
 
 thread_local bool reuse_is_paused = false;
 
@@ -24,6 +26,8 @@ struct Block {
   void* start;
   size_t bytes;
   bool reusable;
+  bool is_firm = true;  // as a spare one, it has not been offered to the system
+  size_t slack = 0;     // while in use, the bytes at its end that hold memory for nothing
 };
 
 // Under a limit, spare pages could make some other allocation of the process fail, so they get a sliver of
@@ -74,6 +78,10 @@ class PagePool {
       block = *found;
       spare_bytes_ -= block.bytes;
       spare_.erase(std::next(found).base());
+      block.slack = slack_bytes_ + block.bytes - bytes <= kMostSlackBytes ? block.bytes - bytes : 0;
+      slack_bytes_ += block.slack;
+      if (bytes + block.slack < block.bytes)
+        platform::discard_pages(static_cast<char*>(block.start) + bytes, block.bytes - bytes);
     }
     return in_use_.emplace(block.start, block).first->first;
   }
@@ -81,12 +89,13 @@ class PagePool {
   void give_back(void* start) {
     const std::lock_guard lock(mutex_);
     const Block block = in_use_.extract(start).mapped();
+    slack_bytes_ -= block.slack;
     const size_t most = most_spare_bytes();
     if (!block.reusable || block.bytes > most) return void(platform::unmap_pages(block.start, block.bytes));
-    if (block.bytes > kLargestFirmBlock) platform::offer_pages(block.start, block.bytes);
     trim_to(most - block.bytes);
-    spare_.push_back(block);
+    spare_.push_back({block.start, block.bytes, block.reusable});
     spare_bytes_ += block.bytes;
+    offer_all_but_newest();
   }
 
  private:
@@ -97,6 +106,18 @@ class PagePool {
     throw OutOfMemory(
         "einsum: cannot allocate " + std::to_string(bytes >> 20) +
         " MiB. If that is the result, it is too large; if not, pass memory_limit= or a better path");
+  }
+
+  void offer_all_but_newest() {
+    size_t firm_bytes = 0;
+    for (auto block = spare_.rbegin(); block != spare_.rend(); ++block) {
+      if (!block->is_firm) continue;
+      block->is_firm = firm_bytes + block->bytes <= kMostFirmBytes;
+      if (block->is_firm)
+        firm_bytes += block->bytes;
+      else
+        platform::offer_pages(block->start, block->bytes);
+    }
   }
 
   void trim_to(size_t bytes) {
@@ -110,7 +131,7 @@ class PagePool {
   std::mutex mutex_;
   std::unordered_map<void*, Block> in_use_;
   std::vector<Block> spare_;  // oldest first
-  size_t spare_bytes_ = 0;
+  size_t spare_bytes_ = 0, slack_bytes_ = 0;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "engine/advice.h"
 #include "engine/caches.h"
 #include "engine/pages.h"
+#include "engine/signs.h"
 #include "engine/stages.h"
 
 namespace fasteinsum {
@@ -53,6 +54,7 @@ class Planner {
 
   // The original's path, unless one of the others is clearly cheaper.
   std::shared_ptr<Plan> cheapest(const std::vector<Path>& paths) const {
+    if (operands_.size() > 2 && signs_depend_on_path()) return along(original_.path);
     if (operands_.size() <= 2 || (!original_.is_known && paths.size() == 1)) return along(paths[0]);
     if (!has_choice()) return along(original_.path);
     std::shared_ptr<Plan> best;
@@ -117,6 +119,8 @@ class Planner {
     const Footprint needed = footprint_of(*plan);
     const bool is_large = plan->program->is_addressed() && needed.intermediates > kUnaskedBytes &&
                           plan->cuts.empty() && !request_.in_stages;
+    if (is_large && request_.expression && operands_.size() <= 2 && request_.memory_limit == kNoLimit)
+      throw Mistake("only Python could find slices");  // so the original runs the call
     if (!is_large && needed.total() <= request_.memory_limit) return plan;
     Planner describer = *this;
     describer.request_.is_described = true;
@@ -159,6 +163,14 @@ class Planner {
 
  private:
   static double cycles_of(const Plan& plan) { return plan.program->cycles(); }
+
+  // Real factors alone give the same sign in any order. The strides of gradients and of intermediates are
+  // only preferred, and their zeros' signs are not the original's anyway.
+  bool signs_depend_on_path() const {
+    return original_.ends_in_product && is_inexact(type_, request_) &&
+           request_.result_order != ResultOrder::Preferred &&
+           (is_complex(type_) || expression_->label_count > expression_->rank);
+  }
 
   bool is_empty() const { return ranges::count(sizes_, 0) > 0; }
 
@@ -259,6 +271,7 @@ class Planner {
     if (is_half(type_) && (is_on_arrays || request_.semiring != Semiring::Plain))
       options.working = Element::F32;
     if (!is_inexact(type_, request_)) return options;
+    options.zeros = original_.ends_in_product ? TreeOptions::OfSums : TreeOptions::OfLastStep;
     const bool adds_sum = sums_early();
     options.writes_out_sums = adds_sum && !may_depart();
     const bool cuts_sum =
@@ -301,10 +314,12 @@ OriginalSteps original_steps(const Binding& binding, std::string_view equation,
 
 SharedPlan make_plan(const Binding& binding, std::string_view equation, std::span<const Operand> operands,
                      const Order& order, Request request, std::vector<PlanRow>* rows) {
-  const auto expression = parse(binding, equation, operands);
+  const auto expression = request.expression ? std::make_shared<const Expression>(*request.expression)
+                                             : parse(binding, equation, operands);
   Sizes sizes;
   if (!bind_sizes(*expression, operands, sizes)) {
-    binding.advise(equation, operands, order, false);  // which throws, and names the label
+    if (!request.expression)
+      binding.advise(equation, operands, order, false);  // which throws, and names the label
     throw Mistake("the operands disagree on a size");
   }
   if (request.semiring != Semiring::Plain) {
@@ -314,8 +329,9 @@ SharedPlan make_plan(const Binding& binding, std::string_view equation, std::spa
   }
   const auto advice = advice_for(binding, equation, operands, sizes, order, request);
   if (!request.type) request.type = advice->type;
-  const OriginalSteps original =
-      original_steps(binding, equation, operands, order, request, advice->paths[0]);
+  OriginalSteps original = original_steps(binding, equation, operands, order, request, advice->paths[0]);
+  find_last_step(original, binding, equation, *expression, operands,
+                 order.is_automatic() ? nullptr : &advice->paths[0], request.spelling);
   const Planner planner(binding, expression, operands, std::move(sizes), request, original);
   const bool is_automatic = order.is_automatic() && !request.keeps_order;
   if (request.in_stages && request.memory_limit == kNoLimit && request.cuts.empty())
@@ -354,8 +370,9 @@ SharedPlan make_part(const Binding& binding, const Expression& expression, std::
   Sizes sizes;
   if (!bind_sizes(expression, operands, sizes))
     throw std::runtime_error("einsum: an operand changed its shape between steps");
-  const OriginalSteps original =
+  OriginalSteps original =
       operands.size() > 2 ? known(request.original_path) : known(left_to_right(operands.size()));
+  find_last_step(original, binding, {}, expression, operands, nullptr, request.spelling);
   const Planner planner(binding, std::make_shared<Expression>(expression), operands, sizes, request,
                         original);
   if (rows) return planner.along(original.path, {}, rows);
@@ -415,6 +432,7 @@ SharedPlan plan_like_original(const Binding& binding, const Plan& departed, std:
   request.scaled = departed.scaled;
   request.original_path = departed.original.path;
   request.follows_original = true;
+  request.spelling.adds_to_zero = !departed.original.ends_in_product;
   request.memory_limit = departed.memory_limit;
   const SharedPlan plan = plan_part(binding, *departed.expression, operands, request);
   const double most = std::max(kBearableCycles, kBearableFactor * departed.program->cycles());

@@ -49,6 +49,9 @@ struct Request {
   bool in_stages = false;
   bool is_lowered = false;  // by autocast, so the original's steps decide the result's dtype
   Spelling spelling = spellings::kOperator;
+  // The equation's, if the caller has it. Then one or two operands of a given `type` are planned without
+  // Python, unless they have a memory limit.
+  const Expression* expression = nullptr;
   PathSpan original_path = {};    // if the caller knows it
   bool keeps_order = false;       // the path is the original's
   bool follows_original = false;  // and so is every sum, since a run has left the range of its dtype

@@ -13,9 +13,6 @@
 namespace fasteinsum {
 namespace {
 
-// A thread keeps an arena up to this size for its next call.
-constexpr int64_t kKeptArenaBytes = 8 << 20;
-
 thread_local Progress* own_progress = nullptr;
 thread_local bool stands_aside = false;
 
@@ -42,7 +39,7 @@ bool run_at(const Run& run, std::span<const Operand> operands) {
   std::optional<WithoutSparePages> frugal;
   if (plan.keeps_limit) frugal.emplace();
   const int64_t bytes = plan.program->arena_bytes();
-  const bool is_kept = bytes <= kKeptArenaBytes;
+  const bool is_kept = bytes < int64_t(kHugePage);  // by this thread, for its next call
   const cpu::Scratch kept(cpu::Scratch::Intermediates, is_kept ? bytes : 0);
   const std::unique_ptr<void, void (*)(void*)> pages(is_kept ? nullptr : take_pages(bytes), give_back_pages);
   ArenaWorkspace workspace(is_kept ? kept.data() : static_cast<char*>(pages.get()));

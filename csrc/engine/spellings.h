@@ -24,10 +24,12 @@ struct Spelling {
   // Whose rules say which operands autograd saves as views.
   enum Saving : uint8_t { LikeEinsum, LikeTensordot, LikeMatmul } saving = LikeEinsum;
 
+  // Whether the original adds even a product without a sum to zero, which turns -0 into +0.
+  bool adds_to_zero = false;
   bool stands_in = true;           // for the original, under the patch
   bool is_part = false;            // torch makes such calls for others, such as an einsum that we left to it
   bool is_below_autograd = false;  // torch has counted its FLOPs, and bumped the version of its `out`
-  bool wakes_blas = false;         // the original would run on the threads of NumPy's BLAS, and so do we
+  bool wakes_blas = false;         // the original would run on the threads of NumPy's BLAS, which then spin
 
   bool is_on_arrays() const { return steps == TermByTerm || steps == InPairs; }
 };
@@ -38,21 +40,33 @@ constexpr Spelling kOwnOnTensors = {.layout = Spelling::RowsFromThree, .stands_i
 constexpr Spelling kOperator = {.stands_in = false};  // torch.ops.fasteinsum.einsum
 constexpr Spelling kTorchEinsum = {};
 constexpr Spelling kAtenEinsum = {.steps = Spelling::LeftToRight};
-constexpr Spelling kTorchTensordot = {.layout = Spelling::Rows, .saving = Spelling::LikeTensordot};
-constexpr Spelling kMatmul = {.layout = Spelling::Rows, .saving = Spelling::LikeMatmul, .is_part = true};
+constexpr Spelling kTorchTensordot = {
+    .layout = Spelling::Rows, .saving = Spelling::LikeTensordot, .adds_to_zero = true};
+constexpr Spelling kMatmul = {
+    .layout = Spelling::Rows, .saving = Spelling::LikeMatmul, .adds_to_zero = true, .is_part = true};
 // mm, mv and bmm, with an addend or an `out`, and the step of bilinear
-constexpr Spelling kProduct = {.layout = Spelling::Rows, .is_part = true, .is_below_autograd = true};
+constexpr Spelling kProduct = {
+    .layout = Spelling::Rows, .adds_to_zero = true, .is_part = true, .is_below_autograd = true};
 
-constexpr Spelling kOwnOnArrays = {.steps = Spelling::TermByTerm, .stands_in = false};
-constexpr Spelling kNumpyEinsum = {.steps = Spelling::TermByTerm};
-constexpr Spelling kNumpyInPairs = {.steps = Spelling::InPairs,
-                                    .wakes_blas = true};  // einsum with `optimize`
+constexpr Spelling kOwnOnArrays = {.steps = Spelling::TermByTerm, .adds_to_zero = true, .stands_in = false};
+constexpr Spelling kNumpyEinsum = {.steps = Spelling::TermByTerm, .adds_to_zero = true};
+// einsum with `optimize`. Whether it adds to zero depends on NumPy's release.
+constexpr Spelling kNumpyInPairs = {.steps = Spelling::InPairs, .wakes_blas = true};
 constexpr Spelling kNumpyTensordot = {
+    .steps = Spelling::InPairs, .layout = Spelling::Rows, .adds_to_zero = true, .wakes_blas = true};
+constexpr Spelling kOwnTensordot = {.steps = Spelling::InPairs,
+                                    .layout = Spelling::Rows,
+                                    .adds_to_zero = true,
+                                    .stands_in = false,
+                                    .wakes_blas = true};
+constexpr Spelling kPyscfEinsum = {
+    .steps = Spelling::InPairs, .layout = Spelling::Rows, .adds_to_zero = true};
+constexpr Spelling kCotengraEinsum = {.steps = Spelling::InPairs, .layout = Spelling::Rows};
+constexpr Spelling kCotengraTensordot = {
     .steps = Spelling::InPairs, .layout = Spelling::Rows, .wakes_blas = true};
-constexpr Spelling kLibraryEinsum = {.steps = Spelling::InPairs,
-                                     .layout = Spelling::Rows};  // pyscf's, cotengra's
 // matmul, dot and the other rows of arrays/products.h
-constexpr Spelling kNumpyProduct = {.steps = Spelling::InPairs, .layout = Spelling::Rows, .is_part = true};
+constexpr Spelling kNumpyProduct = {
+    .steps = Spelling::InPairs, .layout = Spelling::Rows, .adds_to_zero = true, .is_part = true};
 
 }  // namespace spellings
 }  // namespace fasteinsum

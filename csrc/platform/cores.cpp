@@ -5,6 +5,7 @@
 #include <link.h>
 #include <pthread.h>
 #include <sched.h>
+#include <unistd.h>
 #elif defined(__APPLE__)
 #include <sys/sysctl.h>
 #endif
@@ -79,6 +80,8 @@ int count_cores() {
   return std::max(CPU_COUNT(&cores), 1);
 }
 
+int count_processors() { return sysconf(_SC_NPROCESSORS_CONF); }
+
 void keep_off_the_callers_core(std::span<std::thread> threads, int& core) {
   if (const int now = sched_getcpu(); now == std::exchange(core, now)) return;
   cpu_set_t cores = usable_cores();
@@ -93,8 +96,10 @@ int count_cores() {
       sysctlbyname("hw.perflevel0.physicalcpu", &fast, &size, nullptr, 0) == 0 && fast > 0)
     return fast;
 #endif
-  return std::max<int>(std::thread::hardware_concurrency(), 1);
+  return count_processors();
 }
+
+int count_processors() { return std::max<int>(std::thread::hardware_concurrency(), 1); }
 
 void keep_off_the_callers_core(std::span<std::thread>, int&) {}
 #endif

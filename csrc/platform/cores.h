@@ -10,6 +10,9 @@ namespace fasteinsum::platform {
 // Those that it may run on. On Apple silicon the performance cores alone, as torch counts them.
 int count_cores();
 
+// All that the machine has, with their hardware threads.
+int count_processors();
+
 // How many cores' worth of time a container's quota allows, rounded up. INT_MAX if it has none.
 int cores_of_quota();
 // The same from a folder like /sys/fs/cgroup, and a file like /proc/self/cgroup.

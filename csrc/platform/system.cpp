@@ -38,6 +38,7 @@ void* map_huge_pages(size_t bytes) {
 
 void unmap_pages(void* start, size_t bytes) { munmap(start, bytes); }
 void offer_pages(void* start, size_t bytes) { madvise(start, bytes, MADV_FREE); }
+void discard_pages(void* start, size_t bytes) { madvise(start, bytes, MADV_DONTNEED); }
 
 size_t address_space_limit() {
   rlim_t least = SIZE_MAX;

@@ -14,6 +14,8 @@ void* map_huge_pages(size_t bytes);  // as far as it has them
 void unmap_pages(void* start, size_t bytes);
 // Lets the system take the pages back whenever it needs them. They stay mapped.
 void offer_pages(void* start, size_t bytes);
+// The system takes them at once. They too stay mapped.
+void discard_pages(void* start, size_t bytes);
 // What `ulimit -v` and `-d` allow this process, or SIZE_MAX.
 size_t address_space_limit();
 // Returns the free space within the C library's heap to the system.

@@ -78,8 +78,8 @@ struct alignas(64) Seat {
     }
   }
 
-  void wait_for_share() {
-    if (spin_until([&] { return has_share.load(); })) return;
+  void wait_for_share(bool spins) {
+    if (spins && spin_until([&] { return has_share.load(); })) return;
     std::unique_lock lock(mutex);
     is_asleep = true;
     bell.wait(lock, [&] { return has_share.load(); });
@@ -89,11 +89,12 @@ struct alignas(64) Seat {
 
 class Team {
  public:
-  void run(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
+  void run(int workers, void (*work)(int64_t, int64_t, void*), void* context, bool spins) {
     const std::unique_lock turn(turn_, std::try_to_lock);
     if (!turn) return work(0, workers, context);  // another call has the threads
     hire(workers);
     keep_off_the_callers_core(threads_, callers_core_);
+    spins_ = spins;
     work_ = work;
     context_ = context;
     unfinished_ = workers;
@@ -135,7 +136,7 @@ class Team {
 
   void serve(Seat& seat, int worker) {
     for (;;) {
-      seat.wait_for_share();
+      seat.wait_for_share(spins_);
       seat.wake_those_below();
       if (seat.claim()) perform(worker);
     }
@@ -163,6 +164,7 @@ class Team {
   std::exception_ptr failure_;
   std::atomic<int> unfinished_ = 0;
   std::atomic<bool> is_waiting_ = false;
+  std::atomic<bool> spins_ = true;  // whether a thread that is done waits a moment for the next call
 };
 
 // Never destroyed, since its threads outlive every static object. A forked child has none of them.
@@ -172,7 +174,11 @@ Team* team = new Team;
 }  // namespace
 
 void run_on_own_threads(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
-  team->run(workers, work, context);
+  team->run(workers, work, context, true);
+}
+
+void run_and_sleep(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
+  team->run(workers, work, context, false);
 }
 
 void run_unless_stalled(Pool theirs, int workers, void (*work)(int64_t, int64_t, void*), void* context) {

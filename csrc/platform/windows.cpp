@@ -22,6 +22,10 @@ void* map_pages(size_t bytes) {
 void* map_huge_pages(size_t bytes) { return map_pages(bytes); }  // which would take a privilege
 void unmap_pages(void* start, size_t) { VirtualFree(start, 0, MEM_RELEASE); }
 void offer_pages(void* start, size_t bytes) { VirtualAlloc(start, bytes, MEM_RESET, PAGE_READWRITE); }
+void discard_pages(void* start, size_t bytes) {
+  offer_pages(start, bytes);
+  VirtualUnlock(start, bytes);  // which takes pages that are not locked out of the working set
+}
 size_t address_space_limit() { return SIZE_MAX; }
 void trim_heap() {}
 

@@ -2,7 +2,6 @@
 
 #include <pybind11/stl.h>
 
-#include <chrono>
 #include <list>
 
 #include "engine/planning.h"
@@ -133,20 +132,14 @@ Path PythonBinding::torchs_path(std::string_view equation, std::span<const Opera
   return ask("torchs_path", equation, shapes_of(operands)).cast<Path>();
 }
 
+Path PythonBinding::numpys_path(std::string_view equation, std::span<const Operand> operands) const {
+  const GilHold held;
+  return ask("numpys_path", equation, shapes_of(operands)).cast<Path>();
+}
+
 void raise_as_einsum_error(const Mistake& mistake) {
   PyErr_SetString(planner.attr("EinsumError").ptr(), mistake.what());
   throw_python_error();
-}
-
-void poll_signals() {
-  // Taking the GIL can mean a wait of 5 ms.
-  constexpr std::chrono::milliseconds kInterval(100);
-  thread_local std::chrono::steady_clock::time_point next;
-  const auto now = std::chrono::steady_clock::now();
-  if (now < next) return;
-  next = now + kInterval;
-  const GilHold held;
-  if (PyErr_CheckSignals() != 0) throw_python_error();
 }
 
 namespace {

@@ -14,6 +14,7 @@ class PythonBinding : public Binding {
   Advice advise(std::string_view equation, std::span<const Operand> operands, const Order& order,
                 bool native) const override;
   Path torchs_path(std::string_view equation, std::span<const Operand> operands) const override;
+  Path numpys_path(std::string_view equation, std::span<const Operand> operands) const override;
   Slicing find_slices(const MemoryProblem& problem) const override;
   bool add_search_settings(Key& key) const override;
 
@@ -29,9 +30,6 @@ std::optional<int64_t> bytes_in(PyObject* text);
 
 // Makes a Mistake Python's EinsumError.
 [[noreturn]] void raise_as_einsum_error(const Mistake& mistake);
-
-// Throws if Ctrl-C was pressed. The caller need not hold the GIL.
-void poll_signals();
 
 // Plans a call without operands, for python/fasteinsum/_core/description.py, which names every field.
 // The `request` says where the call would run, and the `keywords`, as for fasteinsum.einsum, the rest.

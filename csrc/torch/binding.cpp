@@ -36,6 +36,8 @@ void run_on_torchs_threads(int workers, void (*work)(int64_t, int64_t, void*), v
 }
 
 void run_for_tensors(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
+  // torch would wake all of its threads, which then have to take turns on the cores.
+  if (at::get_num_threads() > host_threads()) return platform::run_on_own_threads(workers, work, context);
   platform::run_unless_stalled(run_on_torchs_threads, workers, work, context);
 }
 
@@ -142,7 +144,26 @@ bool torch_may_copy_less(const Plan& plan, std::span<const Operand> operands, Re
   return !(is_one_product && plan.strides == contiguous_strides(plan.sizes));
 }
 
+// Whether torch would make one call of gemm, with a sum of one term.
+bool is_one_outer_product(const Expression& expression, std::span<const Operand> operands) {
+  if (operands.size() != 2 || operands[0].type < Element::F32) return false;
+  const std::vector<Labels> labels = labels_along(expression, operands, {});
+  const auto is_own = [&](int label) {
+    return label < expression.rank && !ranges::count(labels[kRight], label);
+  };
+  const auto is_kept = [&](int label) { return label < expression.rank; };
+  return !labels[kLeft].empty() && !labels[kRight].empty() && ranges::all_of(labels[kLeft], is_own) &&
+         ranges::all_of(labels[kRight], is_kept);
+}
+
 struct TensorBinding final : PythonBinding {
+  // MKL stores an outer product as it is.
+  bool adds_to_zero(const Expression& expression, std::span<const Operand> operands,
+                    const Spelling& spelling) const override {
+    return spelling.adds_to_zero &&
+           !(aten::torchs_blas() == Blas::Mkl && is_one_outer_product(expression, operands));
+  }
+
   Sizes usual_strides(const Plan& plan, std::span<const Operand> operands, const Sizes& sizes,
                       const Request& request) const override {
     return torch_strides(*plan.expression, operands, sizes,
@@ -177,7 +198,7 @@ const Binding& tensor_binding() {
 Request request_on(c10::Device device) {
   return {.hardware = hardware_of(device.type()),
           .device_index = device.index(),
-          .threads = device.is_cpu() ? at::get_num_threads() : 1};
+          .threads = device.is_cpu() ? host_threads() : 1};
 }
 
 std::shared_ptr<const Expression> parse(std::string_view equation, at::TensorList tensors) {

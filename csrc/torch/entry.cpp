@@ -60,6 +60,7 @@ SharedPlan plan_for(std::string_view equation, at::TensorList operands, const Op
   request.in_stages = watchers.need_stages();
   request.is_lowered = watchers.lowered.has_value();
   request.spelling = options.spelling;
+  request.expression = options.expression;
   request.original_path = options.original_path;
   request.keeps_order = options.keeps_order;
   request.mapped = options.mapped;
@@ -137,6 +138,7 @@ SharedPlan plan_in_stages(std::string_view equation, at::TensorList operands, co
 Answer einsum(std::string_view equation, Tensors& operands, const Options& options,
               c10::function_ref<void()> before_long_work) {
   const Keywords& keywords = *options.keywords;
+  const Uninterrupted like_original(options.spelling.stands_in);
   const bool needs_one_program = options.out || keywords.scaling;
   Watchers watchers = {.transform = is_transformed(operands)};
   if (watchers.transform && (needs_one_program || keywords.memory_limit != kNoLimit)) return std::nullopt;

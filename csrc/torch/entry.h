@@ -16,8 +16,9 @@ struct Options {
   std::optional<Element> type = std::nullopt;
   const at::Tensor* out = nullptr;
 
-  // These four are as in Request.
+  // These five are as in Request.
   Spelling spelling = spellings::kOwnOnTensors;
+  const Expression* expression = nullptr;
   int mapped = 0;
   PathSpan original_path = {};
   bool keeps_order = false;

@@ -114,6 +114,10 @@ py::object torch_einsum(Objects args) {
     note_fallback(found);
     return left_to_torch();
   }
+  if (tensors[0].is_cpu() && einsum_has_rival() && torch_takes_as_it_is(spelled.equation, tensors)) {
+    note_fallback(kRival);
+    return left_to_torch();
+  }
   py::object result = run_without_gil(spelled.equation, tensors, {.spelling = spellings::kTorchEinsum});
   return result.is_none() ? left_to_torch() : result;
 }
@@ -215,8 +219,13 @@ PYBIND11_MODULE(_C, module) {
   module.def("semiring_step", torch::wrap_pybind_function(semiring_step));
   module.def("run_indexed", torch::wrap_pybind_function(run_indexed));
   module.def("obstacle", [](const py::tuple& operands) { return python_obstacle(items_of(operands.ptr())); });
+  module.def("is_traced", [] { return obstacle({}) != nullptr; });
+  module.def("span_of_exponents", torch::wrap_pybind_function([](const at::Tensor& tensor) {
+               return cpu::span_of_exponents(scanned(tensor), on_torchs_threads(host_machine()));
+             }));
   module.def("is_transformed",
              [](const std::vector<at::Tensor>& operands) { return is_transformed(operands); });
+  module.def("einsum_has_rival", einsum_has_rival);
   module.def("override_aten", override_aten);
   module.def("override_matmul", override_matmul);
   module.def("takes_matmul", [](const at::Tensor& left, const at::Tensor& right) {

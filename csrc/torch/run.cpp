@@ -1,10 +1,19 @@
 #include "torch/run.h"
 
 #include <ATen/EmptyTensor.h>
+#include <c10/core/InferenceMode.h>
 
 #include "engine/run.h"
 
 namespace fasteinsum {
+
+void poll_signals_above_autograd() {
+  c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  if (!c10::InferenceMode::is_enabled())
+    keys.excluded_ = keys.excluded_ - c10::autograd_dispatch_keyset_with_ADInplaceOrView;
+  const c10::impl::ForceDispatchKeyGuard as_in_python(keys);
+  poll_signals();
+}
 
 std::vector<c10::IValue> profiled_inputs(std::string_view equation, at::TensorList operands) {
   std::vector<c10::IValue> inputs = {std::string(equation)};
@@ -76,14 +85,15 @@ void run_into(const Plan& plan, at::TensorList operands, const at::Tensor& resul
 
   if (!program.is_addressed()) {
     TensorWorkspace workspace(program, result.device());
-    return run_with(workspace, {plan, buffers.data(), {nullptr, &result}, scaling, poll_signals});
+    return run_with(workspace,
+                    {plan, buffers.data(), {nullptr, &result}, scaling, poll_signals_above_autograd});
   }
   std::optional<ProfiledSteps> profiled;
   if (shows_steps && at::hasCallbacks()) profiled.emplace(plan, operands);
   const Buffer target = {static_cast<char*>(result.mutable_data_ptr())};
   with_torchs_errors([&] {
     const TensorOperands checked(plan.checks_range ? operands : at::TensorList());
-    if (run_at({plan, buffers.data(), target, scaling, poll_signals}, checked)) return;
+    if (run_at({plan, buffers.data(), target, scaling, poll_signals_above_autograd}, checked)) return;
     if (const SharedPlan safe =
             plan_like_original(tensor_binding(), plan, checked, request_on(result.device())))
       run_into(*safe, operands, result, scaling, false);

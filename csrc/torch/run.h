@@ -5,12 +5,15 @@
 
 #include "core/plan.h"
 #include "engine/planning.h"
+#include "python/signals.h"
 #include "torch/binding.h"
 #include "torch/tensors.h"
 
 namespace fasteinsum {
 
-// Shows torch's profiler the work of a plan.
+// As poll_signals, but a handler has autograd and version counters even if the caller is below them.
+void poll_signals_above_autograd();
+
 // The equation, and each operand on its own, since the profiler gives no shapes for a list.
 std::vector<c10::IValue> profiled_inputs(std::string_view equation, at::TensorList operands);
 

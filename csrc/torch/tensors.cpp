@@ -168,6 +168,12 @@ Operand operand_of(const at::Tensor& tensor) {
           {strides.data(), strides.size()}};
 }
 
+cpu::Scanned scanned(const at::Tensor& tensor) {
+  TORCH_CHECK(is_plain_on_cpu(tensor) && tensor.numel() > 0, "einsum: the kernels cannot read this tensor");
+  check_storage(tensor);
+  return {operand_of(tensor), {static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()))}};
+}
+
 TensorOperands::TensorOperands(at::TensorList tensors, bool with_gradients) {
   for (const at::Tensor& tensor : tensors) {
     push_back(operand_of(tensor));

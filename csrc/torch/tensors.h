@@ -9,6 +9,7 @@
 #include "core/dims.h"
 #include "core/element.h"
 #include "core/expression.h"
+#include "cpu/passes/range.h"
 #include "engine/run.h"
 
 namespace fasteinsum {
@@ -34,6 +35,9 @@ at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, Element type
 using Tensors = c10::SmallVector<at::Tensor, 6>;
 
 Operand operand_of(const at::Tensor& tensor);
+
+// Of a tensor that is plain, on the CPU, and not empty.
+cpu::Scanned scanned(const at::Tensor& tensor);
 
 struct TensorOperands : Operands {
   explicit TensorOperands(at::TensorList tensors, bool with_gradients = false);

@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy
 
+from ._core.entries import add_entry
 from ._core.equation import error, parse, tensordot_equation
 from ._einsum import einsum
+from ._extension import engine
 from ._libraries import is_for_torch, library_of
-from ._numpy import patch as numpy_patch
+from ._numpy.internals import original_tensordot
+from ._numpy.patch import read_tensordot
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -44,7 +47,7 @@ def tensordot(a: Any, b: Any, axes: Any = None, *, dims: Any = None, out: Any = 
         raise TypeError("tensordot takes `axes` or `dims`, which mean the same, but not both")
     axes = axes if axes is not None else 2 if dims is None else dims
     if type(a) is type(b) is numpy.ndarray and out is None and type(axes) in (int, tuple):
-        result = numpy_patch.try_tensordot(a, b, axes)
+        result = _try_arrays(a, b, axes)
         if result is not None:
             return result
     if is_for_torch(a) and is_for_torch(b):
@@ -60,7 +63,16 @@ def tensordot(a: Any, b: Any, axes: Any = None, *, dims: Any = None, out: Any = 
             raise error(f"tensordot: axes {left} and {right} differ in size.", equation, (a.shape, b.shape))
     if out is not None:
         return einsum(equation, a, b, out=out)
-    return numpy_patch.tensordot(a, b, ([left for left, _ in pairs], [right for _, right in pairs]))
+    return _of_arrays(a, b, ([left for left, _ in pairs], [right for _, right in pairs]))
+
+
+def _of_arrays(a: Any, b: Any, axes: Any) -> Any:
+    result = _try_arrays(a, b, axes)
+    return original_tensordot(a, b, axes) if result is None else result
+
+
+_try_arrays = engine.try_own_tensordot
+add_entry(globals(), "_try_arrays", _of_arrays, read_tensordot)
 
 
 def transpose(a: _Operand, axes: Sequence[int] | None = None) -> _Operand:

@@ -95,3 +95,57 @@ fasteinsum.patch()
 print(resident_after(2000) - theirs)
 """
     assert int(python("-c", script).stdout) <= 256 + 64
+
+
+HELD = """
+import sys, threading, numpy, torch, fasteinsum
+if sys.argv[1] == "patched":
+    fasteinsum.patch(numpy=True, matmul=True)
+{}
+kib = dict(line.split()[:2] for line in list(open("/proc/self/smaps_rollup"))[1:])
+peak = next(int(line.split()[1]) for line in open("/proc/self/status") if "VmHWM" in line)
+print(int(kib["Anonymous:"]) - int(kib["LazyFree:"]) >> 10, peak >> 10, sum(fasteinsum.cache_info()[:2]))
+"""
+PROGRAMS = {
+    "freed results": """
+results = [torch.einsum("ij,jk->ik", torch.ones(7000, 16), torch.ones(16, 1024)) for _ in range(9)]
+del results
+""",
+    "freed arrays": """
+results = [numpy.einsum("ij,jk->ik", numpy.ones((800, 4)), numpy.ones((4, 1024))) for _ in range(40)]
+del results
+""",
+    "results in larger blocks": """
+kept, row = [], numpy.ones(1024, "f")
+for _ in range(50):
+    numpy.einsum("i,j", numpy.ones(11000, "f"), row)
+    kept.append(numpy.einsum("i,j", numpy.ones(9000, "f"), row))
+""",
+    "a long addend": """
+fasteinsum._extension.engine.set_switches(False, takes_every_matmul=True)
+torch.addmv(torch.ones(40_000_000), torch.ones(40_000_000, 2), torch.ones(2))
+""",
+    "threads": """
+x, w, done = torch.ones(1500, 1200), torch.ones(1200, 1200), threading.Barrier(25)
+def work():
+    with turn:
+        torch.einsum("ij,jk,kl->il", x, w, w[:, :1100])
+    done.wait(), threading.Event().wait()
+turn = threading.Lock()
+for _ in range(24):
+    threading.Thread(target=work, daemon=True).start()
+done.wait()
+""",
+}
+
+
+@slow
+@linux
+@each("name", PROGRAMS)
+def test_the_patch_holds_at_most_64_mib_that_the_system_cannot_take_back(name):
+    plain, patched = (
+        list(map(int, python("-c", HELD.format(PROGRAMS[name]), way).stdout.split()))
+        for way in ("plain", "patched")
+    )
+    assert patched[2] > 0 and patched[0] <= plain[0] + 64
+    assert "freed" in name or patched[1] <= plain[1] + 64

@@ -82,7 +82,7 @@ def test_patching_never_disturbs_another_threads_product(threads):
         is_done.set()
         working.result()
     # The race was with the removal of a kernel, and is too rare to wait for.
-    assert torch._C._dispatch_has_kernel_for_dispatch_key("aten::matmul", "AutogradCPU")
+    assert "torch/overrides/" in torch._C._dispatch_dump("aten::matmul")
 
 
 def test_a_product_that_is_left_to_torch_counts_as_no_call():
@@ -185,9 +185,9 @@ def test_out_and_in_place(shapes, mode, every_product):
         outs = [torch.full_like(want, NAN) for _ in range(3)] + [want.clone()]
         with patch(), on_engine(4):
             getattr(torch, plain)(a, b, out=outs[0])
-            getattr(torch, added)(want, a, b, beta=2, alpha=-1, out=outs[1])
+            getattr(torch, added)(want, a, b, beta=0.5, alpha=0.5, out=outs[1])
             getattr(outs[2], added + "_")(a, b, beta=0)
-            getattr(outs[3], added + "_")(a, b, beta=-1, alpha=2)
+            getattr(outs[3], added + "_")(a, b, beta=2, alpha=-1)
     same(outs, [want] * 4)
     assert mode is torch.inference_mode or [out._version for out in outs] == [1] * 4
 

@@ -21,6 +21,7 @@ def outcome(call):
     return result.dtype, result.shape, result.stride() if result.numel() else None, result.tolist()
 
 
+@falls_back  # with a sum of one term
 def test_random_tensordots_are_torchs():
     for seed in range(int(600 * FUZZ)):
         rng = random.Random(SEED * 1_000_000 + seed)
@@ -39,7 +40,9 @@ def test_random_tensordots_are_torchs():
             random_tensor(rng, shape, dtype, True)[0].requires_grad_(dtype != torch.int64) for shape in shapes
         )
         want = torch.tensordot(a, b, dims)
-        with fasteinsum.patch(), on_engine():
+        has_one_term = all(1 in (a.size(i), b.size(j)) for i, j in zip(*dims))
+        signs_are_unknown = has_one_term and (dtype.is_complex or (dtype.is_floating_point and count > 0))
+        with fasteinsum.patch(), on_engine(0 if signs_are_unknown else 1):
             got = torch.tensordot(a, b, dims)
         assert outcome(lambda: got) == outcome(lambda: want), (shapes, dims)
         if got.requires_grad:

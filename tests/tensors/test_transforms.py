@@ -129,7 +129,7 @@ def test_tensordot_under_a_transform(name, switch):
     want = run(lambda y: y @ w @ y)
     twice = lambda: run(lambda y: torch.tensordot(torch.tensordot(y, w, 1), y, 1))
     with fasteinsum.patch(matmul=name in MAPS_GRADIENTS), on_engine(2):
-        close(twice() if name in MAPS_GRADIENTS else without_torchs_products(twice), want)
+        close(twice(), want)
 
 
 def test_random_equations_under_transforms():

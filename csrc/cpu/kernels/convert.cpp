@@ -154,7 +154,7 @@ struct Conversion final : Kernel {
 
 bool applies(const Step& step, const Census& census, const Machine&, Variant) {
   return step.unary && census.summed == 0 && is_widening(step.element[kLeft], step.element[kResult]) &&
-         step.repeats.once() && !step.scaled && !step.conjugated[kLeft];
+         step.repeats.once() && !step.scaled && !step.adds_to_zero && !step.conjugated[kLeft];
 }
 
 Dims in_order_of_result(const Step& step) {

@@ -27,7 +27,8 @@ class Scanner {
       found.add({.least = least_[lane] < 0 ? Exponents::kNone : exponent_of(least_[lane] - kUnit),
                  .least_nonzero = exponent_of(std::min<Bits>(least_nonzero_[lane], kLargest - 1) + 1),
                  .most_finite = exponent_of(std::max<Bits>(most_[lane], kUnit) - kUnit),
-                 .is_finite = least_[lane] >= 0});
+                 .is_finite = least_[lane] >= 0,
+                 .has_infinity = least_[lane] == std::numeric_limits<Bits>::min()});
     }
   }
 
@@ -93,11 +94,12 @@ struct Exponents {
   static constexpr int kNone = -100'000;  // of zero, and of a subnormal number
 
   int least = -kNone, least_nonzero = -kNone, most_finite = kNone;
-  bool is_finite = true;
+  bool is_finite = true, has_infinity = false;
 
   void add(const Exponents& other) {
     *this = {std::min(least, other.least), std::min(least_nonzero, other.least_nonzero),
-             std::max(most_finite, other.most_finite), is_finite && other.is_finite};
+             std::max(most_finite, other.most_finite), is_finite && other.is_finite,
+             has_infinity || other.has_infinity};
   }
 };
 
@@ -130,6 +132,40 @@ struct Limits {
   Limits(int least, int most, int bits) : least_normal(least), greatest(most), digits(bits) {}
 
   int least_normal = -126, greatest = 127, digits = 24;
+};
+
+struct Doubts {
+  bool overflow, underflow;
+
+  bool any() const { return overflow || underflow; }
+};
+
+// What the magnitudes on either side of a sum leave open.
+class Judge {
+ public:
+  Judge(Element type, double terms)
+      : limits_(type), bits_of_terms_(std::ceil(std::log2(terms)) + is_complex(type)) {}
+
+  // Beside a sum that is this large, every term that underflowed is lost in the rounding anyway.
+  Doubts after_result(const Exponents& result) const {
+    return {!result.is_finite, result.least < limits_.least_normal + limits_.digits + bits_of_terms_};
+  }
+
+  // A NaN reaches the same results in every order. An infinity does not: one order may keep it, and another
+  // make a NaN of it.
+  Doubts after_operands(std::span<const Exponents> operands) const {
+    int least = 0, most = bits_of_terms_;
+    for (const Exponents& found : operands) {
+      least += found.least_nonzero;
+      most += found.most_finite + 1;
+    }
+    return {most > limits_.greatest || ranges::any_of(operands, &Exponents::has_infinity),
+            least < limits_.least_normal};
+  }
+
+ private:
+  Limits limits_;
+  int bits_of_terms_;
 };
 
 class Scan {
@@ -175,7 +211,8 @@ class CheckedTask final : public Task {
   CheckedTask(std::unique_ptr<const Task> task, const Step& step, const Machine& machine)
       : task_(std::move(task)),
         result_(step.dims, kResult, step.element[kResult], machine),
-        limits_(step.element[kResult]),
+        judge_(step.element[kResult],
+               volume(step.dims) / footprint(step.dims, kResult) * std::abs(step.repeats.count)),
         check_(step.check) {
     double of_operands = 0;
     for (Side side : {kLeft, kRight}) {
@@ -183,8 +220,6 @@ class CheckedTask final : public Task {
         of_operands += operands_.emplace_back(step.dims, side, step.element[side], machine).cycles;
     }
     starts_with_result_ = result_.cycles <= of_operands;
-    const double terms = volume(step.dims) / footprint(step.dims, kResult) * std::abs(step.repeats.count);
-    bits_of_terms_ = std::ceil(std::log2(terms)) + is_complex(step.element[kLeft]);
     cycles = task_->cycles + std::min(result_.cycles, of_operands);
     memory = task_->memory;
   }
@@ -193,43 +228,27 @@ class CheckedTask final : public Task {
     task_->run(operands, result, context);
     Doubts doubts = {true, check_ == RangeCheck::Both};
     for (bool by_result : {starts_with_result_, !starts_with_result_}) {
-      const Doubts left = by_result ? after_result(result) : after_operands(operands);
+      const Doubts left = by_result ? judge_.after_result(result_.of(result)) : after_operands(operands);
       doubts = {doubts.overflow && left.overflow, doubts.underflow && left.underflow};
-      if (!doubts.overflow && !doubts.underflow) return;
+      if (!doubts.any()) return;
     }
     (doubts.overflow ? context.findings->overflow : context.findings->underflow) = true;
   }
   StepReport report() const override { return task_->report(); }
 
  private:
-  struct Doubts {
-    bool overflow, underflow;
-  };
-
-  // Beside a sum that is this large, every term that underflowed is lost in the rounding anyway.
-  Doubts after_result(const Buffer& result) const {
-    const Exponents found = result_.of(result);
-    return {!found.is_finite, found.least < limits_.least_normal + limits_.digits + bits_of_terms_};
-  }
-
-  // An infinity or a NaN among the operands is not this step's doing.
   Doubts after_operands(const Buffer* buffers) const {
-    int least = 0, most = bits_of_terms_;
-    for (const Scan& operand : operands_) {
-      const Exponents found = operand.of(*buffers++);
-      least += found.least_nonzero;
-      most += found.most_finite + 1;
-    }
-    return {most > limits_.greatest, least < limits_.least_normal};
+    Exponents found[2];
+    for (size_t i = 0; i < operands_.size(); ++i) found[i] = operands_[i].of(buffers[i]);
+    return judge_.after_operands({found, operands_.size()});
   }
 
   std::unique_ptr<const Task> task_;
   Scan result_;
   std::vector<Scan> operands_;
-  Limits limits_;
+  Judge judge_;
   RangeCheck check_;
   bool starts_with_result_;
-  int bits_of_terms_;
 };
 
 Exponents exponents_of(const Operand& tensor, const Buffer& buffer, const Machine& machine) {
@@ -248,6 +267,24 @@ Exponents exponents_of(const Operand& tensor, const Buffer& buffer, const Machin
 std::unique_ptr<const Task> with_range_check(std::unique_ptr<const Task> task, const Step& step,
                                              const Machine& machine) {
   return std::make_unique<CheckedTask>(std::move(task), step, machine);
+}
+
+bool result_is_in_range(const Scanned& result, double terms, const Machine& machine) {
+  return !Judge(result.tensor.type, terms)
+              .after_result(exponents_of(result.tensor, result.buffer, machine))
+              .any();
+}
+
+bool products_are_in_range(const Scanned& left, const Scanned& right, double terms, const Machine& machine) {
+  const Exponents found[] = {exponents_of(left.tensor, left.buffer, machine),
+                             exponents_of(right.tensor, right.buffer, machine)};
+  return !Judge(left.tensor.type, terms).after_operands(found).any();
+}
+
+std::pair<int, int> span_of_exponents(const Scanned& scanned, const Machine& machine) {
+  const Exponents found = exponents_of(scanned.tensor, scanned.buffer, machine);
+  if (found.most_finite == Exponents::kNone) return {0, 0};
+  return {std::max(found.least_nonzero, Limits(scanned.tensor.type).least_normal), found.most_finite};
 }
 
 bool is_underflow_harmless(std::span<const Operand> operands, const Buffer* buffers, const Operand& result,

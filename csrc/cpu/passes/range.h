@@ -15,6 +15,18 @@ namespace fasteinsum::cpu {
 std::unique_ptr<const Task> with_range_check(std::unique_ptr<const Task> task, const Step& step,
                                              const Machine& machine);
 
+struct Scanned {
+  Operand tensor;
+  Buffer buffer;
+};
+
+// The two sides on their own, for a sum of this many terms. False leaves a doubt.
+bool result_is_in_range(const Scanned& result, double terms, const Machine& machine);
+bool products_are_in_range(const Scanned& left, const Scanned& right, double terms, const Machine& machine);
+
+// The exponents of its least and its greatest magnitude, of those that are finite and not zero.
+std::pair<int, int> span_of_exponents(const Scanned& scanned, const Machine& machine);
+
 // Small probabilities underflow all the time. That is harmless unless later factors are large enough to lift
 // what was lost into the digits of some result.
 bool is_underflow_harmless(std::span<const Operand> operands, const Buffer* buffers, const Operand& result,

@@ -36,14 +36,17 @@ void skip_conversions(Tree& tree, const Device& device) {
     Node& node = tree.nodes[index];
     if (node.right < 0) {
       // A copy can convert by itself.
-      const bool only_copies = unconverted(tree, index) != index && !node.scaled;
+      const bool only_copies = unconverted(tree, index) != index && !node.scaled && !node.adds_to_zero;
       if (only_copies && tree.nodes[node.left].type == node.type) node.left = unconverted(tree, node.left);
       continue;
     }
     const std::array<int, 2> before = {node.left, node.right};
     const std::array<int, 2> after = {unconverted(tree, node.left), unconverted(tree, node.right)};
     if (after == before || !can_read(tree.nodes[after[kLeft]], tree.nodes[after[kRight]], node)) continue;
-    double cycles = device.price(tree.step(index));
+    // Without the products of its imaginary zeros, a real operand could give a bare product other signs.
+    const Step step = tree.step(index);
+    if (is_complex(node.type) && !step.adds_to_zero && ranges::none_of(step.dims, &Dim::is_summed)) continue;
+    double cycles = device.price(step);
     for (Side side : {kLeft, kRight}) {
       if (after[side] != before[side])
         cycles += device.price(tree.step(before[side])) + device.price_keeping(tree.bytes(before[side]));

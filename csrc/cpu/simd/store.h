@@ -36,6 +36,7 @@ struct Factors {
   FE_INLINE Factors(const StepTypes& types, const Scaling& scaling)
       : Factors(types.semiring == Semiring::Plain ? types.repeats : Repeats(), scaling) {
     if (types.semiring != Semiring::Plain && !types.repeats.once()) addend = std::log(types.repeats.count);
+    if (types.adds_to_zero && !types.scaled) addend = 0;
   }
 
   // What beta multiplies, for a place in the result.

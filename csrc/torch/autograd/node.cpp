@@ -50,14 +50,18 @@ bool gradient_varies(const Expression& expression, at::TensorList operands, size
 struct StageRecord {
   Expression expression;
   Path path;
-  bool keeps_order, is_traced;
+  bool keeps_order, is_traced, is_uninterrupted;
   c10::SmallVector<OperandRecord, 2> operands;
 
   static std::vector<int64_t> packed(const Expression& expression, const Request& request, bool is_traced,
                                      at::TensorList operands, const at::Tensor& result) {
     std::vector<int64_t> words;
     words.reserve(48);
-    words = {expression.rank, request.keeps_order, is_traced, std::ssize(request.original_path),
+    words = {expression.rank,
+             request.keeps_order,
+             is_traced,
+             Uninterrupted::is_on(),
+             std::ssize(request.original_path),
              std::ssize(operands)};
     for (const auto& [left, right] : request.original_path) words.insert(words.end(), {left, right});
     for (size_t i = 0; i < operands.size(); ++i) {
@@ -79,6 +83,7 @@ struct StageRecord {
     expression.rank = next();
     keeps_order = next();
     is_traced = next();
+    is_uninterrupted = next();
     path.resize(next());
     operands.resize(next());
     for (auto& pair : path) pair = {int(next()), int(next())};
@@ -204,6 +209,7 @@ struct Einsum : torch::autograd::Function<Einsum> {
     const StageRecord stage(context->saved_data["stage"].toIntVector());
     variable_list gradients(stage.operands.size() + 1);
     if (!cotangents[0].defined()) return gradients;
+    const Uninterrupted like_forward(stage.is_uninterrupted);
     poll_signals();
     const variable_list saved = stage.operands.size() > 1 ? context->get_saved_variables() : variable_list();
     for (size_t i = 0; i < stage.operands.size(); ++i) {

@@ -62,6 +62,7 @@ struct SlicedCall : torch::CustomClassHolder {
   std::vector<Cut> cuts;
   Semiring semiring;
   Element type;
+  bool is_uninterrupted = Uninterrupted::is_on();
 };
 
 // An operand that lacks a label that is cut gets a part of its gradient from each slice. In 16 bits, a sum of
@@ -117,6 +118,7 @@ struct SlicedEinsum : torch::autograd::Function<SlicedEinsum> {
       learners.push_back(i);
       gradients[i] = empty_gradient(operands[i], terms[i], call->cuts);
     }
+    const Uninterrupted like_forward(call->is_uninterrupted);
     const WithoutSparePages frugal;
     const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
     const bool is_differentiated = c10::GradMode::is_enabled();
@@ -173,6 +175,7 @@ at::Tensor run_in_slices(const Plan& plan, at::TensorList operands, const Spelli
   request.original_path = plan.path;
   request.keeps_order = true;
   request.cuts = plan.cuts;
+  request.spelling.adds_to_zero = !plan.original.ends_in_product;
   const WithoutSparePages frugal;
   at::Tensor result =
       run(*plan_part(tensor_binding(), *plan.expression, TensorOperands(operands), request), operands);

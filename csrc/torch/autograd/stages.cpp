@@ -104,6 +104,7 @@ at::Tensor run_stages(const Plan& plan, Tensors tensors, std::optional<Element> 
     step.type = lowered && !is_integer(plan.type) && !asked_type ? type_under_autocast(operands) : plan.type;
     step.result_order = is_last ? ResultOrder::Exact : ResultOrder::Preferred;
     if (is_last) step.strides = plan.strides;
+    step.spelling.adds_to_zero = is_last && !plan.original.ends_in_product;
     if (operands.size() > 2) {
       step.original_path = stage.path;
       step.keeps_order = plan.keeps_order;

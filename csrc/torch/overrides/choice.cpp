@@ -37,6 +37,7 @@ struct Product {
                     b = axis >= -right.dim() ? right.size(axis) : 1;
       is_valid &= a == b || a == 1 || b == 1;
       batch *= std::max(a, b);
+      shares_batch |= a > 1 && b > 1;
       right_varies |= b > 1 && right.stride(axis) != 0;
     }
     is_valid &= left.numel() > 0 && right.numel() > 0;
@@ -77,6 +78,18 @@ struct Product {
     return type == Element::BF16 && std::min(m, n) > 1 && m * n * k > 4096 ? kOneDnnCall : 0;
   }
 
+  // Of its zeros. Those of an outer product depend on which of BLAS's functions torch calls, and for complex
+  // numbers on the order in which that one multiplies.
+  bool has_known_signs() const {
+    if (k > 1 || type < Element::F32) return true;
+    if (!is_stack) return !is_complex(type);
+    if (!shares_batch) return false;
+    const auto is_dense = [](const Operand& operand) {
+      return ranges::equal(operand.strides.last(2), contiguous_strides(operand.sizes.last(2)));
+    };
+    return !goes_to_blas() || ranges::all_of(operands, is_dense);
+  }
+
   Stack stack() const { return {type, batch, m, k, n}; }
   // Otherwise bmm runs a plain loop of its own, which takes any strides.
   bool goes_to_blas() const { return (m * n * k >= 400 || !is_stack) && !is_integer(type); }
@@ -94,15 +107,16 @@ struct Product {
   const int64_t m, k, n;
   const bool is_stack;
   double batch = 1;
-  bool is_valid, right_varies = false;
+  bool is_valid, right_varies = false, shares_batch = false;
 };
 
-bool decide(const at::Tensor& left, const at::Tensor& right, Spelling spelling, bool with_backward) {
+bool decide(const at::Tensor& left, const at::Tensor& right, Spelling spelling, bool with_backward) try {
   constexpr double kMostProducts = 0x1p50;
   const Product product(left, right);
   if (!product.is_valid || product.batch * product.m * product.n * product.k > kMostProducts) return false;
   // torch saves a vector itself and not a view of it, which shows if its `.data` is rebound.
   if (with_backward && left.dim() == 1) return false;
+  if (!product.has_known_signs()) return false;
   if (switches().takes_every_matmul) return true;
   // With one matrix on the right, torch folds the batch into rows, and the product comes back as mm.
   if (!spelling.is_below_autograd && !product.right_varies) return false;
@@ -113,7 +127,9 @@ bool decide(const at::Tensor& left, const at::Tensor& right, Spelling spelling, 
 
   Request request = request_on(c10::kCPU);
   request.spelling = spelling;
-  if (spelling.is_below_autograd) request.type = product.type;
+  request.type = product.type;
+  const Expression expression = expression_of_product(left.dim(), right.dim());
+  request.expression = &expression;
   const double products = with_backward ? 3 : 1;
   const SharedPlan plan =
       plan_call(tensor_binding(), equation_of_product(left, right), product.operands, {}, request);
@@ -126,6 +142,8 @@ bool decide(const at::Tensor& left, const at::Tensor& right, Spelling spelling, 
   return waited(theirs, request.threads) + product.starting() +
              (!spelling.is_below_autograd ? kMatmulCall : kBmmCall) >
          kLeastGain * (waited(ours, request.threads) + products * kOurCall);
+} catch (const Mistake&) {
+  return false;
 }
 
 // torch then hands float32 to oneDNN, which may multiply it as bfloat16 or TF32.
@@ -138,6 +156,22 @@ bool has_lowered_precision(at::ScalarType type) {
 }
 
 }  // namespace
+
+Expression expression_of_product(int left_rank, int right_rank) {
+  const int batch = std::max(left_rank, right_rank) - 2;
+  enum { kRow = -1, kColumn = -2, kSummed = -3 };
+  std::vector<Labels> terms(2);
+  Labels output;
+  for (int label = 0; label < batch; ++label) {
+    output.push_back(label);
+    if (batch - label <= left_rank - 2) terms[kLeft].push_back(label);
+    if (batch - label <= right_rank - 2) terms[kRight].push_back(label);
+  }
+  if (left_rank > 1) terms[kLeft].push_back(output.emplace_back(kRow));
+  for (Labels& term : terms) term.push_back(kSummed);
+  if (right_rank > 1) terms[kRight].push_back(output.emplace_back(kColumn));
+  return renumbered(std::move(terms), output);
+}
 
 bool gains_on_torch(const at::Tensor& left, const at::Tensor& right, Spelling spelling, bool with_backward) {
   constexpr int64_t kFewElements = 256;  // with fewer, a call is all overhead

@@ -13,6 +13,9 @@ inline std::string_view equation_of_product(const at::Tensor& left, const at::Te
   return left.dim() == 2 && right.dim() == 2 ? "...ij,jk->...ik" : "...ij,...jk->...ik";
 }
 
+// The same from the operands' ranks, as the parser would read it.
+Expression expression_of_product(int left_rank, int right_rank);
+
 // Whether the product is valid, and the cost models promise a clear gain. Only shapes, strides and dtypes
 // count.
 bool gains_on_torch(const at::Tensor& left, const at::Tensor& right, Spelling spelling, bool with_backward);

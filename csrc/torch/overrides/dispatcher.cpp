@@ -1,11 +1,14 @@
 #include "torch/overrides/dispatcher.h"
 
+#include <ATen/Parallel.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/jit/frontend/source_range.h>
 #include <torch/csrc/jit/runtime/interpreter.h>
 #include <torch/csrc/utils/pybind.h>
 
 namespace fasteinsum {
+
+bool may_wait_for_python() { return PyGILState_GetThisThreadState() && !at::in_parallel_region(); }
 
 Answer observe(std::string_view equation, at::TensorList operands, c10::function_ref<Answer()> call,
                Original original) {

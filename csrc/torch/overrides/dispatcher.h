@@ -6,12 +6,16 @@
 
 #include "engine/run.h"
 #include "torch/entry.h"
+#include "torch/overrides/rivals.h"
 
 namespace fasteinsum {
 
 // TorchScript would turn a KeyboardInterrupt into a RuntimeError, so there it is raised from Python's own
 // loop, once that runs again. Elsewhere this returns false.
 bool raise_after_torchscript(python_error& raised);
+
+// False in a thread of an extension's own or of torch's pool, for which the GIL's owner may be waiting.
+bool may_wait_for_python();
 
 // What torch would have run, as a function of the operands.
 using Original = std::function<at::Tensor(at::TensorList)>;
@@ -25,13 +29,15 @@ Answer observed_einsum(std::string_view equation, at::TensorList operands, const
                        const Function& original) {
   Tensors tensors(operands.begin(), operands.end());
   const auto call = [&] { return einsum(equation, tensors, options); };
-  return is_profiled() ? observe(equation, operands, call, original) : call();
+  return is_profiled() && may_wait_for_python() ? observe(equation, operands, call, original) : call();
 }
 
 // The same for a call whose mistakes torch is to report.
 template <class Function>
 Answer try_einsum(std::string_view equation, at::TensorList operands, const Options& options,
                   const Function& original) try {
+  const bool may_ask_python = !options.expression || operands.size() > 2 || limit_of_patch != kNoLimit;
+  if (may_ask_python && !may_wait_for_python()) return std::nullopt;
   return observed_einsum(equation, operands, options, original);
 } catch (const Mistake&) {
   return std::nullopt;
@@ -65,26 +71,16 @@ inline c10::DispatchKeySet after_backend_select(c10::DispatchKeySet keys) {
   return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
 }
 
-// Inference mode skips the autograd keys. A kernel for the CPU key would catch that too, but it makes export
-// and compile stop decomposing the operator. Every call passes this key, so any other goes on to its own
-// kernel.
-template <class Operator, auto Ours, class Signature = typename Operator::schema>
-struct BeforeBackend;
-template <class Operator, auto Ours, class Result, class... Arguments>
-struct BeforeBackend<Operator, Ours, Result(Arguments...)> {
-  static Result run(c10::DispatchKeySet keys, Arguments... arguments) {
-    keys = after_backend_select(keys);
-    return keys.highestPriorityTypeId() == c10::DispatchKey::CPU ? Ours(arguments...)
-                                                                 : Operator::redispatch(keys, arguments...);
-  }
-};
-
-// For an operator that torch makes of others.
+// Takes the place of the kernel with which torch makes an operator of others. One for any further key would
+// change how export and the compilers decompose it, and would come before another library's.
 template <class Operator, auto Ours>
 void take_composite(torch::Library& library, const char* name) {
-  using Early = BeforeBackend<Operator, Ours>;
-  library.impl(name, c10::DispatchKey::AutogradCPU, TORCH_FN(Ours));
-  library.impl(name, c10::DispatchKey::BackendSelect, TORCH_FN(Early::run));
+  if (has_rival<Operator>()) return;
+  struct : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  } silence;  // of "overriding a previously registered kernel"
+  const c10::WarningUtils::WarningHandlerGuard quietly(&silence);
+  library.impl(name, c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(Ours));
 }
 
 // Takes aten::einsum and aten::tensordot in torch's dispatcher, which is how TorchScript, exported programs

@@ -1,9 +1,11 @@
-#include <ATen/functorch/DynamicLayer.h>
 #include "torch/overrides/dispatcher.h"
 
 #include <ATen/WrapDimUtils.h>
+#include <ATen/functorch/DynamicLayer.h>
+#include <ATen/ops/dot_ops.h>
 #include <ATen/ops/einsum_native.h>
 #include <ATen/ops/einsum_ops.h>
+#include <ATen/ops/mm_ops.h>
 #include <ATen/ops/tensordot_native.h>
 #include <ATen/ops/tensordot_ops.h>
 
@@ -15,11 +17,14 @@ namespace {
 void register_einsums(torch::Library& library);
 Overrides einsums(register_einsums);
 
+// Calls for every device come by.
+bool is_wanted(at::TensorList operands) {
+  return einsums.is_on() && !operands.empty() && operands[0].is_cpu() && !is_standing_aside();
+}
+
 // Why torch has to run the call, or nullptr. Whatever it might refuse stays with it.
 const char* obstacle_in_dispatcher(at::TensorList operands) {
-  if (operands.empty()) return "no operands";
   if (const char* found = obstacle_to_call(operands)) return found;
-  if (!operands[0].is_cpu()) return "a device other than the CPU, through the dispatcher";
   const auto is_like_first = [&](const at::Tensor& operand) {
     return operand.dtype() == operands[0].dtype();
   };
@@ -33,8 +38,9 @@ Answer leave_to_torch(const char* reason) {
 }
 
 Answer try_aten_einsum(std::string_view equation, at::TensorList operands, at::OptionalIntArrayRef path) {
-  if (!einsums.is_on() || is_standing_aside()) return std::nullopt;
+  if (!is_wanted(operands)) return std::nullopt;
   if (const char* found = obstacle_in_dispatcher(operands)) return leave_to_torch(found);
+  if (einsum_has_rival()) return leave_to_torch(kRival);
   // Between its steps, torch widens narrow integers and may then refuse them.
   if (*element_of(operands[0].scalar_type()) < Element::I64)
     return leave_to_torch("narrow integers, through the dispatcher");
@@ -92,19 +98,32 @@ Answer try_as_matrices(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef
   return product ? Answer(product->reshape(shape)) : std::nullopt;
 }
 
+// Along an axis that the other operand has only once, torch first sums each on its own.
+bool has_one_term(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes, at::IntArrayRef b_axes) {
+  for (size_t i = 0; i < a_axes.size(); ++i) {
+    if (a.size(a_axes[i]) != 1 && b.size(b_axes[i]) != 1) return false;
+  }
+  return true;
+}
+
 Answer try_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes, at::IntArrayRef b_axes,
                      const at::Tensor* out) {
-  if (!einsums.is_on() || is_standing_aside()) return std::nullopt;
+  if (!is_wanted({a})) return std::nullopt;
   if (const char* found = obstacle_in_dispatcher({a, b})) return leave_to_torch(found);
+  if (has_rival<at::_ops::tensordot, at::_ops::mm, at::_ops::dot>()) return leave_to_torch(kRival);
   // It lowers the mm even where there is no sum.
   if (autocast_is_on(a.device().type())) return leave_to_torch("tensordot under autocast");
   const auto expression =
       tensordot_expression(a.dim(), b.dim(), {a_axes.data(), a_axes.size()}, {b_axes.data(), b_axes.size()});
   if (!expression) return std::nullopt;
+  if (has_one_term(a, b, a_axes, b_axes) && (a.is_complex() || (a.is_floating_point() && !a_axes.empty())))
+    return leave_to_torch("a sum of one term, which decides the sign of a zero");
   if (is_transformed({a, b}) && (learns_at_any_level(a) || learns_at_any_level(b)))
     return out ? std::nullopt : try_as_matrices(a, b, a_axes, b_axes);
-  const Options options = {
-      .type = element_of(a.scalar_type()), .out = out, .spelling = spellings::kTorchTensordot};
+  const Options options = {.type = element_of(a.scalar_type()),
+                           .out = out,
+                           .spelling = spellings::kTorchTensordot,
+                           .expression = &*expression};
   return try_einsum(spell(*expression), {a, b}, options, [&](at::TensorList two) {
     return at::native::tensordot(two[0], two[1], a_axes, b_axes);
   });
@@ -118,7 +137,7 @@ at::Tensor aten_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArray
 
 at::Tensor& aten_tensordot_out(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a_axes,
                                at::IntArrayRef b_axes, at::Tensor& out) {
-  if (!einsums.is_on()) return at::native::tensordot_out(a, b, a_axes, b_axes, out);
+  if (!is_wanted({a})) return at::native::tensordot_out(a, b, a_axes, b_axes, out);
   const bool is_simple = !obstacle({a, out}) && out.dtype() == a.dtype() && !out.requires_grad();
   if (is_simple && try_tensordot(a, b, a_axes, b_axes, &out)) return out;
   const Answer result =

@@ -18,6 +18,7 @@
 namespace fasteinsum {
 namespace {
 
+namespace op = at::_ops;
 using c10::DispatchKeySet;
 using Tensor = const at::Tensor&;
 using Factor = const at::Scalar&;
@@ -40,9 +41,12 @@ bool takes(Tensor a, Tensor b, Spelling spelling) {
 }
 
 at::Tensor aten_matmul(Tensor a, Tensor b) {
-  if (products.is_on() && b.dim() > 2 && a.dim() > 0 && takes(a, b, spellings::kMatmul)) {
+  if (products.is_on() && b.dim() > 2 && a.dim() > 0 && takes(a, b, spellings::kMatmul) &&
+      !has_rival<op::bmm, op::mm, op::mv>()) {
     const auto original = [](at::TensorList two) { return at::native::matmul(two[0], two[1]); };
-    const Options options = {.spelling = spellings::kMatmul};
+    const Expression expression = expression_of_product(a.dim(), b.dim());
+    const Options options = {
+        .type = element_of(a.scalar_type()), .spelling = spellings::kMatmul, .expression = &expression};
     if (Answer result = try_einsum(equation_of_product(a, b), {a, b}, options, original)) return *result;
   }
   return at::native::matmul(a, b);
@@ -59,21 +63,27 @@ struct Sum {
         !alpha.isComplex() && !beta.isComplex() && !alpha.isBoolean() && !beta.isBoolean() &&
         alpha.toDouble() != 0 &&
         std::abs(alpha.toDouble()) + std::abs(beta.toDouble()) < std::numeric_limits<at::Half>::max();
-    return has_usual_factors && !is_integer(*element_of(a.scalar_type())) && addend.dtype() == a.dtype() &&
-           !obstacle({a, addend}) && at::is_expandable_to(addend.sizes(), shape);
+    // These make -0 of a zero, or not, by the order in which BLAS applies them.
+    const bool negates_zeros =
+        has_usual_factors && (beta.toDouble() < 0 || (alpha.toDouble() < 0 && beta.toDouble() == 0));
+    return has_usual_factors && !negates_zeros && !is_integer(*element_of(a.scalar_type())) &&
+           addend.dtype() == a.dtype() && !obstacle({a, addend}) &&
+           at::is_expandable_to(addend.sizes(), shape);
   }
 
+  // A longer row is copied into the result, where it takes no memory of its own.
   bool is_bias_of(Tensor out) const {
+    constexpr size_t kMostRowBytes = 1 << 20;
     const bool is_one_row = addend.dim() == 0 || addend.numel() == addend.size(-1);
-    return is_one_row && !addend.is_conj() && !addend.is_neg() && out.is_contiguous() &&
-           int64_t(out.nbytes()) <= Bias::kMostResultBytes;
+    return is_one_row && addend.nbytes() <= kMostRowBytes && !addend.is_conj() && !addend.is_neg() &&
+           out.is_contiguous() && int64_t(out.nbytes()) <= Bias::kMostResultBytes;
   }
 
   // As Bias wants it.
-  std::unique_ptr<char[]> repeated_row(int64_t length) const {
+  std::unique_ptr<char[]> repeated_row() const {
     check_storage(addend);
-    const int64_t item = addend.itemsize(), bytes = length * item,
-                  stride = addend.numel() == 1 ? 0 : addend.stride(-1);
+    const int64_t item = addend.itemsize(), length = addend.numel(), bytes = length * item,
+                  stride = length == 1 ? 1 : addend.stride(-1);
     const char* from = static_cast<const char*>(addend.const_data_ptr());
     std::unique_ptr<char[]> row(new char[bytes + Bias::kRepeatedBytes]);
     const int64_t run = stride == 1 ? length : 1;
@@ -84,8 +94,44 @@ struct Sum {
   }
 };
 
+// BLAS may apply alpha to an operand, where we apply it to the finished sum. So our sum can leave the range
+// of its dtype although the original's does not. As in cpu/passes/range.h, either side can rule that out.
+class RescaledSum {
+ public:
+  RescaledSum(Tensor a, Tensor b, const Sum* sum)
+      : a_(a), b_(b), alpha_(sum ? std::abs(sum->alpha.toDouble()) : 1) {}
+
+  // What an update in place would lose cannot be had again, so it has to know before it runs.
+  bool may_run(Tensor out, bool is_in_place) {
+    constexpr int64_t kProductsWorthAScan = 32;  // for each element
+    const int64_t elements = a_.numel() + b_.numel();
+    is_settled_ = alpha_ == 1 || is_in_place || elements <= out.numel();
+    if (alpha_ == 1 || !is_settled_) return true;
+    const bool is_affordable =
+        elements <= out.numel() || elements * kProductsWorthAScan <= out.numel() * a_.size(-1);
+    return is_affordable && operands_are_safe();
+  }
+
+  bool was_in_range(Tensor out) const {
+    return is_settled_ ||
+           cpu::result_is_in_range(scanned(out), a_.size(-1) * std::max(alpha_, 1.0), machine()) ||
+           operands_are_safe();
+  }
+
+ private:
+  static cpu::Machine machine() { return on_torchs_threads(host_machine()); }
+  bool operands_are_safe() const {
+    return cpu::products_are_in_range(scanned(a_), scanned(b_), a_.size(-1), machine());
+  }
+
+  Tensor a_, b_;
+  double alpha_;
+  bool is_settled_ = false;
+};
+
 // The operands' sizes are known to agree. `given` is the `out`, if there is one.
-Answer try_product(Tensor a, Tensor b, const Sum* sum, const at::Tensor* given) {
+Answer try_product(const Expression& expression, Tensor a, Tensor b, const Sum* sum,
+                   const at::Tensor* given) {
   const auto original = [sum](at::TensorList two) {
     const at::Tensor product = at::native::matmul(two[0], two[1]);
     return !sum                 ? product
@@ -96,7 +142,8 @@ Answer try_product(Tensor a, Tensor b, const Sum* sum, const at::Tensor* given) 
   Options options = {.keywords = &keywords,
                      .type = element_of(a.scalar_type()),
                      .out = given,
-                     .spelling = spellings::kProduct};
+                     .spelling = spellings::kProduct,
+                     .expression = &expression};
   if (!sum && !given) return try_einsum(equation_of_product(a, b), {a, b}, options, original);
 
   Sizes shape(a.sizes().begin(), a.sizes().end() - 1);
@@ -109,19 +156,22 @@ Answer try_product(Tensor a, Tensor b, const Sum* sum, const at::Tensor* given) 
   const at::Tensor out =
       given ? *given : allocate(shape, contiguous_strides(shape), *options.type, a.device());
   options.out = &out;
+  RescaledSum rescaled(a, b, sum);
+  if (!rescaled.may_run(out, is_in_place)) return std::nullopt;
   std::unique_ptr<char[]> row;
   if (sum) {
     keywords.scaling = Scaling{sum->alpha.toDouble(), sum->beta.toDouble()};
     keywords.factors = Element::F64;
   }
   if (keywords.adds_to_out() && !is_in_place && sum->is_bias_of(out)) {
-    row = sum->repeated_row(shape.back());
-    keywords.scaling->bias = {row.get(), int64_t(shape.back() * out.itemsize()),
+    row = sum->repeated_row();
+    keywords.scaling->bias = {row.get(), int64_t(sum->addend.nbytes()),
                               static_cast<char*>(out.mutable_data_ptr())};
   } else if (keywords.adds_to_out() && !is_in_place) {
     out.copy_(sum->addend);
   }
-  return try_einsum(equation_of_product(a, b), {a, b}, options, original);
+  Answer result = try_einsum(equation_of_product(a, b), {a, b}, options, original);
+  return result && rescaled.was_in_range(out) ? result : std::nullopt;
 }
 
 // The five forms of the product of operands with these ranks.
@@ -144,11 +194,15 @@ struct Forms {
                  c10::DispatchKey::BackendSelect, TORCH_FN(Ours));
   }
 
+  // torch makes some forms of others, so a rival for one counts for all.
   static Answer attempt(DispatchKeySet keys, Tensor a, Tensor b, const Sum* sum, const at::Tensor* out) {
     const bool is_taken = products.is_on() && keys.has(c10::DispatchKey::CPU) && a.dim() == LeftRank &&
                           b.dim() == RightRank && takes(a, b, spellings::kProduct) &&
-                          (LeftRank < 3 || a.size(0) == b.size(0));
-    return is_taken ? try_product(a, b, sum, out) : std::nullopt;
+                          (LeftRank < 3 || a.size(0) == b.size(0)) &&
+                          !has_rival<Plain, PlainOut, Added, AddedOut, AddedInPlace>();
+    if (!is_taken) return std::nullopt;
+    static const Expression* const expression = new Expression(expression_of_product(LeftRank, RightRank));
+    return try_product(*expression, a, b, sum, out);
   }
 
   static at::Tensor plain(DispatchKeySet keys, Tensor a, Tensor b) {
@@ -220,17 +274,17 @@ at::Tensor aten_trilinear(DispatchKeySet keys, Tensor a, Tensor b, Tensor c, at:
                           at::IntArrayRef not_in_b, at::IntArrayRef not_in_c, at::IntArrayRef summed,
                           int64_t unrolled) {
   const auto original = [&](at::TensorList three) {
-    return at::_ops::_trilinear::redispatch(after_backend_select(keys), three[0], three[1], three[2],
-                                            not_in_a, not_in_b, not_in_c, summed, unrolled);
+    return op::_trilinear::redispatch(after_backend_select(keys), three[0], three[1], three[2], not_in_a,
+                                      not_in_b, not_in_c, summed, unrolled);
   };
-  const bool is_wanted = products.is_on() && unrolled >= 0 && unrolled < a.dim() + std::ssize(not_in_a);
+  const bool is_wanted = products.is_on() && unrolled >= 0 && unrolled < a.dim() + std::ssize(not_in_a) &&
+                         !has_rival<op::_trilinear, op::bmm>();
   const Answer result =
       is_wanted ? try_trilinear({a, b, c}, {not_in_a, not_in_b, not_in_c}, summed, original) : std::nullopt;
   return result ? *result : original({a, b, c});
 }
 
 void register_products(torch::Library& library) {
-  namespace op = at::_ops;
   take_composite<op::matmul, aten_matmul>(library, "matmul");
   Forms<2, 2, op::mm, op::mm_out, op::addmm, op::addmm_out, op::addmm_>::take(library);
   Forms<2, 1, op::mv, op::mv_out, op::addmv, op::addmv_out, op::addmv_>::take(library);

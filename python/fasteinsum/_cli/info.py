@@ -30,7 +30,7 @@ def _torchs_facts() -> dict[str, str]:
         "torch": str(torch.__version__),
         "extension": "loaded" if LOADED else f"not loaded: {WHY_NOT_LOADED}",
         "CPU route": ROUTE if LOADED else "torch.einsum",
-        "threads": str(torch.get_num_threads()),
+        "threads": str(engine.host_threads()),
         "accelerator": str(torch.accelerator.current_accelerator(check_available=True) or "none"),
     }
     if torch.cuda.is_available():

@@ -32,6 +32,13 @@ def obstacle(operands: tuple[Any, ...], /) -> str | None:
 def is_transformed(operands: Sequence[torch.Tensor], /) -> bool:
     """Whether torch.func or forward mode is at work."""
 
+def is_traced() -> bool:
+    """Whether a tracer or a dispatch mode has to see each operator that this thread calls."""
+
+def span_of_exponents(tensor: torch.Tensor, /) -> tuple[int, int]: ...
+def einsum_has_rival() -> bool:
+    """Whether another library has a kernel on the CPU for einsum or bmm."""
+
 def override_aten(on: bool, /) -> None:
     """Takes aten::einsum and aten::tensordot on the CPU, or leaves them to torch again."""
 

@@ -31,14 +31,14 @@ def _try_einsum(equation: str, a: Any, b: Any, backend: Any) -> Any:
     # Whether a result without axes is a scalar or an array depends on the steps that cotengra takes.
     if not _are_ours(a, b, backend) or "->" not in equation or equation.endswith("->"):
         return None
-    return engine.try_library((equation, a, b), {}, _ALL_THREADS)
+    return engine.try_cotengra((equation, a, b), {}, _ALL_THREADS)
 
 
 def _try_tensordot(a: Any, b: Any, axes: Any, backend: Any) -> Any:
     if not _are_ours(a, b, backend):
         return None
     summed = axes if isinstance(axes, int) else len(axes[0]) if hasattr(axes[0], "__len__") else 1
-    return None if a.ndim == b.ndim == summed else engine.try_tensordot(a, b, axes)
+    return None if a.ndim == b.ndim == summed else engine.try_cotengra_tensordot(a, b, axes)
 
 
 @template

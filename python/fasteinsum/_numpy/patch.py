@@ -45,7 +45,7 @@ def _as_original_gives(scalar: Any, args: tuple[Any, ...], optimize: Any) -> Any
     return numpy.asarray(scalar) if is_array else scalar
 
 
-_try_einsum, try_tensordot = engine.try_numpy, engine.try_tensordot
+_try_einsum, _try_tensordot = engine.try_numpy, engine.try_tensordot
 _plain_einsum, _try_kron, _original_kron = plain_einsum, engine.try_kron, original_kron
 
 
@@ -65,7 +65,7 @@ def einsum(*operands: Any, out: Any = None, optimize: Any = False, **kwargs: Any
 @template
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     here: Any = "THIS MODULE"
-    result = here.try_tensordot(a, b, axes)
+    result = here._try_tensordot(a, b, axes)
     return here.original_tensordot(a, b, axes) if result is None else result
 
 
@@ -88,7 +88,7 @@ def _read_einsum(args: tuple[Any, ...], out: Any, optimize: Any, keywords: dict[
     return found and Call(ARRAYS, *found, out=out, original=original)
 
 
-def _read_tensordot(a: Any, b: Any, axes: Any) -> Call | None:
+def read_tensordot(a: Any, b: Any, axes: Any) -> Call | None:
     try:
         equation = tensordot_equation(numpy.ndim(a), numpy.ndim(b), axes)
     except (TypeError, ValueError):
@@ -97,9 +97,12 @@ def _read_tensordot(a: Any, b: Any, axes: Any) -> Call | None:
 
 
 add_entry(globals(), "_try_einsum", _whole_einsum, _read_einsum)
-add_entry(globals(), "try_tensordot", tensordot, _read_tensordot)
+add_entry(globals(), "_try_tensordot", tensordot, read_tensordot)
 _SWAPS = Swap("numpy.einsum", EINSUM, einsum), Swap("numpy.tensordot", TENSORDOT, tensordot)
 _KRON = Swap("numpy.kron", KRON, kron)
+engine.set_pairs_add_to_zero(
+    not numpy.signbit(original_einsum("i,i->i", numpy.zeros(2), -numpy.ones(2), optimize=True)).any()
+)
 TEMPLATES = einsum, tensordot, kron, pyscf.einsum, cotengra.einsum, cotengra.tensordot
 
 

@@ -46,9 +46,9 @@ def _try_einsum(equation: Any, tensors: tuple[Any, ...], options: dict[str, Any]
         keywords[factor] = numpy.asarray(keywords[factor]).tolist()
     threads = module._np_helper.get_omp_threads()  # what lib.num_threads() sets
     if keywords.keys() == {"alpha"} and isinstance(keywords["alpha"], complex):  # it may widen the result
-        product = engine.try_library((equation, *tensors), {}, threads)
+        product = engine.try_pyscf((equation, *tensors), {}, threads)
         return None if product is None else product * options["alpha"]
-    return engine.try_library((equation, *tensors), keywords, threads)
+    return engine.try_pyscf((equation, *tensors), keywords, threads)
 
 
 @template

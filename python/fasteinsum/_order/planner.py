@@ -6,14 +6,26 @@ import gc
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy
+
 from .._core.equation import EinsumError, Shapes, bind, parse
 from .._core.units import parse_bytes
 from .dtypes import result_dtype
+from .formats import to_pairs
 from .network import Pairs
 from .paths import flag_scopes, follow_torch_flags, propose, torchs_pairs
 from .slices import find_slices
 
-__all__ = ["EinsumError", "advise", "find_slices", "flag_scopes", "parse", "parse_bytes", "torchs_path"]
+__all__ = [
+    "EinsumError",
+    "advise",
+    "find_slices",
+    "flag_scopes",
+    "numpys_path",
+    "parse",
+    "parse_bytes",
+    "torchs_path",
+]
 
 _MANY_OPERANDS = 1000
 
@@ -40,3 +52,8 @@ def advise(equation: str, shapes: Shapes, dtypes: Sequence[str], optimize: Any, 
 
 def torchs_path(equation: str, shapes: Shapes) -> Pairs:
     return torchs_pairs(equation, shapes, follow_torch_flags("auto"))
+
+
+def numpys_path(equation: str, shapes: Shapes) -> Pairs:
+    steps: Any = numpy.einsum_path(equation, *(numpy.broadcast_to(0.0, shape) for shape in shapes))[0][1:]
+    return to_pairs(tuple(steps), equation, shapes) if len(steps[-1]) == 2 else []

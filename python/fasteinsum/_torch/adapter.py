@@ -111,7 +111,7 @@ class Tensors:
         return call.out_dtype or result_dtype(call.equation, call.shapes, names, call.optimize)
 
     def thread_count(self) -> int:
-        return torch.get_num_threads()
+        return engine.host_threads()
 
     def describe(
         self, equation: str, outlines: Sequence[Outline], keywords: dict[str, Any], device: str

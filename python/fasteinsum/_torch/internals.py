@@ -17,9 +17,6 @@ from .._core.swap import copy_of
 # Those that the functions below use. A torch that we do not know has to have them all.
 PRIVATE_NAMES = [
     "backends.opt_einsum.m",
-    "ops.aten.einsum.default._dispatch_cache",
-    "ops.aten.matmul.default.py_kernels",
-    "ops.aten.matmul.default.decompose",
     "_C._dynamo.eval_frame._FrameAction.SKIP",
     "_C._dynamo.eval_frame._FrameExecStrategy",
     "_C._dynamo.eval_frame.set_code_exec_strategy",
@@ -28,6 +25,7 @@ PRIVATE_NAMES = [
     "_C._functorch.get_unwrapped",
     "_C._DisableFuncTorch",
     "_C._autograd._get_sequence_nr",
+    "_C._current_autograd_node",
     "_C.DisableTorchFunction",
     "_TorchCompileInductorWrapper",
 ]
@@ -58,24 +56,6 @@ def opt_einsum_flag_scopes() -> tuple[dict[str, Any], ...]:
     """Assigning to a flag sets it on a wrapper, which hides the real one in the module behind it."""
     wrapper: Any = torch.backends.opt_einsum
     return vars(wrapper), vars(wrapper.m)
-
-
-def forget_dispatch() -> None:
-    """The Python dispatcher remembers which of an operator's kernels it found, even once there is another."""
-    for operator in (
-        torch.ops.aten.einsum.default,
-        torch.ops.aten.tensordot.default,
-        torch.ops.aten.tensordot.out,
-    ):
-        operator._dispatch_cache.clear()
-
-
-def keep_matmul_decomposed() -> None:
-    """Our kernel would hide from the compilers the decomposition in Python, which takes symbolic sizes."""
-    matmul = torch.ops.aten.matmul.default
-    matmul.py_kernels[torch._C.DispatchKey.AutogradCPU] = matmul.decompose
-    for operator in matmul, torch.ops.aten.bmm.default, torch.ops.aten.baddbmm.default:
-        operator._dispatch_cache.clear()
 
 
 def script_as_einsum(function: Callable[..., Any]) -> None:
@@ -113,6 +93,10 @@ def likely_shape(tensor: torch.Tensor) -> tuple[int, ...]:
         torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
 
 
+def is_jit_tracing() -> bool:
+    return torch._C._get_tracing_state() is not None
+
+
 def promoted(tensors: Iterable[torch.Tensor]) -> torch.dtype:
     return functools.reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
 
@@ -148,6 +132,15 @@ def next_node_number() -> int:
 
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def saved_result(node: Any) -> torch.Tensor:
+    result: torch.Tensor = node._saved_result
+    return result
 
 
 def without_function_modes() -> Any:

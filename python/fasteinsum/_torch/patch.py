@@ -12,14 +12,7 @@ from .._core.equation import MAX_EQUATION_LENGTH, EinsumError, can_read_twice, w
 from .._core.swap import Swap, template
 from .adapter import dispatch_tensors, read_call
 from .binding import binding
-from .internals import (
-    TORCH_EINSUM,
-    forget_dispatch,
-    hide_from_dynamo,
-    keep_matmul_decomposed,
-    original_einsum,
-    precede_inductor,
-)
+from .internals import TORCH_EINSUM, hide_from_dynamo, original_einsum, precede_inductor
 
 
 def _dispatch_as_torch(args: tuple[Any, ...]) -> torch.Tensor:
@@ -72,16 +65,15 @@ _EINSUM = Swap("torch.einsum", TORCH_EINSUM, einsum)
 def _use_kernels(graph: torch.fx.GraphModule) -> None:
     from .compiled import use_kernels  # which imports Dynamo
 
-    use_kernels(graph)
+    if not binding.einsum_has_rival():
+        use_kernels(graph)
 
 
 def set_patched(on: bool) -> None:
     _EINSUM.set(on)
     binding.override_aten(on)
-    forget_dispatch()
     precede_inductor(_use_kernels if on else None)
 
 
 def set_matmul_patched(on: bool) -> None:
     binding.override_matmul(on)
-    keep_matmul_decomposed()

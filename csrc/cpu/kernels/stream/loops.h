@@ -123,8 +123,9 @@ class Stream {
         cascade_(plan.entries.size() * (is_lanes() ? kWidth<Real> : E::kParts)),
         piece_{plan,
                job.types.conjugated,
-               plan.terms.size() == 1 && plan.piece_count == 1 && Ring::kIsPlain ? -Real(0)
-                                                                                 : Ring::template kZero<Real>,
+               plan.terms.size() == 1 && plan.piece_count == 1 && Ring::kIsPlain && !job.types.adds_to_zero
+                   ? -Real(0)
+                   : Ring::template kZero<Real>,
                nullptr,
                nullptr,
                int64_t(plan.terms.size()),

@@ -17,16 +17,18 @@ struct Sum {
       total = Ring::multiply_add(a, b, total);
     }
   }
-  FE_INLINE V finish([[maybe_unused]] const std::array<bool, 2>& conjugated) const {
-    V value = total;
+  // A part that is negated is added to the sum's start again, so that a zero gets the sign that it would have
+  // had from a conjugated operand.
+  template <class Piece>
+  FE_INLINE V finish([[maybe_unused]] const Piece& piece) const {
     if constexpr (Parts == 2) {
       // Signs, and not branches, which a loop without a sum would take for every vector.
-      const bool is_alike = conjugated[kLeft] == conjugated[kRight];
-      if constexpr (!Unary)
-        value += shuffle<SwappedPairs>(imaginary, imaginary) * signs_of_parts<V>(is_alike, !is_alike);
-      value *= signs_of_parts<V>(false, conjugated[kLeft]);
+      const auto [left, right] = piece.conjugated;
+      const V value = total * signs_of_parts<V>(false, left) + piece.zero;
+      if constexpr (Unary) return value;
+      return value + shuffle<SwappedPairs>(imaginary, imaginary) * signs_of_parts<V>(left == right, right);
     }
-    return value;
+    return total;
   }
 };
 
@@ -36,7 +38,10 @@ struct Sum<LogSpace, V, 1, Unary> {
 
   FE_INLINE void start(V zero) { total.start(zero); }
   FE_INLINE void add(V a, V b) { total.add(Unary ? a : a + b); }
-  FE_INLINE V finish(const std::array<bool, 2>&) const { return RunningLog<V>::total(total.most, total.sum); }
+  template <class Piece>
+  FE_INLINE V finish(const Piece&) const {
+    return RunningLog<V>::total(total.most, total.sum);
+  }
 };
 
 template <Element Type, class Ring>
@@ -96,7 +101,7 @@ struct StreamLoops {
     Sum<Ring, V, kParts, Right == Access::Absent> product;
     product.start(repeat<V>(piece.zero));
     product.add(a, b);
-    E::store(to, product.finish(piece.conjugated));
+    E::store(to, product.finish(piece));
   }
 
   // Without a sum, finding the addresses is most of the work, so these loops do little else.
@@ -228,12 +233,11 @@ struct StreamLoops {
   static FE_INLINE void deliver(const Piece& piece, const Sums& sum, Real*& sums, const OffsetOf& offset_of) {
     if (piece.direct) {
       FE_UNROLL
-      for (int i = 0; i < kEntriesAtOnce; ++i)
-        E::store(piece.direct + offset_of(i), sum[i].finish(piece.conjugated));
+      for (int i = 0; i < kEntriesAtOnce; ++i) E::store(piece.direct + offset_of(i), sum[i].finish(piece));
     } else {
       FE_UNROLL
       for (int i = 0; i < kEntriesAtOnce; ++i, sums += kWidth<Real>)
-        deposit(sums, sum[i].finish(piece.conjugated), piece.adds);
+        deposit(sums, sum[i].finish(piece), piece.adds);
     }
   }
 
@@ -362,7 +366,7 @@ struct StreamLoops {
       }
       V vectors[Entries];
       FE_UNROLL
-      for (int i = 0; i < Entries; ++i) vectors[i] = join<kWays>(sum[i], piece.conjugated);
+      for (int i = 0; i < Entries; ++i) vectors[i] = join<kWays>(sum[i], piece);
       Real totals[Entries * kParts];
       add_across<Ring, kParts, Entries>(vectors, totals);
       FE_UNROLL
@@ -397,17 +401,19 @@ struct StreamLoops {
         }
       }
       FE_UNROLL
-      for (int i = 0; i < Entries; ++i, sums += kParts)
-        deposit(sums, join<kWays>(sum[i], piece.conjugated), piece.adds);
+      for (int i = 0; i < Entries; ++i, sums += kParts) {
+        const bool is_bare = kParts == 2 && piece.terms == 1;  // an empty complex way would finish as +0
+        deposit(sums, is_bare ? sum[i]->finish(piece) : join<kWays>(sum[i], piece), piece.adds);
+      }
     }
   }
 
   template <int Ways, class S>
-  static FE_INLINE auto join(const S* ways, const std::array<bool, 2>& conjugated) {
+  static FE_INLINE auto join(const S* ways, const Piece& piece) {
     if constexpr (Ways == 1)
-      return ways->finish(conjugated);
+      return ways->finish(piece);
     else
-      return Ring::add(join<Ways / 2>(ways, conjugated), join<Ways / 2>(ways + Ways / 2, conjugated));
+      return Ring::add(join<Ways / 2>(ways, piece), join<Ways / 2>(ways + Ways / 2, piece));
   }
 
   // The planner puts the lesser access on the left, so only those pairs are compiled.

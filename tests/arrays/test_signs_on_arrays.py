@@ -1,0 +1,49 @@
+"""Under the patch, zeros have NumPy's sign, and infinities and NaN lie where NumPy's do."""
+
+import random
+
+import numpy as np
+
+import fasteinsum
+from common import FUZZ, SEED, each, falls_back, on_engine
+from random_signs import draw_dtype, draw_equation, draw_size, draw_values, kinds_of
+
+pytestmark = falls_back
+
+
+def draw_call(rng):
+    b, m, k, n = draw_size(rng), draw_size(rng) + 1, draw_size(rng), draw_size(rng)
+    equation, shapes = draw_equation(rng)
+    return rng.choice(
+        [(lambda *xs: np.einsum(equation, *xs), shapes)] * 2
+        + [(lambda *xs: np.einsum(equation, *xs, optimize=True), shapes)] * 4
+        + [
+            (np.matmul, [[b, m, k], [b, k, n]]),
+            (np.matmul, [[m, k], [k, n]]),
+            (np.vecdot, [[b, m, k], [m, k]]),
+            (np.dot, [[b, m, k], [k, n]]),
+            (np.dot, [[m, k], [k, n]]),
+            (np.inner, [[b, m, k], [n, k]]),
+            (np.kron, [[m, k], [b, n]]),
+            (lambda x, y: np.tensordot(x, y, 1), [[b, m, k], [k, n]]),
+            (lambda x, y: np.tensordot(x, y, 0), [[m], [n]]),
+        ]
+    )
+
+
+def differs(seed, special):
+    rng = random.Random(seed)
+    (call, shapes), dtype = draw_call(rng), draw_dtype(rng, special)
+    dtypes = [np.finfo(dtype).dtype if rng.random() < 0.3 else dtype for _ in shapes]
+    operands = [draw_values(rng, *its, special) for its in zip(shapes, dtypes)]
+    want = call(*operands)
+    with fasteinsum.patch(numpy=True, matmul=True):
+        return not np.array_equal(kinds_of(call(*operands)), kinds_of(want))
+
+
+@each("special", [False, True], ids=["zeros", "infinities"])
+def test_random_calls(special, switch):
+    switch(aten_on_cpu=False, takes_every_matmul=True)
+    count = int(2000 * FUZZ)
+    with on_engine(count // 2), np.errstate(all="ignore"):
+        assert not [seed for seed in range(SEED * count, (SEED + 1) * count) if differs(seed, special)]

@@ -1,0 +1,87 @@
+"""Under the patch, zeros have torch's sign, and infinities and NaN lie where torch's do."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import fasteinsum
+from common import FUZZ, SEED, each, falls_back, on_engine
+from random_signs import draw_dtype, draw_equation, draw_size, draw_values, kinds_of
+
+pytestmark = [falls_back, pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")]
+
+
+def after_adding_zero(function, **factors):
+    """What becomes of an addend of -0 is up to BLAS."""
+    return lambda addend, a, b: function(addend + torch.zeros((), dtype=addend.dtype), a, b, **factors)
+
+
+def draw_call(rng):
+    b, m, k, n = (draw_size(rng) for _ in range(4))
+    equation, shapes = draw_equation(rng)
+    factors = dict(alpha=rng.choice([1, 1, 2, -1]), beta=rng.choice([1, 1, 0, -1]))
+    return rng.choice(
+        [(lambda *xs: torch.einsum(equation, *xs), shapes)] * 6
+        + [
+            (torch.mm, [[m, k], [k, n]]),
+            (torch.mv, [[m, k], [k]]),
+            (torch.matmul, [[b, m, k], [b, k, n]]),
+            (torch.matmul, [[m, k], [b, k, n]]),
+            (lambda x, y: torch.tensordot(x, y, 1), [[b, m, k], [k, n]]),
+            (lambda x, y: torch.tensordot(x, y, 0), [[m], [n]]),
+            (after_adding_zero(torch.addmm, **factors), [[m, n], [m, k], [k, n]]),
+            (after_adding_zero(torch.addmv, **factors), [[m], [m, k], [k]]),
+            (after_adding_zero(torch.baddbmm, **factors), [[n], [b, m, k], [b, k, n]]),
+        ]
+    )
+
+
+def differs(seed, special):
+    rng = random.Random(seed)
+    (call, shapes), dtype = draw_call(rng), draw_dtype(rng, special)
+    operands = [torch.from_numpy(draw_values(rng, shape, dtype, special)) for shape in shapes]
+    operands = [(x.conj() if rng.random() < 0.3 else x).requires_grad_(rng.random() < 0.2) for x in operands]
+    kinds = lambda: kinds_of(call(*operands).numpy(force=True))
+    want = kinds()
+    with fasteinsum.patch(matmul=True):
+        return not np.array_equal(kinds(), want)
+
+
+@each("special", [False, True], ids=["zeros", "infinities"])
+def test_random_calls(special, switch):
+    switch(aten_on_cpu=False, takes_every_matmul=True)
+    count = int(2000 * FUZZ)
+    with on_engine(count // 2):
+        assert not [seed for seed in range(SEED * count, (SEED + 1) * count) if differs(seed, special)]
+
+
+def test_a_hermitian_result_has_no_negative_zero():
+    x = torch.ones(300, 300, dtype=torch.complex64)
+    with fasteinsum.profile() as recorded:
+        gram = fasteinsum.einsum("ij,kj->ik", x, x.conj())
+    assert "symmetric" in recorded.records[0].kernel and not gram.imag.signbit().any()
+
+
+def test_an_expanded_infinity_gives_nan():
+    a, b = torch.full((300, 1), math.inf).expand(300, 300), torch.randn(300, 300)
+    with fasteinsum.patch(matmul=True), on_engine():
+        assert (a @ b).isnan().all()
+
+
+@each("size, alpha", [(3e18, 1 / 300), (1e-24, 6e4)], ids=["overflow", "underflow"])
+@each("rows, terms", [(300, 300), (2000, 20), (4, 3000)])
+@each("in_place", [False, True])
+def test_a_factor_leaves_the_range_only_where_torchs_does(size, alpha, rows, terms, in_place, switch):
+    switch(aten_on_cpu=False, takes_every_matmul=True)
+    call = lambda a: (torch.Tensor.addmm_ if in_place else torch.addmm)(
+        torch.zeros(rows, rows), a, a.T.clone(), alpha=alpha
+    )
+    extreme = torch.full((rows, terms), size * math.sqrt(300 / terms))
+    want = call(extreme)
+    with fasteinsum.patch(matmul=True):
+        torch.testing.assert_close(call(extreme), want, rtol=1e-4, atol=0)
+        with on_engine(0 if in_place and rows == 4 else 1):
+            call(torch.ones(rows, terms))
