@@ -14,7 +14,7 @@ from .._core.call import Call, Library
 from .._core.description import Outline
 from .._core.equation import EinsumError, Shape
 from .._extension import engine
-from .._sparse.passes import Pass, Pattern, coordinates_of, rounded, run_pass
+from .._sparse.passes import Pass, Pattern, contract_densely, coordinates_of, rounded, run_pass
 from .adapter import ARRAYS
 
 _COMPRESSED_AXES = {"csr": 0, "csc": 1}
@@ -124,6 +124,15 @@ class SparseArrays:
             values[order], starts, dtype=values.dtype
         )
 
+    def contract(self, equation: str, operands: Sequence[Any], **options: Any) -> Any:
+        return contract_densely(ARRAYS, equation, operands, **options)
+
+    def span_of_exponents(self, array: Any) -> tuple[int, int]:
+        return engine.span_of_exponents(array)
+
+    def can_look(self) -> bool:
+        return True
+
     def run(self, step: Pass, pattern: Pattern, factors: Sequence[Any]) -> Any:
         return run_pass(self, step, pattern, factors, _on_entries)
 
@@ -151,9 +160,14 @@ class SparseArrays:
     def own_product(self, left: Any, right: Any, is_elementwise: bool) -> Any:
         if maker_of(left) != maker_of(right):
             raise TypeError("sparse times sparse needs both operands from SciPy, or both from pydata")
-        if not is_elementwise:
-            return left @ right
-        return left.multiply(right) if maker_of(left) == "scipy" else left * right
+        if maker_of(left) == "pydata":
+            return left * right if is_elementwise else left @ right
+        # SciPy adds up repeated entries in place, also in views that share their values with an operand.
+        left, right = (x if getattr(x, "has_canonical_format", True) else x.copy() for x in (left, right))
+        return left.multiply(right) if is_elementwise else left @ right
+
+    def transposed(self, matrix: Any) -> Any:
+        return matrix.T
 
     def to_dense(self, operand: Any) -> Any:
         return numpy.asarray(operand.todense())

@@ -15,8 +15,9 @@ from .._core.description import Outline
 from .._core.equation import parse
 from .._core.units import parse_bytes
 from .._dispatch import dispatch
+from . import ranges
 from .descriptions import has_sparse
-from .passes import Pattern, SparseLibrary, contract_densely, coordinates_of
+from .passes import Pattern, SparseLibrary, coordinates_of
 from .recipes import Recipe, SparseTimesSparse, recipe_for
 
 
@@ -33,7 +34,7 @@ _MOST_REMEMBERED = 1024
 def contract(
     library: SparseLibrary, equation: str, operands: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
-    key = None if options else (equation, library.signature(operands))
+    key = None if options or not library.can_look() else (equation, library.signature(operands))
     if recipe := _single_passes.get(key):
         return _run_single_pass(library, recipe, operands)
     call = library.checked(Call(library.dense, equation, operands, **options))
@@ -44,14 +45,19 @@ def contract(
         return _with_options(library, call, outlines)
     dtype = _usual_dtype(library, equation, outlines)
     result = _run(library, call, outlines, dtype)
-    if all(map(operator.is_, operands, call.operands)) and sum(bool(x.sparse_axes) for x in outlines) == 1:
+    if (
+        key
+        and all(map(operator.is_, operands, call.operands))
+        and sum(bool(x.sparse_axes) for x in outlines) == 1
+    ):
         _remember(key, recipe_for(equation, outlines, dtype, None, False, None), outlines)
     return result
 
 
 def _remember(key: Any, recipe: Recipe, outlines: tuple[Outline, ...]) -> None:
     converts = {recipe.dtype, *(x.dtype for x in outlines)} != {recipe.working}
-    if len(recipe.instructions) == 1 and recipe.shape and not converts and not recipe.diagonals:
+    is_one_pass = len(recipe.instructions) == 1 and len(outlines) <= 2  # more have their range checked
+    if is_one_pass and recipe.shape and not converts and not recipe.diagonals:
         if len(_single_passes) >= _MOST_REMEMBERED:
             _single_passes.clear()
         _single_passes[key] = recipe
@@ -101,17 +107,26 @@ def _run(library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], dtyp
             raise
         return product
     values, patterns = _read_operands(library, call, outlines, recipe)
+    working, shifts = recipe.working, None
+    if len(values) > 2 and not call.semiring and not dtypes.is_exact(working):
+        shifts = ranges.shifts_for(library, values, working)
+    if shifts:
+        working = ranges.widest(working)
+        values = [
+            ranges.shifted(library, _as(library, x, working), bits)
+            for x, bits in zip(values, shifts, strict=True)
+        ]
     options = {name: x for name, x in (("semiring", call.semiring), ("memory_limit", limit)) if x is not None}
     for instruction in recipe.instructions:
         factors = [values[n] for n in instruction.inputs]
         if instruction.step:
             values.append(library.run(instruction.step, patterns[instruction.over], factors))
         else:
-            result = contract_densely(library.dense, instruction.equation, factors, **options)
-            values.append(_as(library, result, recipe.working))  # torch sums integers in int64
+            result = library.contract(instruction.equation, factors, **options)
+            values.append(_as(library, result, working))  # torch sums integers in int64
         for n in instruction.inputs:
             values[n] = None
-    result = _finished(library, call, recipe, values[-1])
+    result = _finished(library, call, recipe, ranges.shifted(library, values[-1], -sum(shifts or ())))
     if recipe.on_pattern_of is None:
         return result if recipe.shape or library.dense.name == "torch" else result[()]
     return _on_pattern(
@@ -160,12 +175,10 @@ def _finished(library: SparseLibrary, call: Call, recipe: Recipe, result: Any) -
         return library.dense.times(_as(library, result, recipe.dtype), call.alpha)
     if call.alpha != 1:
         result = library.dense.times(result, call.alpha)
-    if recipe.dtype == recipe.working:
-        return result
-    if call.semiring and dtypes.is_exact(recipe.dtype):
+    if call.semiring and dtypes.is_exact(recipe.dtype) and recipe.dtype != recipe.working:
         limits = numpy.iinfo(recipe.dtype)
         result = result.clip(limits.min, limits.max)
-    return library.dense.converted(result, recipe.dtype)
+    return _as(library, result, recipe.dtype)
 
 
 def _on_pattern(library: SparseLibrary, recipe: Recipe, like: Any, pattern: Pattern, values: Any) -> Any:
@@ -196,7 +209,7 @@ def _by_own_product(library: SparseLibrary, call: Call) -> Any:
         pair = a, b
     elif rank == 2 and len(names) == 3 and sorted(map(sorted, terms)) == [[0, 2], [1, 2]]:
         (left, a), (right, b) = sorted([(left, a), (right, b)], key=lambda x: min(x[0]))
-        pair = a if left[0] == 0 else a.T, b if right[1] == 1 else b.T
+        pair = a if left[0] == 0 else library.transposed(a), b if right[1] == 1 else library.transposed(b)
         if pair[0].shape[1] != pair[1].shape[0]:
             return None
     else:

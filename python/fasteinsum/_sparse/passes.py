@@ -87,6 +87,15 @@ class SparseLibrary(Protocol):
     def read(self, operand: Any, sums_repeats: bool) -> tuple[Pattern, Any]:
         """The pattern, and the values with the entries along their first axis."""
 
+    def contract(self, equation: str, operands: Sequence[Any], **options: Any) -> Any:
+        """A step on dense arrays, in their own dtype."""
+
+    def span_of_exponents(self, array: Any) -> tuple[int, int]:
+        """Of the least and the greatest magnitude that is finite and not zero."""
+
+    def can_look(self) -> bool:
+        """Whether the course of a call may depend on values, which a tracer would not record."""
+
     def run(self, step: Pass, pattern: Pattern, factors: Sequence[Any]) -> Any: ...
     def build(self, like: Any, pattern: Pattern, values: Any, shape: Shape) -> Any:
         """Of the same kind, as far as that can hold it. The pattern's axes are its first ones."""
@@ -95,6 +104,7 @@ class SparseLibrary(Protocol):
         """Whether its kind can have dense axes."""
 
     def own_product(self, left: Any, right: Any, is_elementwise: bool) -> Any: ...
+    def transposed(self, matrix: Any) -> Any: ...
     def to_dense(self, operand: Any) -> Any: ...
     def count_to(self, end: int, like: Any) -> Any: ...
     def repeat(self, values: Any, counts: Any) -> Any: ...
@@ -112,31 +122,28 @@ def run_pass(
     if len(pattern.indices[-1]) < step.entries_when_full:
         return on_entries(step, pattern, factors)
     # An absent entry adds nothing, where a zero beside an infinity would add a NaN.
-    total = contract_densely(library.dense, "...->", factors[1:])
+    total = library.contract("...->", factors[1:])
     if not abs(total) < math.inf:
         return on_entries(step, pattern, factors)
     labels = tuple(sorted(step.indexed))
     whole = on_entries(dataclasses.replace(step, terms=step.terms[:1], output=labels), pattern, factors[:1])
     equation = spell([labels, step.terms[1]], step.output)
-    return contract_densely(library.dense, equation, [whole, factors[1]], out_dtype=whole.dtype)
+    return library.contract(equation, [whole, factors[1]], out_dtype=whole.dtype)
 
 
 def coordinates_of(library: SparseLibrary, pattern: Pattern, shape: Shape) -> list[Any]:
     """Each entry's index along each of the pattern's axes, checked."""
-    coordinates = list(pattern.indices)
+    coordinates, checks = list(pattern.indices), library.can_look()
     if pattern.is_compressed:
         pointers, rows = coordinates[0], shape[pattern.axes[0]]
         counts = pointers[1:] - pointers[:-1]
-        if (
-            len(counts) != rows
-            or pointers[0] != 0
-            or pointers[-1] != len(coordinates[1])
-            or (counts < 0).any()
+        if len(counts) != rows or (
+            checks and (pointers[0] != 0 or pointers[-1] != len(coordinates[1]) or (counts < 0).any())
         ):
             raise EinsumError(OUT_OF_RANGE)
         coordinates[0] = library.repeat(library.count_to(rows, pointers), counts)
     for axis, found in zip(pattern.axes, coordinates, strict=True):
-        if len(found) and not (found.min() >= 0 and found.max() < shape[axis]):
+        if checks and len(found) and not (found.min() >= 0 and found.max() < shape[axis]):
             raise EinsumError(OUT_OF_RANGE)
     return coordinates
 

@@ -14,6 +14,9 @@ from .._core.units import format_bytes
 from .order import MOST_OPERANDS, Node, Search
 from .passes import ENTRY, Pass, Term
 
+# Intermediates may be this many times as large as the operands and the result, or else this small.
+_MOST_GROWTH, _FEW_ELEMENTS = 16, 1 << 22
+
 
 class Instruction(NamedTuple):
     """Operands count from 0, and a sparse one stands for its values. Each result takes the next number."""
@@ -39,7 +42,7 @@ class Recipe(NamedTuple):
 
 
 class SparseTimesSparse(EinsumError):
-    """No order has only one sparse operand in each step."""
+    """No order has only one sparse operand in each step, short of writing one out."""
 
 
 def _working_dtype(dtype: str, semiring: str | None) -> str:
@@ -104,9 +107,9 @@ class _Writer:
         return len(self.outlines) + len(self.instructions) - 1, instruction.output
 
 
-def _copied_elements(outline: Outline, working: str) -> int:
+def _stored_elements(outline: Outline) -> int:
     trailing = math.prod(outline.shape[len(outline.sparse_axes) :])
-    return 0 if outline.dtype == working else trailing * (outline.entries if outline.sparse_axes else 1)
+    return trailing * (outline.entries if outline.sparse_axes else 1)
 
 
 @cached
@@ -129,23 +132,25 @@ def recipe_for(
     output, item = frozenset(range(writer.rank)), dtypes.ITEM_BYTES[working]
     sparse = {n: (frozenset(writer.indexed(n)), x.entries) for n, x in enumerate(outlines) if x.sparse_axes}
     owner = next((n for n, (labels, _) in sparse.items() if labels <= output and not dense), None)
-    copied = sum(_copied_elements(x, working) for x in outlines)
+    copied = sum(_stored_elements(x) for x in outlines if x.dtype != working)
+    kept, entries = (output, 1) if owner is None else (output - sparse[owner][0], sparse[owner][1])
+    result_elements = entries * math.prod(writer.sizes[label] for label in kept)
     if dtype != working:
-        kept = output if owner is None else output - sparse[owner][0]
-        copied += math.prod(writer.sizes[label] for label in kept) * (
-            1 if owner is None else sparse[owner][1]
-        )
+        copied += result_elements
 
     def search(most_elements: float) -> Node | None:
         return Search(list(map(frozenset, writer.terms)), output, writer.sizes, sparse, most_elements).best(
             owner
         )
 
-    if (best := search(math.inf)) is None:
+    # One sparse operand can always keep to its entries. Among several, one might be written out instead.
+    held = sum(_stored_elements(x) for x in outlines) + result_elements
+    most = math.inf if len(sparse) < 2 else max(_MOST_GROWTH * held, _FEW_ELEMENTS)
+    if (best := search(most)) is None:
         fault = "sparse times sparse is not supported here. Multiply those two first, or make one dense."
         raise SparseTimesSparse(*error(fault, equation, shapes).args)
     peak = int(best.elements + copied) * item
-    if limit is not None and peak > limit and (best := search(limit / item - copied)) is None:
+    if limit is not None and peak > limit and (best := search(min(most, limit / item - copied))) is None:
         raise error(
             f"memory_limit is too low for these sparse operands: {format_bytes(peak)} would do.",
             equation,

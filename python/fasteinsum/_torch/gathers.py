@@ -13,7 +13,7 @@ import torch
 
 from .._core import dtypes, semirings
 from .._core.equation import spell
-from .._sparse.passes import ENTRY, Pass, Pattern, SparseLibrary, Term, contract_densely, coordinates_of
+from .._sparse.passes import ENTRY, Pass, Pattern, SparseLibrary, Term, coordinates_of
 
 _MOST_ELEMENTS = 1 << 23  # that are gathered from one factor at once
 
@@ -69,7 +69,7 @@ def _terms_of(
     output = [ENTRY, *dense]
     is_present = [any(label in term for term in terms) for label in output]
     equation = spell(terms, [label for label, present in zip(output, is_present, strict=True) if present])
-    product: torch.Tensor = contract_densely(library.dense, equation, gathered, semiring=step.semiring)
+    product: torch.Tensor = library.contract(equation, gathered, semiring=step.semiring)
     return product.to(factors[0].dtype)[tuple(slice(None) if present else None for present in is_present)]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -13,14 +14,17 @@ from .._core.call import Call, Library
 from .._core.description import Outline
 from .._core.equation import EinsumError, Shape
 from .._order.dtypes import result_dtype
-from .._sparse.passes import Pass, Pattern, coordinates_of, rounded, run_pass
+from .._sparse.passes import Pass, Pattern, contract_densely, coordinates_of, rounded, run_pass
 from . import internals
 from .adapter import TENSORS
 from .binding import binding
 from .gathers import run_by_gathers
+from .joins import join
 
 _COO, _CSR, _CSC = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
 _SPARSE_LAYOUTS = {_COO, _CSR, _CSC, torch.sparse_bsr, torch.sparse_bsc}
+_DTYPES_OF_TORCHS_PRODUCT = "float32", "float64", "complex64", "complex128"
+_SEEN = "fasteinsum has looked for constructors"
 _NAMES = {getattr(torch, name): name for name in dtypes.ITEM_BYTES}
 
 
@@ -80,13 +84,20 @@ def _has_repeats(pattern: Pattern, shape: Shape) -> bool:
     return not is_ordered and listed.unique(dim=1).shape != listed.shape
 
 
-def _assemble(like: torch.Tensor, pattern: Pattern, values: torch.Tensor, shape: Shape) -> torch.Tensor:
+def _assemble(
+    like: torch.Tensor, pattern: Pattern, values: torch.Tensor, shape: Shape, as_list: bool = False
+) -> torch.Tensor:
     """The pattern is that of `like`, with its axes perhaps in another order.
 
     The result has indices of its own, since an operation in place may rewrite them.
     """
     own = _sparse_axes(like)
-    if like.layout != _COO and len(pattern.axes) == len(own) and pattern.axes[:-2] == own[:-2]:
+    if (
+        like.layout != _COO
+        and not as_list
+        and len(pattern.axes) == len(own)
+        and pattern.axes[:-2] == own[:-2]
+    ):
         by_rows = like.layout == _CSR
         pointers, others = (
             (like.crow_indices(), like.col_indices())
@@ -114,6 +125,24 @@ def _assemble(like: torch.Tensor, pattern: Pattern, values: torch.Tensor, shape:
     )
 
 
+def _mend_constructors(start: Any) -> None:
+    """The backward of sparse_coo_tensor leaves the graph, which would drop the values' second derivative."""
+
+    def in_graph(node: Any, outputs: tuple[Any, ...], cotangents: tuple[Any, ...]) -> Any:
+        if outputs[0] is None or not _learns(cotangents[0]):
+            return None
+        return (_values_at(cotangents[0], _stored(internals.saved_result(node))[0]),)
+
+    pending = [start]
+    for node in pending:  # grows as it goes
+        if node is None or node.metadata.get(_SEEN):
+            continue
+        node.metadata[_SEEN] = True
+        if node.name().startswith("SparseCooTensorWithDimsAndTensorsBackward"):
+            node.register_hook(lambda *gradients: in_graph(internals.running_node(), *gradients))
+        pending += (earlier for earlier, _ in node.next_functions)
+
+
 class _Values(torch.autograd.Function):
     """torch's own constructors and accessors would make the whole dense matrix in backward."""
 
@@ -125,23 +154,31 @@ class _Values(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, cotangent: torch.Tensor) -> Any:
-        like = context.saved_tensors[0].detach()
-        return _OnPattern.apply(cotangent, like, context.pattern, tuple(like.shape)), None, None
+        if torch.is_grad_enabled():
+            _mend_constructors(context)
+        (operand,) = context.saved_tensors
+        # torch can add two compressed gradients only as plain CSR matrices. Only a leaf needs its own layout.
+        as_list = not operand.is_leaf and (operand.layout == _CSC or operand.ndim > 2)
+        return (
+            _OnPattern.apply(cotangent, operand.detach(), context.pattern, tuple(operand.shape), as_list),
+            None,
+            None,
+        )
 
 
 class _OnPattern(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, values: torch.Tensor, like: torch.Tensor, pattern: Pattern, shape: Shape
+        context: Any, values: torch.Tensor, like: torch.Tensor, pattern: Pattern, shape: Shape, as_list: bool
     ) -> torch.Tensor:
         context.save_for_backward(like)  # so that a change in place is noticed
         context.pattern = pattern
-        return _assemble(like, pattern, values.detach(), shape)
+        return _assemble(like, pattern, values.detach(), shape, as_list)
 
     @staticmethod
     def backward(context: Any, cotangent: torch.Tensor) -> Any:
         _ = context.saved_tensors
-        return _values_at(cotangent, context.pattern), None, None, None
+        return _values_at(cotangent, context.pattern), None, None, None, None
 
 
 def _values_at(tensor: torch.Tensor, pattern: Pattern) -> torch.Tensor:
@@ -149,7 +186,8 @@ def _values_at(tensor: torch.Tensor, pattern: Pattern) -> torch.Tensor:
     shape = tuple(tensor.shape)
     if tensor.layout == torch.strided:
         return tensor[tuple(_by_axis(pattern, shape))]
-    its_pattern, values = SPARSE_TENSORS.read(tensor, False)
+    # Each of some repeated entries is owed the whole cotangent at their place.
+    its_pattern, values = SPARSE_TENSORS.read(tensor, sums_repeats=tensor.is_sparse)
     if (
         its_pattern.is_compressed == pattern.is_compressed
         and its_pattern.axes == pattern.axes
@@ -187,7 +225,8 @@ class _Pass(torch.autograd.Function):
     def backward(context: Any, cotangent: torch.Tensor) -> Any:
         saved, count = context.saved_tensors, len(context.step.terms)
         factors, pattern = (
-            [cotangent if x is None else x.conj() for x in saved[:count]],
+            # A view of a compressed tensor's values cannot be conjugated lazily.
+            [cotangent if x is None else (x if x.requires_grad else x.data).conj() for x in saved[:count]],
             context.pattern._replace(indices=saved[count:]),
         )
         if cotangent.layout != torch.strided or cotangent._is_zerotensor():
@@ -204,6 +243,26 @@ class _Pass(torch.autograd.Function):
                 )
             ),
         )
+
+
+def _listed(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The coordinates and the values, with gradients."""
+    pattern, values = SPARSE_TENSORS.read(tensor, sums_repeats=tensor.is_sparse)
+    return _by_axis(pattern, tuple(tensor.shape)), values
+
+
+def _coalesced(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.sparse_coo_tensor(*_listed(tensor), tensor.shape, check_invariants=False).coalesce()
+
+
+def _without_autocast(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """A pass is never lowered, so a dense step must not be, or the precision would depend on the density."""
+    device = tensor.device.type
+    return (
+        torch.autocast(device, enabled=False)
+        if torch.is_autocast_enabled(device)
+        else contextlib.nullcontext()
+    )
 
 
 class SparseTensors:
@@ -228,6 +287,8 @@ class SparseTensors:
         operands = call.operands
         if not all(isinstance(x, torch.Tensor) for x in operands):
             raise TypeError("einsum takes sparse tensors among tensors, and not among arrays or numbers")
+        if internals.is_jit_tracing():
+            raise EinsumError("sparse operands cannot be used under torch.jit.trace")
         if binding.is_transformed(operands):
             raise call.error(
                 "sparse operands cannot be used under vmap, another torch.func transform, or forward mode."
@@ -267,7 +328,25 @@ class SparseTensors:
             )
         return pattern, _Values.apply(operand, pattern, values) if _learns(operand) else values
 
+    def contract(self, equation: str, operands: Sequence[torch.Tensor], **options: Any) -> Any:
+        with _without_autocast(operands[0]):
+            return contract_densely(TENSORS, equation, operands, **options)
+
+    def span_of_exponents(self, array: torch.Tensor) -> tuple[int, int]:
+        if not array.numel() or not self.can_look():
+            return 0, 0
+        if not array.is_cpu:
+            magnitudes = array.detach().abs().nan_to_num(0, 0)
+            greatest = magnitudes.max()
+            array = torch.stack([magnitudes.where(magnitudes != 0, greatest).min(), greatest]).cpu()
+        return binding.span_of_exponents(array)
+
+    def can_look(self) -> bool:
+        return not binding.is_traced()
+
     def run(self, step: Pass, pattern: Pattern, factors: Sequence[torch.Tensor]) -> Any:
+        if binding.is_traced():
+            return run_by_gathers(self, step, pattern, factors)
         if not _learns(*factors):
             return run_pass(self, step, pattern, factors, _on_entries)
         return (
@@ -281,11 +360,34 @@ class SparseTensors:
 
     def build(self, like: torch.Tensor, pattern: Pattern, values: torch.Tensor, shape: Shape) -> Any:
         if _learns(values):
-            return _OnPattern.apply(values, like.detach(), pattern, shape)
+            return _OnPattern.apply(values, like.detach(), pattern, shape, False)
         return _assemble(like, pattern, values, shape)
 
-    def own_product(self, left: torch.Tensor, right: torch.Tensor, is_elementwise: bool) -> torch.Tensor:
-        return left * right if is_elementwise else torch.sparse.mm(left, right)
+    def own_product(self, left: torch.Tensor, right: torch.Tensor, is_elementwise: bool) -> Any:
+        """torch's own are wrong for some formats, and in second derivatives. So we mostly avoid them."""
+        if left.dense_dim() != right.dense_dim() or (left.dense_dim() and not is_elementwise):
+            raise EinsumError("sparse times sparse is not supported with these dense axes: make one dense")
+        is_compressed = not left.is_sparse and left.ndim == 2
+        has_kernel = left.dtype == right.dtype and _NAMES[left.dtype] in _DTYPES_OF_TORCHS_PRODUCT
+        if has_kernel and not is_elementwise and not _learns(left, right):
+            with _without_autocast(left):
+                if is_compressed and not right.is_sparse:
+                    return left.to_sparse_csr() @ right.to_sparse_csr()
+                product = torch.sparse.mm(_coalesced(left), _coalesced(right)).coalesce()
+            at, values = product.indices().contiguous(), product.values()
+        else:
+            at, values = join(_listed(left), _listed(right), is_elementwise)
+        shape = tuple(left.shape) if is_elementwise else (left.shape[0], right.shape[1])
+        like = torch.sparse_coo_tensor(at, values.detach(), shape, is_coalesced=True, check_invariants=False)
+        like = like.to_sparse_csr() if is_compressed else like
+        return self.build(like, _stored(like)[0], values, shape)
+
+    def transposed(self, matrix: torch.Tensor) -> Any:
+        if matrix.dense_dim():
+            raise EinsumError("sparse times sparse is not supported with these dense axes: make one dense")
+        pattern, values = self.read(matrix, False)
+        axes = tuple(1 - axis for axis in pattern.axes)
+        return self.build(matrix, pattern._replace(axes=axes), values, tuple(matrix.shape[::-1]))
 
     def to_dense(self, operand: torch.Tensor) -> torch.Tensor:
         return operand.to_dense()

@@ -1,0 +1,48 @@
+"""The product of two sparse tensors from their entries, by operators that have every derivative."""
+
+from __future__ import annotations
+
+import torch
+
+from .._core import dtypes
+
+Entries = tuple[torch.Tensor, torch.Tensor]  # a row of coordinates for each sparse axis, and the values
+
+
+def _numbered(coordinates: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The distinct places in order, and each entry's number among them."""
+    numbers = coordinates.new_zeros(coordinates.shape[1])
+    for row in coordinates if len(numbers) else ():
+        # Numbering afresh after each axis keeps these far below the limit of int64.
+        ranks = row.unique(return_inverse=True)[1]
+        numbers = (numbers * len(row) + ranks).unique(return_inverse=True)[1]
+    places = coordinates.new_empty(len(coordinates), int(numbers.max()) + 1 if len(numbers) else 0)
+    places[:, numbers] = coordinates
+    return places, numbers
+
+
+def _matches(left: torch.Tensor, right: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The positions of all pairs of equal keys."""
+    ordered, order = right.sort(stable=True)
+    first = torch.searchsorted(ordered, left)
+    counts = torch.searchsorted(ordered, left, right=True) - first
+    in_left = torch.repeat_interleave(counts)
+    within = torch.arange(len(in_left), device=left.device) - (counts.cumsum(0) - counts)[in_left]
+    return in_left, order[first[in_left] + within]
+
+
+def join(left: Entries, right: Entries, is_elementwise: bool) -> Entries:
+    """Their elementwise product, or that of matrices. Its entries are in order, and none is repeated."""
+    (left_at, left_values), (right_at, right_values) = left, right
+    if is_elementwise:
+        keys = _numbered(torch.cat([left_at, right_at], 1))[1]
+        in_left, in_right = _matches(keys[: len(left_values)], keys[len(left_values) :])
+        places, targets = _numbered(left_at[:, in_left])
+    else:
+        in_left, in_right = _matches(left_at[1], right_at[0])
+        places, targets = _numbered(torch.stack([left_at[0, in_left], right_at[1, in_right]]))
+    dtype = torch.promote_types(left_values.dtype, right_values.dtype)
+    working = getattr(torch, dtypes.for_sums(dtypes.name_of(dtype)))
+    terms = left_values.to(working)[in_left] * right_values.to(working)[in_right]
+    totals = terms.new_zeros(places.shape[1], *terms.shape[1:])
+    return places, totals.index_put((targets,), terms, accumulate=True).to(dtype)

@@ -1,0 +1,221 @@
+"""Random sparse calls give the dense answer, to second order, and leave their operands as they were."""
+
+import random
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from common import FUZZ, SEED, each, falls_back, on_engine
+from fasteinsum import EinsumError, einsum
+from helpers import bf16, c128, f32, f64, jit, oracle, same, whole
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+PAIRS = ["ab,bc->ac", "ab,cb->ac", "ba,bc->ca", "ab,ab->ab", "a,a->a", "abc,abc->abc", "ab,ac,bc->ab"]
+
+
+def draw_equation(rng):
+    size = {letter: rng.choice([1, 2, 3, 4]) for letter in "abcd"}
+    terms = ["".join(rng.choices("abcd", k=rng.randint(1, 3))) for _ in range(rng.randint(1, 3))]
+    present = sorted(set("".join(terms)))
+    equation = ",".join(terms) + "->" + "".join(rng.sample(present, rng.randint(0, len(present))))
+    equation = rng.choice(PAIRS) if rng.random() < 0.3 else equation
+    return equation, [[size[letter] for letter in term] for term in equation.split("->")[0].split(",")]
+
+
+def draw_places(rng, shape):
+    """Unsorted, and often repeated."""
+    return [[rng.randrange(size) for _ in range(count)] for count in [rng.randint(0, 9)] for size in shape]
+
+
+class Operand:
+    """Stored values that learn, and the two ways to make a tensor of them."""
+
+    def __init__(self, rng, shape, dtype, is_sparse, device):
+        self.shape, self.is_sparse = shape, is_sparse
+        self.at = torch.tensor(draw_places(rng, shape), dtype=torch.int64, device=device)
+        self.is_coalesced = rng.random() < 0.3
+        self.values = whole(*(self.at.shape[1:] if is_sparse else shape), dtype=dtype, top=2).to(device)
+        self.values.requires_grad_(dtype in (f64, c128) and rng.random() < 0.6)
+        # torch's conversions have no complex gradients.
+        may_compress = len(shape) == 2 and not (self.values.requires_grad and dtype.is_complex)
+        self.layout = rng.choice([torch.sparse_coo] + [torch.sparse_csr, torch.sparse_csc] * may_compress)
+
+    def sparse(self):
+        if not self.is_sparse:
+            return self.values
+        listed = torch.sparse_coo_tensor(self.at, self.values, self.shape, check_invariants=True)
+        if self.layout != torch.sparse_coo:
+            return listed.coalesce().to_sparse(layout=self.layout)
+        return listed.coalesce() if self.is_coalesced else listed
+
+    def dense(self):
+        if not self.is_sparse:
+            return self.values
+        return self.values.new_zeros(self.shape).index_put(tuple(self.at), self.values, accumulate=True)
+
+
+def stored(x):
+    if x.layout == torch.strided:
+        return [x.detach().clone()]
+    if x.is_sparse:
+        return [x._indices().clone(), x._values().detach().clone()]
+    by_rows = x.detach() if x.layout == torch.sparse_csr else x.detach().t()
+    return [part.clone() for part in (by_rows.crow_indices(), by_rows.col_indices(), by_rows.values())]
+
+
+def total(x):
+    """Through our own sum, so that the cotangent is sparse."""
+    return x.sum() if x.layout == torch.strided else einsum("...->", x)
+
+
+LOSSES = {
+    "once": lambda y, w: einsum("...,...->", y, w) ** 2,
+    "twice": lambda y, w: einsum("...,...->", y, w) * total(y),
+    "squared": lambda y, w: total(einsum("...,...->...", y, y)),
+    "squared by torch": lambda y, w: (y * y).sum(),
+}
+
+
+def derivatives(loss, leaves, order):
+    found = []
+    for _ in range(order):
+        zeros = [torch.zeros_like(leaf) for leaf in leaves]
+        options = dict(create_graph=True, materialize_grads=True)
+        found.append(torch.autograd.grad(loss.real, leaves, **options) if loss.requires_grad else zeros)
+        loss = sum(
+            (g * torch.arange(1, g.numel() + 1, device=g.device).view(g.shape)).sum() for g in found[-1]
+        )
+    return [[g.detach() for g in gradients] for gradients in found]
+
+
+def check_tensors(seed, device):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    equation, shapes = draw_equation(rng)
+    dtype = rng.choice([f64, f64, f64, c128, c128, f32, torch.int64 if device == "cpu" else f32])
+    operands = [
+        Operand(rng, shape, dtype, n == 0 or rng.random() < 0.5, device) for n, shape in enumerate(shapes)
+    ]
+    tensors = [x.sparse() for x in operands]
+    before = list(map(stored, tensors))
+    try:
+        got = einsum(equation, *tensors)
+    except EinsumError as refusal:
+        assert "sparse times sparse" in str(refusal)
+        return False
+    want = oracle(equation, *(x.dense() for x in operands))
+    same(got.detach().to_dense(), want.detach())
+    if leaves := [x.values for x in operands if x.values.requires_grad]:
+        name, weights = rng.choice(list(LOSSES)), whole(*want.shape, dtype=dtype).to(device)
+        name = (
+            "squared"
+            if name == "squared by torch" and got.layout in (torch.sparse_csc, torch.sparse_csr)
+            else name
+        )
+        order = 1 if name == "squared by torch" else 2
+        same(*(derivatives(LOSSES[name](y, weights), leaves, order) for y in (got, want)))
+    same(list(map(stored, tensors)), before)
+    return True
+
+
+@falls_back  # on a GPU, for gradients
+def test_tensors(device, pytestconfig):
+    if pytestconfig.getoption("--simulate"):
+        pytest.skip("a simulated device has no sparse tensors")
+    count, answered = int(600 * FUZZ), 0
+    with on_engine(count // 2):
+        for seed in range(SEED * count, (SEED + 1) * count):
+            try:
+                answered += check_tensors(seed, device)
+            except Exception as failure:
+                raise AssertionError(f"seed {seed}") from failure
+    assert answered > 0.7 * count
+
+
+def parts_of(x):
+    return [
+        np.array(getattr(x, name)) for name in ("data", "coords", "indices", "indptr") if hasattr(x, name)
+    ]
+
+
+def draw_array(rng, shape, dtype):
+    at = np.array(draw_places(rng, shape), int)
+    values = np.array([rng.randint(1, 3) for _ in at[0]], dtype)
+    if len(shape) > 2 or rng.random() < 0.4:
+        return sp.coo_array((values, tuple(at)), shape)
+    # With its repeats, which a conversion would add up.
+    rows = at[0] if len(shape) == 2 else np.zeros_like(at[0])
+    order, pointers = np.argsort(rows, kind="stable"), np.cumsum([0, *np.bincount(rows, minlength=shape[0])])
+    matrix = sp.csr_array(
+        (values[order], at[-1][order], pointers if len(shape) == 2 else pointers[:2]), shape
+    )
+    return matrix.copy().asformat(rng.choice(["csr", "csr", "csc", "bsr"])) if len(shape) == 2 else matrix
+
+
+def test_scipys_arrays():
+    count, answered = int(1000 * FUZZ), 0
+    for seed in range(SEED * count, (SEED + 1) * count):
+        rng = random.Random(seed)
+        equation, shapes = draw_equation(rng)
+        operands = [draw_array(rng, shape, rng.choice(["f8", "f8", "f4", "c16", "i8"])) for shape in shapes]
+        dense = [x.copy().toarray() for x in operands]
+        operands[1:] = [rng.choice(pair) for pair in zip(operands[1:], dense[1:])]
+        before = [parts_of(x) for x in operands if sp.issparse(x)]
+        try:
+            got = einsum(equation, *operands)
+        except EinsumError as refusal:
+            assert "sparse times sparse" in str(refusal), seed
+            continue
+        answered += 1
+        got = got.toarray() if sp.issparse(got) else got
+        np.testing.assert_array_equal(got, np.einsum(equation, *dense), f"seed {seed}", strict=True)
+        np.testing.assert_equal([parts_of(x) for x in operands if sp.issparse(x)], before, f"seed {seed}")
+    assert answered > 0.7 * count
+
+
+@each(
+    "dtype, small, large", [(f32, 1e-30, 1e20), (f32, 1e30, 1e-25), (bf16, 1e-30, 1e20), (f64, 1e-300, 1e200)]
+)
+@each("as_arrays", [False, True])
+def test_our_order_stays_in_range(dtype, small, large, as_arrays):
+    graph = (torch.rand(300, 300, dtype=f64).lt(0.3).double() * small).to(dtype)
+    x, w = torch.full((300, 64), large, dtype=dtype), torch.full((64, 2), large, dtype=dtype)
+    want = (graph.double() @ x.double() @ w.double()).to(dtype)
+    if as_arrays and dtype != bf16:
+        got = torch.from_numpy(einsum("ij,jd,de->ie", sp.csr_array(graph.numpy()), x.numpy(), w.numpy()))
+    else:
+        got = einsum("ij,jd,de->ie", graph.to_sparse_csr(), x, w)
+    assert want.isfinite().all() and want.all()
+    torch.testing.assert_close(got, want, rtol=1e-2 if dtype == bf16 else 1e-5, atol=0)
+
+
+@each("density", [0.1, 0.6])
+@each("equation", ["ij,jk->ik", "ij,jk,kl->il"])
+def test_autocast_lowers_nothing(equation, density):
+    graph = torch.randn(64, 64) * (torch.rand(64, 64) < density)
+    others = list(torch.randn(equation.count(","), 64, 64))
+    with torch.autocast("cpu"):
+        got = einsum(equation, graph.to_sparse(), *others)
+    torch.testing.assert_close(got, oracle(equation, graph, *others), rtol=0, atol=1e-3)
+
+
+@falls_back
+@each("equation", ["ij,jk->ik", "ij,jk,jk->ik", "ij,ik,jk->i"])
+def test_a_traced_graph_follows_its_input(equation):
+    graph, x = whole(40, 40).to_sparse(), whole(40, 32)
+    call = lambda x: einsum(equation, graph, *[x] * equation.count(","))
+    call(x)  # which leaves a shortcut
+    same(make_fx(call)(x)(x + 1), call(x + 1))
+    with pytest.raises(EinsumError, match="jit.trace"):
+        jit.trace(call, x)
+
+
+def test_no_operand_is_written_out_for_another():
+    size, at = 10_000, np.arange(100) * 100
+    cube = sp.coo_array((np.ones(100), (at, at, at % 7)), (size, size, 7))
+    mask = sp.coo_array((np.ones(100), (at, at)), (size, size))
+    with pytest.raises(EinsumError, match="sparse times sparse"):
+        einsum("ijk,k,ij->ij", cube, np.ones(7), mask)
