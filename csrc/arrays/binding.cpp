@@ -60,7 +60,11 @@ struct ArrayBinding final : PythonBinding {
   std::unique_ptr<const Device> device_for(const Request& request) const override {
     cpu::Machine machine = machine_for_arrays(request.threads);
     machine.keep_to(request.memory_limit);
-    const bool shares_cores = request.spelling.wakes_blas && request.threads > 1 && blas_spins();
+    const bool meets_blas = request.spelling.wakes_blas && request.threads > 1 && blas_spins();
+    // One of its own threads that called the BLAS would wait for itself.
+    const cpu::Pool borrowed = meets_blas && !blas_as_kernel(false) ? threads_of_blas() : nullptr;
+    const bool shares_cores = meets_blas && !borrowed;
+    if (borrowed) machine.pool = borrowed;
     if (shares_cores) {
       machine.pool = platform::run_and_sleep;
       machine.cycles_per_thread = kCyclesOfWaking;

@@ -1,8 +1,14 @@
 #include "arrays/blas.h"
 
+#include <shared_mutex>
+
 #include "arrays/numpy.h"
+#include "cpu/scratch.h"
 #include "engine/host.h"
+#include "engine/pages.h"
+#include "platform/cores.h"
 #include "platform/system.h"
+#include "python/signals.h"
 
 namespace fasteinsum::arrays {
 namespace {
@@ -28,6 +34,57 @@ CountThreads* mkl_threads() {
   return kFound;
 }
 
+// Calls function(first + n * stride) on each of `count` threads, of which the caller is the first.
+using RunOnThreads = int(int count, void (*function)(void*), void* first, int stride);
+
+RunOnThreads* openblas_runner() {
+  static RunOnThreads* const kFound =
+      openblas_threads() ? find_in_numpy<RunOnThreads>({"gotoblas_pthread"}) : nullptr;
+  return kFound;
+}
+
+// Before a fork, OpenBLAS ends its threads, and would wait for ever if it were handing them work just then.
+std::shared_mutex& forks() {
+  static std::shared_mutex* mutex = [] {
+    // The newest handler runs first. Those that take locks which our work needs must come after this one.
+    release_spare_pages();
+    cpu::Scratch::release_all();
+    platform::on_fork([] { forks().lock(); }, [] { forks().unlock(); },
+                      [] { new (&forks()) std::shared_mutex; });
+    return new std::shared_mutex;
+  }();
+  return *mutex;
+}
+
+void run_on_openblas(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
+  struct Share {
+    void (*work)(int64_t, int64_t, void*);
+    void* context;
+    int64_t worker;
+    std::exception_ptr failure;
+  };
+  // It would wait for ever for a thread that it does not have.
+  if (workers > openblas_threads()()) return platform::run_on_own_threads(workers, work, context);
+  std::vector<Share> shares;
+  shares.reserve(workers);
+  for (int worker = 0; worker < workers; ++worker) shares.push_back({work, context, worker, nullptr});
+  const auto perform = [](void* given) {
+    Share& share = *static_cast<Share*>(given);
+    try {
+      share.work(share.worker, share.worker + 1, share.context);
+    } catch (...) {
+      share.failure = std::current_exception();
+    }
+  };
+  const Uninterrupted since_a_fork_holds_the_gil(true);
+  const std::shared_lock without_forks(forks());
+  openblas_runner()(workers, perform, shares.data(), sizeof(Share));
+  for (const Share& share : shares) {
+    if (share.failure) std::rethrow_exception(share.failure);
+  }
+}
+
+// The inner loops of numpy.matmul, by element type. They call whichever BLAS NumPy has, and need no GIL.
 // The inner loops of numpy.matmul, by element type. They call whichever BLAS NumPy has, and need no GIL.
 struct Loop {
   PyUFuncGenericFunction function = nullptr;
@@ -152,6 +209,12 @@ int thread_count() {
 }
 
 bool blas_spins() { return openblas_threads() && openblas_threads()() > 1; }
+
+cpu::Pool threads_of_blas() {
+  if (!openblas_runner() || platform::is_throttled() || !switches().borrows_blas_threads) return nullptr;
+  forks();  // now, while the GIL keeps forks away
+  return run_on_openblas;
+}
 
 const cpu::OutsideKernel* blas_as_kernel(bool may_be_spinning) {
   static constexpr cpu::OutsideKernel kLeading = {price_where_leading, compile_for_blas},

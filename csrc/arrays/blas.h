@@ -13,9 +13,12 @@ int thread_count();
 
 constexpr double kLeastThreadedProducts = 1 << 18;  // of one call of OpenBLAS
 
-// OpenBLAS's idle threads spin for a long while after each call, and take the cores of any others. It has no
-// public way to lend them, and allows its callback for other threads to be set only before its first call.
+// OpenBLAS's idle threads spin for a long while after each call, and take the cores of any others.
 bool blas_spins();
+
+// Those threads as our own. Null under a CPU quota, and where the library hides its private function for
+// that. Its public callback for other threads will not do, since that may be set only before its first call.
+cpu::Pool threads_of_blas();
 
 // Null unless it leads on some products, as it does on plain ones if its threads `may_be_spinning`. The
 // caller holds the GIL.

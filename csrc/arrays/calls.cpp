@@ -74,6 +74,16 @@ bool sums_equal_sizes(const Expression& expression, PyArrayObject* a, PyArrayObj
   return true;
 }
 
+// Ctrl-C cannot end a step on BLAS's threads. A longer product outlasts their spinning anyway.
+bool is_short(const Expression& expression, PyArrayObject* a, PyArrayObject* b) {
+  constexpr double kMostProducts = 4e9;
+  double products = PyArray_SIZE(a);
+  for (int axis = 0; axis < PyArray_NDIM(b); ++axis) {
+    if (expression.terms[kRight][axis] < expression.rank) products *= PyArray_DIM(b, axis);
+  }
+  return products <= kMostProducts;
+}
+
 }  // namespace
 
 bool pairs_add_to_zero = false;
@@ -114,6 +124,7 @@ py::object tensordot(PyObject* a, PyObject* b, PyObject* axes, Spelling spelling
   if (!expression) return pass_on(kUnusualForm);
   if (!sums_equal_sizes(*expression, left, right)) return py::none();
   if (scales_by_one_number(left, right) && spelling.adds_to_zero) return pass_on("an operand of one element");
+  if (!spelling.stands_in) spelling.wakes_blas = is_short(*expression, left, right);
   const Objects operands(reinterpret_cast<PyObject* const*>(arrays.all().data()), 2);
   const Manner manner = {.spelling = spelling,
                          .most_cycles = cycles_of_leading_blas(*expression, left, right)};

@@ -144,9 +144,11 @@ cpu::Machine machine_from(const py::dict& processor) {
 
 void set_switches(bool aten_on_cpu, const std::optional<std::string>& kernel,
                   const std::optional<std::string>& lower_as, bool aten_leads, bool takes_every_matmul,
-                  const std::optional<py::dict>& processor) {
-  Switches chosen = {
-      .aten_on_cpu = aten_on_cpu, .aten_leads = aten_leads, .takes_every_matmul = takes_every_matmul};
+                  const std::optional<py::dict>& processor, bool borrows_blas_threads) {
+  Switches chosen = {.aten_on_cpu = aten_on_cpu,
+                     .aten_leads = aten_leads,
+                     .takes_every_matmul = takes_every_matmul,
+                     .borrows_blas_threads = borrows_blas_threads};
   if (kernel)
     chosen.forced =
         &cpu::kKernels[position_in(cpu::kKernels, *kernel, &cpu::KernelRow::name, "there is no such kernel")];
@@ -177,6 +179,9 @@ void define_calls(py::module_& module) {
                return describe(binding(), equation, operands, keywords,
                                {.threads = thread_count(), .spelling = spellings::kOwnOnArrays});
              });
+  module.def("clear_float_faults", platform::clear_float_faults);
+  module.def("has_left_range",
+             [] { return (platform::float_faults() & (platform::kOverflow | platform::kUnderflow)) != 0; });
   module.def("span_of_exponents", span_of_exponents);
   module.def("prepare", prepare);
   module.def("prepare_indexed", prepare_indexed);
@@ -213,7 +218,7 @@ void define_state(py::module_& module) {
   module.def("count_fallbacks", count_fallbacks);
   module.def("set_switches", set_switches, "aten_on_cpu"_a, "kernel"_a = py::none(),
              "lower_as"_a = py::none(), "aten_leads"_a = false, "takes_every_matmul"_a = false,
-             "processor"_a = py::none());
+             "processor"_a = py::none(), "borrows_blas_threads"_a = true);
   module.def("poison_new_tensors", [](bool on) { poisons_new_memory = on; });
   module.def("set_patch_limit", [](int64_t bytes) { limit_of_patch = bytes; });
   py::class_<Progress>(module, "Progress")

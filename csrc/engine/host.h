@@ -24,6 +24,7 @@ struct Switches {
   std::optional<cpu::Machine> processor = {};  // to plan for: such plans can be described, but must not run
   bool aten_leads = false;                     // as if ATen were the faster for every matrix product
   bool takes_every_matmul = false;             // whatever it is likely to gain
+  bool borrows_blas_threads = true;            // where OpenBLAS lets us
   int tuning_epoch = 0;  // how often tuning has been turned on. Until then, a GPU gets only ATen.
 };
 

@@ -1,5 +1,6 @@
 """NumPy's `@`, dot and their kin under patch(numpy=True, matmul=True). These tests need no torch."""
 
+import ctypes
 import functools
 import operator
 import random
@@ -267,18 +268,40 @@ def test_numpys_blas_can_run_a_step(dtype, switch):
         assert equation != "abij,akj->abik" or profile.records[0].kernel == "numpy.matmul"
 
 
-def test_beside_the_spinning_threads_of_openblas_it_runs_the_plain_products():
+def test_beside_the_spinning_threads_of_openblas_it_runs_the_plain_products(switch):
     if (
         engine.thread_count() < 2
         or "openblas" not in np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
     ):
         pytest.skip("needs two of OpenBLAS's threads")
+    switch(aten_on_cpu=False, borrows_blas_threads=False)
     square, gate, state = whole(400, 400), whole(2, 2), whole(200, 2, 200)
     with fasteinsum.patch(numpy=True), fasteinsum.profile() as profile:
         plain, thin = np.tensordot(square, square.copy(), 1), np.tensordot(state, gate, (1, 1))
     np.testing.assert_array_equal(plain, square @ square)
     np.testing.assert_array_equal(thin, state.mT @ gate.T)
     assert sorted(record.kernel == "numpy.matmul" for record in profile.records) == [False, True]
+
+
+@linux
+def test_tensordot_runs_on_the_threads_of_openblas_where_it_lends_them():
+    blas = ctypes.CDLL(np._core._multiarray_umath.__file__)
+    if engine.thread_count() < 2 or not hasattr(blas, "gotoblas_pthread"):
+        pytest.skip("needs two of OpenBLAS's threads")
+    script = """
+import os, numpy, fasteinsum
+a, count = numpy.ones((400, 400)), lambda: len(os.listdir("/proc/self/task"))
+fasteinsum.patch(numpy=True)
+before = count()
+assert (numpy.tensordot(a, a, 1) == 400).all() and fasteinsum.cache_info().misses == 1
+assert count() == before
+numpy.einsum("ij,jk", a, a)
+assert count() > before
+if os.fork() == 0:  # before which OpenBLAS ends its threads
+    os._exit(not (numpy.tensordot(a, a, 1) == 400).all())
+assert os.wait()[1] == 0
+"""
+    python("-c", script)
 
 
 @slow
@@ -291,7 +314,8 @@ fasteinsum.patch(numpy=True, matmul=True)
 x, forks = numpy.ones((5000, 8, 8)), []
 def work():
     while len(forks) < 150:
-        numpy.einsum("bij,bjk->bik", x, x, optimize=True), numpy.tensordot(x, x[0], (1, 0)), x @ x
+        numpy.einsum("bij,bjk->bik", x, x, optimize=True), numpy.tensordot(x, x[0], (1, 0))
+        fasteinsum.tensordot(x, x[0], (1, 0))
 (thread := threading.Thread(target=work)).start()
 while len(forks) < 150:
     forks.append(os.waitpid(os.fork() or os._exit(0), 0))

@@ -192,6 +192,19 @@ def test_our_order_stays_in_range(dtype, small, large, as_arrays):
     torch.testing.assert_close(got, want, rtol=1e-2 if dtype == bf16 else 1e-5, atol=0)
 
 
+@each("small, large", [(1e-30, 1e20), (1e30, 1e-25)])
+@each("place", range(3))
+def test_a_single_pass_stays_in_range(small, large, place):
+    sizes = [small if n == place else large for n in range(3)]
+    graph, x, y = (
+        torch.eye(3000).to_sparse_csr() * sizes[0],
+        *(torch.full((3000, 64), size) for size in sizes[1:]),
+    )
+    for _ in range(2):  # the second call finds a shortcut
+        got = einsum("ij,id,jd->ij", graph, x, y).values()
+        torch.testing.assert_close(got, torch.full((3000,), 64 * small * large * large), rtol=1e-5, atol=0)
+
+
 @each("density", [0.1, 0.6])
 @each("equation", ["ij,jk->ik", "ij,jk,kl->il"])
 def test_autocast_lowers_nothing(equation, density):

@@ -29,6 +29,10 @@ def try_einsum(args: tuple[Any, ...], keywords: dict[str, Any], /) -> Any:
 def try_numpy(args: tuple[Any, ...], out: object, optimize: object, keywords: dict[str, Any], /) -> Any:
     """numpy.einsum. None means that the original has to run the call, as for the next two."""
 
+def clear_float_faults() -> None: ...
+def has_left_range() -> bool:
+    """Whether this thread, or a kernel that it ran, has overflowed or underflowed since then."""
+
 def span_of_exponents(array: object, /) -> tuple[int, int]: ...
 def set_pairs_add_to_zero(they_do: bool, /) -> None: ...
 def try_cotengra_tensordot(a: object, b: object, axes: object, /) -> Any: ...
@@ -108,6 +112,7 @@ def set_switches(
     aten_leads: bool = False,
     takes_every_matmul: bool = False,
     processor: Machine | None = None,
+    borrows_blas_threads: bool = True,
 ) -> None:
     """Chooses the route. Tests can force a CPU kernel, which runs or raises, or another device's lowering.
 

@@ -15,6 +15,7 @@ from .._core.description import Outline
 from .._core.equation import parse
 from .._core.units import parse_bytes
 from .._dispatch import dispatch
+from .._extension import engine
 from . import ranges
 from .descriptions import has_sparse
 from .passes import Pattern, SparseLibrary, coordinates_of
@@ -35,8 +36,10 @@ def contract(
     library: SparseLibrary, equation: str, operands: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
     key = None if options or not library.can_look() else (equation, library.signature(operands))
-    if recipe := _single_passes.get(key):
-        return _run_single_pass(library, recipe, operands)
+    if (known := _single_passes.get(key)) and (
+        result := _run_single_pass(library, known, operands)
+    ) is not None:
+        return result
     call = library.checked(Call(library.dense, equation, operands, **options))
     outlines = tuple(map(library.outline, call.operands))
     if not has_sparse(outlines):  # they had no sparse axis
@@ -44,36 +47,39 @@ def contract(
     if options:
         return _with_options(library, call, outlines)
     dtype = _usual_dtype(library, equation, outlines)
-    result = _run(library, call, outlines, dtype)
-    if (
-        key
-        and all(map(operator.is_, operands, call.operands))
-        and sum(bool(x.sparse_axes) for x in outlines) == 1
-    ):
-        _remember(key, recipe_for(equation, outlines, dtype, None, False, None), outlines)
-    return result
-
-
-def _remember(key: Any, recipe: Recipe, outlines: tuple[Outline, ...]) -> None:
-    converts = {recipe.dtype, *(x.dtype for x in outlines)} != {recipe.working}
-    is_one_pass = len(recipe.instructions) == 1 and len(outlines) <= 2  # more have their range checked
-    if is_one_pass and recipe.shape and not converts and not recipe.diagonals:
+    is_as_given = key and not known and all(map(operator.is_, operands, call.operands))
+    if is_as_given and (recipe := _as_single_pass(call, outlines, dtype)):
         if len(_single_passes) >= _MOST_REMEMBERED:
             _single_passes.clear()
         _single_passes[key] = recipe
+        if (result := _run_single_pass(library, recipe, operands)) is not None:
+            return result
+    return _run(library, call, outlines, dtype)
+
+
+def _as_single_pass(call: Call, outlines: tuple[Outline, ...], dtype: str) -> Recipe | None:
+    sees_faults = call.library.device_of(call.operands[0]) == "cpu"
+    if sum(bool(x.sparse_axes) for x in outlines) > 1 or (len(outlines) > 2 and not sees_faults):
+        return None
+    recipe = recipe_for(call.equation, outlines, dtype, None, False, None)
+    converts = {recipe.dtype, *(x.dtype for x in outlines)} != {recipe.working}
+    is_one_pass = len(recipe.instructions) == 1 and not converts and not recipe.diagonals
+    return recipe if is_one_pass and recipe.shape else None
 
 
 def _run_single_pass(library: SparseLibrary, recipe: Recipe, operands: tuple[Any, ...]) -> Any:
-    """The same as _run, with less overhead. That counts in an iterative solver's loop."""
+    """As _run, with less overhead, which counts in a solver's loop. None if it has left the range."""
     inputs, _, _, _, step, over = recipe.instructions[0]
     assert step
     pattern, values = library.read(operands[over], False)
+    if has_order := len(inputs) > 2:
+        engine.clear_float_faults()
     result = library.run(step, pattern, [values if n == over else operands[n] for n in inputs])
-    return (
-        result
-        if recipe.on_pattern_of is None
-        else _on_pattern(library, recipe, operands[over], pattern, result)
-    )
+    if has_order and engine.has_left_range():
+        return None
+    if recipe.on_pattern_of is None:
+        return result
+    return _on_pattern(library, recipe, operands[over], pattern, result)
 
 
 def _with_options(library: SparseLibrary, call: Call, outlines: tuple[Outline, ...]) -> Any:
