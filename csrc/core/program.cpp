@@ -147,9 +147,7 @@ class Program::Builder {
     for (int operand : operands) instruction.places.push_back(read(operand));
     instruction.places.push_back(result);
     program_.cycles_ += instruction.task->cycles;
-    Footprint& most = program_.of_tasks_;
-    most.intermediates = std::max(most.intermediates, instruction.task->memory.intermediates);
-    most.scratch = std::max(most.scratch, instruction.task->memory.scratch);
+    program_.needs_.cover({.of_tasks = instruction.task->memory});
     program_.instructions_.push_back(std::move(instruction));
   }
 
@@ -160,7 +158,7 @@ class Program::Builder {
     place.kind = Place::Intermediate;
     place.offset = arena_->take(tree_.bytes(node));
     alive_.emplace(node, place);
-    program_.arena_bytes_ = arena_->size();
+    program_.needs_.arena_bytes = arena_->size();
     program_.cycles_ += device_.price_keeping(tree_.bytes(node));
     return place;
   }
@@ -184,7 +182,7 @@ class Program::Builder {
   }
 
   void describe(PlanRow row) {
-    row.live_bytes += program_.arena_bytes_;
+    row.live_bytes += program_.arena_bytes();
     rows_->push_back(std::move(row));
   }
 
@@ -201,14 +199,14 @@ class Program::Builder {
 Program::Program(const Tree& tree, const Device& device, std::vector<PlanRow>* rows)
     : is_addressed_(device.is_addressed()) {
   Builder(*this, tree, device, rows).build();
-  intermediates_ = instructions_.size() - 1;
+  needs_.intermediates = instructions_.size() - 1;
 }
 
-Program::Program(const Contraction& whole, std::span<const Cut> cuts, const Device& device,
-                 std::vector<PlanRow>* rows)
-    : is_addressed_(device.is_addressed()) {
-  slices_ = std::make_unique<Slices>(*this, whole, cuts, device, rows);
-}
+Program::Program(std::unique_ptr<const Slices> slices, double cycles)
+    : slices_(std::move(slices)),
+      is_addressed_(slices_->programs(0).slice.is_addressed()),
+      needs_(slices_->needs()),
+      cycles_(cycles) {}
 
 Program::Program() = default;
 Program::Program(Program&&) = default;
@@ -216,13 +214,13 @@ Program& Program::operator=(Program&&) = default;
 Program::~Program() = default;
 
 void Program::list_kernels(std::vector<std::string>& names) const {
-  if (slices_) return slices_->list_kernels(names);
+  if (slices_) return slices_->programs(0).slice.list_kernels(names);
   for (const Instruction& instruction : instructions_) instruction.task->list_kernels(names);
 }
 
 void Program::run(const Buffer* inputs, const Buffer& result, Workspace& workspace,
                   const Context& context) const {
-  if (slices_) return slices_->run(inputs, result, workspace, context);
+  if (slices_) return slices_->run(inputs, result, workspace, context, 0, slices_->grid().count());
   double since_poll = 0;
   for (const auto& [task, places] : instructions_) {
     if (since_poll >= kCyclesWorthAPoll) {

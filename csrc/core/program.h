@@ -1,6 +1,7 @@
 // A tree compiled for a device: its tasks in order, and how long each intermediate lives.
 #pragma once
 
+#include "core/cuts.h"
 #include "core/device.h"
 
 namespace fasteinsum {
@@ -30,10 +31,19 @@ struct ArenaWorkspace final : Workspace {
   char* arena;
 };
 
-// A label, and the size of its slices.
-struct Cut {
-  int label;
-  int64_t extent;
+// The memory that running a program takes.
+struct Needs {
+  int intermediates = 0;
+  int64_t arena_bytes = 0;
+  Footprint of_tasks;  // the most that any one takes
+
+  // Makes these enough for something else too, which runs at another time.
+  void cover(const Needs& other) {
+    intermediates = std::max(intermediates, other.intermediates);
+    arena_bytes = std::max(arena_bytes, other.arena_bytes);
+    of_tasks = {std::max(of_tasks.intermediates, other.of_tasks.intermediates),
+                std::max(of_tasks.scratch, other.of_tasks.scratch)};
+  }
 };
 
 // All that a program is made from.
@@ -48,15 +58,16 @@ struct Contraction {
   Tree grow() const { return grow_tree(expression, operands, sizes, path, options, result_strides); }
 };
 
+class Slices;
+
 class Program {
  public:
   Program();  // for an empty result
   Program(Program&&);
   Program& operator=(Program&&);
   ~Program();
-  // Runs all the steps for one slice after another: see core/slices.h.
-  Program(const Contraction& whole, std::span<const Cut> cuts, const Device& device,
-          std::vector<PlanRow>* rows);
+  // Runs one slice after another.
+  Program(std::unique_ptr<const Slices> slices, double cycles);
   // Adds a description to `rows`, if given.
   Program(const Tree& tree, const Device& device, std::vector<PlanRow>* rows = nullptr);
 
@@ -65,14 +76,15 @@ class Program {
 
   void list_kernels(std::vector<std::string>& names) const;
   bool is_addressed() const { return is_addressed_; }
-  int intermediates() const { return intermediates_; }
-  int64_t arena_bytes() const { return arena_bytes_; }
-  Footprint footprint() const { return {arena_bytes_ + of_tasks_.intermediates, of_tasks_.scratch}; }
+  const Needs& needs() const { return needs_; }
+  int64_t arena_bytes() const { return needs_.arena_bytes; }
+  Footprint footprint() const {
+    return {arena_bytes() + needs_.of_tasks.intermediates, needs_.of_tasks.scratch};
+  }
   double cycles() const { return cycles_; }
 
  private:
   class Builder;
-  class Slices;
   struct Instruction {
     std::unique_ptr<const Task> task;
     std::vector<Place> places;  // the operands', and last the result's
@@ -80,10 +92,8 @@ class Program {
 
   std::vector<Instruction> instructions_;
   std::unique_ptr<const Slices> slices_;  // in their place
-  int intermediates_ = 0;
   bool is_addressed_ = false;
-  int64_t arena_bytes_ = 0;
-  Footprint of_tasks_;  // the most that any one takes
+  Needs needs_;
   double cycles_ = 0;
 };
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/memory_slices.h"
 #include "engine/advice.h"
 #include "engine/caches.h"
 #include "engine/pages.h"
@@ -101,7 +102,7 @@ class Planner {
     plan->checks_range = whole.options.checks_range;
     const std::unique_ptr<const Device> device = binding_.device_for(for_device);
     if (!plan->cuts.empty()) {
-      plan->program.emplace(whole, plan->cuts, *device, rows);
+      plan->program = program_in_slices(whole, plan->cuts, *device, rows);
       return plan;
     }
     Tree tree = whole.grow();

@@ -56,7 +56,7 @@ namespace {
 class TensorWorkspace final : public Workspace {
  public:
   TensorWorkspace(const Program& program, c10::Device device)
-      : tensors_(program.intermediates()), device_(device) {}
+      : tensors_(program.needs().intermediates), device_(device) {}
 
   Buffer find(const Place& place) override {
     at::Tensor& tensor = tensors_[place.index];

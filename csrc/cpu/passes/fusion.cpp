@@ -103,7 +103,7 @@ int64_t run_bytes(const Tree& slice, const Node& node) {
 
 // A cut through the cache lines of a tensor fetches them once for every slice. Even whole lines come slowly
 // unless enough follow each other for the hardware to prefetch them.
-double price_broken_lines(const Tree& slice, const FusedSteps::Cut& last, const Machine& machine) {
+double price_broken_lines(const Tree& slice, const Cut& last, const Machine& machine) {
   double cycles = 0;
   for (int outer = 0; outer <= slice.root; ++outer) {
     const Node& node = slice.nodes[outer];
@@ -121,7 +121,7 @@ double price_broken_lines(const Tree& slice, const FusedSteps::Cut& last, const 
 }
 
 double price_slices(const FusedSteps& steps, const Tree& tree, const Processor& processor) {
-  const FusedSteps::Cut& last = steps.cuts.back();
+  const Cut& last = steps.cuts.back();
   const Tree slice = steps.slice(tree, last.extent, processor);
   double each = price_members(slice, slice.order(), slice.root, processor) +
                 kSliceCycles * steps.members.size() + price_broken_lines(slice, last, processor.machine());
@@ -129,6 +129,16 @@ double price_slices(const FusedSteps& steps, const Tree& tree, const Processor& 
     each += cost::kCachedByte * slice.bytes(slice.root) + processor.price_keeping(slice.bytes(slice.root));
   const int64_t size = tree.sizes[last.label];
   return each * round_up(steps.count(tree), processor.machine().threads) * size / round_up(size, last.extent);
+}
+
+// What a thread adds its slices to: dense, in the result's order, and in the type that sums are kept in.
+void make_total(Tree& tree, int node) {
+  Node& total = tree.nodes[node];
+  total.type = accumulator_of(total.type);
+  total.repeats = {};
+  total.scaled = true;
+  ranges::sort(total.axes, std::greater{}, &Axis::distance);
+  tree.lay_out_densely(node);
 }
 
 }  // namespace
@@ -158,14 +168,7 @@ Tree FusedSteps::slice(const Tree& tree, int64_t last_extent, const Processor& p
     for (int* child : {&node.left, &node.right})
       *child = position < part.root || *child < 0 ? -1 : ranges::find(old, *child) - old.begin();
   }
-  if (cut_a_sum) {
-    Node& total = part.nodes[part.root];
-    total.type = accumulator_of(total.type);
-    total.repeats = {};
-    total.scaled = true;
-    ranges::sort(total.axes, std::greater{}, &Axis::distance);
-    part.lay_out_densely(part.root);
-  }
+  if (cut_a_sum) make_total(part, part.root);
   choose_layouts(part, processor.pricing());
   return part;
 }
@@ -209,40 +212,47 @@ struct Core final : Processor {
   std::map<int, Fusion> fuse(const Tree&, bool) const override { return {}; }
 };
 
+Slices slices_of(const Tree& tree, const FusedSteps& steps, const Core& core, std::vector<PlanRow>* rows) {
+  const SliceGrid grid({steps.cuts.rbegin(), steps.cuts.rend()}, tree.sizes);
+  std::vector<int> nodes = steps.inputs;
+  nodes.push_back(steps.members[0]);
+  std::vector<Slices::Tensor> tensors;
+  for (int node : nodes) {
+    Sizes strides;
+    for (const Cut& cut : grid.cuts()) strides.push_back(tree.nodes[node].stride_of(cut.label));
+    tensors.push_back({tree.nodes[node].type, std::move(strides)});
+  }
+  std::vector<Slices::Programs> by_shape;
+  for (int shape = 0; shape < grid.shapes(); ++shape) {
+    const Tree slice = steps.slice(tree, grid.sizes_in(shape)[steps.cuts.back().label], core);
+    by_shape.push_back({Program(slice, core, shape == 0 ? rows : nullptr)});
+  }
+  return {grid, std::move(tensors), std::move(by_shape),
+          steps.cut_a_sum ? Combining::OntoResult : Combining::SideBySide};
+}
+
 }  // namespace
 
 FusedTask::FusedTask(const Tree& tree, const FusedSteps& steps, const Processor& processor,
                      std::vector<PlanRow>* rows)
-    : pool_(processor.machine().pool),
-      count_(steps.count(tree)),
+    : slices_(slices_of(tree, steps, Core(processor.machine()), rows)),
+      pool_(processor.machine().pool),
+      count_(slices_.grid().count()),
       workers_(std::min<int64_t>(processor.machine().threads, count_)) {
-  list_cuts(tree, steps);
-  const Core core(processor.machine());
-  const auto [label, extent] = steps.cuts.back();
-  const Tree slice = steps.slice(tree, extent, core);
-  full_ = Program(slice, core, rows);
-  if (const int64_t rest = tree.sizes[label] % extent) last_.emplace(steps.slice(tree, rest, core), core);
-  cycles = count_ * full_.cycles();
-  if (steps.cut_a_sum) plan_totals(tree, slice, steps.members[0], processor);
-  memory = {workers_ * (full_.arena_bytes() + total_bytes_), workers_ * full_.footprint().scratch};
+  const Program& whole_slice = slices_.programs(0).slice;
+  cycles = count_ * whole_slice.cycles();
+  if (steps.cut_a_sum) plan_totals(tree, steps.members[0], processor);
+  memory = {workers_ * (whole_slice.arena_bytes() + total_bytes_),
+            workers_ * whole_slice.footprint().scratch};
   if (rows) describe(*rows);
 }
 
-void FusedTask::list_cuts(const Tree& tree, const FusedSteps& steps) {
-  std::vector<int> tensors = steps.inputs;
-  tensors.push_back(steps.members[0]);
-  for (auto cut = steps.cuts.rbegin(); cut != steps.cuts.rend(); ++cut) {
-    cuts_.push_back({ceil_div(tree.sizes[cut->label], cut->extent), {}});
-    for (int tensor : tensors) {
-      const Node& node = tree.nodes[tensor];
-      cuts_.back().byte_strides.push_back(node.stride_of(cut->label) * cut->extent * bytes_of(node.type));
-    }
-  }
-}
-
-void FusedTask::plan_totals(const Tree& tree, const Tree& slice, int root, const Processor& processor) {
-  const Node &result = tree.nodes[root], &total = slice.nodes[slice.root];
-  total_bytes_ = round_up(slice.bytes(slice.root), kLineBytes);
+void FusedTask::plan_totals(const Tree& tree, int root, const Processor& processor) {
+  const Node& result = tree.nodes[root];
+  Tree alone = {.sizes = tree.sizes, .nodes = {result}, .split_from = {}};
+  make_total(alone, 0);
+  const Node& total = alone.nodes[0];
+  total_bytes_ = round_up(alone.bytes(0), kLineBytes);
   Step step;
   step.element = {total.type, total.type, result.type};
   step.unary = true;
@@ -258,8 +268,9 @@ void FusedTask::plan_totals(const Tree& tree, const Tree& slice, int root, const
 }
 
 void FusedTask::describe(std::vector<PlanRow>& rows) const {
-  const double last = last_ ? last_->cycles() / full_.cycles() : 1;
-  const auto weight = [&](int64_t slice) { return (slice + 1) % cuts_[0].count == 0 ? last : 1; };
+  const auto weight = [&](int64_t slice) {
+    return slices_.programs(slices_.grid().locate(slice, [](size_t, int64_t) {})).slice.cycles();
+  };
   const double busiest =
       busiest_part(count_, workers_, workers_ * (add_totals_ ? 1 : kSliceGrainsPerWorker), weight);
   for (PlanRow& row : rows) {
@@ -270,25 +281,11 @@ void FusedTask::describe(std::vector<PlanRow>& rows) const {
   }
 }
 
-void FusedTask::run_slices(const Buffer* operands, const Buffer& result, Context context,
+void FusedTask::run_slices(const Buffer* operands, const Buffer& result, const Context& context,
                            Range slices) const {
-  const Scratch arena(Scratch::SliceIntermediates,
-                      std::max(full_.arena_bytes(), last_ ? last_->arena_bytes() : 0));
+  const Scratch arena(Scratch::SliceIntermediates, slices_.needs().arena_bytes);
   ArenaWorkspace workspace(arena.data());
-  std::vector<Buffer> parts(cuts_[0].byte_strides.size());
-  Scaling onto_total;
-  if (add_totals_) context.scaling = &onto_total;
-  for (int64_t slice = slices.begin; slice < slices.end && !context.should_stop(); ++slice) {
-    std::copy_n(operands, parts.size() - 1, parts.begin());
-    parts.back() = result;
-    for (int64_t rest = slice; const Cut& cut : cuts_) {
-      for (size_t i = 0; i < parts.size(); ++i) parts[i].data += rest % cut.count * cut.byte_strides[i];
-      rest /= cut.count;
-    }
-    const Program& program = last_ && slice % cuts_[0].count == cuts_[0].count - 1 ? *last_ : full_;
-    program.run(parts.data(), parts.back(), workspace, context);
-    onto_total = {.beta = 1, .whole_beta = 1};
-  }
+  slices_.run(operands, result, workspace, context, slices.begin, slices.end);
 }
 
 void FusedTask::run(const Buffer* operands, const Buffer& result, const Context& context) const {

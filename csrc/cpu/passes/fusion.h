@@ -3,17 +3,13 @@
 
 #include <optional>
 
-#include "core/program.h"
+#include "core/slices.h"
 #include "cpu/processor.h"
 
 namespace fasteinsum::cpu {
 
 struct FusedSteps {
-  struct Cut {
-    int label;
-    int64_t extent;  // 1 for all but the last cut
-  };
-  std::vector<Cut> cuts;
+  std::vector<Cut> cuts;     // outermost first. All but the last have an extent of 1.
   std::vector<int> members;  // the nodes that are computed in slices
   std::vector<int> inputs;   // the nodes that they read whole
   bool cut_a_sum = false;    // the first member sums every cut label. Otherwise it keeps them all.
@@ -37,22 +33,16 @@ class FusedTask final : public Task {
             std::vector<PlanRow>* rows);
 
   void run(const Buffer* operands, const Buffer& result, const Context& context) const override;
-  void list_kernels(std::vector<std::string>& names) const override { full_.list_kernels(names); }
+  void list_kernels(std::vector<std::string>& names) const override {
+    slices_.programs(0).slice.list_kernels(names);
+  }
 
  private:
-  struct Cut {
-    int64_t count;
-    std::vector<int64_t> byte_strides;  // of each operand, and last of the result
-  };
-
-  void list_cuts(const Tree& tree, const FusedSteps& steps);
-  void plan_totals(const Tree& tree, const Tree& slice, int root, const Processor& processor);
+  void plan_totals(const Tree& tree, int root, const Processor& processor);
   void describe(std::vector<PlanRow>& rows) const;
-  void run_slices(const Buffer* operands, const Buffer& result, Context context, Range slices) const;
+  void run_slices(const Buffer* operands, const Buffer& result, const Context& context, Range slices) const;
 
-  std::vector<Cut> cuts_;  // innermost first
-  Program full_;
-  std::optional<Program> last_;  // for a shorter slice at the end of the innermost cut
+  Slices slices_;
   std::unique_ptr<const Task> add_totals_;
   int64_t total_bytes_ = 0;  // of each thread
   Pool pool_;

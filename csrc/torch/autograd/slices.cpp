@@ -28,13 +28,8 @@ struct Window {
     return tensor;
   }
 
-  // False after the last.
-  bool advance(const Sizes& sizes) {
-    for (int i = cuts.size() - 1; i >= 0; --i) {
-      if ((starts[i] += cuts[i].extent) < sizes[cuts[i].label]) return true;
-      starts[i] = 0;
-    }
-    return false;
+  void move_to(const SliceGrid& grid, int64_t slice) {
+    grid.locate(slice, [&](size_t cut, int64_t start) { starts[cut] = start; });
   }
 };
 
@@ -122,8 +117,10 @@ struct SlicedEinsum : torch::autograd::Function<SlicedEinsum> {
     const WithoutSparePages frugal;
     const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
     const bool is_differentiated = c10::GradMode::is_enabled();
-    Window window = {call->cuts};
-    do {
+    const SliceGrid grid(with_sums_first(call->cuts), sizes);
+    Window window = {grid.cuts()};
+    for (int64_t slice = 0; slice < grid.count(); ++slice) {
+      window.move_to(grid, slice);
       Tensors parts;
       variable_list learning;
       at::Tensor result;
@@ -145,7 +142,7 @@ struct SlicedEinsum : torch::autograd::Function<SlicedEinsum> {
           torch::autograd::grad({result}, learning, {seed}, std::nullopt, is_differentiated);
       for (size_t n = 0; n < learners.size(); ++n)
         window.of(gradients[learners[n]], terms[learners[n]]).add_(pieces[n]);
-    } while (window.advance(sizes));
+    }
     return gradients;
   }
 };
