@@ -7,9 +7,11 @@ import pytest
 import scipy.sparse as sp
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 from common import FUZZ, SEED, each, falls_back, on_engine
 from fasteinsum import EinsumError, einsum
+from fasteinsum._torch.joins import join
 from helpers import bf16, c128, f32, f64, jit, oracle, same, whole
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
@@ -203,6 +205,74 @@ def test_a_single_pass_stays_in_range(small, large, place):
     for _ in range(2):  # the second call finds a shortcut
         got = einsum("ij,id,jd->ij", graph, x, y).values()
         torch.testing.assert_close(got, torch.full((3000,), 64 * small * large * large), rtol=1e-5, atol=0)
+
+
+@each("equation", ["ij,i,j->", "ij,jk,kl->il", "ij,jk,ki->"])
+@each("scale", [1, 1e100])
+def test_operands_may_span_the_whole_range(equation, scale):
+    x = np.linspace(0, 25, 40)
+    kernel = np.exp(-((x[:, None] - x) ** 2))
+    others = [
+        scale * (kernel if len(term) == 2 else kernel[0]) for term in equation.split("-")[0].split(",")[1:]
+    ]
+    got = einsum(equation, sp.csr_array(kernel), *others)
+    np.testing.assert_allclose(got, np.einsum(equation, kernel, *others), rtol=1e-12, atol=1e-280)
+
+
+def test_a_second_run_keeps_the_memory_limit():
+    graph, w = sp.eye_array(3, 100_000, dtype="f4", format="csr"), np.full((8, 8), 1e25, "f4")
+    table = np.ones((100_000, 8), "f4")
+    table[5, 5] = 1e-44  # which no entry reads
+    call = lambda: einsum("ij,jd,de->ie", graph * np.float32(1e-20), table, w, memory_limit="1MiB")
+    np.testing.assert_allclose(call(), np.full((3, 8), 8e5), rtol=1e-5)
+    table[:] = 1e-30
+    with pytest.raises(EinsumError, match="memory_limit"):
+        call()
+
+
+@falls_back
+def test_modes_keep_the_range_and_the_checks():
+    x, w = torch.full((300, 64), 1e20), torch.full((64, 1), 1e20)
+    graph = (torch.ones(300, 300) * 1e-30).to_sparse()
+    call = lambda x: einsum("ij,jd,de->ie", graph, x, w)
+    want = torch.full((300, 1), 300 * 64 * 1e10)
+    torch.testing.assert_close(make_fx(call)(x)(x), want, rtol=1e-4, atol=0)
+    wrong = torch.sparse_coo_tensor([[0, -1]], [1.0, 2.0], [2], check_invariants=False)
+    with FlopCounterMode(display=False):
+        torch.testing.assert_close(call(x), want, rtol=1e-4, atol=0)
+        with pytest.raises(EinsumError, match="out of range"):
+            einsum("i,i->", wrong, torch.ones(2))
+
+
+@each("layout", [torch.sparse_csr, torch.sparse_csc])
+def test_a_compressed_product_is_in_order(layout):
+    links = (torch.rand(30, 30) < 0.2).float()
+    graph = links.to_sparse(layout=layout)
+    paths = einsum("ij,jk->ik", graph, graph)
+    torch.sparse_csr_tensor(
+        paths.crow_indices(), paths.col_indices(), paths.values(), (30, 30), check_invariants=True
+    )
+    torchs_own = links.to_sparse_csr() @ links.to_sparse_csr()  # which may be out of order
+    same(einsum("ij,ij->ij", torchs_own, graph).to_dense(), links @ links * links)
+
+
+def test_places_past_the_range_of_one_index():
+    at = torch.tensor([[0, 2**40, 2**40], [2**40, 0, 5]])
+    places, values = join((at, torch.tensor([1, 2, 3])), (at[:, 1:], torch.tensor([5, 7])), True)
+    assert (places.tolist(), values.tolist()) == (at[:, 1:].tolist(), [10, 21])
+
+
+@each("equation", ["ij,jk->ik", "ji,jk->ik", "ij,ij->ij"])
+def test_repeats_add_up_in_their_own_dtype(equation):
+    twice = sp.csr_array((np.array([True, True]), [0, 0], [0, 2]), (1, 1))
+    assert einsum(equation, twice, sp.csr_array([[5]])).toarray().tolist() == [[5]]
+
+
+@each("equation", ["ij,jk->ik", "ji,jk->ik", "ij,ij->ij"])
+def test_two_dictionaries_of_keys(equation):
+    dense = np.array([[1.0, 2.0], [0.0, 3.0]])
+    keys = pytest.importorskip("sparse").DOK.from_numpy(dense)
+    np.testing.assert_array_equal(einsum(equation, keys, keys).todense(), np.einsum(equation, dense, dense))
 
 
 @each("density", [0.1, 0.6])

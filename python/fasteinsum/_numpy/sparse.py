@@ -60,6 +60,19 @@ def _in_native_order(array: Any) -> Any:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def _without_dict(array: Any) -> Any:
+    """pydata's DOK has neither a transpose nor products."""
+    return array.asformat("coo") if array.format == "dok" else array
+
+
+def _without_repeats(array: Any) -> Any:
+    """SciPy would add them up in place, also in views of an operand, or in the product's wider dtype."""
+    if not getattr(array, "has_canonical_format", True):
+        array = array.copy()
+        array.sum_duplicates()
+    return array
+
+
 class SparseArrays:
     dense: Library = ARRAYS
 
@@ -130,6 +143,9 @@ class SparseArrays:
     def span_of_exponents(self, array: Any) -> tuple[int, int]:
         return engine.span_of_exponents(array)
 
+    def raises_flags(self, array: Any) -> bool:
+        return True
+
     def can_look(self) -> bool:
         return True
 
@@ -161,13 +177,13 @@ class SparseArrays:
         if maker_of(left) != maker_of(right):
             raise TypeError("sparse times sparse needs both operands from SciPy, or both from pydata")
         if maker_of(left) == "pydata":
+            left, right = map(_without_dict, (left, right))
             return left * right if is_elementwise else left @ right
-        # SciPy adds up repeated entries in place, also in views that share their values with an operand.
-        left, right = (x if getattr(x, "has_canonical_format", True) else x.copy() for x in (left, right))
+        left, right = map(_without_repeats, (left, right))
         return left.multiply(right) if is_elementwise else left @ right
 
     def transposed(self, matrix: Any) -> Any:
-        return matrix.T
+        return _without_dict(matrix).T
 
     def to_dense(self, operand: Any) -> Any:
         return numpy.asarray(operand.todense())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from typing import Any
@@ -19,7 +20,7 @@ from .._extension import engine
 from . import ranges
 from .descriptions import has_sparse
 from .passes import Pattern, SparseLibrary, coordinates_of
-from .recipes import Recipe, SparseTimesSparse, recipe_for
+from .recipes import Instruction, Recipe, SparseTimesSparse, recipe_for
 
 
 @cached
@@ -35,7 +36,8 @@ _MOST_REMEMBERED = 1024
 def contract(
     library: SparseLibrary, equation: str, operands: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
-    key = None if options or not library.can_look() else (equation, library.signature(operands))
+    signature = None if options else library.signature(operands)
+    key = signature and (equation, signature)
     if (known := _single_passes.get(key)) and (
         result := _run_single_pass(library, known, operands)
     ) is not None:
@@ -48,7 +50,7 @@ def contract(
         return _with_options(library, call, outlines)
     dtype = _usual_dtype(library, equation, outlines)
     is_as_given = key and not known and all(map(operator.is_, operands, call.operands))
-    if is_as_given and (recipe := _as_single_pass(call, outlines, dtype)):
+    if is_as_given and (recipe := _as_single_pass(library, call, outlines, dtype)):
         if len(_single_passes) >= _MOST_REMEMBERED:
             _single_passes.clear()
         _single_passes[key] = recipe
@@ -57,8 +59,10 @@ def contract(
     return _run(library, call, outlines, dtype)
 
 
-def _as_single_pass(call: Call, outlines: tuple[Outline, ...], dtype: str) -> Recipe | None:
-    sees_faults = call.library.device_of(call.operands[0]) == "cpu"
+def _as_single_pass(
+    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], dtype: str
+) -> Recipe | None:
+    sees_faults = library.raises_flags(call.operands[0])
     if sum(bool(x.sparse_axes) for x in outlines) > 1 or (len(outlines) > 2 and not sees_faults):
         return None
     recipe = recipe_for(call.equation, outlines, dtype, None, False, None)
@@ -106,38 +110,71 @@ def _with_options(library: SparseLibrary, call: Call, outlines: tuple[Outline, .
 
 def _run(library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], dtype: str) -> Any:
     limit: Any = call.memory_limit
+    find_recipe = functools.partial(
+        recipe_for, call.equation, outlines, dtype, call.semiring, call.dense, limit
+    )
     try:
-        recipe = recipe_for(call.equation, outlines, dtype, call.semiring, call.dense, limit)
+        recipe = find_recipe()
     except SparseTimesSparse:
         if (product := _by_own_product(library, call)) is None:
             raise
         return product
+    has_order = len(outlines) > 2 and not call.semiring and not dtypes.is_exact(recipe.working)
+    if has_order and not library.can_look():
+        recipe, has_order = find_recipe(is_wide=True), False
     values, patterns = _read_operands(library, call, outlines, recipe)
-    working, shifts = recipe.working, None
-    if len(values) > 2 and not call.semiring and not dtypes.is_exact(working):
-        shifts = ranges.shifts_for(library, values, working)
-    if shifts:
-        working = ranges.widest(working)
-        values = [
-            ranges.shifted(library, _as(library, x, working), bits)
-            for x, bits in zip(values, shifts, strict=True)
-        ]
-    options = {name: x for name, x in (("semiring", call.semiring), ("memory_limit", limit)) if x is not None}
-    for instruction in recipe.instructions:
-        factors = [values[n] for n in instruction.inputs]
-        if instruction.step:
-            values.append(library.run(instruction.step, patterns[instruction.over], factors))
-        else:
-            result = library.contract(instruction.equation, factors, **options)
-            values.append(_as(library, result, working))  # torch sums integers in int64
-        for n in instruction.inputs:
-            values[n] = None
-    result = _finished(library, call, recipe, ranges.shifted(library, values[-1], -sum(shifts or ())))
+    result, is_doubtful = _follow(library, call, recipe, values, patterns, watches=has_order)
+    if is_doubtful and not ranges.shows_no_harm(library, values, result, recipe.working):
+        del result, values
+        usual, recipe = recipe, find_recipe(is_wide=True)
+        values, patterns = _read_operands(library, call, outlines, recipe)
+        shifts = ranges.shifts_for(library, values) if usual.working == recipe.working else [0] * len(values)
+        values = [ranges.shifted(library, x, bits) for x, bits in zip(values, shifts, strict=True)]
+        result, _ = _follow(library, call, recipe, values, patterns, watches=False)
+        result = ranges.shifted(library, result, -sum(shifts))
+    result = _finished(library, call, recipe, result)
     if recipe.on_pattern_of is None:
         return result if recipe.shape or library.dense.name == "torch" else result[()]
     return _on_pattern(
         library, recipe, call.operands[recipe.on_pattern_of], patterns[recipe.on_pattern_of], result
     )
+
+
+def _follow(
+    library: SparseLibrary,
+    call: Call,
+    recipe: Recipe,
+    operands: list[Any],
+    patterns: dict[int, Pattern],
+    watches: bool,
+) -> tuple[Any, bool]:
+    """The result of the recipe's steps, and whether one that was watched may have left the range."""
+    options = {name: x for name in ("semiring", "memory_limit") if (x := getattr(call, name)) is not None}
+    values, is_doubtful = list(operands), False
+    for instruction in recipe.instructions:
+        factors = [values[n] for n in instruction.inputs]
+        # A last product of two factors is as safe in our order as in any.
+        is_watched = watches and (instruction is not recipe.instructions[-1] or len(factors) > 2)
+        # A pass may read little of its factors, so it should not have to scan them.
+        by_flags = is_watched and _is_by_entries(instruction, patterns) and library.raises_flags(factors[0])
+        if by_flags:
+            engine.clear_float_faults()
+        if instruction.step:
+            values.append(library.run(instruction.step, patterns[instruction.over], factors))
+        else:
+            result = library.contract(instruction.equation, factors, **options)
+            values.append(_as(library, result, recipe.working))  # torch sums integers in int64
+        if is_watched and not is_doubtful:
+            is_doubtful = (
+                engine.has_left_range() if by_flags else ranges.could_leave(library, factors, recipe.working)
+            )
+        for n in instruction.inputs:
+            values[n] = None
+    return values[-1], is_doubtful
+
+
+def _is_by_entries(instruction: Instruction, patterns: dict[int, Pattern]) -> bool:
+    return instruction.step is not None and not instruction.step.is_nearly_full(patterns[instruction.over])
 
 
 def _as(library: SparseLibrary, array: Any, dtype: str) -> Any:

@@ -53,9 +53,12 @@ class Pass:
             for n, term in enumerate(self.terms)
         )
 
+    def is_nearly_full(self, pattern: Pattern) -> bool:
+        """Whether it is faster to write the operand out."""
+        return len(pattern.indices[-1]) >= self._entries_when_full
+
     @functools.cached_property
-    def entries_when_full(self) -> float:
-        """From how many on it is faster to write the operand out."""
+    def _entries_when_full(self) -> float:
         is_product = (
             len(self.terms) == 2 and self.terms[0] == (ENTRY,) and ENTRY not in self.output + self.terms[1]
         )
@@ -77,7 +80,10 @@ class SparseLibrary(Protocol):
     dense: Library
 
     def signature(self, operands: Sequence[Any]) -> Hashable:
-        """All that `checked` and `outline` depend on, found quickly. For a pair, without the entries."""
+        """All that `checked` and `outline` depend on, found quickly. For a pair, without the entries.
+
+        None if the call is to take no shortcut.
+        """
 
     def checked(self, call: Call) -> Call: ...
     def outline(self, operand: Any) -> Outline:
@@ -92,6 +98,9 @@ class SparseLibrary(Protocol):
 
     def span_of_exponents(self, array: Any) -> tuple[int, int]:
         """Of the least and the greatest magnitude that is finite and not zero."""
+
+    def raises_flags(self, array: Any) -> bool:
+        """Whether a pass over it runs in our CPU kernels, whose overflows show in this thread's flags."""
 
     def can_look(self) -> bool:
         """Whether the course of a call may depend on values, which a tracer would not record."""
@@ -119,7 +128,7 @@ def run_pass(
     library: SparseLibrary, step: Pass, pattern: Pattern, factors: Sequence[Any], on_entries: Any
 ) -> Any:
     """on_entries(step, pattern, factors) is the library's kernel."""
-    if len(pattern.indices[-1]) < step.entries_when_full:
+    if not step.is_nearly_full(pattern):
         return on_entries(step, pattern, factors)
     # An absent entry adds nothing, where a zero beside an infinity would add a NaN.
     total = library.contract("...->", factors[1:])

@@ -16,6 +16,7 @@ from .passes import ENTRY, Pass, Term
 
 # Intermediates may be this many times as large as the operands and the result, or else this small.
 _MOST_GROWTH, _FEW_ELEMENTS = 16, 1 << 22
+_DOUBLE = {"float32": "float64", "complex64": "complex128"}
 
 
 class Instruction(NamedTuple):
@@ -120,8 +121,11 @@ def recipe_for(
     semiring: str | None,
     dense: bool,
     limit: int | None,
+    is_wide: bool = False,
 ) -> Recipe:
+    """A wide one computes in double precision, from copies of the operands."""
     shapes, working = [x.shape for x in outlines], _working_dtype(dtype, semiring)
+    working = _DOUBLE.get(working, working) if is_wide else working
     if len(outlines) > MOST_OPERANDS:
         raise error(
             f"with a sparse operand, there can be at most {MOST_OPERANDS} operands.", equation, shapes
@@ -132,10 +136,10 @@ def recipe_for(
     output, item = frozenset(range(writer.rank)), dtypes.ITEM_BYTES[working]
     sparse = {n: (frozenset(writer.indexed(n)), x.entries) for n, x in enumerate(outlines) if x.sparse_axes}
     owner = next((n for n, (labels, _) in sparse.items() if labels <= output and not dense), None)
-    copied = sum(_stored_elements(x) for x in outlines if x.dtype != working)
+    copied = sum(_stored_elements(x) for x in outlines if is_wide or x.dtype != working)
     kept, entries = (output, 1) if owner is None else (output - sparse[owner][0], sparse[owner][1])
     result_elements = entries * math.prod(writer.sizes[label] for label in kept)
-    if dtype != working:
+    if is_wide or dtype != working:
         copied += result_elements
 
     def search(most_elements: float) -> Node | None:

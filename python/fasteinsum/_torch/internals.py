@@ -21,6 +21,9 @@ PRIVATE_NAMES = [
     "_C._dynamo.eval_frame._FrameExecStrategy",
     "_C._dynamo.eval_frame.set_code_exec_strategy",
     "_C._get_tracing_state",
+    "_C._get_dispatch_mode",
+    "_C._TorchDispatchModeKey",
+    "_ops._len_torch_dispatch_stack_pre_dispatch",
     "_C._functorch.is_functorch_wrapped_tensor",
     "_C._functorch.get_unwrapped",
     "_C._DisableFuncTorch",
@@ -91,6 +94,13 @@ def likely_shape(tensor: torch.Tensor) -> tuple[int, ...]:
         return tuple(tensor.shape)
     finally:
         torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
+
+
+def is_recording() -> bool:
+    """Whether one of torch's tracers is at work, as opposed to a mode that only watches."""
+    keys: Any = torch._C._TorchDispatchModeKey
+    is_early: Any = torch._ops._len_torch_dispatch_stack_pre_dispatch
+    return any(map(torch._C._get_dispatch_mode, keys.__members__.values())) or bool(is_early())
 
 
 def is_jit_tracing() -> bool:

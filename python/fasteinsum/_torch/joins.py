@@ -11,12 +11,15 @@ Entries = tuple[torch.Tensor, torch.Tensor]  # a row of coordinates for each spa
 
 def _numbered(coordinates: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The distinct places in order, and each entry's number among them."""
-    numbers = coordinates.new_zeros(coordinates.shape[1])
+    numbers, count = coordinates.new_zeros(coordinates.shape[1]), 1
     for row in coordinates if len(numbers) else ():
-        # Numbering afresh after each axis keeps these far below the limit of int64.
-        ranks = row.unique(return_inverse=True)[1]
-        numbers = (numbers * len(row) + ranks).unique(return_inverse=True)[1]
-    places = coordinates.new_empty(len(coordinates), int(numbers.max()) + 1 if len(numbers) else 0)
+        size = int(row.max()) + 1
+        if count * size >= 1 << 63:  # so both are numbered afresh, without gaps
+            numbers, row = (x.unique(return_inverse=True)[1] for x in (numbers, row))
+            count = size = len(row)
+        numbers, count = numbers * size + row, count * size
+    distinct, numbers = numbers.unique(return_inverse=True)
+    places = coordinates.new_empty(len(coordinates), len(distinct))
     places[:, numbers] = coordinates
     return places, numbers
 

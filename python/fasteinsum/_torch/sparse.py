@@ -24,6 +24,7 @@ from .joins import join
 _COO, _CSR, _CSC = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
 _SPARSE_LAYOUTS = {_COO, _CSR, _CSC, torch.sparse_bsr, torch.sparse_bsc}
 _DTYPES_OF_TORCHS_PRODUCT = "float32", "float64", "complex64", "complex128"
+_DENSE_AXES = "sparse times sparse is not supported with these dense axes: make one dense"
 _SEEN = "fasteinsum has looked for constructors"
 _NAMES = {getattr(torch, name): name for name in dtypes.ITEM_BYTES}
 
@@ -79,9 +80,16 @@ def _by_axis(pattern: Pattern, shape: Shape) -> torch.Tensor:
 
 def _has_repeats(pattern: Pattern, shape: Shape) -> bool:
     listed = torch.stack(coordinates_of(SPARSE_TENSORS, pattern, shape))
-    steps = listed.diff()
-    is_ordered = (steps[:-1].any(0) | (steps[-1] > 0)).all()
-    return not is_ordered and listed.unique(dim=1).shape != listed.shape
+    return not _ascend(listed) and listed.unique(dim=1).shape != listed.shape
+
+
+def _ascend(coordinates: torch.Tensor) -> bool:
+    """Whether each entry comes after the one before it. There is a row for each axis."""
+    *leading, last = coordinates.diff()
+    is_after = last > 0
+    for steps in reversed(leading):
+        is_after = (steps > 0) | ((steps == 0) & is_after)
+    return bool(is_after.all())
 
 
 def _assemble(
@@ -252,7 +260,14 @@ def _listed(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _coalesced(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.sparse_coo_tensor(*_listed(tensor), tensor.shape, check_invariants=False).coalesce()
+    """In COO. torch trusts a compressed tensor to be in order, but makes some that are not."""
+    if tensor.is_sparse:
+        return tensor.coalesce()
+    at, values = _listed(tensor)
+    listed = torch.sparse_coo_tensor(
+        at, values, tensor.shape, is_coalesced=_ascend(at), check_invariants=False
+    )
+    return listed.coalesce()
 
 
 def _without_autocast(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -274,6 +289,8 @@ class SparseTensors:
             return type(operand) in (torch.Tensor, torch.nn.Parameter) and operand.layout in _SPARSE_LAYOUTS
 
     def signature(self, operands: Sequence[Any]) -> Hashable:
+        if binding.is_traced():
+            return None
         parts: list[Hashable] = []
         for x in operands:
             if not isinstance(x, torch.Tensor):
@@ -333,7 +350,7 @@ class SparseTensors:
             return contract_densely(TENSORS, equation, operands, **options)
 
     def span_of_exponents(self, array: torch.Tensor) -> tuple[int, int]:
-        if not array.numel() or not self.can_look():
+        if not array.numel():
             return 0, 0
         if not array.is_cpu:
             magnitudes = array.detach().abs().nan_to_num(0, 0)
@@ -341,8 +358,11 @@ class SparseTensors:
             array = torch.stack([magnitudes.where(magnitudes != 0, greatest).min(), greatest]).cpu()
         return binding.span_of_exponents(array)
 
+    def raises_flags(self, array: torch.Tensor) -> bool:
+        return array.is_cpu and not binding.is_traced()
+
     def can_look(self) -> bool:
-        return not binding.is_traced()
+        return not (binding.is_traced() and internals.is_recording())
 
     def run(self, step: Pass, pattern: Pattern, factors: Sequence[torch.Tensor]) -> Any:
         if binding.is_traced():
@@ -366,25 +386,24 @@ class SparseTensors:
     def own_product(self, left: torch.Tensor, right: torch.Tensor, is_elementwise: bool) -> Any:
         """torch's own are wrong for some formats, and in second derivatives. So we mostly avoid them."""
         if left.dense_dim() != right.dense_dim() or (left.dense_dim() and not is_elementwise):
-            raise EinsumError("sparse times sparse is not supported with these dense axes: make one dense")
+            raise EinsumError(_DENSE_AXES)
         is_compressed = not left.is_sparse and left.ndim == 2
         has_kernel = left.dtype == right.dtype and _NAMES[left.dtype] in _DTYPES_OF_TORCHS_PRODUCT
-        if has_kernel and not is_elementwise and not _learns(left, right):
+        if has_kernel and not _learns(left, right):
+            multiply = torch.mul if is_elementwise else torch.sparse.mm
             with _without_autocast(left):
-                if is_compressed and not right.is_sparse:
-                    return left.to_sparse_csr() @ right.to_sparse_csr()
-                product = torch.sparse.mm(_coalesced(left), _coalesced(right)).coalesce()
+                product = multiply(_coalesced(left), _coalesced(right)).coalesce()
             at, values = product.indices().contiguous(), product.values()
         else:
             at, values = join(_listed(left), _listed(right), is_elementwise)
         shape = tuple(left.shape) if is_elementwise else (left.shape[0], right.shape[1])
         like = torch.sparse_coo_tensor(at, values.detach(), shape, is_coalesced=True, check_invariants=False)
         like = like.to_sparse_csr() if is_compressed else like
-        return self.build(like, _stored(like)[0], values, shape)
+        return self.build(like, _stored(like)[0], values, shape) if _learns(values) else like
 
     def transposed(self, matrix: torch.Tensor) -> Any:
         if matrix.dense_dim():
-            raise EinsumError("sparse times sparse is not supported with these dense axes: make one dense")
+            raise EinsumError(_DENSE_AXES)
         pattern, values = self.read(matrix, False)
         axes = tuple(1 - axis for axis in pattern.axes)
         return self.build(matrix, pattern._replace(axes=axes), values, tuple(matrix.shape[::-1]))
