@@ -46,7 +46,8 @@ RunOnThreads* openblas_runner() {
 // Before a fork, OpenBLAS ends its threads, and would wait for ever if it were handing them work just then.
 std::shared_mutex& forks() {
   static std::shared_mutex* mutex = [] {
-    // The newest handler runs first. Those that take locks which our work needs must come after this one.
+    // The newest handler runs first. Those that take locks which our work needs must come after this one,
+    // and the first use of each pool registers its own.
     release_spare_pages();
     cpu::Scratch::release_all();
     platform::on_fork([] { forks().lock(); }, [] { forks().unlock(); },
@@ -84,7 +85,6 @@ void run_on_openblas(int workers, void (*work)(int64_t, int64_t, void*), void* c
   }
 }
 
-// The inner loops of numpy.matmul, by element type. They call whichever BLAS NumPy has, and need no GIL.
 // The inner loops of numpy.matmul, by element type. They call whichever BLAS NumPy has, and need no GIL.
 struct Loop {
   PyUFuncGenericFunction function = nullptr;

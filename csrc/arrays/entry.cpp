@@ -124,7 +124,9 @@ Outcome compute(const Plan& plan, const Call& call, const Manner& manner, const 
   if (out && !ranges::equal(sizes_of(out), plan.sizes)) return decline("an out of another shape");
   if (plan.checks_range && call.keywords.adds_to_out())
     return decline("beta, with steps that may have to run again");
-  const Uninterrupted like_original(manner.stands_in());
+  // NumPy's steps in pairs come from a loop in Python, which Ctrl-C can end.
+  const bool is_loop = manner.is_in_pairs() && arrays.all().size() > 2 && !out;
+  const Uninterrupted like_original(manner.stands_in() && !is_loop);
   py::object result = out ? owned(Py_NewRef(out)) : allocate_result(plan.sizes, plan.strides, dtype);
   return run(plan, arrays, std::move(result), call);
 }

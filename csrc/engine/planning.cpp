@@ -55,12 +55,12 @@ class Planner {
 
   // The original's path, unless one of the others is clearly cheaper.
   std::shared_ptr<Plan> cheapest(const std::vector<Path>& paths) const {
-    if (operands_.size() > 2 && signs_depend_on_path()) return along(original_.path);
-    if (operands_.size() <= 2 || (!original_.is_known && paths.size() == 1)) return along(paths[0]);
+    if (operands_.size() <= 2) return along(paths[0]);
     if (!has_choice()) return along(original_.path);
     std::shared_ptr<Plan> best;
     for (const Path& path : paths) {
       if (original_.is_known && is_same_tree(path, original_.path)) continue;
+      if (!keeps_signs(path)) continue;
       std::shared_ptr<Plan> plan = along(path);
       if (!best || cycles_of(*plan) < cycles_of(*best)) best = std::move(plan);
     }
@@ -120,8 +120,11 @@ class Planner {
     const Footprint needed = footprint_of(*plan);
     const bool is_large = plan->program->is_addressed() && needed.intermediates > kUnaskedBytes &&
                           plan->cuts.empty() && !request_.in_stages;
-    if (is_large && request_.expression && operands_.size() <= 2 && request_.memory_limit == kNoLimit)
-      throw Mistake("only Python could find slices");  // so the original runs the call
+    if (is_large && operands_.size() <= 2 && request_.memory_limit == kNoLimit) {
+      // A second run needs no more than the original, and may be in a thread that cannot ask Python.
+      if (request_.follows_original) return plan;
+      if (request_.expression) throw Mistake("only Python could find slices");  // so the original runs it
+    }
     if (!is_large && needed.total() <= request_.memory_limit) return plan;
     Planner describer = *this;
     describer.request_.is_described = true;
@@ -165,12 +168,12 @@ class Planner {
  private:
   static double cycles_of(const Plan& plan) { return plan.program->cycles(); }
 
-  // Real factors alone give the same sign in any order. The strides of gradients and of intermediates are
-  // only preferred, and their zeros' signs are not the original's anyway.
-  bool signs_depend_on_path() const {
-    return original_.ends_in_product && is_inexact(type_, request_) &&
-           request_.result_order != ResultOrder::Preferred &&
-           (is_complex(type_) || expression_->label_count > expression_->rank);
+  // The strides of gradients and of intermediates are only preferred, and their zeros' signs are not the
+  // original's anyway.
+  bool keeps_signs(const Path& path) const {
+    return !original_.ends_in_product || !is_inexact(type_, request_) ||
+           request_.result_order == ResultOrder::Preferred ||
+           gives_same_signs(*expression_, operands_, path, original_.path, is_complex(type_));
   }
 
   bool is_empty() const { return ranges::count(sizes_, 0) > 0; }

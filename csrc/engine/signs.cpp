@@ -1,5 +1,8 @@
 #include "engine/signs.h"
 
+#include <numeric>
+#include <set>
+
 namespace fasteinsum {
 namespace {
 
@@ -27,7 +30,33 @@ bool sums_link_all(const Expression& expression, std::span<const Operand> operan
   return linked == labels.size();
 }
 
+// For each operand, the first one of its factor in the bare products with which the path ends. In
+// "ij,jk,k,i->i" from left to right, that is 0, 0, 0 and 3.
+std::vector<int> factors_of(const Expression& expression, std::span<const Operand> operands, PathSpan path) {
+  const std::vector<bool> sums = find_sums(expression, operands, path);
+  std::vector<int> first(sums.size()), factors(sums.size(), -1);
+  std::iota(first.begin(), first.end(), 0);
+  for (size_t result = operands.size(); const auto& [left, right] : path)
+    first[result++] = std::min(first[left], first[right]);
+  for (size_t tensor = sums.size(); tensor-- > 0;) {
+    const bool is_operand = tensor < operands.size();
+    if (factors[tensor] < 0 && (is_operand || sums[tensor])) factors[tensor] = first[tensor];
+    if (is_operand) continue;
+    for (int input : path[tensor - operands.size()]) factors[input] = factors[tensor];
+  }
+  factors.resize(operands.size());
+  return factors;
+}
+
 }  // namespace
+
+bool gives_same_signs(const Expression& expression, std::span<const Operand> operands, PathSpan first,
+                      PathSpan second, bool is_complex) {
+  const std::vector<int> factors = factors_of(expression, operands, first);
+  if (factors != factors_of(expression, operands, second)) return false;
+  // A product of complex numbers has sums within it, so the order of three factors matters.
+  return !is_complex || std::set(factors.begin(), factors.end()).size() <= 2 || is_same_tree(first, second);
+}
 
 void find_last_step(OriginalSteps& original, const Binding& binding, std::string_view equation,
                     const Expression& expression, std::span<const Operand> operands, const Path* asked_for,

@@ -14,4 +14,9 @@ void find_last_step(OriginalSteps& original, const Binding& binding, std::string
                     const Expression& expression, std::span<const Operand> operands, const Path* asked_for,
                     const Spelling& spelling);
 
+// Whether zeros get the same signs along two paths that end in bare products. Real factors give the same sign
+// in any order, so it is enough that the same operands go into each of the sums that are multiplied.
+bool gives_same_signs(const Expression& expression, std::span<const Operand> operands, PathSpan first,
+                      PathSpan second, bool is_complex);
+
 }  // namespace fasteinsum

@@ -50,6 +50,7 @@ Slicing slicing_from(Path path, const Extents& extents) {
 Slicing PythonBinding::find_slices(const MemoryProblem& problem) const {
   using py::literals::operator""_a;
   const GilHold held;
+  const auto state = as_in_python();
   const Request& request = problem.request;
   const py::cpp_function measure([&](Path path, const Extents& extents) -> py::object {
     try {
@@ -89,6 +90,7 @@ std::optional<int64_t> bytes_in(PyObject* text) try {
 
 Expression PythonBinding::parse(std::string_view equation, std::span<const Operand> operands) const {
   const GilHold held;
+  const auto state = as_in_python();
   const py::object parsed = ask("parse", equation, shapes_of(operands));
   return {parsed.attr("terms").cast<std::vector<Labels>>(), parsed.attr("rank").cast<int>(),
           int(py::len(parsed.attr("names")))};
@@ -97,6 +99,7 @@ Expression PythonBinding::parse(std::string_view equation, std::span<const Opera
 Advice PythonBinding::advise(std::string_view equation, std::span<const Operand> operands, const Order& order,
                              bool native) const {
   const GilHold held;
+  const auto state = as_in_python();
   py::list dtypes;
   for (const Operand& operand : operands) dtypes.append(name_of(operand.type));
   const py::object advice =
@@ -129,11 +132,13 @@ void set_planner(py::object module) {
 
 Path PythonBinding::torchs_path(std::string_view equation, std::span<const Operand> operands) const {
   const GilHold held;
+  const auto state = as_in_python();
   return ask("torchs_path", equation, shapes_of(operands)).cast<Path>();
 }
 
 Path PythonBinding::numpys_path(std::string_view equation, std::span<const Operand> operands) const {
   const GilHold held;
+  const auto state = as_in_python();
   return ask("numpys_path", equation, shapes_of(operands)).cast<Path>();
 }
 

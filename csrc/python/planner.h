@@ -19,6 +19,9 @@ class PythonBinding : public Binding {
   bool add_search_settings(Key& key) const override;
 
  protected:
+  // A signal handler may run wherever Python does. While this lives, it finds the library as Python left it.
+  virtual std::shared_ptr<void> as_in_python() const { return nullptr; }
+
   ~PythonBinding() = default;
 };
 

@@ -6,9 +6,9 @@ namespace fasteinsum {
 // Runs Python's signal handlers, and throws what they raise. The caller need not hold the GIL.
 void poll_signals();
 
-// No original runs handlers or takes the GIL while it computes, so neither may a call that stands in for one:
-// a handler could leave an update in place half done, and the GIL's owner may be waiting for this thread.
-// While one of these lives, poll_signals does nothing in its thread.
+// Where an original runs no handlers and takes no GIL while it computes, neither may a call that stands in
+// for it: a handler could leave an update in place half done, and the GIL's owner may be waiting for this
+// thread. While one of these lives, poll_signals does nothing in its thread.
 class Uninterrupted {
  public:
   explicit Uninterrupted(bool applies);

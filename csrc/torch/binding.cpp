@@ -157,6 +157,10 @@ bool is_one_outer_product(const Expression& expression, std::span<const Operand>
 }
 
 struct TensorBinding final : PythonBinding {
+  std::shared_ptr<void> as_in_python() const override {
+    return std::make_shared<c10::impl::ForceDispatchKeyGuard>(keys_above_autograd());
+  }
+
   // MKL stores an outer product as it is.
   bool adds_to_zero(const Expression& expression, std::span<const Operand> operands,
                     const Spelling& spelling) const override {

@@ -8,10 +8,7 @@
 namespace fasteinsum {
 
 void poll_signals_above_autograd() {
-  c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-  if (!c10::InferenceMode::is_enabled())
-    keys.excluded_ = keys.excluded_ - c10::autograd_dispatch_keyset_with_ADInplaceOrView;
-  const c10::impl::ForceDispatchKeyGuard as_in_python(keys);
+  const c10::impl::ForceDispatchKeyGuard as_in_python(keys_above_autograd());
   poll_signals();
 }
 

@@ -228,6 +228,13 @@ void check_storage(const at::Tensor& tensor) {
               tensor.storage().nbytes());
 }
 
+c10::impl::LocalDispatchKeySet keys_above_autograd() {
+  c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  if (!c10::InferenceMode::is_enabled())
+    keys.excluded_ = keys.excluded_ - c10::autograd_dispatch_keyset_with_ADInplaceOrView;
+  return keys;
+}
+
 bool needs_gradient(at::TensorList tensors) {
   return ranges::any_of(tensors, &at::Tensor::requires_grad) && c10::GradMode::is_enabled() &&
          autograd_is_on();

@@ -62,4 +62,7 @@ bool learns_at_any_level(const at::Tensor& tensor);
 // Whether kernels may store to it while they read the operands.
 bool may_write_into(const at::Tensor& out, at::TensorList operands);
 
+// This thread's keys, with autograd and version counters on again if the caller is below them.
+c10::impl::LocalDispatchKeySet keys_above_autograd();
+
 }  // namespace fasteinsum

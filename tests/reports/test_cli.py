@@ -337,3 +337,19 @@ if __name__ == "__main__":
 """)
     command = Path(sys.executable).with_name("fasteinsum")
     assert python(command, "run", "main.py", cwd=tmp_path).stdout.strip() == "('program', True)"
+
+
+@slow
+def test_a_worker_keeps_the_modules_that_python_gave_it(tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "signal.py").write_text("OWNER = 'program'")
+    (tmp_path / "main.py").write_text("""
+import multiprocessing.pool, signal, sys
+def work():
+    return hasattr(signal, "OWNER")
+if __name__ == "__main__":
+    sys.path.insert(0, "lib")
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(pool.apply_async(work).get(60))
+""")
+    assert python("-m", "fasteinsum", "run", "main.py", cwd=tmp_path).stdout.strip() == "False"

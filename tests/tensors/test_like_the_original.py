@@ -10,6 +10,7 @@ import torch
 
 import fasteinsum
 from common import calls_so_far, each, falls_back, linux, on_engine, python, slow
+from fasteinsum._extension import engine
 from helpers import MM, same, whole
 
 CALLS = {
@@ -58,21 +59,35 @@ def test_no_handler_sees_an_update_half_done(alarm, every_product):
 @linux
 @each("name", CALLS)
 def test_no_handler_runs_within_a_patched_call(name, alarm, every_product):
-    a, seen = torch.ones(2000, 2000), set()
+    a, done, seen = torch.ones(2000, 2000), engine.Progress(), set()
     with fasteinsum.patch(matmul=True):
         CALLS[name](a)  # planning may run Python, and so a handler
-        alarm(
-            lambda *_: seen.add(
-                torch.is_grad_enabled()
-                and not torch._C._dispatch_tls_is_dispatch_key_excluded(
-                    torch._C.DispatchKey.AutogradFunctionality
-                )
-            )
-        )
-        with on_engine(3):
-            for _ in range(3):
-                CALLS[name](a)
-    assert seen == {True}
+        engine.count_progress_in(done)
+        try:
+            alarm(lambda *_: seen.add(done.cycles))
+            with on_engine(3):
+                for _ in range(3):
+                    CALLS[name](a)
+        finally:
+            engine.count_progress_in(None)
+    assert done.cycles and len(seen) <= 1 + 3 * (2 if "backward" in name else 1)
+
+
+@linux
+@each("name", ["bilinear", "chain under vmap"])
+def test_a_handler_has_autograd_while_python_plans(name, alarm, every_product):
+    leaf, seen = torch.ones(3, requires_grad=True), set()
+    calls = {
+        "bilinear": lambda a: torch.bilinear(a, a, a.expand(3, -1, -1), None),
+        "chain under vmap": lambda a: torch.vmap(lambda x: torch.einsum("ab,bc,cd", x, x, x))(a[None]),
+    }
+    with fasteinsum.patch(matmul=True):
+        alarm(lambda *_: seen.add(((leaf * 2).requires_grad, torch.ones(3).add_(1)._version)))
+        for size in range(20, 80):
+            fasteinsum.cache_clear()
+            with on_engine():
+                calls[name](torch.ones(size, size))
+    assert seen == {(True, 1)}
 
 
 @linux
@@ -128,6 +143,8 @@ RIVALLED = [
     ("bmm", lambda a: torch.einsum(MM, a, a)),
     ("bmm", lambda a: torch.ops.aten.einsum(MM, [a, a])),
     ("einsum", lambda a: torch.einsum(MM, a, a)),
+    ("mul.Tensor", lambda a: torch.einsum("ij,ij->ij", a, a)),
+    ("sum.dim_IntList", lambda a: torch.einsum("ij->i", a)),
     ("matmul", lambda a: a.view(2, 8, 16) @ a.view(2, 16, 8)),
     ("tensordot", lambda a: torch.tensordot(a, a, 1)),
     ("_trilinear", lambda a: torch.bilinear(a, a, a.expand(3, -1, -1), None)),
@@ -169,8 +186,15 @@ import torch, fasteinsum
 library, a = torch.library.Library("aten", "IMPL"), torch.ones(2, 64, 64)
 library.impl("matmul", lambda a, b: a + 1, "CompositeImplicitAutograd")
 library.impl("mm", lambda a, b: a + 2, "CPU")
-fasteinsum.patch(matmul=True)
-assert (a @ a).eq(2).all() and a[0, :4].mm(a[0]).eq(3).all()
+library.impl("bmm", lambda a, b: a + 3, "BackendSelect")
+library.impl("tensordot", lambda a, b, *axes: a + 4, "CompositeImplicitAutograd")
+with fasteinsum.patch(matmul=True):
+    assert (a @ a).eq(2).all() and a[0, :4].mm(a[0]).eq(3).all() and a.bmm(a).eq(4).all()
+    assert torch.tensordot(a, a[0], 1).eq(5).all()
+library._destroy()
+with fasteinsum.patch(), fasteinsum.profile() as calls:
+    torch.tensordot(a, a[0], 1)
+assert len(calls.records) == 1
 """
     python("-c", script)
 

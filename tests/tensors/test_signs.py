@@ -9,6 +9,7 @@ import torch
 
 import fasteinsum
 from common import FUZZ, SEED, each, falls_back, on_engine
+from fasteinsum._extension import engine
 from random_signs import draw_dtype, draw_equation, draw_size, draw_values, kinds_of
 
 pytestmark = [falls_back, pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")]
@@ -85,3 +86,20 @@ def test_a_factor_leaves_the_range_only_where_torchs_does(size, alpha, rows, ter
         torch.testing.assert_close(call(extreme), want, rtol=1e-4, atol=0)
         with on_engine(0 if in_place and rows == 4 else 1):
             call(torch.ones(rows, terms))
+
+
+def test_the_sums_before_a_last_product_may_take_another_order(switch):
+    switch(aten_on_cpu=False)
+    a, v = torch.zeros(600, 600), -torch.ones(600)
+    want = torch.ops.aten.einsum("ij,jk,k,i->i", [a, a, v, v])
+    done = engine.Progress()
+    engine.count_progress_in(done)
+    try:
+        with fasteinsum.patch(), on_engine():
+            got = torch.ops.aten.einsum("ij,jk,k,i->i", [a, a, v, v])
+            reordered = done.cycles
+            torch.einsum("ij,jk", a, a)
+    finally:
+        engine.count_progress_in(None)
+    assert torch.equal(got.signbit(), want.signbit())
+    assert reordered < done.cycles / 4  # by the model of costs, so there was no product of matrices

@@ -61,7 +61,7 @@ def dual(f, x):
         return tuple(forward_ad.unpack_dual(f(forward_ad.make_dual(x, x.cos()))))
 
 
-def without_torchs_products(call):
+def without_torchs_products(call, trapped=("bmm", "bmm.out", "mm", "mm.out")):
     """On our kernels, that is. The other route is made of them."""
     is_native = steps_of(MM, meta(2, 2), meta(2, 2))[0].kernel in engine.KERNELS
     with (
@@ -70,7 +70,7 @@ def without_torchs_products(call):
         torch.library._scoped_library("aten", "IMPL") as library,
     ):
         # The profiler cannot tell, since our steps show in it under these names too.
-        for name in ("bmm", "bmm.out", "mm", "mm.out") if is_native else ():
+        for name in trapped if is_native else ():
             library.impl(name, lambda *_, **__: pytest.fail("one of torch's products ran"), "CPU")
         result = call()
     assert "aten::einsum" not in {event.name for event in trace.events()}
@@ -129,7 +129,9 @@ def test_tensordot_under_a_transform(name, switch):
     want = run(lambda y: y @ w @ y)
     twice = lambda: run(lambda y: torch.tensordot(torch.tensordot(y, w, 1), y, 1))
     with fasteinsum.patch(matmul=name in MAPS_GRADIENTS), on_engine(2):
-        close(twice(), want)
+        # We would stand aside for a kernel on mm.
+        trapped = ("bmm", "bmm.out", "mm.out")
+        close(twice() if name in MAPS_GRADIENTS else without_torchs_products(twice, trapped), want)
 
 
 def test_random_equations_under_transforms():

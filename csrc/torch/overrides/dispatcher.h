@@ -40,6 +40,7 @@ Answer try_einsum(std::string_view equation, at::TensorList operands, const Opti
   if (may_ask_python && !may_wait_for_python()) return std::nullopt;
   return observed_einsum(equation, operands, options, original);
 } catch (const Mistake&) {
+  note_fallback("a call that the engine could not plan");
   return std::nullopt;
 } catch (python_error& raised) {
   if (!raise_after_torchscript(raised)) throw;
@@ -50,13 +51,14 @@ Answer try_einsum(std::string_view equation, at::TensorList operands, const Opti
 // time that they are wanted, and stay. While they are off, each hands its calls to torch's own.
 class Overrides {
  public:
+  // It is called at each patch, as a rival that was in the way may have gone.
   explicit constexpr Overrides(void (*register_in)(torch::Library&)) : register_in_(register_in) {}
 
   void turn(bool on) {
     // Never destroyed, as the dispatcher may be gone by then.
     if (on && !library_)
-      register_in_(
-          *(library_ = new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__)));
+      library_ = new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+    if (on) register_in_(*library_);
     is_on_ = on;
   }
   bool is_on() const { return is_on_.load(std::memory_order_relaxed); }
@@ -71,16 +73,25 @@ inline c10::DispatchKeySet after_backend_select(c10::DispatchKeySet keys) {
   return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
 }
 
-// Takes the place of the kernel with which torch makes an operator of others. One for any further key would
-// change how export and the compilers decompose it, and would come before another library's.
-template <class Operator, auto Ours>
-void take_composite(torch::Library& library, const char* name) {
-  if (has_rival<Operator>()) return;
+// Registers our kernel once, but never over another library's.
+template <class Operator, c10::DispatchKey Key, auto Ours>
+void take_kernel(torch::Library& library) {
+  static bool is_taken = false;
+  if (is_taken || watch_on<Operator>().would_hide_one(Key)) return;
   struct : c10::WarningHandler {
     void process(const c10::Warning&) override {}
   } silence;  // of "overriding a previously registered kernel"
   const c10::WarningUtils::WarningHandlerGuard quietly(&silence);
-  library.impl(name, c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(Ours));
+  const std::string overload = Operator::overload_name;
+  library.impl((Operator::name + (overload.empty() ? "" : "." + overload)).c_str(), Key, TORCH_FN(Ours));
+  is_taken = true;
+}
+
+// Takes the place of the kernel with which torch makes an operator of others. One for any further key would
+// change how export and the compilers decompose it, and would come before another library's.
+template <class Operator, auto Ours>
+void take_composite(torch::Library& library) {
+  take_kernel<Operator, c10::DispatchKey::CompositeImplicitAutograd, Ours>(library);
 }
 
 // Takes aten::einsum and aten::tensordot in torch's dispatcher, which is how TorchScript, exported programs

@@ -150,15 +150,15 @@ at::Tensor& aten_tensordot_out(const at::Tensor& a, const at::Tensor& b, at::Int
 }
 
 template <class Operator, auto Ours>
-void take(torch::Library& library, const char* name) {
-  take_composite<Operator, Ours>(library, name);
-  library.impl(name, c10::DispatchKey::FuncTorchBatched, TORCH_FN(Ours));
+void take(torch::Library& library) {
+  take_composite<Operator, Ours>(library);
+  take_kernel<Operator, c10::DispatchKey::FuncTorchBatched, Ours>(library);
 }
 
 void register_einsums(torch::Library& library) {
-  take<at::_ops::einsum, aten_einsum>(library, "einsum");
-  take<at::_ops::tensordot, aten_tensordot>(library, "tensordot");
-  take<at::_ops::tensordot_out, aten_tensordot_out>(library, "tensordot.out");
+  take<at::_ops::einsum, aten_einsum>(library);
+  take<at::_ops::tensordot, aten_tensordot>(library);
+  take<at::_ops::tensordot_out, aten_tensordot_out>(library);
 }
 
 }  // namespace

@@ -189,9 +189,7 @@ struct Forms {
  private:
   template <class Operator, auto Ours>
   static void take_one(torch::Library& library) {
-    const std::string overload = Operator::overload_name;
-    library.impl((Operator::name + (overload.empty() ? "" : "." + overload)).c_str(),
-                 c10::DispatchKey::BackendSelect, TORCH_FN(Ours));
+    take_kernel<Operator, c10::DispatchKey::BackendSelect, Ours>(library);
   }
 
   // torch makes some forms of others, so a rival for one counts for all.
@@ -285,11 +283,11 @@ at::Tensor aten_trilinear(DispatchKeySet keys, Tensor a, Tensor b, Tensor c, at:
 }
 
 void register_products(torch::Library& library) {
-  take_composite<op::matmul, aten_matmul>(library, "matmul");
+  take_composite<op::matmul, aten_matmul>(library);
   Forms<2, 2, op::mm, op::mm_out, op::addmm, op::addmm_out, op::addmm_>::take(library);
   Forms<2, 1, op::mv, op::mv_out, op::addmv, op::addmv_out, op::addmv_>::take(library);
   Forms<3, 3, op::bmm, op::bmm_out, op::baddbmm, op::baddbmm_out, op::baddbmm_>::take(library);
-  library.impl("_trilinear", c10::DispatchKey::BackendSelect, TORCH_FN(aten_trilinear));
+  take_kernel<op::_trilinear, c10::DispatchKey::BackendSelect, aten_trilinear>(library);
 }
 
 }  // namespace

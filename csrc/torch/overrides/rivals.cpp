@@ -2,8 +2,11 @@
 
 #include <ATen/ops/bmm_ops.h>
 #include <ATen/ops/einsum_ops.h>
+#include <ATen/ops/mul_ops.h>
+#include <ATen/ops/sum_ops.h>
 
 #include <cstring>
+#include <span>
 #include <sstream>
 
 #include "core/containers.h"
@@ -25,9 +28,9 @@ struct EntryOf {
 template struct EntryOf<&c10::OperatorHandle::operatorDef_>;
 
 // A line of the table reads "CPU: registered at FILE:LINE [kernel]".
-bool lists_rival(const std::string& table) {
-  const auto is_watched = [](std::string_view line) {
-    return ranges::any_of(kWatchedKeys, [&](c10::DispatchKey key) {
+bool lists_rival(const std::string& table, std::span<const c10::DispatchKey> keys) {
+  const auto is_watched = [&](std::string_view line) {
+    return ranges::any_of(keys, [&](c10::DispatchKey key) {
       return line.starts_with(std::string(c10::toString(key)) + ": registered at");
     });
   };
@@ -50,6 +53,7 @@ RivalWatch::RivalWatch(const char* name, const char* overload)
     kernels_[i] = &entry_of(operator_).lookup(c10::DispatchKeySet(kWatchedKeys[i]));
 }
 
+// This takes no lock, and neither does the dispatcher when it reads the table for a call.
 bool RivalWatch::sees_one() {
   uint64_t hash = 0;
   for (const c10::KernelFunction* kernel : kernels_) {
@@ -59,10 +63,17 @@ bool RivalWatch::sees_one() {
   }
   uint64_t examined = examined_.load(std::memory_order_relaxed);
   if (examined >> 1 != (hash << 1) >> 1)
-    examined_ = examined = hash << 1 | lists_rival(operator_.dumpComputedTable());
+    examined_ = examined = hash << 1 | lists_rival(operator_.dumpComputedTable(), kWatchedKeys);
   return examined & 1;
 }
 
-bool einsum_has_rival() { return has_rival<at::_ops::einsum, at::_ops::bmm>(); }
+bool RivalWatch::would_hide_one(c10::DispatchKey key) {
+  return c10::isAliasDispatchKey(key) ? sees_one() : lists_rival(operator_.dumpComputedTable(), {&key, 1});
+}
+
+bool einsum_has_rival() {
+  namespace op = at::_ops;
+  return has_rival<op::einsum, op::bmm, op::mul_Tensor, op::sum_dim_IntList>();
+}
 
 }  // namespace fasteinsum

@@ -13,6 +13,8 @@ class RivalWatch {
  public:
   RivalWatch(const char* name, const char* overload);
   bool sees_one();
+  // Whether a kernel of ours for this key would take the place of one.
+  bool would_hide_one(c10::DispatchKey key);
 
  private:
   c10::OperatorHandle operator_;

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib.machinery import PathFinder
 
 
@@ -17,8 +17,9 @@ def _is_hidden(name: str, path: Sequence[str]) -> bool:
     return bool(found and found.origin and os.path.realpath(found.origin) != os.path.realpath(loaded.origin))
 
 
-def prefer_those_on(path: Sequence[str]) -> None:
-    names = [name for name in sys.modules if "." not in name and name not in ("__main__", "fasteinsum")]
+def prefer_those_on(path: Sequence[str], kept: Collection[str] = ()) -> None:
+    """The `kept` ones would have been loaded without us too."""
+    names = {name for name in sys.modules if "." not in name} - {"__main__", "fasteinsum", *kept}
     hidden = {name for name in names if _is_hidden(name, path)}
     for name in [name for name in sys.modules if name.partition(".")[0] in hidden]:
         del sys.modules[name]

@@ -17,11 +17,11 @@ _SPAWNERS = "multiprocessing.spawn", "joblib.externals.loky.backend.spawn", "lok
 # that we need. So we are imported along the path that we were found on.
 _IN_WORKER = """
 import sys
-before, sys.path[:] = list(sys.path), our_path
+before, loaded, sys.path[:] = list(sys.path), {*sys.modules}, our_path
 from fasteinsum._cli import own_modules, workers
 workers.start(options, tunes, our_path)
 sys.path[:] = before
-own_modules.prefer_those_on(programs_path)
+own_modules.prefer_those_on(programs_path, kept=loaded)
 """
 
 

@@ -24,9 +24,9 @@ class Report(NamedTuple):
         return "\n".join([*self.above, *self._table("simple"), *self.below])
 
     def as_html(self) -> str:
+        """tabulate escapes the cells. The classes keep a notebook from reading `$` as mathematics."""
         import html  # here, since a program under `run` may have a module of that name
 
-        """tabulate escapes the cells. The classes keep a notebook from reading `$` as mathematics."""
         above, below = (
             [f"<p>{html.escape(line)}</p>" for line in lines] for lines in (self.above, self.below)
         )
