@@ -7,6 +7,13 @@
 
 namespace fasteinsum {
 
+// How far a plan may depart from the original's steps. Each departure is checked for range.
+enum class Leeway : uint8_t {
+  None,       // in a second run, after one that has left the range of its dtype
+  EarlySums,  // the path is given, but an operand may be summed before it meets one that is expanded
+  Any,
+};
+
 // One or more steps that are a call of their own, with one node for autograd.
 struct Stage {
   Expression expression;
@@ -43,7 +50,7 @@ struct Plan {
   // With neither, all that it takes is a view of its operand.
   std::optional<Program> program;
   std::vector<Stage> stages;
-  bool keeps_order = false;  // no stage may depart from its path
+  Leeway leeway = Leeway::Any;  // of each stage
 
   mutable std::atomic<bool> has_run = false;  // for the statistics alone
 

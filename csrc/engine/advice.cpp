@@ -63,7 +63,7 @@ std::shared_ptr<const Advice> advice_for(const Binding& binding, std::string_vie
                                          const Order& order, const Request& request) {
   if (needs_no_advice(operands, label_sizes, order, request))
     return std::make_shared<Advice>(Advice{{Path(operands.size() - 1, {0, 1})}, common_type(operands)});
-  if (request.keeps_order && request.type && !request.original_path.empty())
+  if (request.leeway != Leeway::Any && request.type && !request.original_path.empty())
     return std::make_shared<Advice>(
         Advice{{{request.original_path.begin(), request.original_path.end()}}, *request.type});
   const bool native = binding.runs_natively(request.hardware);

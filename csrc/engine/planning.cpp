@@ -50,8 +50,10 @@ class Planner {
         type_(request.type.value_or(common_type(operands))) {}
 
   // A check has to read values, and would wait for any other device.
-  bool may_depart() const { return !request_.follows_original && binding_.runs_natively(request_.hardware); }
-  bool has_choice() const { return !original_.is_known || (may_depart() && !request_.keeps_order); }
+  bool may_depart() const {
+    return request_.leeway != Leeway::None && binding_.runs_natively(request_.hardware);
+  }
+  bool has_choice() const { return !original_.is_known || (may_depart() && request_.leeway == Leeway::Any); }
 
   // The original's path, unless one of the others is clearly cheaper.
   std::shared_ptr<Plan> cheapest(const std::vector<Path>& paths) const {
@@ -122,7 +124,7 @@ class Planner {
                           plan->cuts.empty() && !request_.in_stages;
     if (is_large && operands_.size() <= 2 && request_.memory_limit == kNoLimit) {
       // A second run needs no more than the original, and may be in a thread that cannot ask Python.
-      if (request_.follows_original) return plan;
+      if (request_.leeway == Leeway::None) return plan;
       if (request_.expression) throw Mistake("only Python could find slices");  // so the original runs it
     }
     if (!is_large && needed.total() <= request_.memory_limit) return plan;
@@ -154,10 +156,10 @@ class Planner {
 
   // The stages of a call are the original's steps, so backward is too, and a graph holds what the original's
   // would.
-  std::shared_ptr<Plan> in_stages(const Path& path, bool keeps_order) const {
+  std::shared_ptr<Plan> in_stages(const Path& path, Leeway leeway) const {
     const std::shared_ptr<Plan> plan = outline(path);
     if (only_views()) return plan;
-    plan->keeps_order = keeps_order;
+    plan->leeway = leeway;
     plan->stages = split_into_stages(*expression_, operands_, path);
     if (request_.semiring != Semiring::Plain) return plan;
     binding_.study_original(*plan, operands_, request_);
@@ -337,24 +339,23 @@ SharedPlan make_plan(const Binding& binding, std::string_view equation, std::spa
   find_last_step(original, binding, equation, *expression, operands,
                  order.is_automatic() ? nullptr : &advice->paths[0], request.spelling);
   const Planner planner(binding, expression, operands, std::move(sizes), request, original);
-  const bool is_automatic = order.is_automatic() && !request.keeps_order;
+  const Leeway leeway = order.is_automatic() ? request.leeway : Leeway::EarlySums;
+  // With gradients the path is the original's, wherever it has one.
   if (request.in_stages && request.memory_limit == kNoLimit && request.cuts.empty())
     return planner.in_stages(original.is_known ? original.path : planner.cheapest(advice->paths)->path,
-                             !is_automatic);
-
-  // With gradients the path is the original's, wherever it has one.
-  const bool keeps_path = request.in_stages ? original.is_known : !is_automatic;
+                             leeway);
+  const bool picks_path = request.in_stages ? !original.is_known : leeway == Leeway::Any;
   std::shared_ptr<Plan> plan =
-      keeps_path ? planner.along(request.in_stages ? original.path : advice->paths[0], request.cuts)
-                 : planner.cheapest(advice->paths);
-  if (!keeps_path && !request.cuts.empty()) plan = planner.along(plan->path, request.cuts);
-  plan =
-      planner.within_memory(std::move(plan), equation, is_automatic && !keeps_path && planner.has_choice());
+      picks_path ? planner.cheapest(advice->paths)
+                 : planner.along(request.in_stages ? original.path : advice->paths[0], request.cuts);
+  if (picks_path && !request.cuts.empty()) plan = planner.along(plan->path, request.cuts);
+  plan = planner.within_memory(std::move(plan), equation,
+                               picks_path && leeway == Leeway::Any && planner.has_choice());
   if (rows) planner.along(plan->path, plan->cuts, rows);
   if (!request.in_stages) return plan;
   // In slices, the stages only tell what the original would save.
   const std::shared_ptr<Plan> staged =
-      planner.in_stages(plan->path, !is_automatic || !planner.has_room_to_reorder(*plan));
+      planner.in_stages(plan->path, planner.has_room_to_reorder(*plan) ? leeway : Leeway::EarlySums);
   staged->cuts = plan->cuts;
   return staged;
 }
@@ -435,7 +436,7 @@ SharedPlan plan_like_original(const Binding& binding, const Plan& departed, std:
   request.may_view = false;
   request.scaled = departed.scaled;
   request.original_path = departed.original.path;
-  request.follows_original = true;
+  request.leeway = Leeway::None;
   request.spelling.adds_to_zero = !departed.original.ends_in_product;
   request.memory_limit = departed.memory_limit;
   const SharedPlan plan = plan_part(binding, *departed.expression, operands, request);

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string_view>
 
-#include "core/program.h"
+#include "core/plan.h"
 #include "engine/spellings.h"
 
 namespace fasteinsum {
@@ -52,9 +52,8 @@ struct Request {
   // The equation's, if the caller has it. Then one or two operands of a given `type` are planned without
   // Python, unless they have a memory limit.
   const Expression* expression = nullptr;
-  PathSpan original_path = {};    // if the caller knows it
-  bool keeps_order = false;       // the path is the original's
-  bool follows_original = false;  // and so is every sum, since a run has left the range of its dtype
+  PathSpan original_path = {};  // if the caller knows it
+  Leeway leeway = Leeway::Any;
   int64_t memory_limit = kNoLimit;
   std::span<const Cut> cuts = {};  // that a path brings
   int mapped = 0;                  // how many leading axes of the result are vmap's
@@ -108,9 +107,9 @@ class Key {
   void add_part(const Request& request) {
     add(request.hardware, request.device_index, request.threads, request.type.has_value(),
         request.type.value_or(Element::Bool), request.result_order, request.may_view, request.scaled,
-        request.semiring, request.in_stages, request.is_lowered, request.spelling, request.keeps_order,
-        request.follows_original, request.memory_limit, request.mapped,
-        uint32_t(request.original_path.size()), uint32_t(request.cuts.size()));
+        request.semiring, request.in_stages, request.is_lowered, request.spelling, request.leeway,
+        request.memory_limit, request.mapped, uint32_t(request.original_path.size()),
+        uint32_t(request.cuts.size()));
     for (const auto& [left, right] : request.original_path) add(left, right);
     for (const auto& [label, extent] : request.cuts) add(label, extent);
     if (request.result_order >= ResultOrder::Exact) add(request.strides);

@@ -77,7 +77,7 @@ class Joiner {
                 .threads = request.threads,
                 .type = plan.type,
                 .may_view = false,
-                .keeps_order = plan.keeps_order};
+                .leeway = plan.leeway};
     for (size_t i = 0; i < operands.size(); ++i) add_input(plan.expression->terms[i], operands[i], i);
     for (const Stage& stage : plan.stages) {
       Sizes sizes = sizes_in(stage);

@@ -62,7 +62,7 @@ SharedPlan plan_for(std::string_view equation, at::TensorList operands, const Op
   request.spelling = options.spelling;
   request.expression = options.expression;
   request.original_path = options.original_path;
-  request.keeps_order = options.keeps_order;
+  request.leeway = options.leeway;
   request.mapped = options.mapped;
   if (!watchers.transform) {
     request.memory_limit = options.spelling.stands_in ? limit_of_patch.load() : keywords.memory_limit;

@@ -21,7 +21,7 @@ struct Options {
   const Expression* expression = nullptr;
   int mapped = 0;
   PathSpan original_path = {};
-  bool keeps_order = false;
+  Leeway leeway = Leeway::Any;
 
   bool in_stages = false;  // even where the operator could take the whole call
 };

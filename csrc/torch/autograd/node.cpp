@@ -50,19 +50,16 @@ bool gradient_varies(const Expression& expression, at::TensorList operands, size
 struct StageRecord {
   Expression expression;
   Path path;
-  bool keeps_order, is_traced, is_uninterrupted;
+  Leeway leeway;
+  bool is_traced, is_uninterrupted;
   c10::SmallVector<OperandRecord, 2> operands;
 
   static std::vector<int64_t> packed(const Expression& expression, const Request& request, bool is_traced,
                                      at::TensorList operands, const at::Tensor& result) {
     std::vector<int64_t> words;
     words.reserve(48);
-    words = {expression.rank,
-             request.keeps_order,
-             is_traced,
-             Uninterrupted::is_on(),
-             std::ssize(request.original_path),
-             std::ssize(operands)};
+    words = {expression.rank,        int64_t(request.leeway),           is_traced,
+             Uninterrupted::is_on(), std::ssize(request.original_path), std::ssize(operands)};
     for (const auto& [left, right] : request.original_path) words.insert(words.end(), {left, right});
     for (size_t i = 0; i < operands.size(); ++i) {
       words.insert(words.end(), {operands[i].is_complex(), operands[i].dim()});
@@ -81,7 +78,7 @@ struct StageRecord {
   explicit StageRecord(const std::vector<int64_t>& words) {
     auto next = [word = words.begin()]() mutable { return *word++; };
     expression.rank = next();
-    keeps_order = next();
+    leeway = Leeway(next());
     is_traced = next();
     is_uninterrupted = next();
     path.resize(next());
@@ -144,7 +141,7 @@ at::Tensor varying_gradient(const StageRecord& stage, int index, const variable_
   request.result_order = ResultOrder::Preferred;
   request.strides = dense;
   request.original_path = path;
-  request.keeps_order = stage.keeps_order;
+  request.leeway = stage.leeway;
   return contract_any(gradient_expression(stage.expression, index, labels), factors, request,
                       stage.is_traced);
 }

@@ -48,8 +48,9 @@ struct SlicedCall : torch::CustomClassHolder {
 
   at::Tensor run_on(Tensors parts, std::optional<Element> asked) const {
     const Keywords keywords = {.semiring = semiring};
-    return *einsum(spell(expression), parts,
-                   {.keywords = &keywords, .type = asked, .original_path = path, .keeps_order = true});
+    return *einsum(
+        spell(expression), parts,
+        {.keywords = &keywords, .type = asked, .original_path = path, .leeway = Leeway::EarlySums});
   }
 
   Expression expression;
@@ -170,7 +171,7 @@ at::Tensor run_in_slices(const Plan& plan, at::TensorList operands, const Spelli
   request.may_view = false;
   request.semiring = plan.semiring;
   request.original_path = plan.path;
-  request.keeps_order = true;
+  request.leeway = Leeway::EarlySums;
   request.cuts = plan.cuts;
   request.spelling.adds_to_zero = !plan.original.ends_in_product;
   const WithoutSparePages frugal;

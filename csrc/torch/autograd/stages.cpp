@@ -107,7 +107,7 @@ at::Tensor run_stages(const Plan& plan, Tensors tensors, std::optional<Element> 
     step.spelling.adds_to_zero = is_last && !plan.original.ends_in_product;
     if (operands.size() > 2) {
       step.original_path = stage.path;
-      step.keeps_order = plan.keeps_order;
+      step.leeway = plan.leeway;
     }
     if (lowered && is_matrix_product(stage.expression, operands)) {
       for (int i : {0, 1}) {
