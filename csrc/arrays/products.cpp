@@ -9,6 +9,7 @@
 #include "arrays/operands.h"
 #include "engine/choice.h"
 #include "engine/run.h"
+#include "python/observer.h"
 
 namespace fasteinsum::arrays {
 namespace {
@@ -79,27 +80,6 @@ Spelt spell_product(const Product& product, const Matrices& of, PyArrayObject* a
   return {spell(tensordot_expression(PyArray_NDIM(a), PyArray_NDIM(b), left_axis, right_axis).value())};
 }
 
-// Shows an open profile the call, which Python has not seen. What it throws goes round Python.
-template <class Run>
-py::object observed(std::string_view equation, Objects operands, const Run& run, py::handle original) {
-  const py::handle show = static_cast<PyObject*>(observer());
-  if (!show) return run();
-  std::exception_ptr thrown;
-  py::object result;
-  const py::cpp_function run_for_python([&]() -> py::object {
-    try {
-      result = run();
-    } catch (const std::exception&) {
-      thrown = std::current_exception();
-    }
-    return result ? result : py::none();
-  });
-  const std::vector<py::handle> listed(operands.begin(), operands.end());
-  owned(try_calling(show, "numpy", equation, listed, run_for_python, original));
-  if (thrown) std::rethrow_exception(thrown);
-  return result;
-}
-
 // From NumPy 2.6 on, dot warns of a stack on its right. The original says whatever it has to say of such
 // ranks when it is given one element of each.
 void warn_like_original(PyArrayObject* a, PyArrayObject* b, PyObject* original) {
@@ -143,7 +123,14 @@ py::object run_product(const Product& product, Objects operands, PyObject* out, 
                           int(spelt.shape.size())};
     return owned(PyArray_Newshape(as_array(outcome.result), &shape, NPY_CORDER));
   };
-  py::object result = observed(spelt.equation, operands, run, original);
+  py::object result;
+  if (is_profiled()) {
+    const py::object listed = py::cast(std::vector<py::handle>(operands.begin(), operands.end()));
+    observe(
+        "numpy", spelt.equation, listed, [&] { return (result = run()) ? result : py::none(); }, original);
+  } else {
+    result = run();
+  }
   if (result && may_warn) warn_like_original(a, b, original);
   return result;
 }

@@ -190,6 +190,14 @@ bool is_symmetric(const Step& step) {
 
 }  // namespace
 
+void run_unary(const Dims& dims, Element from, Element to, const void* source, void* target,
+               const Machine& machine) {
+  Step step = {{{from, from, to}, {}, true}, dims};
+  fuse(step.dims);
+  const Buffer operand = {static_cast<char*>(const_cast<void*>(source))};
+  KernelTask(step, machine, choose(step, machine)).run(&operand, {static_cast<char*>(target)}, {});
+}
+
 double SymmetricTask::price(const Step& step, const Choice& choice) {
   if (!choice.row->family->skips_triangle || !is_symmetric(step)) return INFINITY;
   const double computed = 0.5 + kDiagonalColumns / volume(select(step.dims, &Dim::is_row));

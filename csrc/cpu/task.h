@@ -30,6 +30,10 @@ class KernelTask final : public Task {
   std::unique_ptr<const KernelTask> combine_;
 };
 
+// Plans and runs a copy, a conversion or a sum of one operand that is needed just once.
+void run_unary(const Dims& dims, Element from, Element to, const void* source, void* target,
+               const Machine& machine);
+
 // A tensor times itself, as in a Gram matrix: computes half of the result, and mirrors it.
 class SymmetricTask final : public Task {
  public:

@@ -113,14 +113,13 @@ void IndexedCall::copy_if_it_gains(size_t factor, std::vector<std::unique_ptr<ch
   if (rows > kMostRowsForEntry * step_.entries || ranges::count(operand.strides, 0)) return;
 
   const Sizes laid = strides_with_inner_last(term);
-  Step copy = {{{type, type, type}, {}, true}, {}};
+  Dims dims;
   for (size_t i = 0; i < term.size(); ++i) {
-    if (operand.sizes[i] > 1) copy.dims.push_back({operand.sizes[i], {operand.strides[i], 0, laid[i]}});
+    if (operand.sizes[i] > 1) dims.push_back({operand.sizes[i], {operand.strides[i], 0, laid[i]}});
   }
-  fuse(copy.dims);
-  const Buffer from = {data}, to = {copies.emplace_back(new char[size_t(operand.bytes())]).get()};
-  cpu::KernelTask(copy, machine_, cpu::choose(copy, machine_)).run(&from, to, {});
-  step_.factors[factor] = indexed(term, laid, to.data);
+  char* const copy = copies.emplace_back(new char[size_t(operand.bytes())]).get();
+  cpu::run_unary(dims, type, type, data, copy, machine_);
+  step_.factors[factor] = indexed(term, laid, copy);
 }
 
 void IndexedCall::run(char* result, void (*poll)()) {

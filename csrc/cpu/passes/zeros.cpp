@@ -60,14 +60,6 @@ bool has_nonzero(const char* from, uint64_t bits) {
   return any & bits;
 }
 
-void run_unary(const Dims& dims, Element from, Element to, const void* source, void* target,
-               const Machine& machine) {
-  Step step = {{{from, from, to}, {}, true}, dims};
-  fuse(step.dims);
-  const Buffer operand = {static_cast<char*>(const_cast<void*>(source))};
-  KernelTask(step, machine, choose(step, machine)).run(&operand, {static_cast<char*>(target)}, {});
-}
-
 // The nonzeros of one matrix, by rows.
 struct Nonzeros {
   std::vector<int32_t> pointers, terms;

@@ -6,36 +6,31 @@
 #include <torch/csrc/jit/runtime/interpreter.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "python/observer.h"
+
 namespace fasteinsum {
 
 bool may_wait_for_python() { return PyGILState_GetThisThreadState() && !at::in_parallel_region(); }
 
 Answer observe(std::string_view equation, at::TensorList operands, c10::function_ref<Answer()> call,
                Original original) {
-  const py::handle show = static_cast<PyObject*>(observer());
-  if (!show) return call();  // the profile has just been closed
   const GilHold held;
-  // What the call throws goes round Python, which would change its type.
-  std::exception_ptr thrown;
   Answer result;
-  const py::cpp_function run([&] {
-    GilRelease gil;
-    gil.release();
-    try {
+  const auto run = [&] {
+    {
+      GilRelease gil;
+      gil.release();
       result = call();
-    } catch (const std::exception&) {
-      thrown = std::current_exception();
     }
-    return result;
-  });
+    return py::cast(result);
+  };
   const py::cpp_function run_original([original](const py::args& others) {
     const auto tensors = others.cast<std::vector<at::Tensor>>();
     GilRelease gil;
     gil.release();
     return original(tensors);
   });
-  owned(try_calling(show, "torch", equation, operands.vec(), run, run_original));
-  if (thrown) std::rethrow_exception(thrown);
+  observe("torch", equation, py::cast(operands.vec()), run, run_original);
   return result;
 }
 

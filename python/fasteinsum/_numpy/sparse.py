@@ -137,6 +137,10 @@ class SparseArrays:
             values[order], starts, dtype=values.dtype
         )
 
+    def stand_in(self, operand: Any) -> Any:
+        has_array = operand.format not in ("dok", "lil")
+        return _in_native_order(operand.data if has_array else numpy.empty(0, operand.dtype))
+
     def contract(self, equation: str, operands: Sequence[Any], **options: Any) -> Any:
         return contract_densely(ARRAYS, equation, operands, **options)
 

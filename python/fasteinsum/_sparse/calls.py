@@ -89,8 +89,7 @@ def _run_single_pass(library: SparseLibrary, recipe: Recipe, operands: tuple[Any
 def _with_options(library: SparseLibrary, call: Call, outlines: tuple[Outline, ...]) -> Any:
     # The checks of `out` and of dtypes are those of a dense call on the stored values.
     values = (
-        library.read(x, False)[1] if its.sparse_axes else x
-        for x, its in zip(call.operands, outlines, strict=True)
+        library.stand_in(x) if its.sparse_axes else x for x, its in zip(call.operands, outlines, strict=True)
     )
     on_values = library.dense.checked(call._replace(operands=tuple(values)))
     call = scaling.with_checked_factors(on_values._replace(operands=call.operands))

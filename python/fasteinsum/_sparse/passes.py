@@ -93,6 +93,9 @@ class SparseLibrary(Protocol):
     def read(self, operand: Any, sums_repeats: bool) -> tuple[Pattern, Any]:
         """The pattern, and the values with the entries along their first axis."""
 
+    def stand_in(self, operand: Any) -> Any:
+        """A dense array for the checks of a call, found without listing the entries."""
+
     def contract(self, equation: str, operands: Sequence[Any], **options: Any) -> Any:
         """A step on dense arrays, in their own dtype."""
 

@@ -345,6 +345,10 @@ class SparseTensors:
             )
         return pattern, _Values.apply(operand, pattern, values) if _learns(operand) else values
 
+    def stand_in(self, operand: torch.Tensor) -> torch.Tensor:
+        values = operand.detach()._values() if operand.is_sparse else operand.detach().values()
+        return values.data.requires_grad_(operand.requires_grad)
+
     def contract(self, equation: str, operands: Sequence[torch.Tensor], **options: Any) -> Any:
         with _without_autocast(operands[0]):
             return contract_densely(TENSORS, equation, operands, **options)
