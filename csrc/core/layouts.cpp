@@ -5,6 +5,8 @@
 namespace fasteinsum {
 namespace {
 
+// Outermost first. The result of "bij,bjk" is bik as a Product, bki when Transposed, and ikb with
+// BatchInside.
 enum class AxisOrder {
   Product,      // batch, left, right: what a matrix product writes
   Transposed,   // batch, right, left
@@ -15,32 +17,50 @@ enum class AxisOrder {
   KeptInside,   // for the reader: its batch, its summed labels, its kept labels
 };
 
-void lay_out(Tree& tree, int index, int reader, AxisOrder order) {
-  static const Node kAbsent = {};
-  const auto at = [&](int node) -> const Node& { return node < 0 ? kAbsent : tree.nodes[node]; };
-  Node& node = tree.nodes[index];
-  const Node &left = at(node.left), &right = at(node.right), &next = at(reader);
-  const Node& sibling = at(next.left == index ? next.right : next.left);
-  const bool left_is_larger = tree.larger_operand(index) == node.left;
+int64_t stride_in(const Tree& tree, int node, int label) {
+  return node < 0 ? 0 : tree.nodes[node].stride_of(label);
+}
 
-  const auto key = [&](const Axis& axis) -> std::tuple<int, int64_t, int64_t> {
-    const int64_t in_left = left.stride_of(axis.label), in_right = right.stride_of(axis.label);
-    const int64_t larger = left_is_larger ? in_left : in_right, smaller = left_is_larger ? in_right : in_left;
-    const int role = in_left && in_right ? 0 : in_left ? 1 : 2;
-    const int64_t outward = -std::abs(larger ? larger : smaller);
-    switch (order) {
-      case AxisOrder::Product: return {role, outward, 0};
-      case AxisOrder::Transposed: return {(3 - role) % 3, outward, 0};
-      case AxisOrder::BatchInside: return {(role + 2) % 3, outward, 0};
-      case AxisOrder::LikeOperand: return {larger != 0, outward, 0};
-      case AxisOrder::ByLabel: return {role, axis.label, 0};
-      default: break;
-    }
-    const int64_t in_next = next.stride_of(axis.label), in_sibling = sibling.stride_of(axis.label);
-    if (in_next == 0) return {order == AxisOrder::SumsInside ? 2 : 1, -in_sibling, outward};
-    return {in_sibling ? 0 : order == AxisOrder::SumsInside ? 1 : 2, -in_next, 0};
-  };
-  ranges::sort(node.axes, {}, [&](const Axis& axis) { return std::pair(key(axis), axis.label); });
+// Where an axis goes. Lower ranks lie further out in memory, and within a rank the lower tie-breakers do.
+using Placing = std::tuple<int, int64_t, int64_t>;
+
+// The ranks of the three kinds of axis that a step's result has.
+struct Ranks {
+  int batch, left, right;
+};
+
+Placing place_for_writer(const Tree& tree, int index, int label, AxisOrder order) {
+  const Node& node = tree.nodes[index];
+  const int64_t in_left = stride_in(tree, node.left, label), in_right = stride_in(tree, node.right, label);
+  const auto rank = [&](Ranks of) { return in_left && in_right ? of.batch : in_left ? of.left : of.right; };
+  const auto [larger, smaller] =
+      tree.larger_operand(index) == node.left ? std::pair(in_left, in_right) : std::pair(in_right, in_left);
+  const int64_t as_in_operands = -std::abs(larger ? larger : smaller);
+  switch (order) {
+    case AxisOrder::Transposed: return {rank({.batch = 0, .left = 2, .right = 1}), as_in_operands, 0};
+    case AxisOrder::BatchInside: return {rank({.batch = 2, .left = 0, .right = 1}), as_in_operands, 0};
+    case AxisOrder::LikeOperand: return {larger != 0, as_in_operands, 0};
+    case AxisOrder::ByLabel: return {rank({.batch = 0, .left = 1, .right = 2}), label, 0};
+    default: return {rank({.batch = 0, .left = 1, .right = 2}), as_in_operands, 0};
+  }
+}
+
+// Summed labels follow the reader's other operand, and kept ones its result.
+Placing place_for_reader(const Tree& tree, int index, int reader, int label, AxisOrder order) {
+  const Node& next = tree.nodes[reader];
+  const int64_t in_result = next.stride_of(label),
+                in_sibling = stride_in(tree, next.left == index ? next.right : next.left, label);
+  const int batch = 0, kept = order == AxisOrder::SumsInside ? 1 : 2, summed = 3 - kept;
+  if (in_result != 0) return {in_sibling ? batch : kept, -in_result, 0};
+  return {summed, -in_sibling, std::get<1>(place_for_writer(tree, index, label, AxisOrder::Product))};
+}
+
+void lay_out(Tree& tree, int index, int reader, AxisOrder order) {
+  ranges::sort(tree.nodes[index].axes, {}, [&](const Axis& axis) {
+    return std::pair(order < AxisOrder::SumsInside ? place_for_writer(tree, index, axis.label, order)
+                                                   : place_for_reader(tree, index, reader, axis.label, order),
+                     axis.label);
+  });
   tree.lay_out_densely(index);
 }
 

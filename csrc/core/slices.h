@@ -11,13 +11,11 @@ enum class Combining {
   // Each writes its own part, since no sum is cut.
   SideBySide,
   // The first slice of a run is stored, and each later one is added to it with beta = 1. So a thread that
-  // runs
-  // a range of slices gets their total.
+  // runs a range of slices gets their total.
   OntoResult,
   // The slices of one sum are added up in three slots, each as large as their part of the result. The newest
   // lies in the middle, and is summed with the total on one side of it into the other side. That is an
-  // ordinary
-  // step, so it serves every semiring. The last total is then stored.
+  // ordinary step, so it serves every semiring. The last total is then stored.
   InSlots,
 };
 

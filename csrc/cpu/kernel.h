@@ -85,6 +85,8 @@ struct Family {
   bool skips_triangle = false;  // it does half the work for a triangular step
   bool converts = false;        // it alone reads unsigned integers, and widens a semiring's infinity
   bool saturates = false;       // it takes all steps on integers in a semiring, and no others
+  // If its price holds for only some of the steps that it can run. Only a test gives it the others.
+  bool (*suits)(const Step&, const Machine&) = nullptr;
 };
 
 // Chooses among the CPU kernels.

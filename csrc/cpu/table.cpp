@@ -55,7 +55,8 @@ Choice choose(const Step& step, const Machine& machine) {
   Choice best = {nullptr, INFINITY};
   for (const KernelRow& row : kRows) {
     if (census.products <= row.least_products || best.cycles < row.family->least_cycles) continue;
-    if (!applies(row, step, census, machine)) continue;
+    if (!applies(row, step, census, machine) || (row.family->suits && !row.family->suits(step, machine)))
+      continue;
     if (const double cycles = row.family->price(step, machine, row.variant); cycles < best.cycles)
       best = {&row, cycles};
   }

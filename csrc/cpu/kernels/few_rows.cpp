@@ -148,7 +148,7 @@ namespace {
 constexpr int64_t kTermsAtOnce = 8, kMostRows = 16;
 constexpr int64_t kBytesAhead = 16 << 10;
 // Along shorter rows of the matrix, the other kernels keep their totals in registers, and are faster.
-constexpr int64_t kLeastRunBytes = 512, kShortRunPenalty = 10;
+constexpr int64_t kLeastRunBytes = 512;
 constexpr int64_t kMostTerms = 1024 * kTermsAtOnce;  // more would round worse than BLAS
 
 struct FewRowsPlan {
@@ -196,6 +196,10 @@ bool applies(const Step& step, const Census& census, const Machine& machine, Var
          ranges::none_of(plan.outer, &Dim::is_row);
 }
 
+bool suits(const Step& step, const Machine&) {
+  return find_roles(step).columns.size * bytes_of(step.element[kLeft]) >= kLeastRunBytes;
+}
+
 double price(const Step& step, const Machine& machine, Variant) {
   const FewRowsPlan plan = find_roles(step);
   const Geometry& geometry = machine.geometry();
@@ -210,8 +214,7 @@ double price(const Step& step, const Machine& machine, Variant) {
   const double jumping = jumps ? cost::kJump + kLineBytes * cost::kCachedByte : 0;  // to another cache line
   const double storing = plan.columns.stride[kResult] == 1 ? vectors * cost::kLaneOutput
                                                            : plan.columns.size * (cost::kScatter + jumping);
-  const bool is_short = plan.columns.size * bytes_of(type) < kLeastRunBytes;
-  return (is_short ? kShortRunPenalty : 1) * volume(plan.outer) *
+  return volume(plan.outer) *
          (plan.sum.size * vectors * term + ceil_div(plan.sum.size, kTermsAtOnce) * sweep +
           plan.rows.size * storing + cost::kGemmCall);
 }
@@ -240,7 +243,8 @@ std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
 
 }  // namespace
 
-extern const Family kFewRows = {applies, price, plan, cost::kGemmCall};
+extern const Family kFewRows = {
+    .applies = applies, .price = price, .plan = plan, .least_cycles = cost::kGemmCall, .suits = suits};
 
 }  // namespace fasteinsum::cpu
 #endif

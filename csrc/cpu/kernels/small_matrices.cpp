@@ -149,7 +149,6 @@ namespace {
 
 // Measured on Zen 5.
 constexpr double kSmallTile = 6, kSmallStore = 1.5, kSmallGroup = 60, kPackedElement = 1;
-constexpr double kUnsuitedPenalty = 20;
 constexpr int64_t kSmallBytesAhead = 4 << 10;
 constexpr int64_t kMostSmallTerms = 512;  // more would round worse than BLAS
 
@@ -226,8 +225,10 @@ bool applies(const Step& step, const Census& census, const Machine& machine, Var
 // The price counts no waiting for memory, so it holds only for matrices that are small and lie close
 // together. And where an operand is shared along the stack, GEMM's larger tiles do better once they can be
 // filled.
-bool is_a_small_stack(const SmallPlan& plan, Element type, const Machine& machine) {
+bool suits(const Step& step, const Machine& machine) {
   constexpr int64_t kMostSpread = 4;
+  const SmallPlan plan = find_roles(step, machine);
+  const Element type = step.element[kLeft];
   const Dim matrix[] = {plan.rows, plan.columns, plan.sum};
   int64_t elements = 0;
   for (Side side : kSides) {
@@ -259,8 +260,7 @@ double price(const Step& step, const Machine& machine, Variant) {
   // Threads share whole matrices, so a single large one is for GEMM.
   const double idle = std::max(double(machine.threads) / (plan.groups * volume(plan.outer)), 1.0);
   const double cycles = volume(plan.outer) * (plan.batch.size * matrix + plan.groups * group);
-  return cycles * (is_a_small_stack(plan, type, machine) ? 1 : kUnsuitedPenalty) *
-         std::clamp(cycles / machine.cycles_per_thread, 1.0, idle);
+  return cycles * std::clamp(cycles / machine.cycles_per_thread, 1.0, idle);
 }
 
 std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
@@ -286,7 +286,7 @@ std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
 
 }  // namespace
 
-extern const Family kSmallMatrices = {applies, price, plan};
+extern const Family kSmallMatrices = {.applies = applies, .price = price, .plan = plan, .suits = suits};
 
 }  // namespace fasteinsum::cpu
 #endif
