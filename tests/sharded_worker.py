@@ -67,4 +67,6 @@ else:
     check(grid, BMM, [[Shard(2), Shard(2)], [Shard(1), Shard(1)]], [P, P], False)
     check(grid, BMM, [[Shard(1), Shard(0)], [Shard(2), Shard(1)]], None, True)
 print("checked")
+# A thread of gloo that frees the last collective while Python exits would abort the process.
+dist.barrier()
 dist.destroy_process_group()
