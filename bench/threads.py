@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from tabulate import tabulate
 
-from fasteinsum._core.description import Step
+from fasteinsum._core.description import StepRow
 from fasteinsum._extension import ROUTE, engine
 from suites import SUITES, Case, load
 
@@ -37,7 +37,7 @@ class Sharing(NamedTuple):
     repacking: float  # the cycles of that surplus, over those of the work
 
 
-def steps_on(processor: str, threads: int, case: Case) -> list[Step]:
+def steps_on(processor: str, threads: int, case: Case) -> list[StepRow]:
     problem, before = case.problem(), torch.get_num_threads()
     torch.set_num_threads(threads)
     engine.set_switches(aten_on_cpu=False, processor=PROCESSORS[processor])

@@ -56,13 +56,13 @@ class Cache {
   std::mutex mutex;  // public so that a fork can hold it
 
  private:
-  struct Entry {
+  struct Item {
     std::string key;
     Shared value;
   };
   size_t capacity_;
-  std::list<Entry> entries_;
-  std::unordered_map<std::string_view, typename std::list<Entry>::iterator> index_;
+  std::list<Item> entries_;
+  std::unordered_map<std::string_view, typename std::list<Item>::iterator> index_;
 };
 
 struct Caches {

@@ -9,7 +9,7 @@ import torch
 import fasteinsum
 from common import FUZZ, SEED, each, falls_back, on_engine, python, slow
 from fasteinsum import EinsumError, einsum
-from fasteinsum._sparse.recipes import recipe_for
+from fasteinsum._sparse.schedules import schedule_for
 from fasteinsum._torch import sparse
 from fasteinsum._torch.gathers import run_by_gathers
 from helpers import MM, bf16, c128, close, f16, f32, f64, rand, same, whole
@@ -212,7 +212,7 @@ def test_a_pass_and_its_gradients_on_a_device(equation, device):
     """From the entries alone, since a simulated device has no sparse tensors."""
     a, others = thinned(whole(9, 9), torch.sparse_csr), [whole(9, 4) for _ in range(equation.count(","))]
     outlines = tuple(map(sparse.SPARSE_TENSORS.outline, [a, *others]))
-    (instruction,) = recipe_for(equation, outlines, "float32", None, False, None).instructions
+    (instruction,) = schedule_for(equation, outlines, "float32", None, False, None).instructions
     pattern, values = sparse.SPARSE_TENSORS.read(a, False)
 
     def outcome(where):

@@ -22,8 +22,8 @@ constexpr int64_t kFewVectors = 16;
 constexpr double kMappedBytes = 32 << 20, kFaultedByte = 1;
 
 // torch's way: both operands are broadcast and reshaped to one batch, and go to bmm.
-struct Product {
-  Product(const at::Tensor& left, const at::Tensor& right)
+struct TorchsMatmul {
+  TorchsMatmul(const at::Tensor& left, const at::Tensor& right)
       : operands({left, right}),
         type(*element_of(left.scalar_type())),
         m(left.dim() == 1 ? 1 : left.size(-2)),
@@ -112,7 +112,7 @@ struct Product {
 
 bool decide(const at::Tensor& left, const at::Tensor& right, Spelling spelling, bool with_backward) try {
   constexpr double kMostProducts = 0x1p50;
-  const Product product(left, right);
+  const TorchsMatmul product(left, right);
   if (!product.is_valid || product.batch * product.m * product.n * product.k > kMostProducts) return false;
   // torch saves a vector itself and not a view of it, which shows if its `.data` is rebound.
   if (with_backward && left.dim() == 1) return false;

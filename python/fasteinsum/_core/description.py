@@ -52,7 +52,7 @@ def with_starts(outlines: Sequence[Outline], addresses: Sequence[Hashable]) -> t
     )
 
 
-class Step(NamedTuple):
+class StepRow(NamedTuple):
     equation: str  # each term in memory order, without axes of size 1
     flops: int
     kernel: str
@@ -68,7 +68,7 @@ class Step(NamedTuple):
 
 
 class Description(NamedTuple):
-    steps: list[Step]
+    steps: list[StepRow]
     pairs: list[tuple[int, int]]
     dtype: str
     strides: Shape
@@ -117,9 +117,9 @@ class Problem(NamedTuple):
         return Description(**found)
 
 
-def _step_from(record: dict[str, Any], letters: list[str]) -> Step:
+def _step_from(record: dict[str, Any], letters: list[str]) -> StepRow:
     *inputs, output = ("".join(letters[label] for label in term) for term in record.pop("terms"))
-    return Step(f"{','.join(inputs)}->{output}", **record)
+    return StepRow(f"{','.join(inputs)}->{output}", **record)
 
 
 def label_letters(names: Sequence[str]) -> list[str]:

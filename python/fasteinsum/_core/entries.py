@@ -14,7 +14,7 @@ from .._extension import engine
 from .call import Call, Library
 
 
-class Entry(NamedTuple):
+class Hook(NamedTuple):
     scope: dict[str, Any]
     name: str  # of the fast function in that scope. The next three take the same arguments.
     fast: Callable[..., Any]
@@ -26,19 +26,19 @@ class Entry(NamedTuple):
 Observer = Callable[..., Any]
 
 libraries: dict[str, Library] = {}  # by name. Each adds itself.
-_entries: list[Entry] = []
+_hooks: list[Hook] = []
 _observer: Observer | None = None
 
 
 def add_entry(scope: dict[str, Any], name: str, whole: Callable[..., Any], read: Callable[..., Any]) -> None:
-    _entries.append(Entry(scope, name, scope[name], whole, read))
+    _hooks.append(Hook(scope, name, scope[name], whole, read))
     set_observer(_observer)
 
 
 def set_observer(observer: Observer | None) -> None:
     global _observer
     _observer = observer
-    for entry in _entries:
+    for entry in _hooks:
         observed = observer and functools.partial(observer, entry.read, entry.whole, entry.fast, False)
         entry.scope[entry.name] = observed or entry.fast
     engine.set_observer(observer and functools.partial(_observe_native_call, observer))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from .._core import dtypes
-from .._core.description import Description, Problem, Step, label_letters
+from .._core.description import Description, Problem, StepRow, label_letters
 from .._core.equation import parse
 from .._core.units import format_bytes, format_count, format_equation
 from .._extension import engine
@@ -24,7 +24,7 @@ _MOST_MEMORY_THREADS = 8
 _BLAS_BYTES_PER_CYCLE = 100  # FLOPs, times the bytes of a real number
 
 
-def _row(step: Step) -> list[str]:
+def _row(step: StepRow) -> list[str]:
     return [
         format_equation(step.equation),
         step.kernel + (f", {step.slices} slices" if step.slices > 1 else ""),
@@ -61,7 +61,7 @@ def report_of(title: str, problem: Problem) -> Report:
     return Report([title, *_cuts(problem, described)], rows, _HEADERS[3:], [_total(described)])
 
 
-def _cycles(step: Step, dtype: str, threads: int) -> float:
+def _cycles(step: StepRow, dtype: str, threads: int) -> float:
     """Of the busiest thread. ATen's steps come without a price."""
     if step.cycles:
         return step.cycles * step.busiest

@@ -20,7 +20,7 @@ from .._extension import engine
 from . import ranges
 from .descriptions import has_sparse
 from .passes import Pattern, SparseLibrary, coordinates_of
-from .recipes import Instruction, Recipe, SparseTimesSparse, recipe_for
+from .schedules import Instruction, Schedule, SparseTimesSparse, schedule_for
 
 
 @cached
@@ -28,8 +28,8 @@ def _usual_dtype(library: SparseLibrary, equation: str, outlines: tuple[Outline,
     return library.result_dtype(equation, outlines)
 
 
-# By equation and signatures: the recipes of calls that are one pass over operands as they are.
-_single_passes: dict[Any, Recipe] = cached_by_hand()
+# By equation and signatures: the schedules of calls that are one pass over operands as they are.
+_single_passes: dict[Any, Schedule] = cached_by_hand()
 _MOST_REMEMBERED = 1024
 
 
@@ -50,30 +50,30 @@ def contract(
         return _with_options(library, call, outlines)
     dtype = _usual_dtype(library, equation, outlines)
     is_as_given = key and not known and all(map(operator.is_, operands, call.operands))
-    if is_as_given and (recipe := _as_single_pass(library, call, outlines, dtype)):
+    if is_as_given and (schedule := _as_single_pass(library, call, outlines, dtype)):
         if len(_single_passes) >= _MOST_REMEMBERED:
             _single_passes.clear()
-        _single_passes[key] = recipe
-        if (result := _run_single_pass(library, recipe, operands)) is not None:
+        _single_passes[key] = schedule
+        if (result := _run_single_pass(library, schedule, operands)) is not None:
             return result
     return _run(library, call, outlines, dtype)
 
 
 def _as_single_pass(
     library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], dtype: str
-) -> Recipe | None:
+) -> Schedule | None:
     sees_faults = library.raises_flags(call.operands[0])
     if sum(bool(x.sparse_axes) for x in outlines) > 1 or (len(outlines) > 2 and not sees_faults):
         return None
-    recipe = recipe_for(call.equation, outlines, dtype, None, False, None)
-    converts = {recipe.dtype, *(x.dtype for x in outlines)} != {recipe.working}
-    is_one_pass = len(recipe.instructions) == 1 and not converts and not recipe.diagonals
-    return recipe if is_one_pass and recipe.shape else None
+    schedule = schedule_for(call.equation, outlines, dtype, None, False, None)
+    converts = {schedule.dtype, *(x.dtype for x in outlines)} != {schedule.working}
+    is_one_pass = len(schedule.instructions) == 1 and not converts and not schedule.diagonals
+    return schedule if is_one_pass and schedule.shape else None
 
 
-def _run_single_pass(library: SparseLibrary, recipe: Recipe, operands: tuple[Any, ...]) -> Any:
+def _run_single_pass(library: SparseLibrary, schedule: Schedule, operands: tuple[Any, ...]) -> Any:
     """As _run, with less overhead, which counts in a solver's loop. None if it has left the range."""
-    inputs, _, _, _, step, over = recipe.instructions[0]
+    inputs, _, _, _, step, over = schedule.instructions[0]
     assert step
     pattern, values = library.read(operands[over], False)
     if has_order := len(inputs) > 2:
@@ -81,9 +81,9 @@ def _run_single_pass(library: SparseLibrary, recipe: Recipe, operands: tuple[Any
     result = library.run(step, pattern, [values if n == over else operands[n] for n in inputs])
     if has_order and engine.has_left_range():
         return None
-    if recipe.on_pattern_of is None:
+    if schedule.on_pattern_of is None:
         return result
-    return _on_pattern(library, recipe, operands[over], pattern, result)
+    return _on_pattern(library, schedule, operands[over], pattern, result)
 
 
 def _with_options(library: SparseLibrary, call: Call, outlines: tuple[Outline, ...]) -> Any:
@@ -109,51 +109,53 @@ def _with_options(library: SparseLibrary, call: Call, outlines: tuple[Outline, .
 
 def _run(library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], dtype: str) -> Any:
     limit: Any = call.memory_limit
-    find_recipe = functools.partial(
-        recipe_for, call.equation, outlines, dtype, call.semiring, call.dense, limit
+    find_schedule = functools.partial(
+        schedule_for, call.equation, outlines, dtype, call.semiring, call.dense, limit
     )
     try:
-        recipe = find_recipe()
+        schedule = find_schedule()
     except SparseTimesSparse:
         if (product := _by_own_product(library, call)) is None:
             raise
         return product
-    has_order = len(outlines) > 2 and not call.semiring and not dtypes.is_exact(recipe.working)
+    has_order = len(outlines) > 2 and not call.semiring and not dtypes.is_exact(schedule.working)
     if has_order and not library.can_look():
-        recipe, has_order = find_recipe(is_wide=True), False
-    values, patterns = _read_operands(library, call, outlines, recipe)
-    result, is_doubtful = _follow(library, call, recipe, values, patterns, watches=has_order)
-    if is_doubtful and not ranges.shows_no_harm(library, values, result, recipe.working):
+        schedule, has_order = find_schedule(is_wide=True), False
+    values, patterns = _read_operands(library, call, outlines, schedule)
+    result, is_doubtful = _follow(library, call, schedule, values, patterns, watches=has_order)
+    if is_doubtful and not ranges.shows_no_harm(library, values, result, schedule.working):
         del result, values
-        usual, recipe = recipe, find_recipe(is_wide=True)
-        values, patterns = _read_operands(library, call, outlines, recipe)
-        shifts = ranges.shifts_for(library, values) if usual.working == recipe.working else [0] * len(values)
+        usual, schedule = schedule, find_schedule(is_wide=True)
+        values, patterns = _read_operands(library, call, outlines, schedule)
+        shifts = (
+            ranges.shifts_for(library, values) if usual.working == schedule.working else [0] * len(values)
+        )
         values = [ranges.shifted(library, x, bits) for x, bits in zip(values, shifts, strict=True)]
-        result, _ = _follow(library, call, recipe, values, patterns, watches=False)
+        result, _ = _follow(library, call, schedule, values, patterns, watches=False)
         result = ranges.shifted(library, result, -sum(shifts))
-    result = _finished(library, call, recipe, result)
-    if recipe.on_pattern_of is None:
-        return result if recipe.shape or library.dense.name == "torch" else result[()]
+    result = _finished(library, call, schedule, result)
+    if schedule.on_pattern_of is None:
+        return result if schedule.shape or library.dense.name == "torch" else result[()]
     return _on_pattern(
-        library, recipe, call.operands[recipe.on_pattern_of], patterns[recipe.on_pattern_of], result
+        library, schedule, call.operands[schedule.on_pattern_of], patterns[schedule.on_pattern_of], result
     )
 
 
 def _follow(
     library: SparseLibrary,
     call: Call,
-    recipe: Recipe,
+    schedule: Schedule,
     operands: list[Any],
     patterns: dict[int, Pattern],
     watches: bool,
 ) -> tuple[Any, bool]:
-    """The result of the recipe's steps, and whether one that was watched may have left the range."""
+    """The result of the schedule's steps, and whether one that was watched may have left the range."""
     options = {name: x for name in ("semiring", "memory_limit") if (x := getattr(call, name)) is not None}
     values, is_doubtful = list(operands), False
-    for instruction in recipe.instructions:
+    for instruction in schedule.instructions:
         factors = [values[n] for n in instruction.inputs]
         # A last product of two factors is as safe in our order as in any.
-        is_watched = watches and (instruction is not recipe.instructions[-1] or len(factors) > 2)
+        is_watched = watches and (instruction is not schedule.instructions[-1] or len(factors) > 2)
         # A pass may read little of its factors, so it should not have to scan them.
         by_flags = is_watched and _is_by_entries(instruction, patterns) and library.raises_flags(factors[0])
         if by_flags:
@@ -162,10 +164,12 @@ def _follow(
             values.append(library.run(instruction.step, patterns[instruction.over], factors))
         else:
             result = library.contract(instruction.equation, factors, **options)
-            values.append(_as(library, result, recipe.working))  # torch sums integers in int64
+            values.append(_as(library, result, schedule.working))  # torch sums integers in int64
         if is_watched and not is_doubtful:
             is_doubtful = (
-                engine.has_left_range() if by_flags else ranges.could_leave(library, factors, recipe.working)
+                engine.has_left_range()
+                if by_flags
+                else ranges.could_leave(library, factors, schedule.working)
             )
         for n in instruction.inputs:
             values[n] = None
@@ -181,23 +185,23 @@ def _as(library: SparseLibrary, array: Any, dtype: str) -> Any:
 
 
 def _read_operands(
-    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], recipe: Recipe
+    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], schedule: Schedule
 ) -> tuple[list[Any], dict[int, Pattern]]:
     values, patterns = list(call.operands), dict[int, Pattern]()
     for n, outline in enumerate(outlines):
         if outline.sparse_axes:
             # Repeated entries add up in ordinary arithmetic, and in their own dtype.
             adds_otherwise = call.semiring or (
-                outline.dtype != recipe.dtype and dtypes.is_exact(outline.dtype)
+                outline.dtype != schedule.dtype and dtypes.is_exact(outline.dtype)
             )
             patterns[n], values[n] = library.read(values[n], sums_repeats=bool(adds_otherwise))
-        if outline.dtype == recipe.working:
+        if outline.dtype == schedule.working:
             continue
         if call.semiring and dtypes.is_exact(outline.dtype):
-            values[n] = _widened(library, values[n], outline.dtype, recipe.working, call.semiring)
+            values[n] = _widened(library, values[n], outline.dtype, schedule.working, call.semiring)
         else:
-            values[n] = library.dense.converted(values[n], recipe.working)
-    for n, first, second in recipe.diagonals:
+            values[n] = library.dense.converted(values[n], schedule.working)
+    for n, first, second in schedule.diagonals:
         axes, coordinates = patterns[n].axes, coordinates_of(library, patterns[n], outlines[n].shape)
         agree = coordinates[axes.index(first)] == coordinates[axes.index(second)]
         patterns[n], values[n] = Pattern(axes, tuple(found[agree] for found in coordinates)), values[n][agree]
@@ -212,20 +216,20 @@ def _widened(library: SparseLibrary, integers: Any, dtype: str, wide: str, semir
     return widened
 
 
-def _finished(library: SparseLibrary, call: Call, recipe: Recipe, result: Any) -> Any:
-    if call.alpha != 1 and not scaling.can_hold(recipe.dtype, call.alpha):
-        return library.dense.times(_as(library, result, recipe.dtype), call.alpha)
+def _finished(library: SparseLibrary, call: Call, schedule: Schedule, result: Any) -> Any:
+    if call.alpha != 1 and not scaling.can_hold(schedule.dtype, call.alpha):
+        return library.dense.times(_as(library, result, schedule.dtype), call.alpha)
     if call.alpha != 1:
         result = library.dense.times(result, call.alpha)
-    if call.semiring and dtypes.is_exact(recipe.dtype) and recipe.dtype != recipe.working:
-        limits = numpy.iinfo(recipe.dtype)
+    if call.semiring and dtypes.is_exact(schedule.dtype) and schedule.dtype != schedule.working:
+        limits = numpy.iinfo(schedule.dtype)
         result = result.clip(limits.min, limits.max)
-    return _as(library, result, recipe.dtype)
+    return _as(library, result, schedule.dtype)
 
 
-def _on_pattern(library: SparseLibrary, recipe: Recipe, like: Any, pattern: Pattern, values: Any) -> Any:
+def _on_pattern(library: SparseLibrary, schedule: Schedule, like: Any, pattern: Pattern, values: Any) -> Any:
     """Dense axes become sparse ones too, unless they follow all of those and the kind can have them."""
-    axes, shape = recipe.result_axes, recipe.shape
+    axes, shape = schedule.result_axes, schedule.shape
     end = max(axes) + 1 if library.trailing_axes(like) else len(shape)
     spread = [axis for axis in range(end) if axis not in axes]
     if not spread:

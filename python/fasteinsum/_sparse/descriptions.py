@@ -10,7 +10,7 @@ from .._core.description import (
     Description,
     Outline,
     Problem,
-    Step,
+    StepRow,
     contiguous,
     contiguous_strides,
     label_letters,
@@ -18,7 +18,7 @@ from .._core.description import (
 from .._core.equation import parse
 from .._order.dtypes import result_dtype
 from .passes import ENTRY
-from .recipes import Instruction, Recipe, recipe_for
+from .schedules import Instruction, Schedule, schedule_for
 
 _CYCLES_OF_ENTRY, _CYCLES_OF_FLOP = 4, 0.1  # roughly
 
@@ -26,7 +26,7 @@ _CYCLES_OF_ENTRY, _CYCLES_OF_FLOP = 4, 0.1  # roughly
 class SparseProblem(Problem):
     def describe(self) -> Description:
         names = [x.dtype for x in self.outlines]
-        recipe = recipe_for(
+        schedule = schedule_for(
             self.equation,
             self.outlines,
             self.out_dtype or self._dtype(names),
@@ -34,19 +34,19 @@ class SparseProblem(Problem):
             False,
             self.memory_limit,
         )
-        steps, pairs = list[Step](), list[tuple[int, int]]()
+        steps, pairs = list[StepRow](), list[tuple[int, int]]()
         # For each value: its number in the path, and the entries that it runs over.
         numbers, entries = list(range(len(names))), [x.entries for x in self.outlines]
-        for instruction in recipe.instructions:
+        for instruction in schedule.instructions:
             number, *others = (numbers[n] for n in instruction.inputs)
             for other in others:
                 pairs.append((number, other))
                 number = len(names) + len(pairs) - 1
             numbers.append(number)
             entries.append(entries[instruction.inputs[0]])
-            steps += self._steps_of(recipe, instruction, entries[-1])
+            steps += self._steps_of(schedule, instruction, entries[-1])
         return Description(
-            steps, pairs, recipe.dtype, contiguous_strides(recipe.shape), False, {}, recipe.peak_bytes
+            steps, pairs, schedule.dtype, contiguous_strides(schedule.shape), False, {}, schedule.peak_bytes
         )
 
     def _dtype(self, names: Sequence[str]) -> str:
@@ -54,9 +54,9 @@ class SparseProblem(Problem):
             return dtypes.promoted(map(dtypes.in_engine, names))
         return result_dtype(self.equation, self.shapes, names, "auto")
 
-    def _steps_of(self, recipe: Recipe, instruction: Instruction, entries: int) -> list[Step]:
+    def _steps_of(self, schedule: Schedule, instruction: Instruction, entries: int) -> list[StepRow]:
         names = parse(self.equation, self.shapes).names
-        letters = label_letters([*names, *[".."] * (len(recipe.sizes) + 1 - len(names))])
+        letters = label_letters([*names, *[".."] * (len(schedule.sizes) + 1 - len(names))])
         indexed = instruction.step.indexed if instruction.step else ()
 
         def word(term: Sequence[int]) -> str:
@@ -65,10 +65,10 @@ class SparseProblem(Problem):
             )
 
         equation = ",".join(map(word, instruction.terms)) + "->" + word(instruction.output)
-        sizes = [*recipe.sizes, entries]
+        sizes = [*schedule.sizes, entries]
         if not instruction.step:
             outlines = tuple(
-                contiguous([sizes[label] for label in term], recipe.working) for term in instruction.terms
+                contiguous([sizes[label] for label in term], schedule.working) for term in instruction.terms
             )
             return (
                 Problem(self.planner, equation, outlines, device=self.device, semiring=self.semiring)
@@ -77,11 +77,13 @@ class SparseProblem(Problem):
             )
         dense = {label for term in instruction.terms for label in term} - {ENTRY, *indexed}
         width = math.prod(sizes[label] for label in dense)
-        flops = entries * width * len(instruction.terms) * (4 if dtypes.is_complex(recipe.working) else 1)
+        flops = entries * width * len(instruction.terms) * (4 if dtypes.is_complex(schedule.working) else 1)
         cycles, threads = entries * _CYCLES_OF_ENTRY + flops * _CYCLES_OF_FLOP, self.planner.thread_count()
         kernel = "indexed" if self.device == "cpu" else "gather and index_put"
         return [
-            Step(equation, flops, kernel, (entries, 1, width, 1), 1, 1, 0, 0, 0, cycles, threads, 1 / threads)
+            StepRow(
+                equation, flops, kernel, (entries, 1, width, 1), 1, 1, 0, 0, 0, cycles, threads, 1 / threads
+            )
         ]
 
 

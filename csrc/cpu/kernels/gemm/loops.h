@@ -45,10 +45,10 @@ class Gemm {
         left_terms_(reinterpret_cast<int64_t*>(memory + plan.scratch.left_terms)),
         packed_left_(reinterpret_cast<Real*>(memory + plan.scratch.left)),
         packed_right_(reinterpret_cast<Real*>(memory + plan.scratch.right)),
-        stage_(reinterpret_cast<Real*>(memory + plan.scratch.stage)) {
+        partials_(reinterpret_cast<Real*>(memory + plan.scratch.partials)) {
     for (int row = 0; row < kMostRows; ++row) {
       packed_rows_[row] = row * plan_.left_pitch / kParts;
-      spare_rows_[row] = row * (plan_.staged ? plan_.stage_pitch / kParts : kTileColumns);
+      spare_rows_[row] = row * (plan_.holds_partials ? plan_.partials_pitch / kParts : kTileColumns);
     }
   }
 
@@ -80,10 +80,11 @@ class Gemm {
         rows_.cover(row, std::min(plan_.block_rows, last_row - row));
         if (plan_.pack_left) pack_left();
         if (plan_.lookahead_lines > 0) look_past(share, block, row - first_row, last_row - first_row);
-        Real* const stage = stage_ + (plan_.staged ? (row - first_row) * plan_.stage_pitch : 0);
+        Real* const partials =
+            partials_ + (plan_.holds_partials ? (row - first_row) * plan_.partials_pitch : 0);
         const int64_t diagonal = plan_.triangular ? row - column : plan_.n;
         for (int64_t member = 0; member < members_; ++member)
-          multiply_block(member, stage + member * plan_.stage_block, diagonal);
+          multiply_block(member, partials + member * plan_.partials_block, diagonal);
       }
     }
   }
@@ -142,7 +143,7 @@ class Gemm {
   void cover_columns(int64_t start) {
     const int64_t count = std::min(plan_.block_columns, plan_.n - start);
     if (!columns_.cover(start, count) || count % kLanes == 0 || count < kLanes || job_.scaling) return;
-    const bool overwrites = plan_.sum_blocks == 1 || plan_.staged;
+    const bool overwrites = plan_.sum_blocks == 1 || plan_.holds_partials;
     const int64_t first = overwrites ? count - kLanes : count / kTileColumns * kTileColumns;
     if (columns_[kResult].runs[first] >= std::max<int64_t>(kLanes, count - first))
       columns_.move_back_last(kLanes);
@@ -209,8 +210,8 @@ class Gemm {
   // Where a tile puts its sums.
   enum class Target {
     Result,
-    Stage,  // which adds up the blocks of the sum, and is stored after the last
-    Spare,  // which holds one tile, and is stored or added to the result at once
+    Partials,  // which add up the blocks of the sum, and are stored after the last
+    Spare,     // which holds one tile, and is stored or added to the result at once
   };
 
   FE_INLINE void set_factors(Tile<Real>& tile, Target target) const {
@@ -224,7 +225,7 @@ class Gemm {
   }
 
   // The block's first row needs its columns up to `diagonal`, and each later row one more.
-  void multiply_block(int64_t member, Real* stage, int64_t diagonal) {
+  void multiply_block(int64_t member, Real* partials, int64_t diagonal) {
     const Line rows = rows_[kResult], columns = columns_[kResult];
     const int64_t result_origin = origin(kResult, member), left_origin = origin(kLeft, member);
     const Real* right = right_in_place() ? static_cast<const Real*>(job_.right) + origin(kRight, member)
@@ -245,9 +246,10 @@ class Gemm {
                            std::min(kTileColumns, columns.count - column)};
         tile.panel = right + (right_in_place() ? columns_[kRight].offsets[column] : panel);
         const Target target = aim_at_result(tile, result_origin, rows.offsets + row, part) ? Target::Result
-                              : plan_.staged                                               ? Target::Stage
+                              : plan_.holds_partials                                       ? Target::Partials
                                                                                            : Target::Spare;
-        if (target == Target::Stage) aim_at_scratch(tile, stage + row * plan_.stage_pitch + column * kParts);
+        if (target == Target::Partials)
+          aim_at_scratch(tile, partials + row * plan_.partials_pitch + column * kParts);
         if (target == Target::Spare) aim_at_scratch(tile, spare_);
         set_factors(tile, target);
 
@@ -259,7 +261,7 @@ class Gemm {
                           rows.offsets + std::min(row + kRowsAhead, rows.count));
 
         multiplier_.multiply(tile, height, ceil_div(part.count, kLanes));
-        if (target == Target::Result || (target == Target::Stage && !last_block_)) continue;
+        if (target == Target::Result || (target == Target::Partials && !last_block_)) continue;
         store_.put({.values = tile.to,
                     .pitch = spare_rows_[1] * kParts,
                     .origin = result_origin,
@@ -282,7 +284,7 @@ class Gemm {
   // Returns false unless the tile's columns are whole vectors of a result that it may write itself.
   FE_INLINE bool aim_at_result(Tile<Real>& tile, int64_t origin, const int64_t* rows,
                                const Line& columns) const {
-    bool direct = store_.direct() && !plan_.staged;
+    bool direct = store_.direct() && !plan_.holds_partials;
     for (int v = 0; v * kLanes < columns.count; ++v) {
       direct &= columns.runs[v * kLanes] >= kLanes;
       tile.to_columns[v] = columns.offsets[v * kLanes];
@@ -314,7 +316,7 @@ class Gemm {
   Table rows_, columns_, sums_, group_;
   Lookahead<Type> lookahead_;
   int64_t* const left_terms_;
-  Real *const packed_left_, *const packed_right_, *const stage_;
+  Real *const packed_left_, *const packed_right_, *const partials_;
   Offsets origin_ = {};
   int64_t members_ = 1;
   bool first_block_ = true, last_block_ = true;

@@ -16,7 +16,7 @@ constexpr int64_t kLinesInPlace = 32;  // of a strip that can share one cache se
 constexpr int64_t kRowsInPlace = 768;  // offsets listed at a time
 constexpr int64_t kWayBytes = 4096, kWaysInPlace = 4;  // of L1
 constexpr int64_t kMostColumns = 8192, kStackedColumnBytes = 1024;
-constexpr int64_t kStageBytes = 2 << 20;
+constexpr int64_t kPartialsBytes = 2 << 20;
 constexpr int64_t kShortestSum = 32, kSumMultiple = 16, kStripsInL2 = 64;
 constexpr int64_t kThinTiles = 4, kThinSum = 64;  // a product this many tiles wide takes this many terms
 constexpr int64_t kLargestGroup = 16;
@@ -215,12 +215,13 @@ class Blocking {
         blocks_.m, blocks_.pack_left ? std::clamp(left_room, multiple, kRowsInPlace) : kRowsInPlace,
         multiple);
 
-    blocks_.staged =
+    blocks_.holds_partials =
         blocks_.sum_blocks > 1 && (step_.element[kResult] != accumulator_of(type_) || !step_.repeats.once());
-    const int64_t stage_rows = kStageBytes * machine_.block_share /
-                               (blocks_.group * round_up(blocks_.block_columns, tile_columns_) * bytes_);
-    blocks_.share_rows =
-        blocks_.staged ? even_piece(blocks_.m, std::max(stage_rows, multiple), tile_rows_) : blocks_.m;
+    const int64_t partials_rows = kPartialsBytes * machine_.block_share /
+                                  (blocks_.group * round_up(blocks_.block_columns, tile_columns_) * bytes_);
+    blocks_.share_rows = blocks_.holds_partials
+                             ? even_piece(blocks_.m, std::max(partials_rows, multiple), tile_rows_)
+                             : blocks_.m;
   }
 
   // Threads get whole matrices if there are enough. Otherwise each is cut into the grid that ends soonest,
@@ -432,8 +433,8 @@ void size_packed_blocks(GemmPlan& plan, Element type, const Geometry& geometry) 
   plan.left_block = plan.pack_left ? odd_lines(packed_rows * plan.left_pitch) : 0;
   plan.panel = plan.right_in_place ? 0 : odd_lines((terms + shifts) * tile_reals);
   plan.right_block = odd_lines(panels * plan.panel);
-  plan.stage_pitch = odd_lines(panels * tile_reals);
-  plan.stage_block = plan.staged ? plan.share_rows * plan.stage_pitch : 0;
+  plan.partials_pitch = odd_lines(panels * tile_reals);
+  plan.partials_block = plan.holds_partials ? plan.share_rows * plan.partials_pitch : 0;
 }
 
 // Returns its size.
@@ -449,7 +450,7 @@ int64_t lay_out_scratch(GemmPlan& plan, Element type) {
                   .left_terms = take(table_bytes(plan.block_sum)),
                   .left = take_blocks(plan.left_block),
                   .right = take_blocks(plan.right_block),
-                  .stage = take_blocks(plan.stage_block)};
+                  .partials = take_blocks(plan.partials_block)};
   // Log space keeps the exponentials of both packed blocks, in the same layout.
   plan.exponentials_at = (end - plan.scratch.left) / real_bytes_of(type);
   if (plan.method == Method::Exponentials) take_blocks(plan.left_block + plan.right_block);

@@ -57,8 +57,8 @@ struct GemmBlocks {
   std::array<bool, 2> grouped;
   bool pack_left, prefetch_left, right_in_place;
   Method method;
-  bool triangular;  // tiles whose columns all come after their rows are left out
-  bool staged;      // partial sums wait in scratch, because the result's type cannot hold them
+  bool triangular;      // tiles whose columns all come after their rows are left out
+  bool holds_partials;  // partial sums wait in scratch, because the result's type cannot hold them
   int64_t group_count, row_shares, column_shares, sum_blocks;
 
   int64_t share_count() const { return group_count * row_shares * column_shares; }
@@ -75,10 +75,10 @@ struct GemmPlan : GemmBlocks {
   // Where each part of a thread's scratch memory begins, in bytes.
   struct {
     int64_t rows, columns, sums, group, lookahead, left_terms;  // tables of offsets
-    int64_t left, right, stage;                                 // blocks of numbers
+    int64_t left, right, partials;                              // blocks of numbers
   } scratch;
   // Sizes in scratch, counted in real numbers.
-  int64_t left_pitch, left_block, panel, right_block, stage_pitch, stage_block;
+  int64_t left_pitch, left_block, panel, right_block, partials_pitch, partials_block;
   int64_t exponentials_at;
   bool fuses_pairs, prefetch_result;
   Side lookahead;           // the operand whose next block the tiles fetch,

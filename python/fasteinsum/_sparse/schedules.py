@@ -30,7 +30,7 @@ class Instruction(NamedTuple):
     over: int = -1  # the operand whose entries the pass runs over
 
 
-class Recipe(NamedTuple):
+class Schedule(NamedTuple):
     instructions: tuple[Instruction, ...]
     dtype: str
     working: str  # the dtype that the kernels compute in
@@ -114,7 +114,7 @@ def _stored_elements(outline: Outline) -> int:
 
 
 @cached
-def recipe_for(
+def schedule_for(
     equation: str,
     outlines: tuple[Outline, ...],
     dtype: str,
@@ -122,7 +122,7 @@ def recipe_for(
     dense: bool,
     limit: int | None,
     is_wide: bool = False,
-) -> Recipe:
+) -> Schedule:
     """A wide one computes in double precision, from copies of the operands."""
     shapes, working = [x.shape for x in outlines], _working_dtype(dtype, semiring)
     working = _DOUBLE.get(working, working) if is_wide else working
@@ -161,7 +161,7 @@ def recipe_for(
             shapes,
         )
     writer.write(best)
-    return Recipe(
+    return Schedule(
         tuple(writer.instructions),
         dtype,
         working,
