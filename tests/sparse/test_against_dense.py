@@ -245,13 +245,15 @@ def test_modes_keep_the_range_and_the_checks():
 
 
 @each("layout", [torch.sparse_csr, torch.sparse_csc])
-def test_a_compressed_product_is_in_order(layout):
-    links = (torch.rand(30, 30) < 0.2).float()
+@each("size, density", [(30, 0), (30, 0.2), (300, 0.03)])
+def test_a_compressed_product_is_in_order(layout, size, density):
+    links = (torch.rand(size, size) < density).float()
     graph = links.to_sparse(layout=layout)
     paths = einsum("ij,jk->ik", graph, graph)
     torch.sparse_csr_tensor(
-        paths.crow_indices(), paths.col_indices(), paths.values(), (30, 30), check_invariants=True
+        paths.crow_indices(), paths.col_indices(), paths.values(), links.shape, check_invariants=True
     )
+    same(paths.to_dense(), links @ links)
     torchs_own = links.to_sparse_csr() @ links.to_sparse_csr()  # which may be out of order
     same(einsum("ij,ij->ij", torchs_own, graph).to_dense(), links @ links * links)
 

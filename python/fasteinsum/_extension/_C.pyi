@@ -37,7 +37,7 @@ def is_traced() -> bool:
 
 def span_of_exponents(tensor: torch.Tensor, /) -> tuple[int, int]: ...
 def einsum_has_rival() -> bool:
-    """Whether another library has a kernel on the CPU for einsum or bmm."""
+    """Whether another library has a kernel on the CPU for an operator that einsum would call."""
 
 def override_aten(on: bool, /) -> None:
     """Takes aten::einsum and aten::tensordot on the CPU, or leaves them to torch again."""

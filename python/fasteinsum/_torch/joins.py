@@ -9,8 +9,8 @@ from .._core import dtypes
 Entries = tuple[torch.Tensor, torch.Tensor]  # a row of coordinates for each sparse axis, and the values
 
 
-def _numbered(coordinates: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The distinct places in order, and each entry's number among them."""
+def _keys(coordinates: torch.Tensor) -> torch.Tensor:
+    """A number for each entry, which orders them as their places do."""
     numbers, count = coordinates.new_zeros(coordinates.shape[1]), 1
     for row in coordinates if len(numbers) else ():
         size = int(row.max()) + 1
@@ -18,7 +18,12 @@ def _numbered(coordinates: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             numbers, row = (x.unique(return_inverse=True)[1] for x in (numbers, row))
             count = size = len(row)
         numbers, count = numbers * size + row, count * size
-    distinct, numbers = numbers.unique(return_inverse=True)
+    return numbers
+
+
+def _numbered(coordinates: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The distinct places in order, and each entry's number among them."""
+    distinct, numbers = _keys(coordinates).unique(return_inverse=True)
     places = coordinates.new_empty(len(coordinates), len(distinct))
     places[:, numbers] = coordinates
     return places, numbers
@@ -38,7 +43,7 @@ def join(left: Entries, right: Entries, is_elementwise: bool) -> Entries:
     """Their elementwise product, or that of matrices. Its entries are in order, and none is repeated."""
     (left_at, left_values), (right_at, right_values) = left, right
     if is_elementwise:
-        keys = _numbered(torch.cat([left_at, right_at], 1))[1]
+        keys = _keys(torch.cat([left_at, right_at], 1))
         in_left, in_right = _matches(keys[: len(left_values)], keys[len(left_values) :])
         places, targets = _numbered(left_at[:, in_left])
     else:
