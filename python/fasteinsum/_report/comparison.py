@@ -17,6 +17,7 @@ _MOST_SAMPLING = 0.25  # of the program's own time, beyond the first call of eac
 
 def _extrapolate(samples: list[float], count: int) -> float:
     """Only the first call pays for what the library sets up, and a disturbance only ever adds time."""
+    # Not statistics.median_low, since a program under `run` may have a module of that name.
     return samples[0] + (count - 1) * sorted(samples)[(len(samples) - 1) // 2] if count else 0
 
 

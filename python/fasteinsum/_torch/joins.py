@@ -21,7 +21,7 @@ def _keys(coordinates: torch.Tensor) -> torch.Tensor:
     return numbers
 
 
-def _numbered(coordinates: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def numbered(coordinates: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The distinct places in order, and each entry's number among them."""
     distinct, numbers = _keys(coordinates).unique(return_inverse=True)
     places = coordinates.new_empty(len(coordinates), len(distinct))
@@ -45,10 +45,10 @@ def join(left: Entries, right: Entries, is_elementwise: bool) -> Entries:
     if is_elementwise:
         keys = _keys(torch.cat([left_at, right_at], 1))
         in_left, in_right = _matches(keys[: len(left_values)], keys[len(left_values) :])
-        places, targets = _numbered(left_at[:, in_left])
+        places, targets = numbered(left_at[:, in_left])
     else:
         in_left, in_right = _matches(left_at[1], right_at[0])
-        places, targets = _numbered(torch.stack([left_at[0, in_left], right_at[1, in_right]]))
+        places, targets = numbered(torch.stack([left_at[0, in_left], right_at[1, in_right]]))
     dtype = torch.promote_types(left_values.dtype, right_values.dtype)
     working = getattr(torch, dtypes.for_sums(dtypes.name_of(dtype)))
     terms = left_values.to(working)[in_left] * right_values.to(working)[in_right]

@@ -19,7 +19,7 @@ from . import internals
 from .adapter import TENSORS
 from .binding import binding
 from .gathers import run_by_gathers
-from .joins import join
+from .joins import join, numbered
 
 _COO, _CSR, _CSC = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
 _SPARSE_LAYOUTS = {_COO, _CSR, _CSC, torch.sparse_bsr, torch.sparse_bsc}
@@ -80,7 +80,7 @@ def _by_axis(pattern: Pattern, shape: Shape) -> torch.Tensor:
 
 def _has_repeats(pattern: Pattern, shape: Shape) -> bool:
     listed = torch.stack(coordinates_of(SPARSE_TENSORS, pattern, shape))
-    return not _ascend(listed) and listed.unique(dim=1).shape != listed.shape
+    return not _ascend(listed) and numbered(listed.long())[0].shape != listed.shape
 
 
 def _ascend(coordinates: torch.Tensor) -> bool:
@@ -205,7 +205,7 @@ def _values_at(tensor: torch.Tensor, pattern: Pattern) -> torch.Tensor:
     wanted, present = _by_axis(pattern, shape), _by_axis(its_pattern, shape)
     if not wanted.shape[1] or not present.shape[1]:
         return values.new_zeros(wanted.shape[1], *values.shape[1:])
-    distinct, places = torch.cat([wanted, present], 1).unique(dim=1, return_inverse=True)
+    distinct, places = numbered(torch.cat([wanted, present], 1))
     totals = values.new_zeros(distinct.shape[1], *values.shape[1:])
     return totals.index_put((places[wanted.shape[1] :],), values, accumulate=True)[places[: wanted.shape[1]]]
 
