@@ -136,14 +136,13 @@ class Planner {
       for (const PlanRow& row : rows) costs.flops += row.flops;
       return costs;
     };
-    const Slicing found = binding_.find_slices({equation,
-                                                *expression_,
-                                                operands_,
-                                                request_,
-                                                original_,
-                                                {plan->path, plan->cuts},
-                                                may_reorder,
-                                                measure});
+    const auto search = [&](bool reorders) {
+      const Slicing start = {plan->path, plan->cuts};
+      return binding_.find_slices(
+          {equation, *expression_, operands_, request_, original_, start, reorders, measure});
+    };
+    Slicing found = search(may_reorder);
+    if (may_reorder && found.path != plan->path && !keeps_signs(found.path)) found = search(false);
     plan = along(found.path, found.cuts);
     plan->keeps_limit = request_.memory_limit != kNoLimit;
     return plan;

@@ -60,17 +60,20 @@ def test_no_handler_sees_an_update_half_done(alarm, every_product):
 @each("name", CALLS)
 def test_no_handler_runs_within_a_patched_call(name, alarm, every_product):
     a, done, seen = torch.ones(2000, 2000), engine.Progress(), set()
+    repeats = 8  # since our own functions poll only ten times a second
     with fasteinsum.patch(matmul=True):
         CALLS[name](a)  # planning may run Python, and so a handler
         engine.count_progress_in(done)
         try:
             alarm(lambda *_: seen.add(done.cycles))
-            with on_engine(3):
-                for _ in range(3):
+            with on_engine(repeats):
+                for _ in range(repeats):
                     CALLS[name](a)
         finally:
             engine.count_progress_in(None)
-    assert done.cycles and len(seen) <= 1 + 3 * (2 if "backward" in name else 1)
+    # Python runs between the calls, and between forward and backward.
+    points_in_a_call = {cycles % (done.cycles // repeats) for cycles in seen}
+    assert len(points_in_a_call) <= (2 if "backward" in name else 1)
 
 
 @linux

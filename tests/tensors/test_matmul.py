@@ -188,6 +188,8 @@ def test_out_and_in_place(shapes, mode, every_product):
             getattr(torch, added)(want, a, b, beta=0.5, alpha=0.5, out=outs[1])
             getattr(outs[2], added + "_")(a, b, beta=0)
             getattr(outs[3], added + "_")(a, b, beta=2, alpha=-1)
+        with patch():  # which leaves a negative beta to torch, for the signs of zeros
+            same(getattr(want.clone(), added + "_")(a, b, beta=-1, alpha=2), want)
     same(outs, [want] * 4)
     assert mode is torch.inference_mode or [out._version for out in outs] == [1] * 4
 

@@ -84,8 +84,21 @@ def test_a_factor_leaves_the_range_only_where_torchs_does(size, alpha, rows, ter
     want = call(extreme)
     with fasteinsum.patch(matmul=True):
         torch.testing.assert_close(call(extreme), want, rtol=1e-4, atol=0)
-        with on_engine(0 if in_place and rows == 4 else 1):
+        with on_engine():
             call(torch.ones(rows, terms))
+
+
+@each("dtype", [torch.float32, torch.float64, torch.complex64])
+@each("rows, terms", [(8, 256), (300, 4), (200, 200)])
+@each("add", [torch.addmm, torch.Tensor.addmm_])
+def test_an_addend_may_cancel_a_sum_that_is_out_of_range(add, rows, terms, dtype, switch):
+    switch(aten_on_cpu=False, takes_every_matmul=True)
+    most = torch.finfo(dtype).max
+    a = torch.full((rows, terms), math.sqrt(most / terms * 1.5), dtype=dtype)
+    call = lambda: add(torch.full((rows, rows), -0.9 * most, dtype=dtype), a, a.T.clone())
+    want = call()
+    with fasteinsum.patch(matmul=True):
+        torch.testing.assert_close(call(), want, equal_nan=True)
 
 
 def test_the_sums_before_a_last_product_may_take_another_order(switch):
