@@ -1,11 +1,11 @@
 #include "arrays/entry.h"
 
 #include "arrays/operands.h"
-#include "cpu/passes/range.h"
 #include "engine/advice.h"
 #include "engine/host.h"
 #include "engine/planning.h"
 #include "engine/run.h"
+#include "engine/sparse.h"
 #include "python/signals.h"
 
 namespace fasteinsum::arrays {
@@ -222,32 +222,23 @@ Outcome einsum(const Call& call, const Manner& manner) {
   return plan_and_run(call, manner, arrays, dtype, order);
 }
 
-py::object run_indexed(const IndexedEquation& equation, bool is_compressed, Objects indices,
-                       Objects factors) {
+py::object sparse_einsum(const SparseExpression& expression, Objects operands, const Keywords& keywords) {
   Arrays arrays;
-  if (!suits_processor() || !arrays.take(indices) || !arrays.take(factors) || arrays.obstacle())
+  if (!suits_processor() || !arrays.take(operands) || arrays.obstacle())
     throw Mistake("the sparse kernels cannot read these arrays");
   arrays.read();
-  InlineVector<Addressed, 8> all;
-  for (size_t i = 0; i < arrays.operands.size(); ++i)
-    all.push_back({arrays.operands[i], arrays.buffers[i].data});
-  const std::span<const Addressed> listed = all;
-  IndexedCall call(equation, is_compressed, listed.first(indices.size()), listed.subspan(indices.size()),
-                   machine_for_arrays(thread_count()));
-  py::object result = allocate_result(call.sizes, call.strides, PyArray_DESCR(arrays.all().back()));
+  const Request request = {.threads = thread_count(),
+                           .semiring = keywords.semiring,
+                           .spelling = spellings::kOwnOnArrays,
+                           .memory_limit = keywords.memory_limit};
+  const SparseCall call(binding(), expression, arrays.operands, request);
+  py::object result =
+      allocate_result(call.result_sizes(), call.plan().strides, PyArray_DESCR(arrays.all()[0]));
   GilRelease gil;
-  if (call.cycles() >= kCyclesOfLongWork) gil.release();
-  call.run(PyArray_BYTES(as_array(result)), poll_signals);
+  if (call.is_long()) gil.release();
+  call.run(arrays.buffers.data(), {PyArray_BYTES(as_array(result))}, poll_signals);
+  note_call(call.plan(), request.spelling);
   return result;
-}
-
-std::pair<int, int> span_of_exponents(py::handle array) {
-  Arrays arrays;
-  if (!suits_processor() || !arrays.take(std::array{array.ptr()}) || arrays.obstacle())
-    throw py::type_error("the kernels cannot read this array");
-  if (PyArray_SIZE(arrays.all()[0]) == 0) return {0, 0};
-  arrays.read();
-  return cpu::span_of_exponents({arrays.operands[0], arrays.buffers[0]}, machine_for_arrays(thread_count()));
 }
 
 py::object try_view(const Call& call) {

@@ -3,7 +3,6 @@
 
 #include "arrays/blas.h"
 #include "arrays/numpy.h"
-#include "engine/indexed.h"
 #include "python/planner.h"
 
 namespace fasteinsum::arrays {
@@ -35,10 +34,7 @@ inline constexpr char kOriginalIsFaster[] = "a product on which NumPy's BLAS is 
 // Does just what the call asks for, or nothing.
 Outcome einsum(const Call& call, const Manner& manner = {});
 
-py::object run_indexed(const IndexedEquation& equation, bool is_compressed, Objects indices, Objects factors);
-
-// As cpu::span_of_exponents, for an array of floats.
-std::pair<int, int> span_of_exponents(py::handle array);
+py::object sparse_einsum(const SparseExpression& expression, Objects operands, const Keywords& keywords);
 
 // A view of the operand, if the equation only reorders it. Otherwise null.
 py::object try_view(const Call& call);

@@ -8,9 +8,9 @@
 #include "cpu/costs.h"
 #include "engine/caches.h"
 #include "engine/host.h"
-#include "engine/indexed.h"
 #include "engine/pages.h"
 #include "engine/run.h"
+#include "engine/sparse.h"
 #include "python/planner.h"
 
 namespace fasteinsum {
@@ -85,18 +85,22 @@ py::object checked_einsum(std::string_view equation, const py::tuple& operands, 
   raise_as_einsum_error(mistake);
 }
 
-py::capsule prepare_indexed(Labels indexed, std::vector<Labels> terms, Labels output, Sizes sizes,
-                            std::string_view semiring, bool may_copy) {
-  const IndexedEquation equation = {
-      indexed, terms, output, sizes, semiring_named(semiring).value_or(Semiring::Plain), may_copy};
-  return py::capsule(new IndexedEquation(equation),
-                     [](void* made) { delete static_cast<IndexedEquation*>(made); });
+py::capsule prepare_sparse(std::vector<Labels> terms, Labels output,
+                           const std::vector<std::tuple<int, Labels, Sizes, bool>>& patterns,
+                           bool is_one_step) {
+  SparseExpression given = {std::move(terms), std::move(output), {}, is_one_step};
+  for (const auto& [entry, labels, sizes, is_compressed] : patterns)
+    given.patterns.push_back({entry, labels, sizes, is_compressed});
+  return py::capsule(new SparseExpression(SparseExpression::unpacked(given.packed())),  // which checks it
+                     [](void* made) { delete static_cast<SparseExpression*>(made); });
 }
 
-py::object fast_indexed(Objects given) try {
-  const auto* equation = static_cast<const IndexedEquation*>(PyCapsule_GetPointer(given[0], nullptr));
-  if (!equation) throw_python_error();
-  return run_indexed(*equation, given[1] == Py_True, items_of(given[2]), items_of(given[3]));
+py::object fast_sparse(Objects given) try {
+  const auto* expression = static_cast<const SparseExpression*>(PyCapsule_GetPointer(given[0], nullptr));
+  if (!expression) throw_python_error();
+  Keywords keywords;
+  if (!keywords.read(given[2])) throw Mistake("a sparse call cannot have these options");
+  return sparse_einsum(*expression, items_of(given[1]), keywords);
 } catch (const Mistake& mistake) {
   raise_as_einsum_error(mistake);
 }
@@ -179,13 +183,9 @@ void define_calls(py::module_& module) {
                return describe(binding(), equation, operands, keywords,
                                {.threads = thread_count(), .spelling = spellings::kOwnOnArrays});
              });
-  module.def("clear_float_faults", platform::clear_float_faults);
-  module.def("has_left_range",
-             [] { return (platform::float_faults() & (platform::kOverflow | platform::kUnderflow)) != 0; });
-  module.def("span_of_exponents", span_of_exponents);
   module.def("prepare", prepare);
-  module.def("prepare_indexed", prepare_indexed);
-  define_fast(module, "run_indexed", fast<fast_indexed, 'o', 'o', 't', 't'>);
+  module.def("prepare_sparse", prepare_sparse);
+  define_fast(module, "sparse_einsum", fast<fast_sparse, 'o', 't', 'd'>);
   module.def("speed_up_calls",
              [](const py::type& plan) { reinterpret_cast<PyTypeObject*>(plan.ptr())->tp_call = call_plan; });
   module.def("set_tensor_entry", [](const py::capsule& entry) {
@@ -198,6 +198,8 @@ void define_calls(py::module_& module) {
 void define_rules(py::module_& module) {
   define_fast(module, "tensordot_equation", fast<tensordot_equation, 'o', 'o', 'o'>);
   module.def("bind_sizes", bound_sizes);
+  module.def("room_for", room_for);
+  module.attr("INDEX_OUT_OF_RANGE") = kIndexOutOfRange;
   module.def("symbol", [](int label) { return owned(PyUnicode_FromOrdinal(symbol_of(label))); });
   module.def("promoted", [](std::string_view a, std::string_view b) {
     return name_of(promoted(element_named(a).value(), element_named(b).value()));

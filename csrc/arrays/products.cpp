@@ -97,6 +97,9 @@ py::object run_product(const Product& product, Objects operands, PyObject* out, 
   if (!is_usual(a) || !is_usual(b) || is_standing_aside()) return {};
   // NumPy makes x @ x.T exactly symmetric. So do our kernels, but only of real numbers.
   if (PyArray_DATA(a) == PyArray_DATA(b) && PyArray_ISCOMPLEX(a) && product.kind != Product::Kron) return {};
+  // For a complex vecmat, BLAS conjugates its result, and so gives -0.
+  if (product.conjugates_left && product.right_axes == 2 && (PyArray_ISCOMPLEX(a) || PyArray_ISCOMPLEX(b)))
+    return {};
   const Matrices matrices(product, a, b);
   if (!matrices.is_valid || (product.kind == Product::Dot && scales_by_one_number(a, b))) return {};
   const Estimate numpys =

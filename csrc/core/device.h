@@ -1,4 +1,4 @@
-// What runs steps. A device prices a step, compiles it to a task, and the task runs it.
+// What runs the nodes of a program. A device compiles a step or a pass to a task, and the task runs it.
 #pragma once
 
 #include <atomic>
@@ -8,6 +8,7 @@
 #include <memory>
 #include <thread>
 
+#include "core/pass.h"
 #include "core/tree.h"
 
 namespace fasteinsum {
@@ -68,6 +69,7 @@ struct Context {
   const Scaling* scaling = nullptr;
   Watch* watch = nullptr;  // of a long run
   Findings* findings = nullptr;
+  const int64_t* sizes = nullptr;  // by label, where a pass finds the count of its entries
 
   bool should_stop() const { return watch && watch->should_stop(); }
 };
@@ -103,6 +105,9 @@ class Device {
   virtual ~Device() = default;
   virtual double price(const Step& step) const = 0;
   virtual std::unique_ptr<const Task> compile(const Step& step) const = 0;
+  // It also chooses the result's strides, unless the pass has them. The task takes the factors, and then the
+  // indices.
+  virtual std::unique_ptr<const Task> compile_pass(Pass& pass) const = 0;
 
   // Whether its tasks take buffers by address.
   virtual bool is_addressed() const = 0;

@@ -50,7 +50,8 @@ struct Plan {
   // With neither, all that it takes is a view of its operand.
   std::optional<Program> program;
   std::vector<Stage> stages;
-  Leeway leeway = Leeway::Any;  // of each stage
+  Leeway leeway = Leeway::Any;             // of each stage
+  std::vector<SparseStage> sparse_stages;  // that the program of a sparse call is made of
 
   mutable std::atomic<bool> has_run = false;  // for the statistics alone
 

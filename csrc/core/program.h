@@ -1,4 +1,4 @@
-// A tree compiled for a device: its tasks in order, and how long each intermediate lives.
+// The one thing that runs: tasks in order, and how long each intermediate lives.
 #pragma once
 
 #include "core/cuts.h"
@@ -68,7 +68,7 @@ class Program {
   ~Program();
   // Runs one slice after another.
   Program(std::unique_ptr<const Slices> slices, double cycles);
-  // Adds a description to `rows`, if given.
+  // Of one tree. Adds a description to `rows`, if given.
   Program(const Tree& tree, const Device& device, std::vector<PlanRow>* rows = nullptr);
 
   // It returns early if the context says to stop.
@@ -84,7 +84,7 @@ class Program {
   double cycles() const { return cycles_; }
 
  private:
-  class Builder;
+  friend class ProgramBuilder;
   struct Instruction {
     std::unique_ptr<const Task> task;
     std::vector<Place> places;  // the operands', and last the result's

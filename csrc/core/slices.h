@@ -1,5 +1,5 @@
 // The one loop over slices. It serves those that save memory (core/memory_slices.h), and those that keep
-// intermediates in the cache (cpu/passes/fusion.h).
+// intermediates in the cache (cpu/refinements/fusion.h).
 #pragma once
 
 #include "core/program.h"

@@ -92,8 +92,9 @@ struct StepTypes {
   }
 };
 
-// Which ways of leaving the range of its type a step must be seen to avoid: see cpu/passes/range.h.
-enum class RangeCheck : uint8_t { None, Overflow, Both };
+// Which ways of leaving the range of its type a step must be seen to avoid: see cpu/refinements/range.h.
+// With Finite, an infinity or a NaN in the result counts as an overflow, wherever it came from.
+enum class RangeCheck : uint8_t { None, Overflow, Both, Finite };
 
 // A summed dimension of a binary step is in both operands, and a kept one in at least one.
 struct Step : StepTypes {

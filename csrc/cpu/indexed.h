@@ -1,6 +1,5 @@
-// A step with an indexed dimension: it runs over the stored entries of a sparse operand, and arrays of
-// coordinates say where each entry lies in the other tensors. Gather, scatter and the gradient of the stored
-// values are all this one step. It has any number of factors, so that no intermediate grows with the entries.
+// The kernel of a pass (core/pass.h). It runs over the stored entries of a sparse operand, and arrays of
+// coordinates say where each entry lies in the other tensors.
 #pragma once
 
 #include <vector>

@@ -3,10 +3,11 @@
 #include <cmath>
 
 #include "cpu/costs.h"
-#include "cpu/passes/fusion.h"
-#include "cpu/passes/range.h"
-#include "cpu/passes/rewrites.h"
-#include "cpu/passes/zeros.h"
+#include "cpu/pass_task.h"
+#include "cpu/refinements/fusion.h"
+#include "cpu/refinements/range.h"
+#include "cpu/refinements/rewrites.h"
+#include "cpu/refinements/zeros.h"
 #include "cpu/task.h"
 
 namespace fasteinsum::cpu {
@@ -42,6 +43,10 @@ std::unique_ptr<const Task> Processor::compile_unchecked(const Step& step) const
     default: task = std::make_unique<KernelTask>(step, machine_, choice);
   }
   return machine_.skips_zeros && !forced_ ? skipping_zeros(std::move(task), step, machine_) : std::move(task);
+}
+
+std::unique_ptr<const Task> Processor::compile_pass(Pass& pass) const {
+  return std::make_unique<PassTask>(pass, machine_);
 }
 
 Pricing Processor::pricing() const { return {*this, kLeastProductsForLayouts, cost::kMemoryByte}; }

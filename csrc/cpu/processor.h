@@ -21,6 +21,7 @@ class Processor : public Device {
 
   double price(const Step& step) const override { return cheapest(step, choose(step, machine_)).cycles; }
   std::unique_ptr<const Task> compile(const Step& step) const override;
+  std::unique_ptr<const Task> compile_pass(Pass& pass) const override;
   bool is_addressed() const override { return true; }
   void arrange(Tree& tree) const override;
   std::map<int, Fusion> fuse(const Tree& tree, bool described) const override;

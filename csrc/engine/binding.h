@@ -33,6 +33,13 @@ struct MemoryProblem {
   std::function<Costs(const Slicing&)> measure;
 };
 
+// Of python/fasteinsum/_order/sparse.py. Factors count from 0, and each step's result takes the next number.
+struct OrderedStep {
+  std::vector<int> inputs;
+  int pattern;  // that it is a pass over, or -1
+  Labels output;
+};
+
 class Binding {
  public:
   // The questions for Python, which parses equations and proposes paths. The first two throw a Mistake if the
@@ -45,6 +52,10 @@ class Binding {
   virtual Path numpys_path(std::string_view equation, std::span<const Operand> operands) const = 0;
   // Raises if the request's limit cannot be kept.
   virtual Slicing find_slices(const MemoryProblem& problem) const = 0;
+  // The steps of a sparse call, whose intermediates have at most this many elements in all. It throws a
+  // Mistake if there are none.
+  virtual std::vector<OrderedStep> order_steps(const SparseExpression& expression, const Sizes& label_sizes,
+                                               double most_elements) const = 0;
   // Adds the settings that the advice on an automatic order depends on. True if they leave the search to us.
   virtual bool add_search_settings(Key& key) const = 0;
 

@@ -16,12 +16,6 @@ namespace {
 constexpr double kClearGain = 1.1, kClearCycles = 300;
 constexpr int64_t kScratchBesideIntermediates = 16 << 20;
 
-void check_result_size(const Sizes& sizes) {
-  double elements = 1;
-  for (int64_t size : sizes) elements *= std::max<int64_t>(size, 1);
-  if (elements > 0x1p58) throw OutOfMemory("einsum: cannot allocate a result of more than 2^58 elements");
-}
-
 // Those of an `out` of the wrong shape do not, which its owner learns from the plan.
 bool strides_fit(std::span<const int64_t> strides, const Sizes& sizes) {
   return ranges::equal(strides, sizes, [](int64_t stride, int64_t size) { return stride != 0 || size <= 1; });
@@ -389,6 +383,12 @@ SharedPlan make_part(const Binding& binding, const Expression& expression, std::
 }
 
 }  // namespace
+
+void check_result_size(const Sizes& sizes) {
+  double elements = 1;
+  for (int64_t size : sizes) elements *= std::max<int64_t>(size, 1);
+  if (elements > 0x1p58) throw OutOfMemory("einsum: cannot allocate a result of more than 2^58 elements");
+}
 
 SharedPlan plan_call(const Binding& binding, std::string_view equation, std::span<const Operand> operands,
                      const Order& order, const Request& request) {

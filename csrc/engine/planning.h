@@ -7,6 +7,9 @@ namespace fasteinsum {
 
 using SharedPlan = std::shared_ptr<const Plan>;
 
+// Throws if no machine could hold it.
+void check_result_size(const Sizes& sizes);
+
 SharedPlan plan_call(const Binding& binding, std::string_view equation, std::span<const Operand> operands,
                      const Order& order, const Request& request);
 

@@ -47,7 +47,8 @@ struct Request {
   bool scaled = false;
   Semiring semiring = Semiring::Plain;
   bool in_stages = false;
-  bool is_lowered = false;  // by autocast, so the original's steps decide the result's dtype
+  bool is_intermediate = false;  // the result of a sparse call, which later factors will multiply
+  bool is_lowered = false;       // by autocast, so the original's steps decide the result's dtype
   Spelling spelling = spellings::kOperator;
   // The equation's, if the caller has it. Then one or two operands of a given `type` are planned without
   // Python, unless they have a memory limit.
@@ -107,8 +108,8 @@ class Key {
   void add_part(const Request& request) {
     add(request.hardware, request.device_index, request.threads, request.type.has_value(),
         request.type.value_or(Element::Bool), request.result_order, request.may_view, request.scaled,
-        request.semiring, request.in_stages, request.is_lowered, request.spelling, request.leeway,
-        request.memory_limit, request.mapped, uint32_t(request.original_path.size()),
+        request.semiring, request.in_stages, request.is_intermediate, request.is_lowered, request.spelling,
+        request.leeway, request.memory_limit, request.mapped, uint32_t(request.original_path.size()),
         uint32_t(request.cuts.size()));
     for (const auto& [left, right] : request.original_path) add(left, right);
     for (const auto& [label, extent] : request.cuts) add(label, extent);

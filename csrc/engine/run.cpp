@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "cpu/passes/range.h"
+#include "cpu/refinements/range.h"
 #include "cpu/scratch.h"
 #include "engine/caches.h"
 #include "engine/host.h"
@@ -20,9 +20,10 @@ void run_program(Workspace& workspace, const Run& run, Findings* findings) {
   const Program& program = *run.plan.program;
   note_kernels(program);
   if (program.cycles() < kCyclesOfLongWork)
-    return program.run(run.operands, run.result, workspace, {run.scaling, nullptr, findings});
+    return program.run(run.operands, run.result, workspace,
+                       {run.scaling, nullptr, findings, run.label_sizes});
   Watch watch(run.poll, own_progress);
-  program.run(run.operands, run.result, workspace, {run.scaling, &watch, findings});
+  program.run(run.operands, run.result, workspace, {run.scaling, &watch, findings, run.label_sizes});
   watch.throw_if_stopped();
 }
 
@@ -47,9 +48,9 @@ bool run_at(const Run& run, std::span<const Operand> operands) {
   Findings findings;
   run_program(workspace, run, &findings);
   if (findings.skipped_zeros) note_kernel("skipping zeros");
-  if (findings.overflow) return false;
+  if (findings.overflow || (findings.underflow && !run.may_excuse_underflow)) return false;
   return !findings.underflow ||
-         cpu::is_underflow_harmless(operands, run.operands, {{plan.type}, plan.sizes, plan.strides},
+         cpu::is_underflow_harmless(operands, run.operands, {{plan.type}, run.result_sizes, plan.strides},
                                     run.result, host_machine());
 }
 
@@ -75,12 +76,6 @@ void note_kernels(const Program& program) {
 
 void note_kernel(std::string_view name) {
   if (takes_notes() && !ranges::count(own_notes->kernels, name)) own_notes->kernels.emplace_back(name);
-}
-
-void note_indexed_call() {
-  caches().hits.fetch_add(1, std::memory_order_relaxed);
-  note_kernel("indexed");
-  if (takes_notes()) own_notes->has_run = true;
 }
 
 void note_call(const Plan& plan, const Spelling& spelling) {

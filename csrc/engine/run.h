@@ -18,6 +18,10 @@ struct Run {
   Buffer result;
   const Scaling* scaling;  // which may be null
   void (*poll)();          // which may throw to end the run
+  // These two are for a sparse call, whose plan serves many counts of entries.
+  const int64_t* label_sizes = nullptr;
+  std::span<const int64_t> result_sizes = plan.sizes;
+  bool may_excuse_underflow = true;  // which takes all the factors that are to come
 };
 
 // False if a step may have left the range of its dtype, so that the result cannot be trusted.
@@ -53,7 +57,6 @@ Notes close_notes();
 
 void note_kernels(const Program& program);
 void note_kernel(std::string_view name);
-void note_indexed_call();
 // For a call that the engine has run to its end. This also counts it as a hit or a miss.
 void note_call(const Plan& plan, const Spelling& spelling);
 void note_fallback(std::string_view reason);

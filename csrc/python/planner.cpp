@@ -82,6 +82,22 @@ Slicing PythonBinding::find_slices(const MemoryProblem& problem) const {
   return slicing_from(path, extents);
 }
 
+std::vector<OrderedStep> PythonBinding::order_steps(const SparseExpression& expression,
+                                                    const Sizes& label_sizes, double most_elements) const {
+  const GilHold held;
+  const auto state = as_in_python();
+  std::vector<std::pair<int, Labels>> patterns;
+  for (const Pattern& pattern : expression.patterns) patterns.emplace_back(pattern.entry, pattern.labels);
+  const py::object order = ask("order_steps", expression.terms, expression.output, patterns, label_sizes,
+                               most_elements, expression.is_gradient);
+  std::vector<OrderedStep> steps;
+  for (py::handle step : order.attr("steps")) {
+    steps.push_back({step.attr("inputs").cast<std::vector<int>>(), step.attr("pattern").cast<int>(),
+                     step.attr("output").cast<Labels>()});
+  }
+  return steps;
+}
+
 std::optional<int64_t> bytes_in(PyObject* text) try {
   return whole_number_of(ask("parse_bytes", py::handle(text)).ptr());
 } catch (const Mistake&) {
@@ -143,6 +159,7 @@ Path PythonBinding::numpys_path(std::string_view equation, std::span<const Opera
 }
 
 void raise_as_einsum_error(const Mistake& mistake) {
+  const GilHold held;
   PyErr_SetString(planner.attr("EinsumError").ptr(), mistake.what());
   throw_python_error();
 }

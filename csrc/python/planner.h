@@ -16,6 +16,8 @@ class PythonBinding : public Binding {
   Path torchs_path(std::string_view equation, std::span<const Operand> operands) const override;
   Path numpys_path(std::string_view equation, std::span<const Operand> operands) const override;
   Slicing find_slices(const MemoryProblem& problem) const override;
+  std::vector<OrderedStep> order_steps(const SparseExpression& expression, const Sizes& label_sizes,
+                                       double most_elements) const override;
   bool add_search_settings(Key& key) const override;
 
  protected:
@@ -31,8 +33,15 @@ void set_planner(py::object module);
 // Of text such as "256MiB". Nothing if it is no amount.
 std::optional<int64_t> bytes_in(PyObject* text);
 
-// Makes a Mistake Python's EinsumError.
+// Makes a Mistake Python's EinsumError, with or without the GIL.
 [[noreturn]] void raise_as_einsum_error(const Mistake& mistake);
+
+template <class Body>
+auto with_einsum_errors(const Body& body) try {
+  return body();
+} catch (const Mistake& mistake) {
+  raise_as_einsum_error(mistake);
+}
 
 // Plans a call without operands, for python/fasteinsum/_core/description.py, which names every field.
 // The `request` says where the call would run, and the `keywords`, as for fasteinsum.einsum, the rest.

@@ -10,7 +10,6 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "engine/caches.h"
-#include "engine/indexed.h"
 #include "engine/run.h"
 #include "python/planner.h"
 #include "torch/autograd/semirings/operators.h"
@@ -18,6 +17,7 @@
 #include "torch/devices/triton.h"
 #include "torch/overrides/choice.h"
 #include "torch/overrides/dispatcher.h"
+#include "torch/sparse/entry.h"
 
 namespace fasteinsum {
 namespace {
@@ -169,31 +169,15 @@ py::dict describe_on(std::string_view equation, const py::sequence& operands, co
   });
 }
 
-at::Tensor run_indexed(const py::capsule& equation, bool is_compressed,
-                       const std::vector<at::Tensor>& indices, std::vector<at::Tensor> factors) try {
-  for (at::Tensor& factor : factors) {
-    if (factor.is_conj() || factor.is_neg()) factor = factor.resolve_conj().resolve_neg();
-  }
-  const auto addressed = [](const std::vector<at::Tensor>& tensors) {
-    std::vector<Addressed> all;
-    for (const at::Tensor& tensor : tensors) {
-      if (!is_plain_on_cpu(tensor) || tensor.is_conj() || tensor.is_neg())
-        throw Mistake("the sparse kernels cannot read these tensors");
-      check_storage(tensor);
-      all.push_back({operand_of(tensor), static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()))});
-    }
-    return all;
-  };
-  const std::vector<Addressed> read = addressed(factors);
-  return with_torchs_errors([&] {
-    IndexedCall call(*equation.get_pointer<IndexedEquation>(), is_compressed, addressed(indices), read,
-                     on_torchs_threads(host_machine()));
-    const at::Tensor result = allocate(call.sizes, call.strides, call.type, c10::kCPU);
-    GilRelease gil;
-    if (call.cycles() >= kCyclesOfLongWork) gil.release();
-    call.run(static_cast<char*>(result.mutable_data_ptr()), poll_signals);
-    return result;
-  });
+at::Tensor sparse_from_python(const py::capsule& expression, const py::tuple& operands,
+                              const py::dict& given) try {
+  Keywords keywords;
+  if (!ranges::all_of(items_of(operands.ptr()), is_tensor) || !keywords.read(given.ptr()))
+    throw Mistake("a sparse call cannot have these operands or options");
+  const Tensors tensors = tensors_of(items_of(operands.ptr()));
+  GilRelease gil;
+  return sparse_einsum(*expression.get_pointer<SparseExpression>(), tensors,
+                       {keywords.semiring, keywords.memory_limit}, [&] { gil.release(); });
 } catch (const Mistake& mistake) {
   raise_as_einsum_error(mistake);
 }
@@ -217,12 +201,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("einsum", torch::wrap_pybind_function(checked_einsum));
   module.def("describe", torch::wrap_pybind_function(describe_on));
   module.def("semiring_step", torch::wrap_pybind_function(semiring_step));
-  module.def("run_indexed", torch::wrap_pybind_function(run_indexed));
+  module.def("sparse_einsum", torch::wrap_pybind_function(sparse_from_python));
   module.def("obstacle", [](const py::tuple& operands) { return python_obstacle(items_of(operands.ptr())); });
   module.def("is_traced", [] { return obstacle({}) != nullptr; });
-  module.def("span_of_exponents", torch::wrap_pybind_function([](const at::Tensor& tensor) {
-               return cpu::span_of_exponents(scanned(tensor), on_torchs_threads(host_machine()));
-             }));
   module.def("is_transformed",
              [](const std::vector<at::Tensor>& operands) { return is_transformed(operands); });
   module.def("einsum_has_rival", einsum_has_rival);

@@ -47,39 +47,21 @@ ProfiledSteps::ProfiledSteps(const Plan& plan, at::TensorList tensors) {
   nothing_else_.emplace();
 }
 
-namespace {
-
-// Each intermediate is a tensor, so that the device's own allocator orders its uses.
-class TensorWorkspace final : public Workspace {
- public:
-  TensorWorkspace(const Program& program, c10::Device device)
-      : tensors_(program.needs().intermediates), device_(device) {}
-
-  Buffer find(const Place& place) override {
-    at::Tensor& tensor = tensors_[place.index];
-    if (!tensor.defined()) tensor = allocate({place.elements}, {1}, place.type, device_);
-    return {nullptr, &tensor};
+Buffers buffers_of(at::TensorList tensors, const Program& program) {
+  Buffers buffers;
+  for (const at::Tensor& tensor : tensors) {
+    check_storage(tensor);
+    buffers.push_back(program.is_addressed()
+                          ? Buffer{static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()))}
+                          : Buffer{nullptr, &tensor});
   }
-  void release(const Place& place) override { tensors_[place.index].reset(); }
-
- private:
-  Tensors tensors_;
-  c10::Device device_;
-};
-
-}  // namespace
+  return buffers;
+}
 
 void run_into(const Plan& plan, at::TensorList operands, const at::Tensor& result, const Scaling* scaling,
               bool shows_steps) {
   const Program& program = *plan.program;
-  c10::SmallVector<Buffer, 6> buffers;
-  for (const at::Tensor& operand : operands) {
-    check_storage(operand);
-    buffers.push_back(program.is_addressed()
-                          ? Buffer{static_cast<char*>(const_cast<void*>(operand.const_data_ptr()))}
-                          : Buffer{nullptr, &operand});
-  }
-
+  const Buffers buffers = buffers_of(operands, program);
   if (!program.is_addressed()) {
     TensorWorkspace workspace(program, result.device());
     return run_with(workspace,

@@ -28,6 +28,28 @@ class ProfiledSteps {
   std::optional<at::DisableRecordFunctionGuard> nothing_else_;  // or a step that ATen runs would count twice
 };
 
+// Each intermediate is a tensor, so that the device's own allocator orders its uses.
+class TensorWorkspace final : public Workspace {
+ public:
+  TensorWorkspace(const Program& program, c10::Device device)
+      : tensors_(program.needs().intermediates), device_(device) {}
+
+  Buffer find(const Place& place) override {
+    at::Tensor& tensor = tensors_[place.index];
+    if (!tensor.defined()) tensor = allocate({place.elements}, {1}, place.type, device_);
+    return {nullptr, &tensor};
+  }
+  void release(const Place& place) override { tensors_[place.index].reset(); }
+
+ private:
+  Tensors tensors_;
+  c10::Device device_;
+};
+
+using Buffers = c10::SmallVector<Buffer, 6>;
+// The tensors must outlive them.
+Buffers buffers_of(at::TensorList tensors, const Program& program);
+
 // Runs a plan's program, and finds the memory for it. This knows nothing of autograd.
 // If the plan's steps leave the range of their dtype, this runs the original's instead. So with a plan that
 // checks its range, the scaling must not read the result.

@@ -188,6 +188,23 @@ TensorOperands::TensorOperands(at::TensorList tensors, bool with_gradients) {
   });
 }
 
+c10::SymDimVector label_sizes(const SparseExpression& expression, at::TensorList operands) {
+  TORCH_CHECK(operands.size() == expression.operand_count(),
+              "a sparse einsum has too few operands, or too many");
+  c10::SymDimVector sizes(expression.label_count(), 1);
+  size_t operand = 0;
+  for (const Labels& term : expression.terms) {
+    for (size_t axis = 0; axis < term.size(); ++axis) sizes[term[axis]] = operands[operand].sym_size(axis);
+    ++operand;
+  }
+  for (const Pattern& pattern : expression.patterns) {
+    for (size_t axis = 0; axis < pattern.labels.size(); ++axis, ++operand)
+      sizes[pattern.labels[axis]] = pattern.sizes[axis];
+    sizes[pattern.entry] = operands[operand - 1].sym_size(0);
+  }
+  return sizes;
+}
+
 bool has_tangent(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->autograd_meta() && tensor._fw_grad(0).defined();
 }

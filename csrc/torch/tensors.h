@@ -9,7 +9,7 @@
 #include "core/dims.h"
 #include "core/element.h"
 #include "core/expression.h"
-#include "cpu/passes/range.h"
+#include "cpu/refinements/range.h"
 #include "engine/run.h"
 
 namespace fasteinsum {
@@ -42,6 +42,9 @@ cpu::Scanned scanned(const at::Tensor& tensor);
 struct TensorOperands : Operands {
   explicit TensorOperands(at::TensorList tensors, bool with_gradients = false);
 };
+
+// The size of each label, which may be symbolic. One that is not used has size 1.
+c10::SymDimVector label_sizes(const SparseExpression& expression, at::TensorList operands);
 
 // Whether it is dense, unwrapped and on the CPU, with a dtype that has kernels. This is the quickest test.
 bool is_plain_on_cpu(const at::Tensor& tensor);

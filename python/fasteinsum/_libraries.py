@@ -12,7 +12,7 @@ import numpy
 from ._core.call import Library
 from ._numpy.adapter import ARRAYS
 from ._numpy.sparse import SPARSE_ARRAYS, maker_of
-from ._sparse.passes import SparseLibrary
+from ._sparse.library import SparseLibrary
 
 if TYPE_CHECKING:
     from ._torch.sparse import SparseTensors

@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import pytest
 
 import fasteinsum
 from common import FUZZ, SEED, each, falls_back, on_engine
@@ -47,3 +48,11 @@ def test_random_calls(special, switch):
     count = int(2000 * FUZZ)
     with on_engine(count // 2), np.errstate(all="ignore"):
         assert not [seed for seed in range(SEED * count, (SEED + 1) * count) if differs(seed, special)]
+
+
+@pytest.mark.skipif(not hasattr(np, "vecmat"), reason="from NumPy 2.2 on")
+def test_a_complex_vecmat_keeps_numpys_side_of_the_cut():
+    vectors, matrices = np.full((200, 3), 1 + 0j), np.full((200, 3, 8), -1 + 0j)
+    want = np.angle(np.vecmat(vectors, matrices))
+    with fasteinsum.patch(numpy=True, matmul=True):
+        np.testing.assert_array_equal(np.angle(np.vecmat(vectors, matrices)), want)

@@ -304,3 +304,26 @@ def test_no_operand_is_written_out_for_another():
     mask = sp.coo_array((np.ones(100), (at, at)), (size, size))
     with pytest.raises(EinsumError, match="sparse times sparse"):
         einsum("ijk,k,ij->ij", cube, np.ones(7), mask)
+
+
+@each("dtype", [bf16, torch.float16])
+def test_learnt_repeats_add_up_in_float32(dtype):
+    values = torch.ones(3000, dtype=dtype)
+    call = lambda: einsum(
+        "i->", torch.sparse_coo_tensor(torch.zeros(1, 3000, dtype=torch.int64), values, [2])
+    )
+    want = call()
+    values.requires_grad_()
+    assert call() == want == torch.tensor(3000, dtype=dtype)
+
+
+def test_a_product_takes_no_memory_for_empty_rows():
+    size, at = 3 * 10**9, torch.tensor([[5, 7], [7, 9]])
+    a = torch.sparse_coo_tensor(at, torch.tensor([2.0, 3.0]), (size, size))
+    product = einsum("ij,jk->ik", a, a)
+    assert (product.indices().tolist(), product.values().tolist()) == ([[5], [9]], [6])
+
+
+def test_a_product_of_diagonals_may_be_empty():
+    a = sp.dia_array(np.array([[0.0, 1], [0, 0]]))
+    assert einsum("ij,jk->ik", a, a).nnz == 0

@@ -9,9 +9,8 @@ import torch
 import fasteinsum
 from common import FUZZ, SEED, each, falls_back, on_engine, python, slow
 from fasteinsum import EinsumError, einsum
-from fasteinsum._sparse.schedules import schedule_for
+from fasteinsum._sparse.forms import form_of, prepared
 from fasteinsum._torch import sparse
-from fasteinsum._torch.gathers import run_by_gathers
 from helpers import MM, bf16, c128, close, f16, f32, f64, rand, same, whole
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
@@ -20,10 +19,9 @@ each_layout = each("layout", LAYOUTS.values(), ids=LAYOUTS)
 
 
 @pytest.fixture(params=["kernels", "gathers"])
-def lowering(request, monkeypatch):
+def lowering(request, switch):
     """The second is what other devices than the CPU get."""
-    if request.param == "gathers":
-        monkeypatch.setattr(sparse, "_on_entries", lambda *call: run_by_gathers(sparse.SPARSE_TENSORS, *call))
+    switch(aten_on_cpu=request.param == "gathers")
 
 
 def thinned(values, layout, batch=0, trailing=0):
@@ -171,8 +169,6 @@ def test_an_index_out_of_range_is_refused(index, learns, lowering):
 
 def test_what_does_not_work_is_refused_by_name():
     a = torch.eye(4).to_sparse()
-    with pytest.raises(EinsumError, match="vmap"):
-        torch.vmap(lambda x: einsum("ij,j->i", a, x))(torch.ones(3, 4))
     with pytest.raises(EinsumError, match="sparse_bsr"):
         einsum("ij->i", torch.eye(4).to_sparse_bsr((2, 2)))
     with pytest.raises(EinsumError, match="sparse times sparse"):
@@ -207,18 +203,18 @@ def test_explain():
     assert "indexed" in report and "2.40 M FLOPs" in report
 
 
-@each("equation", [MM, "ij,ik->jk", "ij,ik,jk->ij"])
+@each("equation", [MM, "ij,ik->jk", "ij,ik,jk->ij", "ij,jk,hk->ih"])
 def test_a_pass_and_its_gradients_on_a_device(equation, device):
     """From the entries alone, since a simulated device has no sparse tensors."""
     a, others = thinned(whole(9, 9), torch.sparse_csr), [whole(9, 4) for _ in range(equation.count(","))]
     outlines = tuple(map(sparse.SPARSE_TENSORS.outline, [a, *others]))
-    (instruction,) = schedule_for(equation, outlines, "float32", None, False, None).instructions
+    expression = prepared(form_of(equation, outlines, "float32", None, False), (True,))
     pattern, values = sparse.SPARSE_TENSORS.read(a, False)
 
     def outcome(where):
-        leaves = [[values, *others][n].to(where).clone().requires_grad_() for n in instruction.inputs]
-        moved = pattern._replace(indices=tuple(x.to(where) for x in pattern.indices))
-        result = sparse.SPARSE_TENSORS.run(instruction.step, moved, leaves)
+        leaves = [x.to(where).clone().requires_grad_() for x in (values, *others)]
+        indices = [x.to(where) for x in pattern.indices]
+        result = sparse.SPARSE_TENSORS.on_engine(expression, (*leaves, *indices), {})
         return [x.cpu() for x in (result, *torch.autograd.grad(result, leaves, torch.ones_like(result)))]
 
     same(outcome(device), outcome("cpu"))

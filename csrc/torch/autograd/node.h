@@ -1,32 +1,11 @@
-// One differentiable stage. Its derivatives are stages too, so any order of them works.
+// Runs one dense stage, so that autograd and the transforms can see it.
 #pragma once
 
-#include <ATen/FuncTorchTLS.h>
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <c10/core/GradMode.h>
-#include <c10/util/ScopeExit.h>
-
+#include "torch/autograd/record.h"
 #include "torch/compat/saving.h"
 #include "torch/run.h"
 
 namespace fasteinsum {
-
-template <class Compute>
-auto below_autograd(const Compute& compute) {
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  return compute();
-}
-
-// Applies an autograd Function inside an operator. It would refuse both transforms and tangents, as it cannot
-// know that they have been seen to.
-template <class Apply>
-at::Tensor record(const Apply& apply) {
-  auto transforms = std::move(at::functorch::functorchTLSAccessor());
-  const auto restore =
-      c10::make_scope_exit([&] { at::functorch::functorchTLSAccessor() = std::move(transforms); });
-  const c10::AutoFwGradMode without_tangents(false);
-  return apply();
-}
 
 // In these two, no operand has a repeated label.
 

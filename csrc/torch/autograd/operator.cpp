@@ -52,7 +52,7 @@ at::Tensor compute_with_derivatives(std::string_view equation, at::TensorList op
   const auto compute_below = [&] {
     return below_autograd([&] { return call_operator(equation, operands, mapped, pairs, contiguous); });
   };
-  if (!needs_gradient(operands) && ranges::none_of(operands, has_tangent)) return compute_below();
+  if (!has_derivatives(operands)) return compute_below();
   Options options = options_for(mapped, pairs, contiguous);
   options.in_stages = true;
   if (const auto expression = parse(equation, operands); ranges::none_of(expression->terms, has_repeats)) {

@@ -52,7 +52,7 @@ class Launch : public Task {
   StepReport report_;
 };
 
-// ATen as a device, for tensors on any hardware. It launches kernels and nothing else: it never synchronises.
+// ATen as a device, for tensors on any hardware. A dense step only launches kernels, and never synchronises.
 class Library : public Device {
  public:
   explicit Library(const DeviceTraits& traits) : traits_(traits) {}
@@ -66,6 +66,7 @@ class Library : public Device {
   std::unique_ptr<const Task> compile(const Step& step) const override {
     return std::make_unique<Launch>(step, traits_);
   }
+  std::unique_ptr<const Task> compile_pass(Pass& pass) const override;  // in gathers.cpp
   bool is_addressed() const override { return false; }
   void arrange(Tree& tree) const override { choose_layouts(tree, {*this, 0, 1}); }
 

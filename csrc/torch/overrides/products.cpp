@@ -101,8 +101,8 @@ struct Sum {
 };
 
 // BLAS may apply alpha to an operand and start from the addend, where we bring both to the finished sum. So
-// our sum can leave the range of its dtype although the original's does not. As in cpu/passes/range.h, either
-// side can rule that out.
+// our sum can leave the range of its dtype although the original's does not. As in cpu/refinements/range.h,
+// either side can rule that out.
 class RescaledSum {
  public:
   RescaledSum(Tensor a, Tensor b, const Sum* sum)

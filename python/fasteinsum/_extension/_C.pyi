@@ -23,8 +23,8 @@ def semiring_step(
 ) -> torch.Tensor:
     """On one or two operands of any kind. The dtype is that of the whole call."""
 
-def run_indexed(
-    prepared: object, is_compressed: bool, indices: Sequence[torch.Tensor], factors: Sequence[torch.Tensor], /
+def sparse_einsum(
+    prepared: object, operands: tuple[Any, ...], keywords: dict[str, Any], /
 ) -> torch.Tensor: ...
 def obstacle(operands: tuple[Any, ...], /) -> str | None:
     """Why torch has to run a call on these operands itself."""
@@ -35,7 +35,6 @@ def is_transformed(operands: Sequence[torch.Tensor], /) -> bool:
 def is_traced() -> bool:
     """Whether a tracer or a dispatch mode has to see each operator that this thread calls."""
 
-def span_of_exponents(tensor: torch.Tensor, /) -> tuple[int, int]: ...
 def einsum_has_rival() -> bool:
     """Whether another library has a kernel on the CPU for an operator that einsum would call."""
 

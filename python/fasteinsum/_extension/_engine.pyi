@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 COSTS: dict[str, float]  # the rough ones of csrc/cpu/costs.h
 KERNELS: list[str]
 ITEM_BYTES: dict[str, int]
+INDEX_OUT_OF_RANGE: str
 NO_LIMIT: int
 UNASKED_BYTES: int  # of intermediates, that a call may take beyond what the original would
 SUITS_PROCESSOR: bool  # if not, running a kernel would crash
@@ -29,11 +30,6 @@ def try_einsum(args: tuple[Any, ...], keywords: dict[str, Any], /) -> Any:
 def try_numpy(args: tuple[Any, ...], out: object, optimize: object, keywords: dict[str, Any], /) -> Any:
     """numpy.einsum. None means that the original has to run the call, as for the next two."""
 
-def clear_float_faults() -> None: ...
-def has_left_range() -> bool:
-    """Whether this thread, or a kernel that it ran, has overflowed or underflowed since then."""
-
-def span_of_exponents(array: object, /) -> tuple[int, int]: ...
 def set_pairs_add_to_zero(they_do: bool, /) -> None: ...
 def try_cotengra_tensordot(a: object, b: object, axes: object, /) -> Any: ...
 def try_own_tensordot(a: object, b: object, axes: object, /) -> Any: ...
@@ -59,20 +55,19 @@ def describe(equation: str, outlines: Sequence[object], keywords: dict[str, Any]
 def prepare(equation: str, shapes: Sequence[Sequence[int]], keywords: dict[str, Any], /) -> object:
     """What a Plan keeps as `_prepared`."""
 
-def prepare_indexed(
-    indexed: Sequence[int],
+def prepare_sparse(
     terms: Sequence[Sequence[int]],
     output: Sequence[int],
-    sizes: Sequence[int],
-    semiring: str,
-    may_copy: bool,
+    patterns: Sequence[tuple[int, Sequence[int], Sequence[int], bool]],
+    is_one_step: bool,
     /,
 ) -> object:
-    """The fields of a _sparse.passes.Pass."""
+    """The fields of a SparseExpression, in csrc/core/pass.h."""
 
-def run_indexed(
-    prepared: object, is_compressed: bool, indices: tuple[Any, ...], factors: tuple[Any, ...], /
-) -> Any: ...
+def sparse_einsum(prepared: object, operands: tuple[Any, ...], keywords: dict[str, Any], /) -> Any: ...
+def room_for(entries: int, has_memory_limit: bool, /) -> int:
+    """The count of entries that a plan of several steps is made for."""
+
 def speed_up_calls(plan_class: type, /) -> None:
     """Calling an instance then tries its `_prepared` call before __call__."""
 

@@ -14,7 +14,7 @@ from .._core.call import Call, Library
 from .._core.description import Outline
 from .._core.equation import EinsumError, Shape
 from .._extension import engine
-from .._sparse.passes import Pass, Pattern, contract_densely, coordinates_of, rounded, run_pass
+from .._sparse.library import Pattern, coordinates_of, rounded
 from .adapter import ARRAYS
 
 _COMPRESSED_AXES = {"csr": 0, "csc": 1}
@@ -52,10 +52,6 @@ def _for_kernels(indices: Any) -> Any:
     return indices if indices.dtype in _INDEX_DTYPES else indices.astype("int64")
 
 
-def _on_entries(step: Pass, pattern: Pattern, factors: Sequence[Any]) -> Any:
-    return engine.run_indexed(step.prepared, pattern.is_compressed, pattern.indices, tuple(factors))
-
-
 def _in_native_order(array: Any) -> Any:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
@@ -75,6 +71,7 @@ def _without_repeats(array: Any) -> Any:
 
 class SparseArrays:
     dense: Library = ARRAYS
+    on_engine = staticmethod(engine.sparse_einsum)
 
     def signature(self, operands: Sequence[Any]) -> Hashable:
         parts: list[Hashable] = []
@@ -83,9 +80,9 @@ class SparseArrays:
             if (maker := _maker_of_type(kind)) is None:
                 parts += kind, getattr(x, "shape", None), getattr(x, "dtype", None)
             elif maker == "scipy":
-                parts += kind, x.shape, x.dtype, len(operands) > 2 and rounded(x.nnz)
+                parts += kind, x.shape, x.dtype
             else:
-                parts += self.outline(x), x.fill_value == 0
+                parts += kind, x.shape, x.dtype, _compressed_axis(x), x.fill_value == 0
         return tuple(parts)
 
     def checked(self, call: Call) -> Call:
@@ -141,20 +138,8 @@ class SparseArrays:
         has_array = operand.format not in ("dok", "lil")
         return _in_native_order(operand.data if has_array else numpy.empty(0, operand.dtype))
 
-    def contract(self, equation: str, operands: Sequence[Any], **options: Any) -> Any:
-        return contract_densely(ARRAYS, equation, operands, **options)
-
-    def span_of_exponents(self, array: Any) -> tuple[int, int]:
-        return engine.span_of_exponents(array)
-
-    def raises_flags(self, array: Any) -> bool:
-        return True
-
     def can_look(self) -> bool:
         return True
-
-    def run(self, step: Pass, pattern: Pattern, factors: Sequence[Any]) -> Any:
-        return run_pass(self, step, pattern, factors, _on_entries)
 
     def trailing_axes(self, like: Any) -> bool:
         return False
@@ -183,7 +168,8 @@ class SparseArrays:
         if maker_of(left) == "pydata":
             left, right = map(_without_dict, (left, right))
             return left * right if is_elementwise else left @ right
-        left, right = map(_without_repeats, (left, right))
+        # SciPy's products of two DIA arrays fail where the result is empty.
+        left, right = (x.tocsr() if x.format == "dia" else _without_repeats(x) for x in (left, right))
         return left.multiply(right) if is_elementwise else left @ right
 
     def transposed(self, matrix: Any) -> Any:
@@ -195,7 +181,7 @@ class SparseArrays:
     def count_to(self, end: int, like: Any) -> Any:
         return numpy.arange(end)
 
-    def repeat(self, values: Any, counts: Any) -> Any:
+    def repeat(self, values: Any, counts: Any, total: int) -> Any:
         return numpy.repeat(values, counts)
 
 

@@ -15,6 +15,7 @@ from .formats import to_pairs
 from .network import Pairs
 from .paths import flag_scopes, follow_torch_flags, propose, torchs_pairs
 from .slices import find_slices
+from .sparse import order_steps
 
 __all__ = [
     "EinsumError",
@@ -22,6 +23,7 @@ __all__ = [
     "find_slices",
     "flag_scopes",
     "numpys_path",
+    "order_steps",
     "parse",
     "parse_bytes",
     "torchs_path",

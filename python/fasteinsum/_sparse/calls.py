@@ -1,8 +1,7 @@
-"""Runs a call that has sparse operands."""
+"""Takes sparse operands apart for the engine, and puts its result together."""
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from typing import Any
@@ -13,14 +12,13 @@ from .._core import dtypes, scaling, semirings
 from .._core.caches import cached, cached_by_hand
 from .._core.call import Call
 from .._core.description import Outline
-from .._core.equation import parse
+from .._core.equation import EinsumError, parse
 from .._core.units import parse_bytes
 from .._dispatch import dispatch
 from .._extension import engine
-from . import ranges
 from .descriptions import has_sparse
-from .passes import Pattern, SparseLibrary, coordinates_of
-from .schedules import Instruction, Schedule, SparseTimesSparse, schedule_for
+from .forms import Form, form_of, outlook, prepared
+from .library import Pattern, SparseLibrary, coordinates_of
 
 
 @cached
@@ -28,9 +26,10 @@ def _usual_dtype(library: SparseLibrary, equation: str, outlines: tuple[Outline,
     return library.result_dtype(equation, outlines)
 
 
-# By equation and signatures: the schedules of calls that are one pass over operands as they are.
-_single_passes: dict[Any, Schedule] = cached_by_hand()
-_MOST_REMEMBERED = 1024
+# By equation and signature, the calls whose operands need nothing but to be read. A solver's loop is made of
+# such calls, so their overhead counts.
+_shortcuts: dict[Any, tuple[Form, object]] = cached_by_hand()
+_MOST_SHORTCUTS = 1024
 
 
 def contract(
@@ -38,52 +37,25 @@ def contract(
 ) -> Any:
     signature = None if options else library.signature(operands)
     key = signature and (equation, signature)
-    if (known := _single_passes.get(key)) and (
-        result := _run_single_pass(library, known, operands)
-    ) is not None:
-        return result
+    if known := _shortcuts.get(key):
+        return _by_shortcut(library, operands, *known)
     call = library.checked(Call(library.dense, equation, operands, **options))
     outlines = tuple(map(library.outline, call.operands))
     if not has_sparse(outlines):  # they had no sparse axis
         return dispatch(call)
     if options:
         return _with_options(library, call, outlines)
-    dtype = _usual_dtype(library, equation, outlines)
-    is_as_given = key and not known and all(map(operator.is_, operands, call.operands))
-    if is_as_given and (schedule := _as_single_pass(library, call, outlines, dtype)):
-        if len(_single_passes) >= _MOST_REMEMBERED:
-            _single_passes.clear()
-        _single_passes[key] = schedule
-        if (result := _run_single_pass(library, schedule, operands)) is not None:
-            return result
-    return _run(library, call, outlines, dtype)
+    is_as_given = all(map(operator.is_, operands, call.operands))
+    return _run(
+        library, call, outlines, _usual_dtype(library, equation, outlines), key if is_as_given else None
+    )
 
 
-def _as_single_pass(
-    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], dtype: str
-) -> Schedule | None:
-    sees_faults = library.raises_flags(call.operands[0])
-    if sum(bool(x.sparse_axes) for x in outlines) > 1 or (len(outlines) > 2 and not sees_faults):
-        return None
-    schedule = schedule_for(call.equation, outlines, dtype, None, False, None)
-    converts = {schedule.dtype, *(x.dtype for x in outlines)} != {schedule.working}
-    is_one_pass = len(schedule.instructions) == 1 and not converts and not schedule.diagonals
-    return schedule if is_one_pass and schedule.shape else None
-
-
-def _run_single_pass(library: SparseLibrary, schedule: Schedule, operands: tuple[Any, ...]) -> Any:
-    """As _run, with less overhead, which counts in a solver's loop. None if it has left the range."""
-    inputs, _, _, _, step, over = schedule.instructions[0]
-    assert step
-    pattern, values = library.read(operands[over], False)
-    if has_order := len(inputs) > 2:
-        engine.clear_float_faults()
-    result = library.run(step, pattern, [values if n == over else operands[n] for n in inputs])
-    if has_order and engine.has_left_range():
-        return None
-    if schedule.on_pattern_of is None:
-        return result
-    return _on_pattern(library, schedule, operands[over], pattern, result)
+def _by_shortcut(library: SparseLibrary, operands: tuple[Any, ...], form: Form, expression: object) -> Any:
+    ((n, _, _),), factors = form.stored, list(operands)
+    pattern, factors[n] = library.read(operands[n], False)
+    result = library.on_engine(expression, (*factors, *pattern.indices), {})
+    return _on_pattern(library, form, operands[n], pattern, result) if form.owner else result
 
 
 def _with_options(library: SparseLibrary, call: Call, outlines: tuple[Outline, ...]) -> Any:
@@ -107,77 +79,37 @@ def _with_options(library: SparseLibrary, call: Call, outlines: tuple[Outline, .
     return result if call.out is None else scaling.store(call, result)
 
 
-def _run(library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], dtype: str) -> Any:
-    limit: Any = call.memory_limit
-    find_schedule = functools.partial(
-        schedule_for, call.equation, outlines, dtype, call.semiring, call.dense, limit
-    )
-    try:
-        schedule = find_schedule()
-    except SparseTimesSparse:
-        if (product := _by_own_product(library, call)) is None:
-            raise
+def _run(
+    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], dtype: str, shortcut: Any = None
+) -> Any:
+    if all(x.sparse_axes for x in outlines) and (product := _by_own_product(library, call)) is not None:
         return product
-    has_order = len(outlines) > 2 and not call.semiring and not dtypes.is_exact(schedule.working)
-    if has_order and not library.can_look():
-        schedule, has_order = find_schedule(is_wide=True), False
-    values, patterns = _read_operands(library, call, outlines, schedule)
-    result, is_doubtful = _follow(library, call, schedule, values, patterns, watches=has_order)
-    if is_doubtful and not ranges.shows_no_harm(library, values, result, schedule.working):
-        del result, values
-        usual, schedule = schedule, find_schedule(is_wide=True)
-        values, patterns = _read_operands(library, call, outlines, schedule)
-        shifts = (
-            ranges.shifts_for(library, values) if usual.working == schedule.working else [0] * len(values)
+    form = form_of(call.equation, outlines, dtype, call.semiring, call.dense)
+    limit: Any = call.memory_limit
+    keywords: dict[str, Any] = {"semiring": call.semiring}
+    if limit is not None:
+        keywords["memory_limit"] = min(
+            limit - outlook(call.equation, form, outlines, limit).copied_bytes, engine.NO_LIMIT
         )
-        values = [ranges.shifted(library, x, bits) for x, bits in zip(values, shifts, strict=True)]
-        result, _ = _follow(library, call, schedule, values, patterns, watches=False)
-        result = ranges.shifted(library, result, -sum(shifts))
-    result = _finished(library, call, schedule, result)
-    if schedule.on_pattern_of is None:
-        return result if schedule.shape or library.dense.name == "torch" else result[()]
-    return _on_pattern(
-        library, schedule, call.operands[schedule.on_pattern_of], patterns[schedule.on_pattern_of], result
-    )
-
-
-def _follow(
-    library: SparseLibrary,
-    call: Call,
-    schedule: Schedule,
-    operands: list[Any],
-    patterns: dict[int, Pattern],
-    watches: bool,
-) -> tuple[Any, bool]:
-    """The result of the schedule's steps, and whether one that was watched may have left the range."""
-    options = {name: x for name in ("semiring", "memory_limit") if (x := getattr(call, name)) is not None}
-    values, is_doubtful = list(operands), False
-    for instruction in schedule.instructions:
-        factors = [values[n] for n in instruction.inputs]
-        # A last product of two factors is as safe in our order as in any.
-        is_watched = watches and (instruction is not schedule.instructions[-1] or len(factors) > 2)
-        # A pass may read little of its factors, so it should not have to scan them.
-        by_flags = is_watched and _is_by_entries(instruction, patterns) and library.raises_flags(factors[0])
-        if by_flags:
-            engine.clear_float_faults()
-        if instruction.step:
-            values.append(library.run(instruction.step, patterns[instruction.over], factors))
-        else:
-            result = library.contract(instruction.equation, factors, **options)
-            values.append(_as(library, result, schedule.working))  # torch sums integers in int64
-        if is_watched and not is_doubtful:
-            is_doubtful = (
-                engine.has_left_range()
-                if by_flags
-                else ranges.could_leave(library, factors, schedule.working)
-            )
-        for n in instruction.inputs:
-            values[n] = None
-    return values[-1], is_doubtful
-
-
-def _is_by_entries(instruction: Instruction, patterns: dict[int, Pattern]) -> bool:
-    return instruction.step is not None and not instruction.step.is_nearly_full(patterns[instruction.over])
+    factors, patterns = _read_operands(library, call, outlines, form)
+    expression = prepared(form, tuple(x.is_compressed for x in patterns.values()))
+    try:
+        result = library.on_engine(
+            expression, (*factors, *(x for its in patterns.values() for x in its.indices)), keywords
+        )
+    except EinsumError as refusal:
+        raise call.error(f"{str(refusal).rstrip('.')}.") from None
+    converts = {form.dtype, *(x.dtype for x in outlines)} != {form.working}
+    if shortcut and len(patterns) == 1 and form.shape and not converts and not form.diagonals:
+        if len(_shortcuts) >= _MOST_SHORTCUTS:
+            _shortcuts.clear()
+        _shortcuts[shortcut] = form, expression
+    result = _finished(library, call, form, result)
+    if form.owner:
+        return _on_pattern(
+            library, form, call.operands[form.owner.operand], patterns[form.owner.operand], result
+        )
+    return result if form.shape or library.dense.name == "torch" else result[()]
 
 
 def _as(library: SparseLibrary, array: Any, dtype: str) -> Any:
@@ -185,23 +117,21 @@ def _as(library: SparseLibrary, array: Any, dtype: str) -> Any:
 
 
 def _read_operands(
-    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], schedule: Schedule
+    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], form: Form
 ) -> tuple[list[Any], dict[int, Pattern]]:
     values, patterns = list(call.operands), dict[int, Pattern]()
     for n, outline in enumerate(outlines):
         if outline.sparse_axes:
             # Repeated entries add up in ordinary arithmetic, and in their own dtype.
-            adds_otherwise = call.semiring or (
-                outline.dtype != schedule.dtype and dtypes.is_exact(outline.dtype)
-            )
+            adds_otherwise = call.semiring or (outline.dtype != form.dtype and dtypes.is_exact(outline.dtype))
             patterns[n], values[n] = library.read(values[n], sums_repeats=bool(adds_otherwise))
-        if outline.dtype == schedule.working:
+        if outline.dtype == form.working:
             continue
         if call.semiring and dtypes.is_exact(outline.dtype):
-            values[n] = _widened(library, values[n], outline.dtype, schedule.working, call.semiring)
+            values[n] = _widened(library, values[n], outline.dtype, form.working, call.semiring)
         else:
-            values[n] = library.dense.converted(values[n], schedule.working)
-    for n, first, second in schedule.diagonals:
+            values[n] = library.dense.converted(values[n], form.working)
+    for n, first, second in form.diagonals:
         axes, coordinates = patterns[n].axes, coordinates_of(library, patterns[n], outlines[n].shape)
         agree = coordinates[axes.index(first)] == coordinates[axes.index(second)]
         patterns[n], values[n] = Pattern(axes, tuple(found[agree] for found in coordinates)), values[n][agree]
@@ -216,20 +146,21 @@ def _widened(library: SparseLibrary, integers: Any, dtype: str, wide: str, semir
     return widened
 
 
-def _finished(library: SparseLibrary, call: Call, schedule: Schedule, result: Any) -> Any:
-    if call.alpha != 1 and not scaling.can_hold(schedule.dtype, call.alpha):
-        return library.dense.times(_as(library, result, schedule.dtype), call.alpha)
+def _finished(library: SparseLibrary, call: Call, form: Form, result: Any) -> Any:
+    if call.alpha != 1 and not scaling.can_hold(form.dtype, call.alpha):
+        return library.dense.times(_as(library, result, form.dtype), call.alpha)
     if call.alpha != 1:
         result = library.dense.times(result, call.alpha)
-    if call.semiring and dtypes.is_exact(schedule.dtype) and schedule.dtype != schedule.working:
-        limits = numpy.iinfo(schedule.dtype)
+    if call.semiring and dtypes.is_exact(form.dtype) and form.dtype != form.working:
+        limits = numpy.iinfo(form.dtype)
         result = result.clip(limits.min, limits.max)
-    return _as(library, result, schedule.dtype)
+    return _as(library, result, form.dtype)
 
 
-def _on_pattern(library: SparseLibrary, schedule: Schedule, like: Any, pattern: Pattern, values: Any) -> Any:
+def _on_pattern(library: SparseLibrary, form: Form, like: Any, pattern: Pattern, values: Any) -> Any:
     """Dense axes become sparse ones too, unless they follow all of those and the kind can have them."""
-    axes, shape = schedule.result_axes, schedule.shape
+    assert form.owner
+    axes, shape = form.owner.labels, form.shape
     end = max(axes) + 1 if library.trailing_axes(like) else len(shape)
     spread = [axis for axis in range(end) if axis not in axes]
     if not spread:

@@ -17,8 +17,8 @@ from .._core.description import (
 )
 from .._core.equation import parse
 from .._order.dtypes import result_dtype
-from .passes import ENTRY
-from .schedules import Instruction, Schedule, schedule_for
+from .._order.sparse import DENSE
+from .forms import Form, form_of, outlook
 
 _CYCLES_OF_ENTRY, _CYCLES_OF_FLOP = 4, 0.1  # roughly
 
@@ -26,27 +26,23 @@ _CYCLES_OF_ENTRY, _CYCLES_OF_FLOP = 4, 0.1  # roughly
 class SparseProblem(Problem):
     def describe(self) -> Description:
         names = [x.dtype for x in self.outlines]
-        schedule = schedule_for(
-            self.equation,
-            self.outlines,
-            self.out_dtype or self._dtype(names),
-            self.semiring,
-            False,
-            self.memory_limit,
+        form = form_of(
+            self.equation, self.outlines, self.out_dtype or self._dtype(names), self.semiring, False
         )
+        expected = outlook(self.equation, form, self.outlines, self.memory_limit)
         steps, pairs = list[StepRow](), list[tuple[int, int]]()
-        # For each value: its number in the path, and the entries that it runs over.
-        numbers, entries = list(range(len(names))), [x.entries for x in self.outlines]
-        for instruction in schedule.instructions:
-            number, *others = (numbers[n] for n in instruction.inputs)
+        # For each value: its number in the path, and its term.
+        numbers, terms = list(range(len(names))), list[Sequence[int]](form.terms)
+        for inputs, pattern, output in expected.steps:
+            number, *others = (numbers[n] for n in inputs)
             for other in others:
                 pairs.append((number, other))
                 number = len(names) + len(pairs) - 1
             numbers.append(number)
-            entries.append(entries[instruction.inputs[0]])
-            steps += self._steps_of(schedule, instruction, entries[-1])
+            terms.append(output)
+            steps += self._steps_of(form, [terms[n] for n in inputs], output, pattern)
         return Description(
-            steps, pairs, schedule.dtype, contiguous_strides(schedule.shape), False, {}, schedule.peak_bytes
+            steps, pairs, form.dtype, contiguous_strides(form.shape), False, {}, expected.peak_bytes
         )
 
     def _dtype(self, names: Sequence[str]) -> str:
@@ -54,30 +50,31 @@ class SparseProblem(Problem):
             return dtypes.promoted(map(dtypes.in_engine, names))
         return result_dtype(self.equation, self.shapes, names, "auto")
 
-    def _steps_of(self, schedule: Schedule, instruction: Instruction, entries: int) -> list[StepRow]:
+    def _steps_of(
+        self, form: Form, terms: list[Sequence[int]], output: Sequence[int], pattern: int
+    ) -> list[StepRow]:
         names = parse(self.equation, self.shapes).names
-        letters = label_letters([*names, *[".."] * (len(schedule.sizes) + 1 - len(names))])
-        indexed = instruction.step.indexed if instruction.step else ()
-
-        def word(term: Sequence[int]) -> str:
-            return "".join(
-                letters[label] for part in term for label in (indexed or [part] if part == ENTRY else [part])
-            )
-
-        equation = ",".join(map(word, instruction.terms)) + "->" + word(instruction.output)
-        sizes = [*schedule.sizes, entries]
-        if not instruction.step:
+        letters = label_letters([*names, *[".."] * (len(form.sizes) - len(names))])
+        for stored in form.stored:
+            letters[stored.entry] = "".join(letters[label] for label in stored.labels)
+        *inputs, result = ("".join(letters[label] for label in term) for term in (*terms, output))
+        equation = f"{','.join(inputs)}->{result}"
+        if pattern == DENSE:
             outlines = tuple(
-                contiguous([sizes[label] for label in term], schedule.working) for term in instruction.terms
+                contiguous([form.sizes[label] for label in term], form.working) for term in terms
             )
             return (
                 Problem(self.planner, equation, outlines, device=self.device, semiring=self.semiring)
                 .describe()
                 .steps
             )
-        dense = {label for term in instruction.terms for label in term} - {ENTRY, *indexed}
-        width = math.prod(sizes[label] for label in dense)
-        flops = entries * width * len(instruction.terms) * (4 if dtypes.is_complex(schedule.working) else 1)
+        operand, entry, indexed = form.stored[pattern]
+        entries, dense = (
+            self.outlines[operand].entries,
+            {label for term in terms for label in term} - {entry, *indexed},
+        )
+        width = math.prod(form.sizes[label] for label in dense)
+        flops = entries * width * len(terms) * (4 if dtypes.is_complex(form.working) else 1)
         cycles, threads = entries * _CYCLES_OF_ENTRY + flops * _CYCLES_OF_FLOP, self.planner.thread_count()
         kernel = "indexed" if self.device == "cpu" else "gather and index_put"
         return [

@@ -15,7 +15,10 @@ from .._order.paths import normalize
 from . import internals, pairwise
 from .adapter import TENSORS, dispatch_tensors, split_arguments
 from .binding import LOADED
+from .compiled_sparse import sparse_in_graph, take_apart
 from .internals import original_einsum, size_hint
+
+_while_tracing = internals.while_tracing()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -55,10 +58,18 @@ def trace(in_python: Callable[..., Any], args: tuple[Any, ...], /, **options: An
         for name, value in options.items()
         if name in ("optimize", "out_dtype", "alpha", "semiring")
     }
-    others = [value for name, value in options.items() if name not in traced and name not in ("out", "beta")]
+    others = [
+        value
+        for name, value in options.items()
+        if name not in traced and name not in ("out", "beta", "dense")
+    ]
     needs_python = any(value is not None and value is not False for value in others) or not _is_plain(
         options.get("optimize")
     )
+    parts: Any = None
+    _while_tracing(take_apart)
+    if parts is not None and not needs_python and out is None:
+        return sparse_in_graph(*parts, **options)
     if needs_python or _has_array(args) or (out is None and beta != 0):
         return _outside_graph(in_python, args, options)
     is_usual = traced.get("out_dtype") is None and traced.get("semiring") is None

@@ -26,6 +26,9 @@ PRIVATE_NAMES = [
     "_ops._len_torch_dispatch_stack_pre_dispatch",
     "_C._functorch.is_functorch_wrapped_tensor",
     "_C._functorch.get_unwrapped",
+    "_C._functorch.is_batchedtensor",
+    "_C._are_functorch_transforms_active",
+    "_functorch.pyfunctorch.temporarily_clear_interpreter_stack",
     "_C._DisableFuncTorch",
     "_C._autograd._get_sequence_nr",
     "_C._current_autograd_node",
@@ -76,6 +79,62 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
 def treat_as_constant(function: Callable[..., Any]) -> None:
     """Dynamo then calls it while it traces, and keeps the result."""
     vars(function)["_dynamo_marked_constant"] = True
+
+
+def while_tracing() -> Any:
+    """Dynamo's hook that calls a function as it traces. This imports Dynamo."""
+    from torch._dynamo.comptime import comptime
+
+    return comptime
+
+
+class TracedFrame:
+    """The variables of the frame that such a function was called from."""
+
+    def __init__(self, context: Any) -> None:
+        self._tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+    def peek(self, name: str) -> Any:
+        """A tuple or a dict, with each item as a tensor or a constant if it is one. This adds no guard."""
+        items = self._tracer.symbolic_locals[name].items
+        if isinstance(items, dict):
+            return {key.vt.as_python_constant(): self._value_of(item) for key, item in items.items()}
+        return tuple(map(self._value_of, items))
+
+    @staticmethod
+    def _value_of(variable: Any) -> Any:
+        if not variable.is_realized():
+            return variable.peek_value()
+        if isinstance(variable, torch._dynamo.variables.TensorVariable):
+            return variable.as_proxy().node.meta["example_value"]
+        return variable.as_python_constant() if variable.is_python_constant() else variable
+
+    def fetch(self, name: str, items_of: str, fetches: dict[int, list[str]]) -> None:
+        """Copies a tuple, but an item in `fetches` becomes a tuple of what paths like "t().shape" give."""
+        dynamo: Any = torch._dynamo
+
+        def fetched(item: Any, path: str) -> Any:
+            value, source = item.peek_value(), item.original_source()
+            for word in path.split("."):
+                value, source = (
+                    getattr(value, word.removesuffix("()")),
+                    dynamo.source.AttrSource(source, word.removesuffix("()")),
+                )
+                if word.endswith("()"):
+                    value, source = value(), dynamo.source.CallFunctionNoArgsSource(source)
+            if isinstance(
+                value, torch.Tensor
+            ):  # as for an array, no guard may rest on the new object's address
+                source = dynamo.source.NumpyTensorSource(source)
+            return dynamo.variables.VariableTracker.build(self._tracer, value, source)
+
+        listed, variables = dynamo.variables.TupleVariable, self._tracer.symbolic_locals
+        variables[name] = listed(
+            [
+                listed([fetched(item, path) for path in fetches[n]]) if n in fetches else item
+                for n, item in enumerate(variables[items_of].items)
+            ]
+        )
 
 
 def size_hint(size: Any) -> int:
@@ -129,6 +188,34 @@ def is_wrapped(tensor: torch.Tensor) -> bool:
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     """What torch.func's wrappers hold, with its mapped axes."""
     return unwrapped(torch._C._functorch.get_unwrapped(tensor)) if is_wrapped(tensor) else tensor
+
+
+def is_mapped(tensor: torch.Tensor) -> bool:
+    functorch = torch._C._functorch
+    return is_wrapped(tensor) and (
+        functorch.is_batchedtensor(tensor) or is_mapped(functorch.get_unwrapped(tensor))
+    )
+
+
+def requires_grad_at_any_level(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad or (
+        is_wrapped(tensor) and requires_grad_at_any_level(torch._C._functorch.get_unwrapped(tensor))
+    )
+
+
+def is_plain_or_traced(tensor: object) -> bool:
+    """Whether it is a tensor of no subclass, or stands for one while a tracer runs."""
+    kind = type(tensor)
+    return kind in (torch.Tensor, torch.nn.Parameter) or kind.__module__.startswith("torch._subclasses.")
+
+
+def is_under_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def without_transforms() -> Any:
+    """As if the code stood before them all, so an autograd Function may be applied too."""
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
 
 
 def outside_transforms() -> Any:

@@ -1,19 +1,11 @@
 #include "torch/autograd/semirings/operators.h"
 
 #include <ATen/ops/constant_pad_nd.h>
-#include <torch/csrc/autograd/custom_function.h>
 
-#include "torch/autograd/node.h"
+#include "torch/autograd/record.h"
 
 namespace fasteinsum::semirings {
 namespace {
-
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
-
-bool has_derivatives(at::TensorList tensors) {
-  return needs_gradient(tensors) || ranges::any_of(tensors, has_tangent);
-}
 
 void accumulate(at::Tensor& total, const at::Tensor& part) {
   total = total.defined() ? total.add(part) : part;
@@ -80,92 +72,12 @@ at::Tensor tangent_of_best(const std::array<at::Tensor, 2>& operands, const at::
 
 }  // namespace
 
-// These names show as grad_fn. The result is there before them, so they only record.
-struct LogProduct : torch::autograd::Function<LogProduct> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& a, const at::Tensor& b,
-                            const at::Tensor* result) {
-    context->save_for_backward({a, b, *result});
-    return *result;
-  }
-
-  static variable_list backward(AutogradContext* context, variable_list cotangents) {
-    const variable_list saved = context->get_saved_variables();
-    const at::Tensor &a = saved[0], &b = saved[1];
-    // A saved result has no tangent.
-    const Weighing shares =
-        shares_of(a, b, has_tangent(a) || has_tangent(b) ? product(a, b, Semiring::Log) : saved[2]);
-    const at::Tensor cotangent = normalised(cotangents[0], shares);
-    const std::array all = {a, b, cotangent};
-    if (!needs_gradient(all) && !obstacle(all) && !is_transformed(all)) {
-      if (const auto both = try_both_gradients(shares, cotangent)) return {(*both)[0], (*both)[1], {}};
-    }
-    variable_list gradients(3);
-    if (context->needs_input_grad(0)) gradients[0] = weigh_terms(shares.towards_left(cotangent));
-    if (context->needs_input_grad(1)) gradients[1] = weigh_terms(shares.towards_right(cotangent));
-    return gradients;
-  }
-};
-
-struct WeighedTerms : torch::autograd::Function<WeighedTerms> {
-  static at::Tensor forward(AutogradContext* context, at::TensorList inputs, int64_t last,
-                            const at::Tensor* result) {
-    context->save_for_backward(inputs.vec());
-    context->saved_data["last"] = last;
-    return *result;
-  }
-
-  static variable_list backward(AutogradContext* context, variable_list cotangents) {
-    enum { Left, Right, Shift, LeftWeights, RightWeights };
-    const variable_list saved = context->get_saved_variables();
-    const Weighing sum = {saved[Left],        saved[Right],        saved[Shift],
-                          saved[LeftWeights], saved[RightWeights], Side(context->saved_data["last"].toInt())};
-    variable_list gradients(7);
-    if (context->needs_input_grad(Left) || context->needs_input_grad(LeftWeights)) {
-      gradients[LeftWeights] = weigh_terms(sum.towards_left(cotangents[0]));
-      gradients[Left] = gradients[LeftWeights].mul(sum.left_weights);
-    }
-    if (context->needs_input_grad(Right) || context->needs_input_grad(RightWeights)) {
-      gradients[RightWeights] = weigh_terms(sum.towards_right(cotangents[0]));
-      gradients[Right] = gradients[RightWeights].mul(sum.right_weights);
-    }
-    if (context->needs_input_grad(Shift)) gradients[Shift] = cotangents[0].mul(weigh_terms(sum));
-    return gradients;
-  }
-};
-
-// Each result's cotangent goes to the two factors of its best term.
-struct BestProduct : torch::autograd::Function<BestProduct> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& left, const at::Tensor&,
-                            const at::Tensor* result, const at::Tensor* best) {
-    context->save_for_backward({*best});
-    context->saved_data["terms"] = left.sym_size(2);
-    return *result;
-  }
-
-  static variable_list backward(AutogradContext* context, variable_list cotangents) {
-    const at::Tensor best = context->get_saved_variables()[0];
-    const c10::SymInt terms = context->saved_data["terms"].toSymInt();
-    variable_list gradients(4);
-    for (Side side : {kLeft, kRight}) {
-      if (!context->needs_input_grad(side)) continue;
-      const int64_t axis = kAxisOfTerms[side];
-      c10::SymDimVector shape(best.sym_sizes());
-      shape[axis] = terms + 1;
-      gradients[side] = cotangents[0]
-                            .new_zeros_symint(shape)
-                            .scatter_add(axis, best, cotangents[0])
-                            .narrow_symint(axis, 0, terms);
-    }
-    return gradients;
-  }
-};
-
 std::tuple<at::Tensor, at::Tensor> best_with_derivatives(const at::Tensor& a, const at::Tensor& b,
                                                          Semiring semiring) {
   at::Tensor computed, best;
   std::tie(computed, best) = below_autograd([&] { return best_terms(a, b, semiring); });
   at::Tensor result = computed;
-  if (needs_gradient({a, b})) result = record([&] { return BestProduct::apply(a, b, &computed, &best); });
+  if (needs_gradient({a, b})) result = record(NodeKind::BestProduct, {a, b}, computed, {best}, a.sym_size(2));
   if (has_tangent(a) || has_tangent(b)) result._set_fw_grad(tangent_of_best({a, b}, best), 0, false);
   return {result, best};
 }
@@ -175,7 +87,7 @@ at::Tensor product_with_derivatives(const at::Tensor& a, const at::Tensor& b, Se
     return std::get<0>(best_with_derivatives(a, b, semiring));
   const at::Tensor computed = below_autograd([&] { return product(a, b, semiring); });
   at::Tensor result = computed;
-  if (needs_gradient({a, b})) result = record([&] { return LogProduct::apply(a, b, &computed); });
+  if (needs_gradient({a, b})) result = record(NodeKind::LogProduct, {a, b}, computed, {a, b, computed});
   if (has_tangent(a) || has_tangent(b)) {
     const Weighing shares = shares_of(a._fw_primal(0), b._fw_primal(0), result);
     result._set_fw_grad(normalised(push_forward(shares, a._fw_grad(0), b._fw_grad(0)), shares), 0, false);
@@ -189,9 +101,60 @@ at::Tensor weighing_with_derivatives(const Weighing& sum) {
   const at::Tensor computed = below_autograd([&] { return weigh_terms(sum); });
   at::Tensor result = computed;
   if (needs_gradient(inputs))
-    result = record([&] { return WeighedTerms::apply(inputs, int64_t(sum.added_last), &computed); });
+    result = record(NodeKind::WeighedTerms, inputs, computed, inputs.vec(), int64_t(sum.added_last));
   if (ranges::any_of(inputs, has_tangent)) result._set_fw_grad(tangent_of_weighing(sum, result), 0, false);
   return result;
 }
 
 }  // namespace fasteinsum::semirings
+
+namespace fasteinsum {
+
+void log_product_gradients(Backward& backward) {
+  const variable_list saved = backward.saved();
+  const at::Tensor &a = saved[0], &b = saved[1];
+  // A saved result has no tangent.
+  const semirings::Weighing shares = semirings::shares_of(
+      a, b, has_tangent(a) || has_tangent(b) ? semirings::product(a, b, Semiring::Log) : saved[2]);
+  const at::Tensor cotangent = semirings::normalised(backward.cotangent, shares);
+  const std::array all = {a, b, cotangent};
+  if (!needs_gradient(all) && !obstacle(all) && !is_transformed(all)) {
+    if (const auto both = try_both_gradients(shares, cotangent))
+      return void(ranges::copy(*both, backward.gradients.begin()));
+  }
+  if (backward.wants(kLeft)) backward.gradients[kLeft] = weigh_terms(shares.towards_left(cotangent));
+  if (backward.wants(kRight)) backward.gradients[kRight] = weigh_terms(shares.towards_right(cotangent));
+}
+
+void weighed_terms_gradients(Backward& backward) {
+  enum { Left, Right, Shift, LeftWeights, RightWeights };
+  const variable_list saved = backward.saved();
+  const semirings::Weighing sum = {saved[Left],        saved[Right],        saved[Shift],
+                                   saved[LeftWeights], saved[RightWeights], Side(backward.facts.toInt())};
+  variable_list& gradients = backward.gradients;
+  if (backward.wants(Left) || backward.wants(LeftWeights)) {
+    gradients[LeftWeights] = weigh_terms(sum.towards_left(backward.cotangent));
+    gradients[Left] = gradients[LeftWeights].mul(sum.left_weights);
+  }
+  if (backward.wants(Right) || backward.wants(RightWeights)) {
+    gradients[RightWeights] = weigh_terms(sum.towards_right(backward.cotangent));
+    gradients[Right] = gradients[RightWeights].mul(sum.right_weights);
+  }
+  if (backward.wants(Shift)) gradients[Shift] = backward.cotangent.mul(weigh_terms(sum));
+}
+
+// Each result's cotangent goes to the two factors of its best term.
+void best_product_gradients(Backward& backward) {
+  const at::Tensor best = backward.saved()[0], &cotangent = backward.cotangent;
+  const c10::SymInt terms = backward.facts.toSymInt();
+  for (Side side : {kLeft, kRight}) {
+    if (!backward.wants(side)) continue;
+    const int64_t axis = semirings::kAxisOfTerms[side];
+    c10::SymDimVector shape(best.sym_sizes());
+    shape[axis] = terms + 1;
+    backward.gradients[side] =
+        cotangent.new_zeros_symint(shape).scatter_add(axis, best, cotangent).narrow_symint(axis, 0, terms);
+  }
+}
+
+}  // namespace fasteinsum

@@ -61,8 +61,8 @@ at::Tensor weighing_with_derivatives(const Weighing& sum);
 
 namespace fasteinsum {
 
-// One step in a semiring, by operators that autograd, torch.func and the compilers can see.
-// Takes one or two operands. The result is contiguous, and has the call's `type`, or float32 for 16 bits.
+// From left to right in a semiring, by operators that autograd, torch.func and the compilers can see.
+// The result is contiguous, and has the call's `type`, or float32 for 16 bits.
 at::Tensor contract_in_semiring(const Expression& expression, at::TensorList operands, Semiring semiring,
                                 Element type);
 

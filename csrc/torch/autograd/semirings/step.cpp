@@ -50,10 +50,21 @@ at::Tensor multiply_matrices(const at::Tensor& a, const at::Tensor& b, Semiring 
   return without_gradient_where_empty(a.add(b), semiring);
 }
 
-// Sums over the labels from `rank` on that both have.
-Labelled multiply(const Labelled& left, const Labelled& right, int rank, Semiring semiring) {
+// Whether the result or a later operand has a label.
+struct Kept {
+  const Expression& expression;
+  size_t first_later;
+
+  bool operator()(int label) const {
+    const auto holds = [&](const Labels& term) { return ranges::count(term, label) > 0; };
+    return label < expression.rank || ranges::any_of(std::span(expression.terms).subspan(first_later), holds);
+  }
+};
+
+// Sums over the labels that both have, unless they are kept.
+Labelled multiply(const Labelled& left, const Labelled& right, Kept is_kept, Semiring semiring) {
   Labels batch, rows, columns, summed;
-  for (int label : left.labels) (!right.has(label) ? rows : label < rank ? batch : summed).push_back(label);
+  for (int label : left.labels) (!right.has(label) ? rows : is_kept(label) ? batch : summed).push_back(label);
   ranges::copy_if(right.labels, std::back_inserter(columns), [&](int label) { return !left.has(label); });
   const at::Tensor matrices =
       multiply_matrices(left.grouped({batch, rows, summed}), right.grouped({batch, summed, columns}),
@@ -70,16 +81,16 @@ Labelled multiply(const Labelled& left, const Labelled& right, int rank, Semirin
 }
 
 // A sum within one operand is a product with the semiring's one, which is 0.
-Labelled summed_alone(const Labelled& own, const Labelled& other, int rank, Semiring semiring) {
+Labelled summed_alone(const Labelled& own, const Labelled& other, Kept is_kept, Semiring semiring) {
   Labels alone;
   c10::SymDimVector shape;
   for (int label : own.labels) {
-    if (label < rank || other.has(label)) continue;
+    if (is_kept(label) || other.has(label)) continue;
     alone.push_back(label);
     shape.push_back(own.size_of(label));
   }
   if (alone.empty()) return own;
-  return multiply(own, {own.tensor.new_zeros({}).expand_symint(shape), alone}, rank, semiring);
+  return multiply(own, {own.tensor.new_zeros({}).expand_symint(shape), alone}, is_kept, semiring);
 }
 
 }  // namespace
@@ -87,16 +98,23 @@ Labelled summed_alone(const Labelled& own, const Labelled& other, int rank, Semi
 at::Tensor contract_in_semiring(const Expression& expression, at::TensorList operands, Semiring semiring,
                                 Element type) {
   const int rank = expression.rank;
-  const auto operand = [&](int i) {
-    return labelled(aten::widened(operands[i], scalar_type_of(is_half(type) ? Element::F32 : type), semiring),
-                    expression.terms[i]);
+  const at::ScalarType working = scalar_type_of(is_half(type) ? Element::F32 : type);
+  const auto operand = [&](size_t i) {
+    return labelled(aten::widened(operands[i], working, semiring), expression.terms[i]);
   };
-  const Labelled left = operand(0), right = operands.size() == 2 ? operand(1) : Labelled();
-  Labelled result = summed_alone(left, right, rank, semiring);
-  if (operands.size() == 2)
-    result = multiply(result, summed_alone(right, left, rank, semiring), rank, semiring);
-  else if (result.labels == left.labels && result.tensor.is_floating_point())  // a sum of one term
-    result.tensor = without_gradient_where_empty(result.tensor, semiring);
+  Labelled result = operand(0);
+  if (operands.size() == 1) {
+    const Labels before = result.labels;
+    result = summed_alone(result, {}, Kept{expression, 1}, semiring);
+    if (result.labels == before && result.tensor.is_floating_point())  // a sum of one term
+      result.tensor = without_gradient_where_empty(result.tensor, semiring);
+  }
+  for (size_t next = 1; next < operands.size(); ++next) {
+    const Kept is_kept = {expression, next + 1};
+    const Labelled left = std::move(result), right = operand(next);
+    result = multiply(summed_alone(left, right, is_kept, semiring),
+                      summed_alone(right, left, is_kept, semiring), is_kept, semiring);
+  }
   Labels order = result.labels;
   ranges::sort(order);
   c10::SymDimVector shape;

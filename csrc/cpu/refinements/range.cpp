@@ -76,7 +76,7 @@ void scan_runs(const ScanPlan& plan, const char* data, Range pieces, Exponents* 
 }
 
 #else
-#include "cpu/passes/range.h"
+#include "cpu/refinements/range.h"
 
 #include <cmath>
 #include <limits>
@@ -88,20 +88,6 @@ namespace fasteinsum::cpu {
 namespace {
 
 constexpr int64_t kScannedAtOnce = 16384;
-
-// Of the magnitudes in a tensor, each as the exponent e for which 2^e <= |x| < 2^(e + 1).
-struct Exponents {
-  static constexpr int kNone = -100'000;  // of zero, and of a subnormal number
-
-  int least = -kNone, least_nonzero = -kNone, most_finite = kNone;
-  bool is_finite = true, has_infinity = false;
-
-  void add(const Exponents& other) {
-    *this = {std::min(least, other.least), std::min(least_nonzero, other.least_nonzero),
-             std::max(most_finite, other.most_finite), is_finite && other.is_finite,
-             has_infinity || other.has_infinity};
-  }
-};
 
 // The tensor has the strides on the left.
 struct ScanPlan {
@@ -115,7 +101,7 @@ struct ScanPlan {
 }  // namespace
 }  // namespace fasteinsum::cpu
 
-#define FE_LOOPS "cpu/passes/range.cpp"
+#define FE_LOOPS "cpu/refinements/range.cpp"
 #include "cpu/simd/each_set.h"
 
 namespace fasteinsum::cpu {
@@ -226,6 +212,10 @@ class CheckedTask final : public Task {
 
   void run(const Buffer* operands, const Buffer& result, const Context& context) const override {
     task_->run(operands, result, context);
+    if (check_ == RangeCheck::Finite) {
+      if (!result_.of(result).is_finite) context.findings->overflow = true;
+      return;
+    }
     Doubts doubts = {true, check_ == RangeCheck::Both};
     for (bool by_result : {starts_with_result_, !starts_with_result_}) {
       const Doubts left = by_result ? judge_.after_result(result_.of(result)) : after_operands(operands);
@@ -251,7 +241,11 @@ class CheckedTask final : public Task {
   bool starts_with_result_;
 };
 
-Exponents exponents_of(const Operand& tensor, const Buffer& buffer, const Machine& machine) {
+}  // namespace
+
+Exponents exponents_of(const Scanned& scanned, const Machine& machine) {
+  const auto& [tensor, buffer] = scanned;
+  if (ranges::count(tensor.sizes, 0)) return {};
   // Integers are not read, but taken at their largest.
   if (is_integer(tensor.type))
     return {.most_finite = tensor.type == Element::Bool ? 0 : int(8 * bytes_of(tensor.type))};
@@ -262,29 +256,26 @@ Exponents exponents_of(const Operand& tensor, const Buffer& buffer, const Machin
   return Scan(dims, kLeft, tensor.type, machine).of(buffer);
 }
 
-}  // namespace
-
 std::unique_ptr<const Task> with_range_check(std::unique_ptr<const Task> task, const Step& step,
                                              const Machine& machine) {
   return std::make_unique<CheckedTask>(std::move(task), step, machine);
 }
 
 bool result_is_in_range(const Scanned& result, double terms, const Machine& machine) {
-  return !Judge(result.tensor.type, terms)
-              .after_result(exponents_of(result.tensor, result.buffer, machine))
-              .any();
+  return !Judge(result.tensor.type, terms).after_result(exponents_of(result, machine)).any();
 }
 
 bool products_are_in_range(const Scanned& left, const Scanned& right, double terms, const Machine& machine) {
-  const Exponents found[] = {exponents_of(left.tensor, left.buffer, machine),
-                             exponents_of(right.tensor, right.buffer, machine)};
+  const Exponents found[] = {exponents_of(left, machine), exponents_of(right, machine)};
   return !Judge(left.tensor.type, terms).after_operands(found).any();
 }
 
-std::pair<int, int> span_of_exponents(const Scanned& scanned, const Machine& machine) {
-  const Exponents found = exponents_of(scanned.tensor, scanned.buffer, machine);
-  if (found.most_finite == Exponents::kNone) return {0, 0};
-  return {std::max(found.least_nonzero, Limits(scanned.tensor.type).least_normal), found.most_finite};
+bool may_leave_range(std::span<const Exponents> factors, Element type) {
+  constexpr double kManyTerms = 0x1p32;
+  // Some of them may be multiplied first, so one that is small does not make up for one that is large.
+  std::vector<Exponents> beside_one(factors.begin(), factors.end());
+  for (Exponents& found : beside_one) found.add({.least_nonzero = 0, .most_finite = -1});
+  return Judge(type, kManyTerms).after_operands(beside_one).any();
 }
 
 bool is_underflow_harmless(std::span<const Operand> operands, const Buffer* buffers, const Operand& result,
@@ -294,9 +285,9 @@ bool is_underflow_harmless(std::span<const Operand> operands, const Buffer* buff
   constexpr int kSpareBits = 16;  // for the many terms that may have underflowed
   int64_t gain_bits = 0;
   for (const Operand& operand : operands)
-    gain_bits += std::max(0, exponents_of(operand, *buffers++, machine).most_finite);
+    gain_bits += std::max(0, exponents_of({operand, *buffers++}, machine).most_finite);
   const Limits limits(result.type);
-  return gain_bits <= kHarmlessGainBits || exponents_of(result, result_buffer, machine).least >=
+  return gain_bits <= kHarmlessGainBits || exponents_of({result, result_buffer}, machine).least >=
                                                limits.least_normal + gain_bits + limits.digits + kSpareBits;
 }
 

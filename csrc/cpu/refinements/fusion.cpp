@@ -1,4 +1,4 @@
-#include "cpu/passes/fusion.h"
+#include "cpu/refinements/fusion.h"
 
 #include "cpu/costs.h"
 #include "cpu/scratch.h"

@@ -1,4 +1,4 @@
-#include "cpu/passes/rewrites.h"
+#include "cpu/refinements/rewrites.h"
 
 #include <tuple>
 

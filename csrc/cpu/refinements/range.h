@@ -24,8 +24,24 @@ struct Scanned {
 bool result_is_in_range(const Scanned& result, double terms, const Machine& machine);
 bool products_are_in_range(const Scanned& left, const Scanned& right, double terms, const Machine& machine);
 
-// The exponents of its least and its greatest magnitude, of those that are finite and not zero.
-std::pair<int, int> span_of_exponents(const Scanned& scanned, const Machine& machine);
+// Of the magnitudes in a tensor, each as the exponent e for which 2^e <= |x| < 2^(e + 1).
+struct Exponents {
+  static constexpr int kNone = -100'000;  // of zero, and of a subnormal number
+
+  int least = -kNone, least_nonzero = -kNone, most_finite = kNone;
+  bool is_finite = true, has_infinity = false;
+
+  void add(const Exponents& other) {
+    *this = {std::min(least, other.least), std::min(least_nonzero, other.least_nonzero),
+             std::max(most_finite, other.most_finite), is_finite && other.is_finite,
+             has_infinity || other.has_infinity};
+  }
+};
+
+Exponents exponents_of(const Scanned& scanned, const Machine& machine);
+
+// Whether some order of steps on such factors might overflow or underflow.
+bool may_leave_range(std::span<const Exponents> factors, Element type);
 
 // Small probabilities underflow all the time. That is harmless unless later factors are large enough to lift
 // what was lost into the digits of some result.

@@ -1,4 +1,4 @@
-#include "cpu/passes/zeros.h"
+#include "cpu/refinements/zeros.h"
 
 #include <cmath>
 #include <cstring>

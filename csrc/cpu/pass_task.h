@@ -1,0 +1,29 @@
+// Runs a pass on the indexed kernel.
+#pragma once
+
+#include "cpu/indexed.h"
+
+namespace fasteinsum::cpu {
+
+class PassTask final : public Task {
+ public:
+  // Chooses the result's strides, unless the pass has them.
+  PassTask(Pass& pass, const Machine& machine);
+
+  // It throws a Mistake if an index is out of range.
+  void run(const Buffer* operands, const Buffer& result, const Context& context) const override;
+  StepReport report() const override { return {"indexed"}; }
+
+ private:
+  int choose_inner_label(const Pass& pass) const;
+  IndexedTensor indexed(const Layout& layout) const;
+  IndexedStep step_with(int64_t entries) const;
+  std::unique_ptr<char[]> copy_if_it_gains(size_t factor, IndexedStep& step) const;
+
+  Pass pass_;
+  Machine machine_;
+  Labels dense_;  // those that the pattern leaves free
+  int inner_;     // the one that vectors run along, or -1
+};
+
+}  // namespace fasteinsum::cpu

@@ -1,0 +1,263 @@
+#include "engine/sparse_program.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "core/program_builder.h"
+
+namespace fasteinsum {
+namespace {
+
+constexpr int64_t kLeastWidthWhenFull = 32;  // from which the dense kernels are faster (Zen 5)
+
+// For a result without elements.
+struct Idle final : Task {
+  void run(const Buffer*, const Buffer&, const Context&) const override {}
+  void list_kernels(std::vector<std::string>&) const override {}
+};
+
+// A value of the program, with its layout.
+struct Placed : Layout {
+  int number;           // in the program
+  int source = number;  // the first one that is the same memory
+};
+
+// What a dense step does beyond multiplying.
+struct DenseOptions {
+  RangeCheck check = RangeCheck::None;
+  double factor = 1;
+  const Sizes* strides = nullptr;  // of the result, unless they are ours to choose
+};
+
+class SparseBuilder {
+ public:
+  SparseBuilder(const Binding& binding, const SparseProblem& problem)
+      : problem_(problem),
+        device_(binding.device_for(problem.request)),
+        builder_(problem.operands.size(), *device_) {
+    const std::vector<Labels>& terms = problem.expression.terms;
+    for (int i = 0; const Operand& operand : problem.operands) {
+      const Layout layout = {i < std::ssize(terms) ? terms[i] : Labels(),
+                             {operand.strides.begin(), operand.strides.end()},
+                             operand.type};
+      values.push_back({layout, i, operand.twin < 0 ? i : operand.twin});
+      ++i;
+    }
+  }
+
+  // Adds its result to the values.
+  void add_stage(const SparseStage& stage, bool is_checked) {
+    const SparseExpression& step = stage.expression;
+    std::vector<Placed> factors, indices;
+    for (int operand : stage.operands)
+      (factors.size() < step.terms.size() ? factors : indices).push_back(values[operand]);
+    const DenseOptions options = {is_checked ? RangeCheck::Both : RangeCheck::None};
+    checks_range |= is_checked;
+    if (step.patterns.empty())
+      values.push_back(add_dense(factors, step.output, factors[0].type, options));
+    else if (const int stored = values_to_write_out(step); stored >= 0)
+      values.push_back(
+          add_dense({written_out(factors[stored], factors[1 - stored], indices, step.patterns[0], is_checked),
+                     factors[1 - stored]},
+                    step.output, factors[0].type, options));
+    else
+      values.push_back(add_pass(factors, indices, step.patterns[0], step.output, is_checked));
+  }
+
+  // Times a power of two, which rounds nothing.
+  Placed converted(Placed value, Element type, int bits, const Sizes* strides = nullptr) {
+    constexpr int kMostBitsAtOnce = 1000;  // that a double can hold
+    Labels output;
+    ranges::copy_if(value.term, std::back_inserter(output),
+                    [&](int label) { return !ranges::count(output, label); });
+    do {
+      const int part = std::clamp(bits, -kMostBitsAtOnce, kMostBitsAtOnce);
+      value = add_dense({value}, output, type, {.factor = std::ldexp(1, part), .strides = strides});
+      bits -= part;
+    } while (bits != 0);
+    return value;
+  }
+
+  std::shared_ptr<Plan> finish(const Placed& result, std::span<const int> more_results = {}) {
+    const auto plan = std::make_shared<Plan>();
+    plan->sizes = sizes_of(result.term);
+    plan->strides = result.strides;
+    plan->type = result.type;
+    plan->checks_range = checks_range;
+    plan->keeps_limit = has_limit();
+    plan->program = builder_.finish(more_results);
+    return plan;
+  }
+
+  std::vector<Placed> values;  // the operands, and then the stages' results
+  bool checks_range = false;
+
+ private:
+  bool has_limit() const { return problem_.request.memory_limit != kNoLimit; }
+
+  Sizes sizes_of(const Labels& term) const {
+    Sizes sizes;
+    for (int label : term) sizes.push_back(problem_.sizes[label]);
+    return sizes;
+  }
+
+  Placed add_pass(const std::vector<Placed>& factors, const std::vector<Placed>& indices,
+                  const Pattern& pattern, const Labels& output, bool is_checked) {
+    Pass pass = {pattern,
+                 {factors.begin(), factors.end()},
+                 {indices.begin(), indices.end()},
+                 {output, {}, factors[0].type},
+                 problem_.sizes,
+                 problem_.request.semiring,
+                 !has_limit(),
+                 is_checked};
+    std::vector<int> operands;
+    for (const auto* group : {&factors, &indices}) {
+      for (const Placed& value : *group) operands.push_back(value.number);
+    }
+    const Sizes sizes = sizes_of(output);
+    if (!problem_.expression.is_one_step) check_result_size(sizes);
+    const int64_t elements = std::accumulate(sizes.begin(), sizes.end(), int64_t(1), std::multiplies());
+    std::unique_ptr<const Task> task = device_->compile_pass(pass);
+    return {pass.result, builder_.add(std::move(task), std::move(operands), pass.result.type, elements)};
+  }
+
+  Placed add_dense(const std::vector<Placed>& factors, const Labels& output, Element type,
+                   const DenseOptions& options) {
+    const Sizes result_sizes = sizes_of(output);
+    check_result_size(result_sizes);
+    Layout result = {output, options.strides ? *options.strides : contiguous_strides(result_sizes), type};
+    if (ranges::count(result_sizes, 0)) return {result, builder_.add(std::make_unique<Idle>(), {}, type, 0)};
+
+    std::vector<Labels> terms;
+    std::vector<Sizes> shapes;
+    std::vector<Operand> operands;
+    std::vector<int> numbers;
+    shapes.reserve(factors.size());
+    for (const Placed& factor : factors) {
+      terms.push_back(factor.term);
+      operands.push_back({{factor.type}, shapes.emplace_back(sizes_of(factor.term)), factor.strides});
+      numbers.push_back(factor.number);
+    }
+    find_twins(operands, [&](int a, int b) { return factors[a].source == factors[b].source; });
+    const Expression expression = renumbered(std::move(terms), output);
+    Sizes sizes;
+    bind_sizes(expression, operands, sizes);
+    const bool is_empty_sum = ranges::count(sizes, 0) > 0;
+    const TreeOptions types = {type, promoted(type, factors[0].type), problem_.request.semiring};
+    Tree tree = grow_tree(expression, operands, sizes, left_to_right(factors.size()), types, result.strides);
+    for (int node : tree.order()) {
+      if (!is_empty_sum) tree.nodes[node].check = options.check;
+      if (node != tree.root) tree.lay_out_densely(node);
+    }
+    tree.nodes[tree.root].repeats.count *= options.factor;
+    tree.nodes[tree.root].fixed = options.strides || is_empty_sum;
+    if (!has_limit()) device_->arrange(tree);  // which may add copies
+    for (const Axis& axis : tree.nodes[tree.root].axes) result.strides[axis.label] = axis.stride;
+    return {result, builder_.add_tree(tree, numbers)};
+  }
+
+  // If a pass multiplies a nearly full operand with a wide one, the factor that holds its values. Else -1.
+  int values_to_write_out(const SparseExpression& step) const {
+    const Pattern& pattern = step.patterns[0];
+    const int stored = ranges::find(step.terms, Labels{pattern.entry}) - step.terms.begin();
+    if (!ranges::count(problem_.nearly_full, pattern.entry) || problem_.request.semiring != Semiring::Plain ||
+        step.terms.size() != 2 || stored == 2 || ranges::count(step.output, pattern.entry) ||
+        ranges::count(step.terms[1 - stored], pattern.entry))
+      return -1;
+    double width = 1;
+    for (int label : step.terms[1 - stored])
+      width *= ranges::count(pattern.labels, label) ? 1 : problem_.sizes[label];
+    return width >= kLeastWidthWhenFull ? stored : -1;
+  }
+
+  Placed written_out(const Placed& stored, const Placed& other, const std::vector<Placed>& indices,
+                     const Pattern& pattern, bool is_checked) {
+    // An absent entry adds nothing, where a zero beside an infinity would add a NaN. So then there has to be
+    // a second run, which keeps to the entries.
+    if (!is_integer(other.type)) add_dense({other}, {}, other.type, {RangeCheck::Finite});
+    checks_range |= !is_integer(other.type);
+    Labels whole = pattern.labels;
+    ranges::sort(whole);
+    return add_pass({stored}, indices, pattern, whole, is_checked);
+  }
+
+  const SparseProblem& problem_;
+  const std::unique_ptr<const Device> device_;
+  ProgramBuilder builder_;
+};
+
+// Whether a stage could leave the range where the dense call does not. A last product of two factors is as
+// safe in our order as in any, unless a dense step sums one early, beside one that is expanded.
+bool needs_check(const SparseProblem& problem, const SparseStage& stage, bool is_last) {
+  if (is_integer(problem.operands[0].type) || problem.request.semiring != Semiring::Plain) return false;
+  const auto has_expanded_axis = [&](int operand) {
+    return operand < std::ssize(problem.operands) && ranges::count(problem.operands[operand].strides, 0) > 0;
+  };
+  return !is_last || problem.request.is_intermediate || stage.expression.terms.size() > 2 ||
+         (stage.expression.patterns.empty() && ranges::any_of(stage.operands, has_expanded_axis));
+}
+
+}  // namespace
+
+std::vector<SparseStage> sparse_stages(const Binding& binding, const SparseExpression& expression,
+                                       const Sizes& sizes, double most_elements) {
+  std::vector<int> operands(expression.operand_count());
+  std::iota(operands.begin(), operands.end(), 0);
+  if (expression.is_one_step) return {{expression, operands}};
+
+  const int factors = expression.terms.size(), arrays = operands.size() - factors;
+  std::vector<SparseStage> stages;
+  for (const OrderedStep& step : binding.order_steps(expression, sizes, most_elements)) {
+    SparseStage stage = {{{}, step.output, {}, true}, {}};
+    for (int input : step.inputs) {
+      stage.expression.terms.push_back(input < factors ? expression.terms[input]
+                                                       : stages[input - factors].expression.output);
+      stage.operands.push_back(input < factors ? input : input + arrays);
+    }
+    for (int index = 0, array = factors; const Pattern& pattern : expression.patterns) {
+      const int first = std::exchange(array, array + pattern.labels.size());
+      if (index++ != step.pattern) continue;
+      stage.expression.patterns = {pattern};
+      stage.operands.insert(stage.operands.end(), operands.begin() + first, operands.begin() + array);
+    }
+    stages.push_back(std::move(stage));
+  }
+  return stages;
+}
+
+SharedPlan plan_sparse(const Binding& binding, const SparseProblem& problem) {
+  const int64_t limit = problem.request.memory_limit;
+  const double most_elements = limit == kNoLimit ? INFINITY : limit / bytes_of(problem.operands[0].type);
+  std::vector<SparseStage> stages = sparse_stages(binding, problem.expression, problem.sizes, most_elements);
+  SparseBuilder builder(binding, problem);
+  std::vector<int> more_results;
+  for (SparseStage& stage : stages) {
+    const bool is_last = &stage == &stages.back();
+    builder.add_stage(stage, needs_check(problem, stage, is_last));
+    stage.strides = builder.values.back().strides;
+    if (problem.request.in_stages && !is_last) more_results.push_back(builder.values.back().number);
+  }
+  const std::shared_ptr<Plan> plan = builder.finish(builder.values.back(), more_results);
+  plan->sparse_stages = std::move(stages);
+  return plan;
+}
+
+SharedPlan plan_in_double(const Binding& binding, const SparseProblem& problem, const Plan& first,
+                          std::span<const int> shifts) {
+  SparseBuilder builder(binding, problem);
+  for (size_t i = 0; i < shifts.size(); ++i)
+    builder.values[i] = builder.converted(builder.values[i], promoted(first.type, Element::F64), shifts[i]);
+  for (const SparseStage& stage : first.sparse_stages) builder.add_stage(stage, false);
+  const int bits = std::accumulate(shifts.begin(), shifts.end(), 0);
+  const SharedPlan plan =
+      builder.finish(builder.converted(builder.values.back(), first.type, -bits, &first.strides));
+  if (const int64_t bytes = plan->program->arena_bytes(); bytes > problem.request.memory_limit) {
+    throw Mistake(
+        "memory_limit is too low: these operands need a second run in double precision, which takes " +
+        std::to_string(bytes) + " bytes");
+  }
+  return plan;
+}
+
+}  // namespace fasteinsum

@@ -1,0 +1,196 @@
+#include "torch/devices/gathers.h"
+
+#include <ATen/ops/_assert_async.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/repeat_interleave.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <numeric>
+
+#include "torch/autograd/node.h"
+#include "torch/autograd/semirings/operators.h"
+#include "torch/devices/aten.h"
+#include "torch/devices/terms.h"
+
+namespace fasteinsum::aten {
+namespace {
+
+constexpr int64_t kMostGathered = 1 << 23;  // elements, from one factor at once
+
+// By label, each entry's index along it.
+using Places = std::map<int, at::Tensor>;
+
+void require_all(const at::Tensor& conditions) {
+  if (obstacle({conditions}))
+    return at::_assert_async(conditions.all(), kIndexOutOfRange);  // a tracer records this
+  if (!conditions.all().item<bool>()) throw Mistake(kIndexOutOfRange);
+}
+
+Places checked_places(const Pattern& pattern, at::TensorList indices) {
+  const c10::SymInt entries = indices.back().sym_size(0);
+  Places places = {{pattern.entry, at::arange(entries, indices.back().options().dtype(at::kLong))}};
+  for (size_t axis = 0; axis < indices.size(); ++axis) {
+    at::Tensor found = indices[axis].to(at::kLong);
+    if (axis == 0 && pattern.is_compressed) {
+      const at::Tensor counts = found.diff();
+      require_all(counts.ge(0).all().logical_and(found[0].eq(0)).logical_and(found[-1].eq(entries)));
+      found = at::repeat_interleave_symint(counts, std::optional(entries));
+    } else {
+      require_all(found.ge(0).logical_and(found.lt(pattern.sizes[axis])));
+    }
+    places[pattern.labels[axis]] = found;
+  }
+  return places;
+}
+
+// Each entry's part of the result, with the entries and then the `dense` labels as its axes. One that no
+// factor has is of size 1.
+at::Tensor terms_of(const SparseExpression& pass, at::TensorList factors, const Places& places,
+                    const Labels& dense, Semiring semiring) {
+  const int entry = pass.patterns[0].entry;
+  Tensors gathered;
+  std::vector<Labels> terms;
+  for (const Labels& term : pass.terms) {
+    at::DimVector order, others;
+    c10::List<std::optional<at::Tensor>> lookups;
+    Labels& left = terms.emplace_back();
+    for (int axis = 0; int label : term) {
+      (places.contains(label) ? order : others).push_back(axis++);
+      places.contains(label) ? lookups.push_back(places.at(label)) : left.push_back(label);
+    }
+    order.append(others);
+    const at::Tensor factor = factors[gathered.size()].permute(order);
+    // The backward of index_select is the faster, but on a GPU it adds in no fixed order.
+    const bool selects = lookups.size() == 1 && factor.is_cpu();
+    gathered.push_back(lookups.empty() ? factor
+                       : selects       ? factor.index_select(0, *lookups.get(0))
+                                       : factor.index(lookups));
+    if (!lookups.empty()) left.insert(left.begin(), entry);
+  }
+  Labels output = {entry};
+  output.insert(output.end(), dense.begin(), dense.end());
+  const Expression expression = renumbered(std::move(terms), output);
+  const Element type = *element_of(gathered[0].scalar_type());
+  if (semiring != Semiring::Plain) return contract_in_semiring(expression, gathered, semiring, type);
+  const Path path = left_to_right(gathered.size());
+  Request request = request_on(gathered[0].device());
+  request.type = type;
+  request.original_path = path;
+  request.leeway = Leeway::EarlySums;
+  return contract(expression, gathered, request);
+}
+
+// The terms have the entries along their first axis, and `targets` says to which row of `empty` each belongs.
+at::Tensor summed_in_semiring(const at::Tensor& empty, const at::Tensor& targets, const at::Tensor& terms,
+                              Semiring semiring) {
+  at::DimVector column(terms.dim(), 1);
+  column[0] = -1;
+  const at::Scalar zero = empty_sum(terms.scalar_type(), semiring);
+  const at::Tensor spread = targets.view(column).expand_as(terms), values = terms.detach(),
+                   best = empty.scatter_reduce(0, spread, values,
+                                               semiring == Semiring::MinPlus ? "amin" : "amax");
+  if (semiring == Semiring::Log) {
+    const at::Tensor shift = best.nan_to_num(0, 0, 0);
+    const at::Tensor sums =
+        at::zeros_like(empty).index_put({targets}, terms.sub(shift.index({targets})).exp(), true);
+    return sums.masked_fill(sums.eq(0), 1).log().add(shift).masked_fill(sums.eq(0), zero);
+  }
+  if (!has_derivatives({terms})) return best;
+  if (terms.sym_numel() == 0) return best.add(terms.sum());
+  // As in a dense step, a tie goes to the first term.
+  const c10::SymInt last = terms.sym_size(0) - 1;
+  const at::Tensor entries = at::arange(last + 1, targets.options()).view(column),
+                   candidates = entries.where(values.eq(best.index_select(0, targets)), last);
+  const at::Tensor first =
+      targets.new_full_symint(empty.sym_sizes(), last).scatter_reduce(0, spread, candidates, "amin");
+  return terms.gather(0, first).where(best.ne(zero).logical_and(best.eq(best)), best);
+}
+
+class GatherTask final : public Task {
+ public:
+  explicit GatherTask(const Pass& pass)
+      : pass_(pass), expression_{{}, pass.result.term, {pass.pattern}, true} {
+    for (const Layout& factor : pass.factors) expression_.terms.push_back(factor.term);
+    cycles = kCyclesOfLongWork;  // since it waits for the device
+  }
+
+  void run(const Buffer* buffers, const Buffer& result, const Context& context) const override {
+    // The caller has dealt with autograd and autocast.
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
+    const auto view = [&](const Buffer& buffer, const Layout& layout) {
+      at::DimVector sizes;
+      for (int label : layout.term) sizes.push_back(context.sizes[label]);
+      return static_cast<const at::Tensor*>(buffer.object)->as_strided(sizes, layout.strides);
+    };
+    Tensors operands;
+    for (const Layout& factor : pass_.factors) operands.push_back(view(*buffers++, factor));
+    for (size_t i = 0; i < pass_.indices.size(); ++i)
+      operands.push_back(*static_cast<const at::Tensor*>(buffers++->object));
+    view(result, pass_.result).copy_(run_by_gathers(expression_, operands, pass_.semiring));
+  }
+  StepReport report() const override { return {"gather and index_put"}; }
+
+ private:
+  Pass pass_;
+  SparseExpression expression_;
+};
+
+}  // namespace
+
+at::Tensor run_by_gathers(const SparseExpression& pass, at::TensorList operands, Semiring semiring) {
+  const Pattern& pattern = pass.patterns[0];
+  const at::TensorList factors = operands.slice(0, pass.terms.size());
+  const Places places = checked_places(pattern, operands.slice(factors.size()));
+  const c10::SymDimVector sizes = label_sizes(pass, operands);
+
+  // The result starts as one row for each combination of the labels that the entries scatter along.
+  Labels scattered, dense;
+  for (int label : pass.output) (places.contains(label) ? scattered : dense).push_back(label);
+  at::Tensor targets = at::zeros_like(places.at(pattern.entry));
+  c10::SymDimVector rows = {1}, shape;
+  for (int label : scattered) {
+    targets = targets.mul(sizes[label]).add(places.at(label));
+    rows[0] *= shape.emplace_back(sizes[label]);
+  }
+  for (int label : dense) rows.push_back(shape.emplace_back(sizes[label]));
+  const auto terms_for = [&](const Places& some) {
+    c10::SymDimVector all = rows;
+    all[0] = some.at(pattern.entry).sym_size(0);
+    return terms_of(pass, factors, some, dense, semiring).expand_symint(all);
+  };
+
+  at::Tensor result;
+  if (semiring != Semiring::Plain) {
+    const at::Tensor empty =
+        at::full_symint(rows, empty_sum(factors[0].scalar_type(), semiring), factors[0].options());
+    result = summed_in_semiring(empty, targets, terms_for(places), semiring);
+  } else {
+    const auto width_of = [&](const Labels& term) {
+      int64_t width = 1;
+      for (int label : term) width *= places.contains(label) ? 1 : sizes[label].expect_int();
+      return std::max<int64_t>(width, 1);
+    };
+    int64_t width = width_of(pass.output);
+    for (const Labels& term : pass.terms) width = std::max(width, width_of(term));
+    result = factors[0].new_zeros_symint(rows);
+    for (int64_t start = 0, piece = ceil_div(kMostGathered, width); start < targets.size(0); start += piece) {
+      Places some = places;
+      for (auto& [label, found] : some) found = found.slice(0, start, start + piece);
+      // index_put_ adds in a fixed order on a GPU, which index_add_ does not.
+      result.index_put_({targets.slice(0, start, start + piece)}, terms_for(some), true);
+    }
+  }
+  scattered.insert(scattered.end(), dense.begin(), dense.end());
+  at::DimVector order;
+  for (int label : pass.output) order.push_back(ranges::find(scattered, label) - scattered.begin());
+  return result.reshape_symint(shape).permute(order);
+}
+
+std::unique_ptr<const Task> Library::compile_pass(Pass& pass) const {
+  if (pass.result.strides.empty()) pass.result.strides = pass.dense_strides(pass.result.term, -1);
+  return std::make_unique<GatherTask>(pass);
+}
+
+}  // namespace fasteinsum::aten

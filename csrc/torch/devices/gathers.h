@@ -1,0 +1,13 @@
+// A pass from torch's own operators: gather, a dense einsum, and scatter.
+#pragma once
+
+#include "core/pass.h"
+#include "torch/tensors.h"
+
+namespace fasteinsum::aten {
+
+// It serves every device but the CPU. In a semiring, autograd and the transforms can see its operators, and
+// that gives a pass its derivatives. Checking the indices waits for the device.
+at::Tensor run_by_gathers(const SparseExpression& pass, at::TensorList operands, Semiring semiring);
+
+}  // namespace fasteinsum::aten

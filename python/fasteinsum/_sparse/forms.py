@@ -1,0 +1,158 @@
+"""Writes a call with sparse operands in the form that the engine takes, which csrc/core/pass.h describes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .._core import dtypes
+from .._core.caches import cached
+from .._core.description import Outline
+from .._core.equation import EinsumError, Shape, bind, error
+from .._core.units import format_bytes
+from .._extension import engine
+from .._order.sparse import MOST_OPERANDS, Order, OrderedStep, order_steps
+
+Term = tuple[int, ...]
+
+
+class Stored(NamedTuple):
+    """A sparse operand."""
+
+    operand: int
+    entry: int  # the label that numbers its entries
+    labels: Term  # for each array of its indices
+
+
+class Form(NamedTuple):
+    """It holds for any count of entries."""
+
+    terms: tuple[Term, ...]  # a sparse operand's is that of its values
+    output: Term
+    sizes: Shape  # by label, with 0 for the entries
+    stored: tuple[Stored, ...]
+    diagonals: tuple[tuple[int, int, int], ...]  # a sparse operand, and two of its axes that have to agree
+    owner: Stored | None  # of the pattern that the result lies on, if it is sparse
+    shape: Shape  # of the result
+    dtype: str
+    working: str  # the dtype that the kernels compute in
+
+    @property
+    def is_one_pass(self) -> bool:
+        """Whether there is no other order to consider, because no sum is within one of two operands."""
+        if len(self.stored) > 1 or len(self.terms) > 2:
+            return False
+        (stored,), kept = self.stored, set(range(len(self.shape)))
+        own = {*self.terms[stored.operand], *stored.labels} - {stored.entry}
+        return all(own ^ set(term) <= kept for n, term in enumerate(self.terms) if n != stored.operand)
+
+
+def _working_dtype(dtype: str, semiring: str | None) -> str:
+    if not dtypes.is_exact(dtype):
+        return dtypes.for_sums(dtype)
+    is_wide = semiring or dtype in ("bool", "uint32", "uint64", "int64")
+    return "int64" if is_wide else "int32"
+
+
+def form_of(
+    equation: str, outlines: Sequence[Outline], dtype: str, semiring: str | None, dense: bool
+) -> Form:
+    return _form_of(equation, tuple((x.shape, x.sparse_axes) for x in outlines), dtype, semiring, dense)
+
+
+@cached
+def _form_of(
+    equation: str, operands: tuple[tuple[Shape, Term], ...], dtype: str, semiring: str | None, dense: bool
+) -> Form:
+    shapes, working = tuple(shape for shape, _ in operands), _working_dtype(dtype, semiring)
+    if len(shapes) > MOST_OPERANDS:
+        raise error(
+            f"with a sparse operand, there can be at most {MOST_OPERANDS} operands.", equation, shapes
+        )
+    if working not in dtypes.ITEM_BYTES:
+        raise error(f"sparse operands cannot have the dtype {dtype}.", equation, shapes)
+    (given, rank, _), sizes = bind(equation, shapes)
+    terms, stored, diagonals = list[Term](), list[Stored](), list[tuple[int, int, int]]()
+    for n, (term, (shape, sparse_axes)) in enumerate(zip(given, operands, strict=True)):
+        labels = list(term)
+        # An axis that broadcasts gets a label of its own, and so does the second of a sparse diagonal.
+        for axis, (label, size) in enumerate(zip(term, shape, strict=True)):
+            if is_diagonal := axis < len(sparse_axes) and term.index(label) < axis:
+                diagonals.append((n, term.index(label), axis))
+            if is_diagonal or size != sizes[label]:
+                labels[axis] = len(sizes)
+                sizes.append(size)
+        if sparse_axes:
+            stored.append(Stored(n, len(sizes), tuple(labels[axis] for axis in sparse_axes)))
+            labels[: len(sparse_axes)] = [len(sizes)]
+            sizes.append(0)
+        terms.append(tuple(labels))
+    owner = next((x for x in stored if max(x.labels) < rank and not dense), None)
+    output = tuple(range(rank))
+    if owner:
+        output = owner.entry, *(label for label in output if label not in owner.labels)
+    return Form(
+        tuple(terms),
+        output,
+        tuple(sizes),
+        tuple(stored),
+        tuple(diagonals),
+        owner,
+        tuple(sizes[:rank]),
+        dtype,
+        working,
+    )
+
+
+@cached
+def prepared(form: Form, are_compressed: tuple[bool, ...]) -> object:
+    patterns = [
+        (x.entry, x.labels, [form.sizes[label] for label in x.labels], is_compressed)
+        for x, is_compressed in zip(form.stored, are_compressed, strict=True)
+    ]
+    return engine.prepare_sparse(form.terms, form.output, patterns, form.is_one_pass)
+
+
+class Outlook(NamedTuple):
+    """What the engine will do, given about how many entries there are."""
+
+    steps: list[OrderedStep]
+    copied_bytes: int  # for conversions, which are done before it starts
+    peak_bytes: int
+
+
+@cached
+def outlook(equation: str, form: Form, outlines: tuple[Outline, ...], limit: int | None) -> Outlook:
+    """Raises if it cannot run the call."""
+    sizes, item = list(form.sizes), dtypes.ITEM_BYTES[form.working]
+    for stored in form.stored:
+        sizes[stored.entry] = engine.room_for(outlines[stored.operand].entries, limit is not None)
+    tensors = zip((*form.terms, form.output), (*(x.dtype for x in outlines), form.dtype), strict=True)
+    copied = item * sum(
+        math.prod(sizes[label] for label in term) for term, its in tensors if its != form.working
+    )
+
+    def order_within(most_bytes: float) -> Order:
+        if form.is_one_pass:
+            return Order([OrderedStep(list(range(len(form.terms))), 0, form.output)], 0)
+        return order_steps(form.terms, form.output, [x[1:] for x in form.stored], sizes, most_bytes / item)
+
+    shapes = [x.shape for x in outlines]
+    try:
+        order = order_within(math.inf)
+    except EinsumError as refusal:
+        raise error(str(refusal), equation, shapes) from None
+    if limit is not None and (peak := copied + order.elements * item) > limit:
+        too_low = error(
+            f"memory_limit is too low for these sparse operands: {format_bytes(peak)} would do.",
+            equation,
+            shapes,
+        )
+        if copied > limit:
+            raise too_low
+        try:
+            order = order_within(limit - copied)
+        except EinsumError:
+            raise too_low from None
+    return Outlook(order.steps, copied, copied + order.elements * item)

@@ -1,0 +1,86 @@
+"""Where a sparse operand's entries lie, and what its library supplies to read and to build one."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from .._core.call import Call, Library
+from .._core.description import Outline
+from .._core.equation import EinsumError, Shape
+from .._extension import engine
+
+
+class Pattern(NamedTuple):
+    """Where the entries lie."""
+
+    axes: tuple[int, ...]  # of the operand, for each array of indices
+    indices: tuple[Any, ...]
+    is_compressed: bool = False  # the first array holds where each row's entries begin
+
+
+class Indexing(Protocol):
+    def can_look(self) -> bool:
+        """Whether the course of a call may depend on values, which a tracer would not record."""
+
+    def count_to(self, end: int, like: Any) -> Any: ...
+    def repeat(self, values: Any, counts: Any, total: int) -> Any: ...
+
+
+class SparseLibrary(Indexing, Protocol):
+    """What differs between torch's sparse tensors and sparse arrays. Below, an array is either kind."""
+
+    dense: Library
+
+    def signature(self, operands: Sequence[Any]) -> Hashable:
+        """All that `checked` and `outline` depend on, found quickly, and without the count of entries.
+
+        None if the call is to take no shortcut.
+        """
+
+    def checked(self, call: Call) -> Call: ...
+    def outline(self, operand: Any) -> Outline:
+        """Of a sparse operand or a dense one, without strides."""
+
+    def result_dtype(self, equation: str, outlines: Sequence[Outline]) -> str: ...
+    def read(self, operand: Any, sums_repeats: bool) -> tuple[Pattern, Any]:
+        """The pattern, and the values with the entries along their first axis."""
+
+    def stand_in(self, operand: Any) -> Any:
+        """A dense array for the checks of a call, found without listing the entries."""
+
+    def on_engine(self, prepared: object, operands: tuple[Any, ...], keywords: dict[str, Any], /) -> Any:
+        """The operands are the factors, and then the arrays of indices."""
+
+    def build(self, like: Any, pattern: Pattern, values: Any, shape: Shape) -> Any:
+        """Of the same kind, as far as that can hold it. The pattern's axes are its first ones."""
+
+    def trailing_axes(self, like: Any) -> bool:
+        """Whether its kind can have dense axes."""
+
+    def own_product(self, left: Any, right: Any, is_elementwise: bool) -> Any: ...
+    def transposed(self, matrix: Any) -> Any: ...
+    def to_dense(self, operand: Any) -> Any: ...
+
+
+def coordinates_of(library: Indexing, pattern: Pattern, shape: Shape) -> list[Any]:
+    """Each entry's index along each of the pattern's axes, checked."""
+    coordinates, checks = list(pattern.indices), library.can_look()
+    if pattern.is_compressed:
+        pointers, rows = coordinates[0], shape[pattern.axes[0]]
+        counts = pointers[1:] - pointers[:-1]
+        if len(counts) != rows or (
+            checks and (pointers[0] != 0 or pointers[-1] != len(coordinates[1]) or (counts < 0).any())
+        ):
+            raise EinsumError(engine.INDEX_OUT_OF_RANGE)
+        coordinates[0] = library.repeat(library.count_to(rows, pointers), counts, len(coordinates[1]))
+    for axis, found in zip(pattern.axes, coordinates, strict=True):
+        if checks and len(found) and not (found.min() >= 0 and found.max() < shape[axis]):
+            raise EinsumError(engine.INDEX_OUT_OF_RANGE)
+    return coordinates
+
+
+def rounded(entries: int) -> int:
+    """Up, to four bits, so that patterns of about one size have one outline."""
+    spare = max(entries.bit_length() - 4, 0)
+    return -(-entries >> spare) << spare
