@@ -4,7 +4,8 @@ namespace fasteinsum {
 namespace {
 
 bool continues(const Dim& inner, const Dim& outer) {
-  return ranges::all_of(kSides, [&](Side s) { return outer.stride[s] == inner.stride[s] * inner.size; });
+  return ranges::all_of(kSides, [&](Side s) { return outer.stride[s] == inner.stride[s] * inner.size; }) &&
+         outer.addend_stride == inner.addend_stride * inner.size;
 }
 
 // Moves leading dimensions to `to` until they hold `tile` elements. A long one is split at a
@@ -14,9 +15,10 @@ void move_tile(Dims& from, Dims& to, int64_t tile) {
     Dim& dim = from[0];
     for (int64_t part = tile; part <= 4 * tile && 2 * part <= dim.size; ++part) {
       if (dim.size % part != 0) continue;
-      to.push_back({part, dim.stride});
+      to.push_back({part, dim.stride, dim.addend_stride});
       dim.size /= part;
       for (int64_t& stride : dim.stride) stride *= part;
+      dim.addend_stride *= part;
       return;
     }
     tile = ceil_div(tile, dim.size);
@@ -72,6 +74,15 @@ int64_t leading_run(DimSpan dims, Side side) {
     run *= dim.size;
   }
   return run;
+}
+
+int64_t offset_in_addend(DimSpan dims, int64_t flat) {
+  int64_t offset = 0;
+  for (const Dim& dim : dims) {
+    offset += flat % dim.size * dim.addend_stride;
+    flat /= dim.size;
+  }
+  return offset;
 }
 
 void sort_by(Dims& dims, Side side) {

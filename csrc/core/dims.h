@@ -36,6 +36,7 @@ using Offsets = std::array<int64_t, 3>;
 struct Dim {
   int64_t size;
   Offsets stride;
+  int64_t addend_stride = 0;  // in a fourth tensor, if the step has one
 
   bool operator==(const Dim&) const = default;
   bool in(Side side) const { return stride[side] != 0; }
@@ -82,7 +83,9 @@ class Dims {
 
  private:
   int count_ = 0;
-  Dim items_[kCapacity];
+  union {  // which leaves them uninitialised
+    Dim items_[kCapacity];
+  };
 };
 
 using DimSpan = std::span<const Dim>;
@@ -110,6 +113,9 @@ bool has_negative_stride(DimSpan dims, Side side);
 int64_t least_stride(DimSpan dims, Side side);
 // How many consecutive elements of one tensor the leading dimensions address in order.
 int64_t leading_run(DimSpan dims, Side side);
+
+// Of one flat index, innermost dimension first.
+int64_t offset_in_addend(DimSpan dims, int64_t flat);
 
 // Walks through all the indices of some dimensions, innermost first, and keeps their offsets.
 class Odometer {
@@ -141,7 +147,7 @@ class Odometer {
 
 // Sorts by one tensor's strides, with the dimensions that it lacks last.
 void sort_by(Dims& dims, Side side);
-// Joins every two dimensions of which one continues the other in all three tensors.
+// Joins every two dimensions of which one continues the other in all the tensors.
 void fuse(Dims& dims);
 // Orders for two tensors at once: `tile` elements along `first`, then along `second`, then the rest.
 void interleave(Dims& dims, Side first, Side second, int64_t tile);

@@ -176,8 +176,8 @@ void rearrange_result(Tree& tree, const Pricing& pricing, int64_t most_bytes) {
   constexpr int64_t kLeastElements = 4096;
   const int product = tree.root;
   const Node wanted = tree.nodes[product];
-  if (!wanted.fixed || wanted.scaled || wanted.axes.size() < 2 || tree.elements(product) < kLeastElements ||
-      tree.bytes(product) > most_bytes)
+  if (!wanted.fixed || wanted.adds_more() || wanted.axes.size() < 2 ||
+      tree.elements(product) < kLeastElements || tree.bytes(product) > most_bytes)
     return;
   const Step direct = tree.step(product);
   if (direct.dims.size() < 2 || (direct.unary && ranges::none_of(direct.dims, &Dim::is_summed))) return;

@@ -120,7 +120,7 @@ int ProgramBuilder::add_tree(const Tree& tree, std::span<const int> given) {
       if (rows_) rows_->insert(rows_->end(), fused->second.rows.begin(), fused->second.rows.end());
     } else {
       task = device_.compile(tree.step(index));
-      operands = {node.left, node.right};
+      operands = {node.left, node.right, node.addend};
       if (rows_ && !node.repeats.never()) rows_->push_back(row_for(tree, index, task->report()));
     }
     std::erase(operands, -1);

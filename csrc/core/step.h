@@ -39,36 +39,10 @@ constexpr bool has_semiring(Element type, Semiring semiring) {
   return !is_complex(type) && type != Element::Bool && !(is_integer(type) && semiring == Semiring::Log);
 }
 
-// One row that is repeated down a contiguous result of under 4 GiB. It has the result's type, and starts
-// again after its end, far enough for a vector to be read anywhere.
-class Bias {
- public:
-  static constexpr int64_t kRepeatedBytes = 64, kMostResultBytes = UINT32_MAX;
-
-  Bias() = default;
-  Bias(const char* row, int64_t row_bytes, const char* result)
-      : row_(row), result_(result), row_bytes_(row_bytes), inverse_(UINT64_MAX / row_bytes + 1) {}
-
-  explicit operator bool() const { return row_; }
-  int64_t row_bytes() const { return row_bytes_; }
-
-  // What belongs to a place in the result. The remainder takes no division (Lemire, Kaser and Kurz, 2019).
-  template <class Item>
-  const Item* at(const Item* place) const {
-    const uint64_t fraction = inverse_ * (reinterpret_cast<const char*>(place) - result_);
-    return reinterpret_cast<const Item*>(row_ + uint64_t(__uint128_t(fraction) * row_bytes_ >> 64));
-  }
-
- private:
-  const char *row_ = nullptr, *result_ = nullptr;
-  uint64_t row_bytes_ = 0, inverse_ = 0;
-};
-
 // A scaled step stores alpha * sum + beta * result. If beta is 0, it does not read the result.
 struct Scaling {
   std::complex<double> alpha = 1, beta = 0;
   int64_t whole_alpha = 1, whole_beta = 0;  // the same for integers, exactly
-  Bias bias = {};                           // if there is one, beta multiplies it in place of the result
 };
 
 struct StepTypes {
@@ -78,6 +52,9 @@ struct StepTypes {
   Repeats repeats = {};
   Semiring semiring = Semiring::Plain;
   bool scaled = false;  // by the Scaling that each run brings
+  // A last operand, such as a bias, with the result's type. It is added, or beta multiplies it in the
+  // result's place.
+  bool has_addend = false;
   // A sum starts from +0, and so never gives -0. With this, neither does a single term, nor a negated sum.
   bool adds_to_zero = false;
   bool is_unsigned = false;  // a conversion reads the bits of its operand so, whatever its type says

@@ -33,6 +33,15 @@ class Grower {
     tree_.inputs = tree_.add(std::move(node)) + 1;
   }
 
+  void add_addend() {
+    if (options_.addend_strides.empty()) return;
+    Node node({options_.result}, result_axes(options_.addend_strides));
+    std::erase_if(node.axes, [](const Axis& axis) { return axis.stride == 0; });
+    node.fixed = true;
+    addend_ = tree_.add(std::move(node));
+    tree_.inputs = addend_ + 1;
+  }
+
   // For after all inputs have been added. Returns the node that stands for this one.
   int write_out_sums(int input, const Labels& term, const Operand& operand) {
     std::vector<Axis> axes = tree_.nodes[input].axes;
@@ -51,7 +60,9 @@ class Grower {
   Tree finish_empty(size_t inputs, std::span<const int64_t> result_strides) {
     tree_.inputs = inputs;
     tree_.nodes.assign(inputs, {{options_.result}, {}});
+    add_addend();
     tree_.root = tree_.add({{options_.result}, result_axes(result_strides), 0});
+    tree_.nodes[tree_.root].addend = addend_;
     for (Node& node : tree_.nodes) node.fixed = true;
     tree_.nodes[tree_.root].repeats = {0, 0};
     tree_.nodes[tree_.root].scaled = options_.scaled;
@@ -89,7 +100,7 @@ class Grower {
 
     std::vector<Axis> axes = result_axes(result_strides);
     if (axes.size() > tree_.nodes[last].axes.size()) {
-      if (!options_.scaled)
+      if (!options_.scaled && addend_ < 0)
         tree_.nodes[last].type = options_.result;  // or each repetition would be rounded anew
       last = tree_.add({{type_}, {}, last});
     }
@@ -97,6 +108,7 @@ class Grower {
     tree_.nodes[last].type = options_.result;
     tree_.nodes[last].fixed = true;
     tree_.nodes[last].scaled = options_.scaled;
+    tree_.nodes[last].addend = addend_;
     tree_.root = last;
     return std::move(tree_);
   }
@@ -144,6 +156,7 @@ class Grower {
   TreeOptions options_;
   Holders holders_;
   Repeats repeats_;
+  int addend_ = -1;
 };
 
 Semiring semiring_of(const Step& step, Semiring of_tree) {
@@ -203,7 +216,8 @@ int Tree::larger_operand(int index) const {
 Step Tree::step(int index) const {
   static const Node kAbsent = {};
   const Node &node = nodes[index], &left = nodes[node.left],
-             &right = node.right < 0 ? kAbsent : nodes[node.right];
+             &right = node.right < 0 ? kAbsent : nodes[node.right],
+             &addend = node.addend < 0 ? kAbsent : nodes[node.addend];
   Step step;
   step.unary = node.right < 0;
   step.element = {left.type, step.unary ? left.type : right.type, node.type};
@@ -211,11 +225,13 @@ Step Tree::step(int index) const {
   step.repeats = node.repeats;
   step.whole_bytes = {left.whole_bytes, right.whole_bytes, node.whole_bytes};
   for (const auto& [label, stride] : node.axes)
-    step.dims.push_back({sizes[label], {left.stride_of(label), right.stride_of(label), stride}});
+    step.dims.push_back(
+        {sizes[label], {left.stride_of(label), right.stride_of(label), stride}, addend.stride_of(label)});
   for (const auto& [label, stride] : left.axes) {
     if (node.stride_of(label) == 0) step.dims.push_back({sizes[label], {stride, right.stride_of(label), 0}});
   }
   step.scaled = node.scaled;
+  step.has_addend = node.addend >= 0;
   step.adds_to_zero = node.adds_to_zero;
   step.check = node.check;
   step.is_unsigned = step.unary && left.is_unsigned && left.type != node.type && left.type != Element::U8;
@@ -260,6 +276,7 @@ Tree grow_tree(const Expression& expression, std::span<const Operand> operands, 
   Grower grower(expression, sizes, options);
   if (ranges::count(sizes, 0)) return grower.finish_empty(operands.size(), result_strides);
   for (size_t i = 0; i < operands.size(); ++i) grower.add_input(expression.terms[i], operands[i]);
+  grower.add_addend();
   std::vector<int> nodes;
   nodes.reserve(2 * operands.size());
   for (size_t i = 0; i < operands.size(); ++i)

@@ -20,6 +20,7 @@ struct Node : Properties {
 
   std::vector<Axis> axes;  // without those of size 1 or stride 0; a diagonal is one axis
   int left = -1, right = -1;
+  int addend = -1;     // an input
   bool fixed = false;  // the strides are not ours to choose
   // These five are its step's.
   Repeats repeats = {};
@@ -28,6 +29,7 @@ struct Node : Properties {
   int64_t whole_bytes = 0;
 
   bool is_input() const { return left < 0; }
+  bool adds_more() const { return scaled || addend >= 0; }  // to its sums, before it rounds them
   int64_t stride_of(int label) const {
     for (const Axis& axis : axes) {
       if (axis.label == label) return axis.stride;
@@ -73,6 +75,8 @@ struct TreeOptions {
   } zeros = AsTheyCome;
   // An operand that is expanded along a sum is written out, as torch does, so that no sum is taken early.
   bool writes_out_sums = false;
+  // By axis of the result, unless it has no addend. That is one more input, after the operands.
+  std::span<const int64_t> addend_strides = {};
 };
 
 // The result must not be empty. Sums that involve one operand alone, conversions and the repetition along

@@ -18,6 +18,7 @@ struct Job {
   StepTypes types;  // both operands have one element type
   const void* left;
   const void* right;
+  const void* addend;  // or null
   void* result;
   Range blocks;  // of the result
   Range pieces;  // of the sum
@@ -87,6 +88,7 @@ struct Family {
   bool saturates = false;       // it takes all steps on integers in a semiring, and no others
   // If its price holds for only some of the steps that it can run. Only a test gives it the others.
   bool (*suits)(const Step&, const Machine&) = nullptr;
+  bool may_take_addend = false;  // of a step that is not scaled. `applies` has the last word.
 };
 
 // Chooses among the CPU kernels.
@@ -104,7 +106,7 @@ struct Choice {
   double cycles;  // of one core, with the traffic of the three tensors
 };
 
-// The cheapest row. Nothing is timed, so a step always gets the same one.
+// The cheapest row. Nothing is timed, so a step always gets the same one. With an addend, there may be none.
 Choice choose(const Step& step, const Machine& machine);
 // For tests and benchmarks. Throws std::invalid_argument if the row does not apply.
 Choice force(const KernelRow& row, const Step& step, const Machine& machine);

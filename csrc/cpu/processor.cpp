@@ -21,6 +21,12 @@ constexpr int64_t kMostStepsPriced = 1 << 13;   // bounds the search for slices 
 
 Processor::Candidate Processor::cheapest(const Step& step, const Choice& choice) const {
   Candidate best = {Candidate::Whole, choice.cycles};
+  if (step.has_addend) {
+    if (forced_) return choice.row ? best : Candidate{Candidate::AfterAddend, 0};
+    const AddendSteps apart(step);
+    const double cycles = price(apart.copy) + price(apart.rest);
+    return cycles < best.cycles ? Candidate{Candidate::AfterAddend, cycles} : best;
+  }
   // A forced kernel is tested on every symmetric step that it can halve.
   if (const double cycles = SymmetricTask::price(step, choice); cycles < (forced_ ? INFINITY : best.cycles))
     best = {Candidate::Symmetric, cycles};
@@ -39,6 +45,11 @@ std::unique_ptr<const Task> Processor::compile_unchecked(const Step& step) const
   std::unique_ptr<const Task> task;
   switch (const Candidate best = cheapest(step, choice); best.way) {
     case Candidate::Symmetric: return std::make_unique<SymmetricTask>(step, machine_, choice);
+    case Candidate::AfterAddend: {
+      const AddendSteps apart(step);
+      return std::make_unique<AddendTask>(step, Processor(machine_).compile_unchecked(apart.copy),
+                                          compile_unchecked(apart.rest));
+    }
     case Candidate::Outside: task = outside_->compile(step, best.cycles); break;
     default: task = std::make_unique<KernelTask>(step, machine_, choice);
   }
@@ -62,7 +73,8 @@ void Processor::arrange(Tree& tree) const {
 
 std::map<int, Fusion> Processor::fuse(const Tree& tree, bool described) const {
   std::map<int, Fusion> fusions;
-  if (forced_ || int(tree.nodes.size()) == tree.inputs + 1) return fusions;
+  if (forced_ || int(tree.nodes.size()) == tree.inputs + 1 || tree.nodes[tree.root].addend >= 0)
+    return fusions;
   const std::vector<int> order = tree.order();
   std::vector<bool> absorbed(tree.nodes.size());
   int64_t priced = 0;

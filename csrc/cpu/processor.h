@@ -32,7 +32,7 @@ class Processor : public Device {
 
  private:
   struct Candidate {
-    enum { Whole, Symmetric, Outside } way;
+    enum { Whole, Symmetric, Outside, AfterAddend } way;
     double cycles;
   };
   Candidate cheapest(const Step& step, const Choice& choice) const;

@@ -35,6 +35,7 @@ constexpr KernelRow kRows[] = {
 };
 
 bool applies(const KernelRow& row, const Step& step, const Census& census, const Machine& machine) {
+  if (step.has_addend && (step.scaled || !row.family->may_take_addend)) return false;
   const bool needs_conversion = step.is_unsigned || step.widens_infinity();
   const bool saturates =
       step.semiring != Semiring::Plain && is_integer(step.element[kLeft]) && !needs_conversion;
@@ -64,8 +65,10 @@ Choice choose(const Step& step, const Machine& machine) {
 }
 
 Choice force(const KernelRow& row, const Step& step, const Machine& machine) {
-  if (!applies(row, step, Census(step), machine))
+  if (!applies(row, step, Census(step), machine)) {
+    if (step.has_addend) return {nullptr, INFINITY};
     throw std::invalid_argument(std::string("the kernel '") + row.name + "' does not apply to a step");
+  }
   return {&row, row.family->price(step, machine, row.variant) + traffic(step)};
 }
 

@@ -64,13 +64,12 @@ bool KernelTask::should_split_sum(const Step& step) const {
 void KernelTask::split_sum(const Machine& machine) {
   const Element wide = accumulator_of(types_.element[kLeft]);
   Step total;
-  static_cast<StepTypes&>(total) = {{wide, wide, types_.element[kResult]},
-                                    {false, false},
-                                    true,
-                                    types_.repeats,
-                                    types_.semiring,
-                                    types_.scaled,
-                                    types_.adds_to_zero};
+  static_cast<StepTypes&>(total) = {.element = {wide, wide, types_.element[kResult]},
+                                    .unary = true,
+                                    .repeats = types_.repeats,
+                                    .semiring = types_.semiring,
+                                    .scaled = types_.scaled,
+                                    .adds_to_zero = types_.adds_to_zero};
   if (outputs_ > 1) total.dims.push_back({outputs_, {1, 0, 1}});
   total.dims.push_back({workers_, {outputs_, 0, 0}});
   combine_ = std::make_unique<KernelTask>(total, machine, choose(total, machine), false);
@@ -85,6 +84,7 @@ void KernelTask::run(const Buffer* operands, const Buffer& result, const Context
   const Job job = {types_,
                    left,
                    right,
+                   types_.has_addend ? operands[2].data : nullptr,
                    result.data,
                    {0, kernel_->blocks},
                    {0, kernel_->pieces},
@@ -117,6 +117,33 @@ void KernelTask::run_share(Job job) const {
   const Scratch packing(Scratch::Packing, kernel_->scratch_bytes);
   job.scratch = packing.data();
   kernel_->run(job);
+}
+
+AddendSteps::AddendSteps(const Step& step)
+    : copy{{{step.element[kResult], step.element[kResult], step.element[kResult]}, {}, true}, {}},
+      rest(step) {
+  for (Dim& dim : rest.dims) {
+    if (dim.is_kept())
+      copy.dims.push_back({dim.size, {std::exchange(dim.addend_stride, 0), 0, dim.stride[kResult]}});
+  }
+  rest.has_addend = false;
+  rest.scaled = true;
+  fuse(copy.dims);
+  fuse(rest.dims);
+}
+
+AddendTask::AddendTask(const Step& step, std::unique_ptr<const Task> copy, std::unique_ptr<const Task> rest)
+    : copy_(std::move(copy)), rest_(std::move(rest)), addend_(step.unary ? 1 : 2), is_scaled_(step.scaled) {
+  cycles = copy_->cycles + rest_->cycles;
+  memory = rest_->memory;
+}
+
+void AddendTask::run(const Buffer* operands, const Buffer& result, const Context& context) const {
+  static constexpr Scaling kOntoResult = {.beta = 1, .whole_beta = 1};
+  copy_->run(operands + addend_, result, context);
+  Context onto_addend = context;
+  if (!is_scaled_) onto_addend.scaling = &kOntoResult;
+  rest_->run(operands, result, onto_addend);
 }
 
 StepReport KernelTask::report() const {
@@ -179,7 +206,7 @@ auto mirror_for(Element type, bool conjugates) {
 }
 
 bool is_symmetric(const Step& step) {
-  if (!step.twins || step.scaled) return false;
+  if (!step.twins || step.scaled || step.has_addend) return false;
   const Dims rows = select(step.dims, &Dim::is_row), columns = select(step.dims, &Dim::is_column);
   const auto is_alike = [](const Dim& dim) {
     return dim.is_row() || dim.is_column() || dim.stride[kLeft] == dim.stride[kRight];

@@ -30,6 +30,25 @@ class KernelTask final : public Task {
   std::unique_ptr<const KernelTask> combine_;
 };
 
+// A step with an addend, for a kernel that takes none: a copy of it into the result, and the rest onto that.
+struct AddendSteps {
+  explicit AddendSteps(const Step& step);
+  Step copy, rest;
+};
+
+class AddendTask final : public Task {
+ public:
+  AddendTask(const Step& step, std::unique_ptr<const Task> copy, std::unique_ptr<const Task> rest);
+
+  void run(const Buffer* operands, const Buffer& result, const Context& context) const override;
+  StepReport report() const override { return rest_->report(); }
+
+ private:
+  std::unique_ptr<const Task> copy_, rest_;
+  int addend_;  // its place among the operands
+  bool is_scaled_;
+};
+
 // Plans and runs a copy, a conversion or a sum of one operand that is needed just once.
 void run_unary(const Dims& dims, Element from, Element to, const void* source, void* target,
                const Machine& machine);

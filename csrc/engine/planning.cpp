@@ -265,6 +265,7 @@ class Planner {
     const Element common = common_type(operands_);
     TreeOptions options = {type_, is_half(type_) ? promoted(type_, common) : type_, request_.semiring,
                            request_.scaled};
+    options.addend_strides = request_.addend_strides;
     const bool is_on_arrays = request_.spelling.is_on_arrays();
     // NumPy rounds to float16 only at the end, and so does a semiring.
     if (is_half(type_) && (is_on_arrays || request_.semiring != Semiring::Plain))

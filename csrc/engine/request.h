@@ -45,6 +45,7 @@ struct Request {
   std::span<const int64_t> strides = {};
   bool may_view = true;  // the result may share the memory of a single operand
   bool scaled = false;
+  std::span<const int64_t> addend_strides = {};  // as in TreeOptions. A call with cuts cannot have any.
   Semiring semiring = Semiring::Plain;
   bool in_stages = false;
   bool is_intermediate = false;  // the result of a sparse call, which later factors will multiply
@@ -110,7 +111,8 @@ class Key {
         request.type.value_or(Element::Bool), request.result_order, request.may_view, request.scaled,
         request.semiring, request.in_stages, request.is_intermediate, request.is_lowered, request.spelling,
         request.leeway, request.memory_limit, request.mapped, uint32_t(request.original_path.size()),
-        uint32_t(request.cuts.size()));
+        uint32_t(request.cuts.size()), uint32_t(request.addend_strides.size()));
+    for (int64_t stride : request.addend_strides) add(stride);
     for (const auto& [left, right] : request.original_path) add(left, right);
     for (const auto& [label, extent] : request.cuts) add(label, extent);
     if (request.result_order >= ResultOrder::Exact) add(request.strides);

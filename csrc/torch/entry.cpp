@@ -68,6 +68,7 @@ SharedPlan plan_for(std::string_view equation, at::TensorList operands, const Op
     request.memory_limit = options.spelling.stands_in ? limit_of_patch.load() : keywords.memory_limit;
     request.cuts = keywords.cuts;
   }
+  request.addend_strides = options.addend_strides;
   if (request.semiring != Semiring::Plain) request.result_order = ResultOrder::Rows;
   if (options.out) {
     request.result_order = ResultOrder::Exact;
@@ -108,7 +109,8 @@ Answer by_torch_if_better(std::string_view equation, const Plan& plan, at::Tenso
 Answer run_program(const Plan& plan, at::TensorList operands, const Options& options) {
   const at::Tensor* out = options.out;
   const Keywords& keywords = *options.keywords;
-  if (!keywords.can_scale(plan.type) || (plan.checks_range && keywords.adds_to_out())) return std::nullopt;
+  if (!keywords.can_scale(plan.type) || (plan.checks_range && (keywords.adds_to_out() || options.addend)))
+    return std::nullopt;
   if (out && (out->sizes() != plan.sizes || out->scalar_type() != scalar_type_of(plan.type)))
     return std::nullopt;
   if (out) {
@@ -116,8 +118,13 @@ Answer run_program(const Plan& plan, at::TensorList operands, const Options& opt
     if (!options.spelling.is_below_autograd) out->unsafeGetTensorImpl()->bump_version();
   }
   at::Tensor result = out ? *out : allocate(plan.sizes, plan.strides, plan.type, operands[0].device());
-  run_into(plan, operands, result, keywords.scaling ? &*keywords.scaling : nullptr,
-           !options.spelling.is_below_autograd);
+  Tensors with_addend;
+  if (options.addend) {
+    with_addend.append(operands.begin(), operands.end());
+    with_addend.push_back(*options.addend);
+  }
+  run_into(plan, options.addend ? with_addend : operands, result,
+           keywords.scaling ? &*keywords.scaling : nullptr, !options.spelling.is_below_autograd);
   return result;
 }
 
@@ -139,7 +146,7 @@ Answer einsum(std::string_view equation, Tensors& operands, const Options& optio
               c10::function_ref<void()> before_long_work) {
   const Keywords& keywords = *options.keywords;
   const Uninterrupted like_original(options.spelling.stands_in);
-  const bool needs_one_program = options.out || keywords.scaling;
+  const bool needs_one_program = options.out || keywords.scaling || options.addend;
   Watchers watchers = {.transform = is_transformed(operands)};
   if (watchers.transform && (needs_one_program || keywords.memory_limit != kNoLimit)) return std::nullopt;
   if (watchers.transform && suits_operator(operands, options))

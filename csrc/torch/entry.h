@@ -23,6 +23,10 @@ struct Options {
   PathSpan original_path = {};
   Leeway leeway = Leeway::Any;
 
+  // On the CPU, of the result's type, and without a memory limit. Its strides are by axis of the result.
+  const at::Tensor* addend = nullptr;
+  std::span<const int64_t> addend_strides = {};
+
   bool in_stages = false;  // even where the operator could take the whole call
 };
 

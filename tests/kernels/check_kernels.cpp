@@ -141,6 +141,7 @@ struct Problem {
   Element type;
   Semiring semiring = Semiring::Plain;
   std::optional<Scaling> scaling;
+  std::optional<Tensor> addend;
 
   Problem() {
     const Element stored = Element(between(0, 11));
@@ -158,6 +159,9 @@ struct Problem {
                            : Element::C128;
     draw_operands(stored, is_gram);
     draw_arithmetic(stored);
+    if (semiring == Semiring::Plain && type != Element::Bool && !is_gram && expression.rank > 0 &&
+        between(0, 2) == 0)
+      draw_addend();
     for (int i = 1; i < count; ++i) path.push_back({i == 1 ? 0 : count + i - 2, i});
   }
 
@@ -231,6 +235,17 @@ struct Problem {
     }
   }
 
+  // It often lacks all rows, or all columns.
+  void draw_addend() {
+    Labels output(expression.rank);
+    std::iota(output.begin(), output.end(), 0);
+    addend.emplace(output, sizes, type, true);
+    const size_t lacking = between(0, expression.terms.size());
+    for (int label : lacking < expression.terms.size() ? expression.terms[lacking] : Labels()) {
+      if (label < expression.rank) addend->strides[label] = 0;
+    }
+  }
+
   Number add(Number sum, Number term) const {
     switch (semiring) {
       case Semiring::Plain: return sum + term;
@@ -251,6 +266,7 @@ struct Problem {
   // By offset in the result; NaN where nothing belongs.
   std::vector<Number> expected(const Tensor& result) const {
     std::vector<Number> sums(result.memory.size() / bytes_of(type), NAN);
+    std::vector<Number> added(sums.size());
     Sizes index(sizes.size());
     for (size_t carry = 0; carry < sizes.size();) {
       Number product = semiring == Semiring::Plain;
@@ -263,10 +279,12 @@ struct Problem {
       }
       Number& sum = sums[result.offset(index)];
       sum = std::isnan(sum.real()) ? product : add(sum, product);
+      added[result.offset(index)] =
+          addend ? addend->at(addend->offset(index)) : result.at(result.offset(index));
       for (carry = 0; carry < sizes.size() && ++index[carry] == sizes[carry]; ++carry) index[carry] = 0;
     }
-    for (size_t i = 0; scaling && i < sums.size(); ++i)
-      sums[i] = scaling->alpha * sums[i] + scaling->beta * result.at(i);
+    for (size_t i = 0; (scaling || addend) && i < sums.size(); ++i)
+      sums[i] = scaling ? scaling->alpha * sums[i] + scaling->beta * added[i] : sums[i] + added[i];
     return sums;
   }
 };
@@ -275,8 +293,10 @@ std::set<std::string> kernels_seen;
 
 bool check(const Problem& problem, const Tensor& blank, const std::vector<Number>& want,
            const cpu::Machine& machine, const cpu::KernelRow* forced) {
-  Tree tree = grow_tree(problem.expression, problem.operands, problem.sizes, problem.path,
-                        {problem.type, problem.type, problem.semiring}, blank.strides);
+  TreeOptions options = {problem.type, problem.type, problem.semiring};
+  if (problem.addend) options.addend_strides = problem.addend->strides;
+  Tree tree =
+      grow_tree(problem.expression, problem.operands, problem.sizes, problem.path, options, blank.strides);
   tree.nodes[tree.root].scaled = problem.scaling.has_value();
 
   const cpu::Processor processor(machine, forced);
@@ -295,6 +315,7 @@ bool check(const Problem& problem, const Tensor& blank, const std::vector<Number
   std::vector<Buffer> inputs;
   for (const Tensor& input : problem.inputs) inputs.push_back(input.buffer());
   if (problem.operands.back().twin == 0) inputs.back() = inputs[0];
+  if (problem.addend) inputs.push_back(problem.addend->buffer());
   const cpu::Scratch arena(cpu::Scratch::Intermediates, program.arena_bytes());
   ArenaWorkspace workspace(arena.data());
   program.run(inputs.data(), result.buffer(), workspace,

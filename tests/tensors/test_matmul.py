@@ -145,11 +145,15 @@ def test_every_kernel_adds_a_bias(kernel, dtype, switch):
         x, w, bias = (
             whole(*s, dtype=dtype, top=1) for s in [(rows, terms), (columns, terms), (2 * columns,)]
         )
-        for weights, addend in (w.T, bias[::2]), (w.T.contiguous(), bias[:columns]), (w.T, bias[0]):
-            want = torch.addmm(addend, x, weights, beta=2, alpha=-1)
+        whole_one = whole(rows, columns, dtype=dtype)
+        addends = bias[::2], bias[:columns], bias[0], whole_one[:, :1], whole_one, whole_one.T.contiguous().T
+        for weights, addend, factors in itertools.product(
+            [w.T, w.T.contiguous()], addends, [{}, dict(beta=2, alpha=-1)]
+        ):
+            want = torch.addmm(addend, x, weights, **factors)
             try:
                 with patch(), on_engine():
-                    same(torch.addmm(addend, x, weights, beta=2, alpha=-1), want)
+                    same(torch.addmm(addend, x, weights, **factors), want)
                 ran += 1
             except RuntimeError as refusal:
                 assert kernel in str(refusal)

@@ -64,7 +64,7 @@ class DotTiles {
       sum[n / kDotRows][n % kDotRows] = V{};
       left[n % kDotRows] = strip[n % kDotRows];
     }
-    const auto add_terms = [&](int64_t at, auto mask) __attribute__((always_inline)) {
+    const auto add_terms = [&](int64_t at, auto mask) FE_INLINE_LAMBDA {
       V factors[Columns];
       if constexpr (is_complex(Type)) {
         const V column = mask(E::load(right + at));
@@ -83,7 +83,7 @@ class DotTiles {
         for (int column = 0; column < Columns; ++column) sum[column][row] += value * factors[column];
       }
     };
-    const auto all = [](V v) __attribute__((always_inline)) { return v; };
+    const auto all = [](V v) FE_INLINE_LAMBDA { return v; };
     int64_t at = 0;
     for (; at + 2 * E::kLanes <= terms; at += 2 * E::kLanes) {
       for (size_t line = 0; ahead != 0 && line < 2 * E::kLanes; line += kLineBytes / sizeof(Item)) {
@@ -99,7 +99,7 @@ class DotTiles {
     }
     if (at < terms) {  // the last vector moves back
       const auto fresh = lane_positions<V, E::kParts>() >= repeat<V>(Real(at + E::kLanes - terms));
-      add_terms(terms - E::kLanes, [&](V v) __attribute__((always_inline)) { return fresh ? v : V{}; });
+      add_terms(terms - E::kLanes, [&](V v) FE_INLINE_LAMBDA { return fresh ? v : V{}; });
     }
     FE_UNROLL
     for (int column = 0; column < Columns; ++column) {

@@ -82,32 +82,25 @@ class FewRows {
 
   template <int Rows, int Vectors>
   static FE_INLINE void add_tile(const Sweep& sweep, int64_t column, int64_t place) {
-    V sum[Rows][Vectors][kParts] = {};
+    TileSums<V, Rows * kParts, Vectors> sums = {};
     const Item* from = sweep.matrix + column;
     for (int64_t term = 0; term < sweep.terms; ++term, from += sweep.pitch) {
-      V values[Vectors];
-      FE_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        values[v] = E::load(from + v * kLanes);
-        if (sweep.ahead != 0 && v * kLanes * sizeof(Item) % kLineBytes == 0)
-          prefetch_to_l2(from + v * kLanes + sweep.ahead);
-      }
-      FE_UNROLL
-      for (int n = 0; n < Rows * kParts; ++n) {
-        const V factor = repeat<V>(sweep.factors[(n / kParts * kTermsAtOnce + term) * kParts + n % kParts]);
-        FE_UNROLL
-        for (int v = 0; v < Vectors; ++v) sum[n / kParts][v][n % kParts] += factor * values[v];
-      }
+      sums.add_term(
+          [&](int v) FE_INLINE_LAMBDA {
+            if (sweep.ahead != 0 && v * kLanes * sizeof(Item) % kLineBytes == 0)
+              prefetch_to_l2(from + v * kLanes + sweep.ahead);
+            return E::load(from + v * kLanes);
+          },
+          [&](int row) FE_INLINE_LAMBDA {
+            return sweep.factors[(row / kParts * kTermsAtOnce + term) * kParts + row % kParts];
+          },
+          [](V a, V b, V sum) FE_INLINE_LAMBDA { return sum + a * b; });
     }
     FE_UNROLL
     for (int n = 0; n < Rows * Vectors; ++n) {
-      const V* parts = sum[n / Vectors][n % Vectors];
       Real* const total =
           sweep.totals + n / Vectors * sweep.totals_pitch + (place + n % Vectors * kLanes) * kParts;
-      if constexpr (kParts == 2)
-        write(total, read<V>(total) + (parts[0] + times_i(parts[1])));
-      else
-        write(total, read<V>(total) + parts[0]);
+      write(total, read<V>(total) + sums.template total<kParts>(n / Vectors, n % Vectors));
     }
   }
 

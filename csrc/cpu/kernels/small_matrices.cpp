@@ -26,20 +26,26 @@ class SmallMatrices {
     Dim batch, rows, sum;
     int64_t last_column;  // where the last vector starts
     int width;            // of a row that is shorter than a vector
+    const Item* addend = nullptr;
   };
 
   static void run_group(const SmallPlan& plan, const Job& job, int64_t block) {
     Offsets origin = Odometer(plan.outer, block / plan.groups).offset;
     const int64_t first = block % plan.groups * plan.group, columns = plan.columns.size;
     for (Side side : kSides) origin[side] += first * plan.batch.stride[side];
-    Tiles whole = {static_cast<const Item*>(job.left) + origin[kLeft],
-                   static_cast<const Item*>(job.right) + origin[kRight],
-                   static_cast<Item*>(job.result) + origin[kResult],
-                   {std::min(plan.group, plan.batch.size - first), plan.batch.stride},
-                   plan.rows,
-                   plan.sum,
-                   0,
-                   int(columns)};
+    Tiles whole = {
+        static_cast<const Item*>(job.left) + origin[kLeft],
+        static_cast<const Item*>(job.right) + origin[kRight],
+        static_cast<Item*>(job.result) + origin[kResult],
+        {std::min(plan.group, plan.batch.size - first), plan.batch.stride, plan.batch.addend_stride},
+        plan.rows,
+        plan.sum,
+        0,
+        int(columns)};
+    if (job.addend) {
+      whole.addend = static_cast<const Item*>(job.addend) +
+                     offset_in_addend(plan.outer, block / plan.groups) + first * plan.batch.addend_stride;
+    }
     const char* ahead[] = {reinterpret_cast<const char*>(whole.left) + plan.ahead[kLeft],
                            reinterpret_cast<const char*>(whole.right) + plan.ahead[kRight],
                            reinterpret_cast<const char*>(whole.result) + plan.ahead[kResult]};
@@ -59,6 +65,7 @@ class SmallMatrices {
         tiles.left += row * plan.rows.stride[kLeft];
         tiles.right += start;
         tiles.result += row * plan.rows.stride[kResult] + start;
+        if (tiles.addend) tiles.addend += row * plan.rows.addend_stride + start;
         tiles.last_column = std::max<int64_t>(end - kLanes - start, 0);
         multiply_with<kTileRows>(tiles, std::min(plan.tile_rows, plan.rows.size - row), end - start);
       }
@@ -101,35 +108,40 @@ class SmallMatrices {
     const Tiles tiles = given;
     const FirstWords row_of(IsNarrow ? tiles.width * sizeof(Item) / 4 : 0);
     const auto column = [&](int v) { return v == Vectors - 1 ? tiles.last_column : v * kLanes; };
+    const auto load = [&](const Item* row, int v) FE_INLINE_LAMBDA {
+      return IsNarrow ? row_of.template read<V>(row) : E::load(row + column(v));
+    };
     for (int64_t matrix = 0; matrix < tiles.batch.size; ++matrix) {
       const Item* left = tiles.left + matrix * tiles.batch.stride[kLeft];
       const Item* right = tiles.right + matrix * tiles.batch.stride[kRight];
-      V sum[Rows][Vectors][kParts] = {};
+      TileSums<V, Rows * kParts, Vectors> sums = {};
       for (int64_t term = tiles.sum.size; term > 0; --term) {
-        V values[Vectors];
-        FE_UNROLL
-        for (int v = 0; v < Vectors; ++v)
-          values[v] = IsNarrow ? row_of.template read<V>(right) : E::load(right + column(v));
-        FE_UNROLL
-        for (int n = 0; n < Rows * kParts; ++n) {
-          const V factor = repeat<V>(left[n / kParts * tiles.rows.stride[kLeft]].part[n % kParts]);
-          FE_UNROLL
-          for (int v = 0; v < Vectors; ++v) {
-            V& total = sum[n / kParts][v][n % kParts];
-            total = IsNarrow ? row_of.multiply_add(factor, values[v], total) : total + factor * values[v];
-          }
-        }
+        sums.add_term(
+            [&](int v) FE_INLINE_LAMBDA { return load(right, v); },
+            [&](int row)
+                FE_INLINE_LAMBDA { return left[row / kParts * tiles.rows.stride[kLeft]].part[row % kParts]; },
+            [&](V a, V b, V sum)
+                FE_INLINE_LAMBDA { return IsNarrow ? row_of.multiply_add(a, b, sum) : sum + a * b; });
         left += tiles.sum.stride[kLeft];
         right += tiles.sum.stride[kRight];
       }
       Item* const result = tiles.result + matrix * tiles.batch.stride[kResult];
-      FE_UNROLL
-      for (int n = 0; n < Rows * Vectors; ++n) {
-        V total = sum[n / Vectors][n % Vectors][0];
-        if constexpr (kParts == 2) total += times_i(sum[n / Vectors][n % Vectors][1]);
-        Item* const to = result + n / Vectors * tiles.rows.stride[kResult];
-        IsNarrow ? row_of.write(to, total) : E::store(to + column(n % Vectors), total);
+      const auto store = [&](const auto& with_addend) FE_INLINE_LAMBDA {
+        FE_UNROLL
+        for (int n = 0; n < Rows * Vectors; ++n) {
+          const int row = n / Vectors, v = n % Vectors;
+          const V total = with_addend(sums.template total<kParts>(row, v), row, v);
+          Item* const to = result + row * tiles.rows.stride[kResult];
+          IsNarrow ? row_of.write(to, total) : E::store(to + column(v), total);
+        }
+      };
+      if (!tiles.addend) {
+        store([](V total, int, int) FE_INLINE_LAMBDA { return total; });
+        continue;
       }
+      const Item* const addend = tiles.addend + matrix * tiles.batch.addend_stride;
+      store([&](V total, int row, int v)
+                FE_INLINE_LAMBDA { return total + load(addend + row * tiles.rows.addend_stride, v); });
     }
   }
 };
@@ -215,7 +227,8 @@ bool applies(const Step& step, const Census& census, const Machine& machine, Var
   const Dim* const along = ranges::find_if(step.dims, is_along_result);
   if (step.unary || census.summed != 1 || along == step.dims.end() || along->is_batch() ||
       !has_small_matrices(type) || step.element[kResult] != type || step.semiring != Semiring::Plain ||
-      step.scaled || !step.repeats.once() || step.conjugated[kLeft] || step.conjugated[kRight])
+      step.scaled || (step.has_addend && along->addend_stride != 1) || !step.repeats.once() ||
+      step.conjugated[kLeft] || step.conjugated[kRight])
     return false;
   const int64_t terms = ranges::find_if(step.dims, &Dim::is_summed)->size;
   return terms <= kMostSmallTerms && terms * along->size * bytes_of(type) <= machine.caches.l1 * 3 / 4 &&
@@ -286,7 +299,8 @@ std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
 
 }  // namespace
 
-extern const Family kSmallMatrices = {.applies = applies, .price = price, .plan = plan, .suits = suits};
+extern const Family kSmallMatrices = {
+    .applies = applies, .price = price, .plan = plan, .suits = suits, .may_take_addend = true};
 
 }  // namespace fasteinsum::cpu
 #endif

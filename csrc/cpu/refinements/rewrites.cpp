@@ -25,7 +25,7 @@ bool can_read(const Node& left, const Node& right, const Node& result) {
   const auto is_mixed = [&](const Node& real, const Node& complex) {
     return complex.type == result.type && real.type == real_of(result.type) && !complex.conjugated;
   };
-  return is_complex(result.type) && !result.scaled && (is_mixed(left, right) || is_mixed(right, left));
+  return is_complex(result.type) && !result.adds_more() && (is_mixed(left, right) || is_mixed(right, left));
 }
 
 }  // namespace
@@ -36,7 +36,7 @@ void skip_conversions(Tree& tree, const Device& device) {
     Node& node = tree.nodes[index];
     if (node.right < 0) {
       // A copy can convert by itself.
-      const bool only_copies = unconverted(tree, index) != index && !node.scaled && !node.adds_to_zero;
+      const bool only_copies = unconverted(tree, index) != index && !node.adds_more() && !node.adds_to_zero;
       if (only_copies && tree.nodes[node.left].type == node.type) node.left = unconverted(tree, node.left);
       continue;
     }

@@ -5,8 +5,10 @@
 #include <numeric>
 #include <utility>
 
+#include "core/program_builder.h"
+#include "core/slices.h"
 #include "cpu/costs.h"
-#include "cpu/indexed.h"
+#include "cpu/processor.h"
 #include "cpu/scratch.h"
 #include "cpu/task.h"
 
@@ -215,6 +217,80 @@ class SkippingTask final : public Task {
     return true;
   }
 
+  // The indexed kernel wants contiguous columns of one type. So it takes them in slices, which are copied if
+  // they are not so.
+  void multiply(const TableRoles& roles, Nonzeros& nonzeros, const char* other, char* result,
+                const Context& context) const {
+    const Copies copies = {!roles.reads_in_place() || type_ != wide_,
+                           !roles.writes_in_place() || result_type_ != wide_};
+    const int64_t widest = std::min(roles.columns[0].size, kBlockVectors * machine_.geometry().lanes(wide_) *
+                                                               (copies.in || copies.out ? 1 : 4));
+    std::vector<Cut> cuts;
+    Sizes sizes;
+    std::vector<Slices::Tensor> tensors = {
+        {wide_, {}}, {type_, {}}, {Element::I32, {}}, {Element::I32, {}}, {result_type_, {}}};
+    for (const Dim& column : roles.columns) {
+      cuts.push_back({int(sizes.size()), sizes.empty() ? widest : 1});
+      sizes.push_back(column.size);
+      for (Slices::Tensor& tensor : tensors) tensor.strides.push_back(0);
+      tensors[kOther].strides.back() = column.stride[kRight];
+      tensors.back().strides.back() = column.stride[kResult];
+    }
+    const SliceGrid grid(cuts, sizes);
+    const int64_t slice_bytes =
+        (copies.in * volume(roles.sums) + copies.out * volume(roles.rows)) * widest * bytes_of(wide_);
+    const int workers = std::min<int64_t>(
+        {machine_.threads, grid.count(), kMostBlockBytes / std::max<int64_t>(slice_bytes, 1)});
+    const Processor processor(machine_.with_threads(workers > 1 ? 1 : machine_.threads));
+    Sizes label_sizes = {volume(roles.rows), volume(roles.sums), 0, std::ssize(nonzeros.terms)};
+    std::vector<Slices::Programs> by_shape;
+    for (int shape = 0; shape < grid.shapes(); ++shape) {
+      label_sizes[kColumn] = grid.sizes_in(shape)[0];
+      by_shape.push_back({program_of_slice(roles, copies, label_sizes, processor)});
+    }
+    const Slices slices(grid, std::move(tensors), std::move(by_shape), Combining::SideBySide);
+
+    const auto buffer = [](const void* data) { return Buffer{static_cast<char*>(const_cast<void*>(data))}; };
+    const Buffer inputs[] = {buffer(nonzeros.values.data()), buffer(other), buffer(nonzeros.pointers.data()),
+                             buffer(nonzeros.terms.data())};
+    share(machine_.pool, grid.count(), workers, 4 * workers, [&](int64_t, int64_t begin, int64_t end) {
+      const Scratch arena(Scratch::Blocks, slices.needs().arena_bytes);
+      ArenaWorkspace workspace(arena.data());
+      for (int64_t slice = begin; slice < end && !context.should_stop(); ++slice)
+        slices.run(inputs, {result}, workspace, {.sizes = label_sizes.data()}, slice, slice + 1);
+    });
+  }
+
+  // Of a slice's program.
+  enum Input { kValues, kOther, kPointers, kTerms, kInputs };
+  enum Label { kRow, kTerm, kColumn, kEntry };
+  struct Copies {
+    bool in, out;
+  };
+
+  Program program_of_slice(const TableRoles& roles, Copies copies, const Sizes& sizes,
+                           const Processor& processor) const {
+    const int64_t width = sizes[kColumn];
+    ProgramBuilder builder(kInputs, processor);
+    const auto add_copy = [&](int value, const std::vector<Dim>& lines, Side side, Element from, Element to) {
+      return builder.add(processor.compile(copy_of_block(lines, roles.columns[0], width, side, from, to)),
+                         {value}, to, volume(lines) * width);
+    };
+    const int other = copies.in ? add_copy(kOther, roles.sums, kRight, type_, wide_) : kOther;
+    const Layout indices = {{}, {1}, Element::I32};
+    Pass pass = {
+        .pattern = {kEntry, {kRow, kTerm}, {sizes[kRow], sizes[kTerm]}, true},
+        .factors = {{{kEntry}, {1}, wide_},
+                    {{kTerm, kColumn}, {copies.in ? width : roles.sums[0].stride[kRight], 1}, wide_}},
+        .indices = {indices, indices},
+        .result = {{kRow, kColumn}, {copies.out ? width : roles.rows[0].stride[kResult], 1}, wide_},
+        .sizes = sizes};
+    const int sums = builder.add(processor.compile_pass(pass), {kValues, other, kPointers, kTerms}, wide_,
+                                 sizes[kRow] * width);
+    if (copies.out) add_copy(sums, roles.rows, kResult, wide_, result_type_);
+    return builder.finish();
+  }
+
   // Between a tensor and a block of its columns, which has a contiguous row for each of the `lines`.
   static Step copy_of_block(const std::vector<Dim>& lines, const Dim& column, int64_t width, Side side,
                             Element from, Element to) {
@@ -229,61 +305,6 @@ class SkippingTask final : public Task {
       add(dim.size, dim.stride[side], std::exchange(stride, stride * dim.size));
     fuse(step.dims);
     return step;
-  }
-
-  // The indexed kernel wants contiguous columns, and one type. Where they are not, blocks of them are copied.
-  void multiply(const TableRoles& roles, Nonzeros& nonzeros, const char* other, char* result,
-                const Context& context) const {
-    const Dim column = roles.columns[0];
-    const bool packs = !roles.reads_in_place() || type_ != wide_,
-               unpacks = !roles.writes_in_place() || result_type_ != wide_;
-    const int64_t rows = volume(roles.rows), terms = volume(roles.sums), item = bytes_of(wide_);
-    const int64_t widest =
-        std::min(column.size, kBlockVectors * machine_.geometry().lanes(wide_) * (packs || unpacks ? 1 : 4));
-    const int64_t block_bytes = (packs * terms + unpacks * rows) * widest * item,
-                  blocks = ceil_div(column.size, widest);
-    const DimSpan outer = DimSpan(roles.columns).subspan(1);
-    const int64_t tasks = blocks * volume(outer);
-    const int workers =
-        std::min<int64_t>({machine_.threads, tasks, kMostBlockBytes / std::max<int64_t>(block_bytes, 1)});
-    const Machine inside = machine_.with_threads(workers > 1 ? 1 : machine_.threads);
-
-    // For a whole block, and for the last one.
-    std::vector<KernelTask> packing, unpacking;
-    for (int64_t width : {widest, column.size - (blocks - 1) * widest}) {
-      const Step in = copy_of_block(roles.sums, column, width, kRight, type_, wide_),
-                 out = copy_of_block(roles.rows, column, width, kResult, wide_, result_type_);
-      if (packs) packing.emplace_back(in, inside, choose(in, inside));
-      if (unpacks) unpacking.emplace_back(out, inside, choose(out, inside));
-    }
-    share(machine_.pool, tasks, workers, 4 * workers, [&](int64_t, int64_t begin, int64_t end) {
-      const Scratch scratch(Scratch::Blocks, block_bytes);
-      for (int64_t task = begin; task < end && !context.should_stop(); ++task) {
-        const int64_t first = task % blocks * widest, width = std::min(widest, column.size - first);
-        const Offsets origin = Odometer(outer, task / blocks).offset;
-        const Buffer source = {const_cast<char*>(other) +
-                               (origin[kRight] + first * column.stride[kRight]) * bytes_of(type_)},
-                     target = {result +
-                               (origin[kResult] + first * column.stride[kResult]) * bytes_of(result_type_)},
-                     packed = packs ? Buffer{scratch.data()} : source,
-                     sums = unpacks ? Buffer{scratch.data() + packs * terms * widest * item} : target;
-        if (packs) packing[width < widest].run(&source, packed, {});
-        const IndexedStep step = {wide_,
-                                  Semiring::Plain,
-                                  std::ssize(nonzeros.terms),
-                                  {{reinterpret_cast<char*>(nonzeros.pointers.data()), 1, false, rows},
-                                   {reinterpret_cast<char*>(nonzeros.terms.data()), 1, false, terms}},
-                                  true,
-                                  {width},
-                                  {{nonzeros.values.data(), 1, {0, 0}, {0}},
-                                   {packed.data, 0, {0, packs ? width : roles.sums[0].stride[kRight]}, {1}}},
-                                  {sums.data, 0, {unpacks ? width : roles.rows[0].stride[kResult], 0}, {1}},
-                                  rows * width};
-        if (!run_indexed(step, inside, nullptr))
-          throw std::logic_error("einsum: a nonzero lies outside its operand");
-        if (unpacks) unpacking[width < widest].run(&sums, target, {});
-      }
-    });
   }
 
   const std::unique_ptr<const Task> dense_;
@@ -321,8 +342,8 @@ std::unique_ptr<const Task> skipping_zeros(std::unique_ptr<const Task> dense, co
                                            const Machine& machine) {
   const Element type = step.element[kLeft];
   if (dense->cycles < kLeastCycles || step.unary || step.semiring != Semiring::Plain || step.scaled ||
-      !step.repeats.once() || step.conjugated[kLeft] || step.conjugated[kRight] || type < Element::I32 ||
-      accumulator_of(step.element[kResult]) != accumulator_of(type))
+      step.has_addend || !step.repeats.once() || step.conjugated[kLeft] || step.conjugated[kRight] ||
+      type < Element::I32 || accumulator_of(step.element[kResult]) != accumulator_of(type))
     return dense;
   std::vector<TableRoles> candidates;
   for (bool swapped : {false, true}) {

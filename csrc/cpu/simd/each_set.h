@@ -19,6 +19,7 @@
 #include "cpu/sets.h"
 
 #define FE_INLINE inline __attribute__((always_inline))
+#define FE_INLINE_LAMBDA __attribute__((always_inline))
 #define FE_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
 #define FE_UNROLL _Pragma("unroll")

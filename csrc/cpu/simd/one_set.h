@@ -16,6 +16,8 @@ constexpr Geometry kGeometry = kInstructionSets[int(Isa::FE_SET)].geometry;
 
 #include "cpu/simd/store.h"
 
+#include "cpu/simd/tile.h"
+
 #include FE_LOOPS
 
 }  // namespace FE_SET

@@ -35,26 +35,18 @@ struct Factors {
   // In a semiring, only log space has repeats, and they add to the result.
   FE_INLINE Factors(const StepTypes& types, const Scaling& scaling)
       : Factors(types.semiring == Semiring::Plain ? types.repeats : Repeats(), scaling) {
-    if (types.semiring != Semiring::Plain && !types.repeats.once()) addend = std::log(types.repeats.count);
-    if (types.adds_to_zero && !types.scaled) addend = 0;
-  }
-
-  // What beta multiplies, for a place in the result.
-  template <class Item>
-  FE_INLINE const Item* old(const Item* place) const {
-    return bias ? bias.at(place) : place;
+    if (types.semiring != Semiring::Plain && !types.repeats.once()) offset = std::log(types.repeats.count);
+    if (types.adds_to_zero && !types.scaled) offset = 0;
   }
 
   Factor alpha, beta;
-  Bias bias;
   bool reads, are_real;
-  Real addend = -Real(0);  // which changes no number, nor its sign
+  Real offset = -Real(0);  // which changes no number, nor its sign
 
  private:
   FE_INLINE Factors(const Repeats& repeats, const Scaling& scaling)
       : alpha(scaling.alpha * repeats.count, scaling.whole_alpha * repeats.wrapped),
         beta(scaling.beta, scaling.whole_beta),
-        bias(scaling.bias),
         reads(beta.real != 0 || beta.imaginary != 0),
         are_real(alpha.imaginary == 0 && beta.imaginary == 0) {}
 };
@@ -80,15 +72,15 @@ struct Scatter {
     template <bool Scaled>
     static void store(const Real* sums, int64_t count, const Factors<Wide>& given, void* first,
                       const int64_t* offsets, int64_t pitch) {
-      const Real repeats = given.alpha.real, addend = given.addend;
+      const Real repeats = given.alpha.real, offset = given.offset;
       for (int64_t i = 0; i < count; ++i, sums += kParts) {
         auto* to = static_cast<typename E::Item*>(first) + offsets[i * pitch];
         Real value[kParts];
         if constexpr (Scaled) {
           const One scaled = given.alpha.times(read<One>(sums));
-          write(value, given.reads ? scaled + given.beta.times(E::load_one(given.old(to))) : scaled);
+          write(value, given.reads ? scaled + given.beta.times(E::load_one(to)) : scaled);
         } else {
-          for (int part = 0; part < kParts; ++part) value[part] = sums[part] * repeats + addend;
+          for (int part = 0; part < kParts; ++part) value[part] = sums[part] * repeats + offset;
         }
         for (int part = 0; part < E::kParts; ++part)
           to->part[part] = E::narrow(static_cast<typename E::Real>(part < kParts ? value[part] : 0));
@@ -137,7 +129,7 @@ class Store {
   FE_INLINE Piece scaled(Piece part, const Real* old, bool is_first) const {
     const Piece product = factors_.alpha.times(part);
     if (!is_first) return product + read<Piece>(old);
-    return factors_.reads ? product + factors_.beta.times(read<Piece>(factors_.old(old))) : product;
+    return factors_.reads ? product + factors_.beta.times(read<Piece>(old)) : product;
   }
 
  private:
@@ -151,10 +143,9 @@ class Store {
     }
     const Factors<kWide> factors = factors_;
     for (int64_t i = 0; i < count; ++i) {
-      const V product = factors.alpha.times(read<V>(sums + i * pitch)) + factors.addend;
-      E::store(
-          result + targets[i],
-          factors.reads ? product + factors.beta.times(E::load(factors.old(result + targets[i]))) : product);
+      const V product = factors.alpha.times(read<V>(sums + i * pitch)) + factors.offset;
+      E::store(result + targets[i],
+               factors.reads ? product + factors.beta.times(E::load(result + targets[i])) : product);
     }
   }
 

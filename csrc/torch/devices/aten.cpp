@@ -152,16 +152,6 @@ void Launch::Factors::store(const at::Tensor& sum, const at::Tensor& result) con
   reads() ? void(scale_old(result).add_(sum, alpha)) : scale(result.copy_(sum));
 }
 
-void Launch::fill_with_bias(const Buffer& result, const Bias& bias) const {
-  const int64_t item = bytes_of(types_.element[kResult]);
-  const DimSpan dims = DimSpan(dims_).first(kept_);
-  const at::Tensor target = view(tensor_at(result, kResult), dims, kResult);
-  at::DimVector strides;
-  for (int64_t stride : target.strides()) strides.push_back(stride % (bias.row_bytes() / item));
-  target.copy_(
-      at::from_blob(const_cast<char*>(bias.at(result.data)), target.sizes(), strides, target.options()));
-}
-
 void Launch::run(const Buffer* operands, const Buffer& result, const Context& context) const {
   // The caller has dealt with autograd and autocast, and these views never escape.
   const at::AutoDispatchBelowADInplaceOrView guard;
@@ -169,7 +159,6 @@ void Launch::run(const Buffer* operands, const Buffer& result, const Context& co
   const StandingAside from_own_products;
   const Scaling scaling = types_.scaled ? *context.scaling : Scaling();
   const Element type = types_.element[kResult];
-  if (scaling.bias) fill_with_bias(result, scaling.bias);
   const Factors factors = {
       scalar_for(type, scaling.alpha * types_.repeats.count, scaling.whole_alpha * types_.repeats.wrapped),
       scalar_for(type, scaling.beta, scaling.whole_beta)};

@@ -37,7 +37,6 @@ class Launch : public Task {
   at::Tensor tensor_at(const Buffer& buffer, Side side) const;
   void run(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result, const Factors& factors,
            const Context& context) const;
-  void fill_with_bias(const Buffer& result, const Bias& bias) const;
   void run_in_semiring(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result) const;
   void multiply_matrices(std::array<at::Tensor, 3> tensors, const Factors& factors,
                          const Context& context) const;

@@ -77,26 +77,12 @@ struct Sum {
            at::is_expandable_to(addend.sizes(), shape);
   }
 
-  // A longer row is copied into the result, where it takes no memory of its own.
-  bool is_bias_of(Tensor out) const {
-    constexpr size_t kMostRowBytes = 1 << 20;
-    const bool is_one_row = addend.dim() == 0 || addend.numel() == addend.size(-1);
-    return is_one_row && addend.nbytes() <= kMostRowBytes && !addend.is_conj() && !addend.is_neg() &&
-           out.is_contiguous() && int64_t(out.nbytes()) <= Bias::kMostResultBytes;
-  }
-
-  // As Bias wants it.
-  std::unique_ptr<char[]> repeated_row() const {
-    check_storage(addend);
-    const int64_t item = addend.itemsize(), length = addend.numel(), bytes = length * item,
-                  stride = length == 1 ? 1 : addend.stride(-1);
-    const char* from = static_cast<const char*>(addend.const_data_ptr());
-    std::unique_ptr<char[]> row(new char[bytes + Bias::kRepeatedBytes]);
-    const int64_t run = stride == 1 ? length : 1;
-    for (int64_t i = 0; i < length; i += run)
-      std::memcpy(&row[i * item], from + i * stride * item, run * item);
-    for (int64_t i = 0; i < Bias::kRepeatedBytes; ++i) row[bytes + i] = row[i];
-    return row;
+  // For a result of this rank, along whose other axes it repeats.
+  at::DimVector strides_in(size_t rank) const {
+    at::DimVector strides(rank - addend.dim());
+    for (int64_t axis = 0; axis < addend.dim(); ++axis)
+      strides.push_back(addend.size(axis) == 1 ? 0 : addend.stride(axis));
+    return strides;
   }
 };
 
@@ -181,17 +167,18 @@ Answer try_product(const Expression& expression, Tensor a, Tensor b, const Sum* 
   options.out = &out;
   RescaledSum rescaled(a, b, sum);
   if (!rescaled.may_run(out, is_in_place)) return std::nullopt;
-  std::unique_ptr<char[]> row;
-  if (sum) {
+  at::DimVector addend_strides;
+  if (sum && !sum->beta.equal(0) && !is_in_place) {
+    if (limit_of_patch == kNoLimit && !sum->addend.is_conj() && !sum->addend.is_neg()) {
+      options.addend = &sum->addend;
+      options.addend_strides = addend_strides = sum->strides_in(shape.size());
+    } else {
+      out.copy_(sum->addend);
+    }
+  }
+  if (sum && !(sum->alpha.equal(1) && sum->beta.equal(options.addend ? 1 : 0))) {
     keywords.scaling = Scaling{sum->alpha.toDouble(), sum->beta.toDouble()};
     keywords.factors = Element::F64;
-  }
-  if (keywords.adds_to_out() && !is_in_place && sum->is_bias_of(out)) {
-    row = sum->repeated_row();
-    keywords.scaling->bias = {row.get(), int64_t(sum->addend.nbytes()),
-                              static_cast<char*>(out.mutable_data_ptr())};
-  } else if (keywords.adds_to_out() && !is_in_place) {
-    out.copy_(sum->addend);
   }
   Answer result = try_einsum(equation_of_product(a, b), {a, b}, options, original);
   return result && rescaled.keeps_result(out) ? result : std::nullopt;

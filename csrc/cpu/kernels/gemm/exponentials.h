@@ -78,9 +78,7 @@ class Multiplier<Type, LogSpace> : public DirectMultiplier<Type, LogSpace> {
   static FE_INLINE V greater(V a, V b) { return a > b ? a : b; }
 
   static V exactly(const Real* left, const Real* right, int64_t terms) {
-    const auto term = [&](int64_t k) __attribute__((always_inline)) {
-      return read<V>(right + k * kPanelWidth) + left[k];
-    };
+    const auto term = [&](int64_t k) FE_INLINE_LAMBDA { return read<V>(right + k * kPanelWidth) + left[k]; };
     V most = term(terms - 1);
     for (int64_t k = 0; k + 1 < terms; k += 2) most = greater(greater(term(k), term(k + 1)), most);
     V sum = {};

@@ -11,6 +11,7 @@
 
 #include "cpu/kernels/gemm/pack.h"
 
+#include "cpu/kernels/gemm/addend.h"
 #include "cpu/kernels/gemm/lookahead.h"
 #include "cpu/kernels/gemm/tile_store.h"
 
@@ -37,6 +38,7 @@ class Gemm {
         plan_(plan),
         store_(job),
         multiplier_(plan),
+        addend_(plan, job),
         rows_(plan_.rows, kLeft, kResult, plan_.block_rows, memory + plan.scratch.rows),
         columns_(plan_.columns, kRight, kResult, plan_.block_columns, memory + plan.scratch.columns),
         sums_(plan_.sums, kLeft, kRight, plan_.block_sum, memory + plan.scratch.sums),
@@ -74,6 +76,7 @@ class Gemm {
       cover_sum(block * plan_.block_sum);
       first_block_ = block == job_.pieces.begin;
       last_block_ = block + 1 == job_.pieces.end;
+      adds_addend_ = job_.addend && block == 0;  // of the whole sum, which threads may share
       if (!right_in_place()) pack_right();
       for (int64_t row = first_row; row < last_row; row += plan_.block_rows) {
         if (job_.should_stop()) return;
@@ -82,9 +85,8 @@ class Gemm {
         if (plan_.lookahead_lines > 0) look_past(share, block, row - first_row, last_row - first_row);
         Real* const partials =
             partials_ + (plan_.holds_partials ? (row - first_row) * plan_.partials_pitch : 0);
-        const int64_t diagonal = plan_.triangular ? row - column : plan_.n;
         for (int64_t member = 0; member < members_; ++member)
-          multiply_block(member, partials + member * plan_.partials_block, diagonal);
+          multiply_block({member, row, column, partials + member * plan_.partials_block});
       }
     }
   }
@@ -122,6 +124,7 @@ class Gemm {
 
   void locate_group(int64_t flat) {
     origin_ = {};
+    addend_origin_ = 0;
     members_ = 1;
     for (size_t d = 0; d < plan_.batch.size(); ++d) {
       const Dim& dim = plan_.batch[d];
@@ -129,6 +132,7 @@ class Gemm {
                     start = take(flat, ceil_div(dim.size, extent)) * extent;
       if (d == 0) members_ = std::min(extent, dim.size - start);
       for (Side side : kSides) origin_[side] += start * dim.stride[side];
+      addend_origin_ += start * dim.addend_stride;
     }
     if (plan_.group > 1) group_.cover(0, members_);
   }
@@ -217,16 +221,27 @@ class Gemm {
   FE_INLINE void set_factors(Tile<Real>& tile, Target target) const {
     constexpr Real kOverwrite = 0, kAdd = 1;
     tile.alpha = target == Target::Result ? store_.alpha() : Real(1);
-    tile.bias = first_block_ && target == Target::Result ? store_.bias() : nullptr;
     if (first_block_)
       tile.beta = target == Target::Result ? store_.beta() : kOverwrite;
     else
       tile.beta = target == Target::Spare ? kOverwrite : kAdd;
   }
 
-  // The block's first row needs its columns up to `diagonal`, and each later row one more.
-  void multiply_block(int64_t member, Real* partials, int64_t diagonal) {
-    const Line rows = rows_[kResult], columns = columns_[kResult];
+  // Of one matrix: the rows and columns that are listed, times one block of the sum.
+  struct Block {
+    int64_t member, first_row, first_column;
+    Real* partials;
+  };
+
+  // Some of a block's rows, which tiles sweep across its columns.
+  struct Strip {
+    int64_t row, height;
+    int64_t result_origin;
+    Real* partials;
+  };
+
+  void multiply_block(const Block& block) {
+    const int64_t member = block.member, rows = rows_[kResult].count, columns = columns_[kResult].count;
     const int64_t result_origin = origin(kResult, member), left_origin = origin(kLeft, member);
     const Real* right = right_in_place() ? static_cast<const Real*>(job_.right) + origin(kRight, member)
                                          : packed_right_ + member * plan_.right_block;
@@ -235,44 +250,63 @@ class Gemm {
     tile.terms = multiplier_.words_for(sums_[kLeft].count * kParts);
     tile.panel_pitch = plan_.sums[0].stride[kRight];
     tile.lines_per_turn = plan_.lines_per_turn;
+    tile.addend = {};
+    if (adds_addend_) {
+      addend_.begin_block(addend_origin_ + (member == 0 ? 0 : member * plan_.batch[0].addend_stride),
+                          block.first_column, std::min(plan_.block_columns, plan_.n - block.first_column),
+                          columns);
+    }
     multiplier_.begin_block();
-
-    for (int64_t row = 0, height; row < rows.count; row += height) {
-      height = strip_height(rows.count - row);
+    for (int64_t row = 0, height; row < rows; row += height) {
+      height = strip_height(rows - row);
+      const Strip strip = {row, height, result_origin, block.partials + row * plan_.partials_pitch};
       aim_at_strip(tile, member, left_origin, row);
-      const int64_t end = std::min(columns.count, diagonal + row + height);
+      if (adds_addend_) addend_.begin_strip(block.first_row + row, height);
+      // Of a triangle, a row needs the columns up to its own number.
+      const int64_t end =
+          plan_.triangular ? std::min(columns, block.first_row + row + height - block.first_column) : columns;
       for (int64_t column = 0, panel = 0; column < end; column += kTileColumns, panel += plan_.panel) {
-        const Line part = {columns.offsets + column, columns.runs + column,
-                           std::min(kTileColumns, columns.count - column)};
         tile.panel = right + (right_in_place() ? columns_[kRight].offsets[column] : panel);
-        const Target target = aim_at_result(tile, result_origin, rows.offsets + row, part) ? Target::Result
-                              : plan_.holds_partials                                       ? Target::Partials
-                                                                                           : Target::Spare;
-        if (target == Target::Partials)
-          aim_at_scratch(tile, partials + row * plan_.partials_pitch + column * kParts);
-        if (target == Target::Spare) aim_at_scratch(tile, spare_);
-        set_factors(tile, target);
-
-        const bool ends_strip = plan_.prefetch_left && column + kTileColumns >= end;
-        tile.ahead = ends_strip ? Prefetch<Real>{tile.left, tile.left_rows + height, tile.terms / 2, true}
-                                : lookahead_.take(tile.terms / 2 * tile.lines_per_turn);
-        if (plan_.prefetch_result)
-          prefetch_result(result_origin + part.offsets[0],
-                          rows.offsets + std::min(row + kRowsAhead, rows.count));
-
-        multiplier_.multiply(tile, height, ceil_div(part.count, kLanes));
-        if (target == Target::Result || (target == Target::Partials && !last_block_)) continue;
-        store_.put({.values = tile.to,
-                    .pitch = spare_rows_[1] * kParts,
-                    .origin = result_origin,
-                    .rows = rows.offsets + row,
-                    .height = height,
-                    .run = rows.runs[row],
-                    .adds = target == Target::Spare && !first_block_},
-                   part);
+        fetch_ahead(tile, strip, column, column + kTileColumns >= end);
+        multiply_tile_at(tile, strip, column);
       }
     }
     multiplier_.end_block();
+  }
+
+  // A strip's last tile fetches the next strip, and the others the block that will be packed next.
+  FE_INLINE void fetch_ahead(Tile<Real>& tile, const Strip& strip, int64_t column, bool is_last) {
+    tile.ahead = plan_.prefetch_left && is_last
+                     ? Prefetch<Real>{tile.left, tile.left_rows + strip.height, tile.terms / 2, true}
+                     : lookahead_.take(tile.terms / 2 * tile.lines_per_turn);
+    if (!plan_.prefetch_result) return;
+    const Line& rows = rows_[kResult];
+    prefetch_result(strip.result_origin + columns_[kResult].offsets[column],
+                    rows.offsets + std::min(strip.row + kRowsAhead, rows.count));
+  }
+
+  FE_INLINE void multiply_tile_at(Tile<Real>& tile, const Strip& strip, int64_t column) {
+    const Line &rows = rows_[kResult], &all = columns_[kResult];
+    const Line columns = {all.offsets + column, all.runs + column,
+                          std::min(kTileColumns, all.count - column)};
+    const Target target = aim_at_result(tile, strip.result_origin, rows.offsets + strip.row, columns)
+                              ? Target::Result
+                          : plan_.holds_partials ? Target::Partials
+                                                 : Target::Spare;
+    if (target != Target::Result)
+      aim_at_scratch(tile, target == Target::Spare ? spare_ : strip.partials + column * kParts);
+    set_factors(tile, target);
+    if (adds_addend_) tile.addend = addend_.for_tile(column);
+    multiplier_.multiply(tile, strip.height, ceil_div(columns.count, kLanes));
+    if (target == Target::Result || (target == Target::Partials && !last_block_)) return;
+    store_.put({.values = tile.to,
+                .pitch = spare_rows_[1] * kParts,
+                .origin = strip.result_origin,
+                .rows = rows.offsets + strip.row,
+                .height = strip.height,
+                .run = rows.runs[strip.row],
+                .adds = target == Target::Spare && !first_block_},
+               columns);
   }
 
   FE_INLINE void aim_at_strip(Tile<Real>& tile, int64_t member, int64_t left_origin, int64_t row) const {
@@ -313,13 +347,14 @@ class Gemm {
   const GemmPlan& plan_;
   const TileStore<Type, Ring> store_;
   Multiplier<Type, Ring> multiplier_;
+  AddendPacker<Type> addend_;
   Table rows_, columns_, sums_, group_;
   Lookahead<Type> lookahead_;
   int64_t* const left_terms_;
   Real *const packed_left_, *const packed_right_, *const partials_;
   Offsets origin_ = {};
-  int64_t members_ = 1;
-  bool first_block_ = true, last_block_ = true;
+  int64_t addend_origin_ = 0, members_ = 1;
+  bool first_block_ = true, last_block_ = true, adds_addend_ = false;
   int64_t packed_rows_[kMostRows], spare_rows_[kMostRows];
   alignas(kLineBytes) Real spare_[kMostRows * kTileColumns * kParts];
 };

@@ -39,7 +39,7 @@ struct TileBuffer {
     for (int v = 0; v < kGeometry.tile_vectors; ++v) aimed.to_columns[v] = v * kWidth<Real>;
     aimed.alpha = 1;
     aimed.beta = 0;
-    aimed.bias = nullptr;
+    aimed.addend = {};
     return aimed;
   }
 
@@ -53,8 +53,9 @@ struct TileBuffer {
       for (int v = 0; v < kGeometry.tile_vectors; ++v) {
         if (v == vectors) break;
         totals[v] = Ring::kIsPlain ? read<V>(at(row, v)) * tile.alpha : read<V>(at(row, v));
+        if (tile.addend.first) totals[v] += tile.addend.at(row, v);
         if (tile.beta == 0) continue;
-        const V old = read<V>(tile.bias ? tile.bias->at(to + tile.to_columns[v]) : to + tile.to_columns[v]);
+        const V old = read<V>(to + tile.to_columns[v]);
         totals[v] = Ring::add(totals[v], Ring::kIsPlain ? old * tile.beta : old);
       }
       FE_UNROLL

@@ -178,28 +178,46 @@ class Blocking {
 
   // A longer strip means fewer passes over the result. A block in place is wide, for long stretches of
   // memory.
-  void cut_sum() {
+  int64_t sum_for_caches() const {
     const Caches& caches = machine_.caches;
     const int64_t strip_bytes = blocks_.right_in_place ? 0 : std::min(caches.l1 / 2, caches.l2 / kStripsInL2);
     // Where a group's blocks have to shrink, a short sum leaves room for columns enough to share evenly.
     const double share = std::pow(machine_.block_share, blocks_.group > 1 ? 2 : 1);
     const int64_t strip_sum = std::max<int64_t>(kShortestSum, share * strip_bytes / (tile_rows_ * bytes_));
     const int64_t fitting = std::max(strip_sum, right_room() / round_up(blocks_.n, tile_columns_));
-    blocks_.block_sum = even_piece(blocks_.k, std::min(kLongestSum / parts_, fitting), kSumMultiple);
+    return even_piece(blocks_.k, std::min(kLongestSum / parts_, fitting), kSumMultiple);
+  }
 
-    const bool scattered = lines_touched(roles_.sums, kLeft, blocks_.block_sum, line_) >
-                           std::max(kLinesInPlace, 4 * blocks_.block_sum / line_);
+  // A long sum with a small result is shared among the threads in place of the result.
+  bool splits_sum(int64_t terms) const {
+    const int64_t least = std::max(kLongSumRatio * std::max(blocks_.m, blocks_.n),
+                                   std::min(terms, kLeastSplitSum) * machine_.threads);
+    return blocks_.group_count < machine_.threads && blocks_.k >= least &&
+           blocks_.m * blocks_.n <= right_room() / machine_.block_share;
+  }
+
+  void cut_sum() {
+    const Caches& caches = machine_.caches;
+    int64_t terms = sum_for_caches();
+    const bool scattered =
+        lines_touched(roles_.sums, kLeft, terms, line_) > std::max(kLinesInPlace, 4 * terms / line_);
     const bool crowded =
-        blocks_.n > tile_columns_ && lines_in_one_set(roles_.sums, blocks_.block_sum, bytes_) > kWaysInPlace;
+        blocks_.n > tile_columns_ && lines_in_one_set(roles_.sums, terms, bytes_) > kWaysInPlace;
     blocks_.pack_left = accumulator_of(type_) != type_ || blocks_.method != Method::Direct ||
                         blocks_.grouped[kLeft] || ((scattered || crowded) && step_.bytes(kLeft) > caches.l1);
+    blocks_.prefetch_left =
+        !blocks_.pack_left && !blocks_.right_in_place && step_.bytes(kLeft) > caches.l2 / 2;
     // Reading across the rows of a thin product is bound by memory, which wants long stretches.
     if (blocks_.pack_left && blocks_.method != Method::Exponentials && scattered && !blocks_.grouped[kLeft] &&
         blocks_.n <= kThinTiles * tile_columns_)
-      blocks_.block_sum = even_piece(blocks_.k, kThinSum, kSumMultiple);
-    blocks_.prefetch_left =
-        !blocks_.pack_left && !blocks_.right_in_place && step_.bytes(kLeft) > caches.l2 / 2;
-    blocks_.sum_blocks = ceil_div(blocks_.k, blocks_.block_sum);
+      terms = even_piece(blocks_.k, kThinSum, kSumMultiple);
+    // Threads that split a sum get equally many blocks.
+    splits_sum_ = splits_sum(terms);
+    if (const int64_t count = ceil_div(blocks_.k, terms);
+        splits_sum_ && count < kSharesPerThread * machine_.threads)
+      terms = round_up(ceil_div(blocks_.k, round_up(count, machine_.threads)), kSumMultiple);
+    blocks_.block_sum = terms;
+    blocks_.sum_blocks = ceil_div(blocks_.k, terms);
   }
 
   void cut_sides() {
@@ -225,19 +243,10 @@ class Blocking {
   }
 
   // Threads get whole matrices if there are enough. Otherwise each is cut into the grid that ends soonest,
-  // given the packing that a cut repeats. A long sum with a small result is split instead.
+  // given the packing that a cut repeats.
   void share_among_threads() {
     int threads = machine_.threads;
-    if (threads == 1) return;
-    const int64_t least_long_sum = std::max(kLongSumRatio * std::max(blocks_.m, blocks_.n),
-                                            std::min(blocks_.block_sum, kLeastSplitSum) * threads);
-    if (blocks_.k >= least_long_sum && blocks_.m * blocks_.n <= right_room() / machine_.block_share &&
-        blocks_.group_count < threads) {
-      if (blocks_.sum_blocks >= kSharesPerThread * threads) return;
-      blocks_.block_sum = round_up(ceil_div(blocks_.k, round_up(blocks_.sum_blocks, threads)), kSumMultiple);
-      blocks_.sum_blocks = ceil_div(blocks_.k, blocks_.block_sum);
-      return;
-    }
+    if (threads == 1 || splits_sum_) return;
     if (blocks_.triangular) threads *= kUnequalShares;
     const int64_t most_rows = blocks_.share_rows, shares = count_shares(most_rows, blocks_.block_columns);
     if (shares % threads == 0 || shares >= kSharesPerThread * threads) return;
@@ -276,6 +285,7 @@ class Blocking {
   }
 
   GemmBlocks blocks_ = {};  // which each of the steps above fills in further
+  bool splits_sum_ = false;
   const Step& step_;
   const Machine& machine_;
   const Roles& roles_;
@@ -315,9 +325,19 @@ void plan_lookahead(GemmPlan& plan, const Step& step, const Machine& machine) {
                             : 1;
 }
 
+bool addend_varies(const Step& step, bool (Dim::*has_role)() const) {
+  return ranges::any_of(step.dims,
+                        [&](const Dim& dim) { return (dim.*has_role)() && dim.addend_stride != 0; });
+}
+
 // With a single dimension of columns, following the operand is following the result.
 bool gemm_applies(const Step& step, const Census& census, const Machine& machine, Variant variant) {
   if (step.unary || std::min({census.rows, census.columns, census.summed}) == 0) return false;
+  if (step.has_addend &&
+      (!step.repeats.once() || step.semiring != Semiring::Plain || step.element[kLeft] == Element::Bool ||
+       step.element[kResult] != step.element[kLeft] ||
+       (addend_varies(step, &Dim::is_row) && addend_varies(step, &Dim::is_column))))
+    return false;
   if (variant.on_matrix_unit) {
     return suits_matrix_unit(step.element[kLeft]) && census.products >= kUnitSide * census.outputs &&
            machine.has_matrix_unit && machine.has_matrix_unit();
@@ -438,7 +458,10 @@ void size_packed_blocks(GemmPlan& plan, Element type, const Geometry& geometry) 
 }
 
 // Returns its size.
-int64_t lay_out_scratch(GemmPlan& plan, Element type) {
+int64_t lay_out_scratch(GemmPlan& plan, const Step& step) {
+  const Element type = step.element[kLeft];
+  const int64_t addend_bytes =
+      std::max(plan.block_columns * bytes_of(accumulator_of(type)), kUnitSide * kLineBytes) + 2 * kLineBytes;
   int64_t end = 0;
   const auto take = [&](int64_t bytes) { return std::exchange(end, end + round_up(bytes, kLineBytes)); };
   const auto take_blocks = [&](int64_t reals) { return take(plan.group * reals * real_bytes_of(type)); };
@@ -448,6 +471,7 @@ int64_t lay_out_scratch(GemmPlan& plan, Element type) {
                   .group = take(table_bytes(plan.group)),
                   .lookahead = take(plan.lookahead_lines * sizeof(int64_t)),
                   .left_terms = take(table_bytes(plan.block_sum)),
+                  .addend = take(step.has_addend ? addend_bytes : 0),
                   .left = take_blocks(plan.left_block),
                   .right = take_blocks(plan.right_block),
                   .partials = take_blocks(plan.partials_block)};
@@ -468,10 +492,11 @@ std::unique_ptr<Kernel> plan_gemm(Step& step, const Machine& machine, Variant va
   plan.columns.assign(roles.columns.begin(), roles.columns.end());
   plan.sums.assign(roles.sums.begin(), roles.sums.end());
 
+  plan.addend_by_rows = addend_varies(step, &Dim::is_row);
   plan.fuses_pairs = machine.has_vnni;
   plan_lookahead(plan, step, machine);
   size_packed_blocks(plan, step.element[kLeft], machine.geometry());
-  kernel->scratch_bytes = lay_out_scratch(plan, step.element[kLeft]);
+  kernel->scratch_bytes = lay_out_scratch(plan, step);
   const int64_t run = leading_run(roles.columns, kResult);
   // Along a wide row the hardware prefetches by itself.
   plan.prefetch_result =
@@ -490,6 +515,11 @@ std::unique_ptr<Kernel> plan_gemm(Step& step, const Machine& machine, Variant va
 
 }  // namespace
 
-extern const Family kGemm = {gemm_applies, price_gemm, plan_gemm, cost::kGemmCall + cost::kGemmShare, true};
+extern const Family kGemm = {.applies = gemm_applies,
+                             .price = price_gemm,
+                             .plan = plan_gemm,
+                             .least_cycles = cost::kGemmCall + cost::kGemmShare,
+                             .skips_triangle = true,
+                             .may_take_addend = true};
 
 }  // namespace fasteinsum::cpu

@@ -75,12 +75,12 @@ struct GemmPlan : GemmBlocks {
   // Where each part of a thread's scratch memory begins, in bytes.
   struct {
     int64_t rows, columns, sums, group, lookahead, left_terms;  // tables of offsets
-    int64_t left, right, partials;                              // blocks of numbers
+    int64_t addend, left, right, partials;                      // blocks of numbers
   } scratch;
   // Sizes in scratch, counted in real numbers.
   int64_t left_pitch, left_block, panel, right_block, partials_pitch, partials_block;
   int64_t exponentials_at;
-  bool fuses_pairs, prefetch_result;
+  bool fuses_pairs, prefetch_result, addend_by_rows;
   Side lookahead;           // the operand whose next block the tiles fetch,
   int64_t lookahead_lines;  // at most how much of it,
   int64_t lines_per_turn;   // and how much for every two terms

@@ -60,6 +60,17 @@ struct Prefetch {
   bool is_strip;  // the offsets are of kAheadRows rows, which take turns and move along with the terms
 };
 
+// A vector to add to each of a tile's sums, unless `first` is null.
+template <class Real>
+struct TileAddend {
+  const Real* first;
+  int64_t row_pitch, vector_pitch;
+
+  FE_INLINE Vector<Real> at(int row, int v) const {
+    return read<Vector<Real>>(first + row * row_pitch + v * vector_pitch);
+  }
+};
+
 template <class Real>
 struct Tile {
   const Real* left;
@@ -73,14 +84,15 @@ struct Tile {
   const int64_t* to_rows;  // offsets in elements
   int64_t to_columns[kGeometry.tile_vectors];
   Real alpha, beta;  // of the sums, and of what `to` holds, which is not read if that is 0
-  const Bias* bias;  // if it stands for what `to` holds
+  TileAddend<Real> addend;
   Prefetch<Real> ahead;
 };
 
 template <class Ring, class Real, int Parts, Panel Kind, int Rows, int Vectors>
 void multiply_tile(const Tile<Real>& tile) {
   using V = Vector<Real>;
-  V sum[Rows][Vectors];
+  TileSums<V, Rows, Vectors> sums;
+  auto& sum = sums.sum;
   const Real* left[Rows];
   FE_UNROLL
   for (int row = 0; row < Rows; ++row) {
@@ -94,24 +106,18 @@ void multiply_tile(const Tile<Real>& tile) {
   const Real* panel = tile.panel;
   const int64_t pitch = Kind == Panel::InPlace ? tile.panel_pitch : kGeometry.tile_vectors * kWidth<Real>;
   const int64_t *term = tile.left_terms, *end = term + tile.terms;
-  const auto add_term = [&](int64_t at) __attribute__((always_inline)) {
-    V right[Vectors];
-    FE_UNROLL
-    for (int v = 0; v < Vectors; ++v) right[v] = read<V>(panel + v * kWidth<Real>);
+  const auto add_term = [&](int64_t at) FE_INLINE_LAMBDA {
+    sums.add_term([&](int v) FE_INLINE_LAMBDA { return read<V>(panel + v * kWidth<Real>); },
+                  [&](int row) FE_INLINE_LAMBDA { return left[row][at]; },
+                  [](V factor, V right, V total) FE_INLINE_LAMBDA {
+                    if constexpr (Kind == Panel::Bytes)
+                      return add_byte_products(total, factor, right);
+                    else if constexpr (Kind >= Panel::Pairs)
+                      return add_pair_products<Kind>(total, factor, right);
+                    else
+                      return Ring::multiply_add(factor, right, total);
+                  });
     panel += pitch;
-    FE_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      const V factor = repeat<V>(left[row][at]);
-      FE_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        if constexpr (Kind == Panel::Bytes)
-          sum[row][v] = add_byte_products(sum[row][v], factor, right[v]);
-        else if constexpr (Kind >= Panel::Pairs)
-          sum[row][v] = add_pair_products<Kind>(sum[row][v], factor, right[v]);
-        else
-          sum[row][v] = Ring::multiply_add(factor, right[v], sum[row][v]);
-      }
-    }
   };
   // Unrolling is most of the time to compile, so the short tiles of the rarer types go without.
   constexpr bool kUnrolls = Rows == kGeometry.tile_rows || (std::is_floating_point_v<Real> && Ring::kIsPlain);
@@ -151,13 +157,11 @@ void multiply_tile(const Tile<Real>& tile) {
     FE_UNROLL
     for (int n = 0; n < Rows * Vectors; ++n) sum[n / Vectors][n % Vectors] *= alpha;
   }
-  if (Ring::kIsPlain && tile.bias) {
+  if (Ring::kIsPlain && tile.addend.first) {
+    const TileAddend<Real> addend = tile.addend;
     FE_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      const V added = read<V>(tile.bias->at(columns[v] + to_rows[0] * Parts)) * beta;
-      FE_UNROLL
-      for (int row = 0; row < Rows; ++row) sum[row][v] += added;
-    }
+    for (int n = 0; n < Rows * Vectors; ++n)
+      sum[n / Vectors][n % Vectors] += addend.at(n / Vectors, n % Vectors);
   } else if (beta != 0) {
     FE_UNROLL
     for (int n = 0; n < Rows * Vectors; ++n) {

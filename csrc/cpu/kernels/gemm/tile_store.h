@@ -28,7 +28,6 @@ class TileStore {
   Real* direct() const { return store_.factors().are_real ? wide_ : nullptr; }
   Real alpha() const { return store_.factors().alpha.real; }
   Real beta() const { return store_.factors().beta.real; }
-  const Bias* bias() const { return store_.factors().bias ? &store_.factors().bias : nullptr; }
 
   FE_INLINE void put(const Finished& tile, const Line& columns) const {
     if (!wide_) return convert(tile, columns);

@@ -84,14 +84,14 @@ template <Element Type, class Real>
 void multiply_on_unit(const Tile<Real>& tile, int64_t left_pitch, int64_t rows, int64_t vectors) {
   using Buffer = TileBuffer<Real, kUnitSide>;
   MatrixUnit unit;
-  const auto for_each_vector = [&](const auto& body) __attribute__((always_inline)) {
+  const auto for_each_vector = [&](const auto& body) FE_INLINE_LAMBDA {
     body(std::integral_constant<int, 0>());
     if (vectors > 1) body(std::integral_constant<int, 1>());
     if (vectors > 2) body(std::integral_constant<int, 2>());
   };
-  const auto add_words = [&](auto left, int64_t word) __attribute__((always_inline)) {
+  const auto add_words = [&](auto left, int64_t word) FE_INLINE_LAMBDA {
     unit.load<decltype(left)::value>(tile.left + word, left_pitch);
-    for_each_vector([&](auto v) __attribute__((always_inline)) {
+    for_each_vector([&](auto v) FE_INLINE_LAMBDA {
       constexpr int kSum = decltype(v)::value;
       unit.load<3 + kSum>(tile.panel + word * Buffer::kWide + kSum * kUnitSide, Buffer::kWide);
       unit.multiply_add<Type, kSum, decltype(left)::value, 3 + kSum>();
@@ -99,14 +99,13 @@ void multiply_on_unit(const Tile<Real>& tile, int64_t left_pitch, int64_t rows, 
   };
   for (int64_t line = 0; line < tile.ahead.count; ++line)
     prefetch_to_l2(tile.ahead.base + tile.ahead.offsets[line]);
-  for_each_vector([&](auto v) __attribute__((always_inline)) { unit.zero<decltype(v)::value>(); });
+  for_each_vector([&](auto v) FE_INLINE_LAMBDA { unit.zero<decltype(v)::value>(); });
   for (int64_t word = 0; word < tile.terms; word += 2 * kUnitSide) {
     add_words(std::integral_constant<int, 6>(), word);
     if (word + kUnitSide < tile.terms) add_words(std::integral_constant<int, 7>(), word + kUnitSide);
   }
   Buffer buffer;
-  for_each_vector([&](auto v) __attribute__((always_inline)) {
-    unit.store<decltype(v)::value>(buffer.at(0, v), Buffer::kWide);
-  });
+  for_each_vector([&](auto v)
+                      FE_INLINE_LAMBDA { unit.store<decltype(v)::value>(buffer.at(0, v), Buffer::kWide); });
   buffer.template deliver<Arithmetic>(tile, rows, vectors);
 }

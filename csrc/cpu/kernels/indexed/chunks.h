@@ -1,4 +1,12 @@
 // Reads the coordinates of an indexed step, a chunk of entries at a time, and checks them on the way.
+//
+// A chunk tells the sums where each entry finds its factors, and which entries add to the same outputs. For
+// "ij,j->i" with entries at (0, 2), (0, 5) and (3, 1):
+//
+//     lookup of the values   0 1 2
+//     lookup of the vector   2 5 1
+//     ends of the runs       2 3
+//     their targets          0 3
 
 constexpr auto kInTurn = [] {
   std::array<int64_t, kChunkRoom> numbers = {};

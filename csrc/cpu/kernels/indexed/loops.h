@@ -70,7 +70,7 @@ class IndexedSums {
     const uint64_t size = step.coordinates[1].size, entries = step.entries;
     One zero;
     write(&zero, std::array<Real, kParts>{kZero});
-    const auto add_entry = [&](One& sum, uint64_t entry) __attribute__((always_inline)) {
+    const auto add_entry = [&](One& sum, uint64_t entry) FE_INLINE_LAMBDA {
       const uint64_t column = int64_t(columns[entry]);
       if (column >= size) [[unlikely]]
         return false;
@@ -214,15 +214,14 @@ class IndexedSums {
         const int64_t entry = std::min(start + i, count - 1);
         const Item *const left = first.of(entry), *const right = last.of(entry),
                           *const later = last.of(std::min(entry + ahead, count - 1));
-        const auto term = [&](int64_t column, const auto& load) __attribute__((always_inline)) {
+        const auto term = [&](int64_t column, const auto& load) FE_INLINE_LAMBDA {
           V product = load(left + column);
           for (int64_t f = 1; f < factor_count - 1; ++f)
             product = multiply(product, load(factors[f].of(entry) + column));
           return factor_count > 1 ? multiply(product, load(right + column)) : product;
         };
-        const auto load_rest = [&](const Item* from)
-                                   __attribute__((always_inline)) { return rest.read<V>(from); };
-        const auto load = [](const Item* from) __attribute__((always_inline)) { return E::load(from); };
+        const auto load_rest = [&](const Item* from) FE_INLINE_LAMBDA { return rest.read<V>(from); };
+        const auto load = [](const Item* from) FE_INLINE_LAMBDA { return E::load(from); };
         V dot = whole < width ? first_lanes(term(whole, load_rest), width - whole) : repeat<V>(kZero);
         for (int64_t column = 0; column < whole; column += kLanes) {
           if (ahead) __builtin_prefetch(later + column);
@@ -254,14 +253,14 @@ class IndexedSums {
     const int64_t *const ends = chunks_.ends(), runs = chunks_.runs, count = chunks_.count,
                          first_new = first_new_run_;
     const FirstWords narrow(narrow_width * sizeof(Item) / 4);
-    const auto load = [&](const Item* row, int v) __attribute__((always_inline)) {
+    const auto load = [&](const Item* row, int v) FE_INLINE_LAMBDA {
       return IsNarrow ? narrow.read<V>(row) : E::load(row + v * kLanes);
     };
     const Factor *const others = vectors_.data() + 1, *const end = vectors_.data() + vectors_.size();
     const Factor first = {vectors_[0].start + column, vectors_[0].lookup};
     const Item* const weights = weights_;
     const bool fetches = plan_.fetches_ahead;
-    const auto add_entry = [&](V* sum, int64_t entry) __attribute__((always_inline)) {
+    const auto add_entry = [&](V* sum, int64_t entry) FE_INLINE_LAMBDA {
       V term[Vectors];
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v) term[v] = load(first.of(entry), v);

@@ -77,7 +77,7 @@ class Cascade {
     filled_[from] = 0;
   }
 
-  alignas(kLineBytes) Real levels_[kLevels][kMaxEntries * kWidth<Real>];
+  alignas(kLineBytes) Real levels_[kLevels][kMaxCells * kWidth<Real>];
   int64_t count_;
   int64_t filled_[kLevels] = {};
 };
@@ -106,7 +106,7 @@ class Stream {
 
  private:
   static constexpr uint64_t kBlocksBetweenLooks = 16, kPiecesBetweenLooks = 512;  // for Ctrl-C
-  static constexpr int64_t kEntryWords = sizeof(StreamPlan::Entry) / sizeof(int64_t);
+  static constexpr int64_t kCellWords = sizeof(StreamPlan::Cell) / sizeof(int64_t);
 
   FE_INLINE Stream(const StreamPlan& plan, const Job& job)
       : plan_(plan),
@@ -120,7 +120,7 @@ class Stream {
                     ? store_.template direct<Type>()
                     : nullptr),
         first_along_(Cursor(plan.pieces, job.pieces.begin).offsets<false>()),
-        cascade_(plan.entries.size() * (is_lanes() ? kWidth<Real> : E::kParts)),
+        cascade_(plan.cells.size() * (is_lanes() ? kWidth<Real> : E::kParts)),
         piece_{plan,
                job.types.conjugated,
                plan.terms.size() == 1 && plan.piece_count == 1 && Ring::kIsPlain && !job.types.adds_to_zero
@@ -135,7 +135,7 @@ class Stream {
                nullptr,
                {}} {
     // The cascade adds whole vectors, and stale bits past the last sum could be slow subnormals.
-    if (!is_lanes()) write(cascade_.inlet() + plan.entries.size() * E::kParts, typename E::V{});
+    if (!is_lanes()) write(cascade_.inlet() + plan.cells.size() * E::kParts, typename E::V{});
     for (Side side : {kLeft, kRight}) operands_[side] = readable(side);
   }
 
@@ -182,7 +182,7 @@ class Stream {
     }
     if (direct_) return;
     const Real* sums = cascade_.finish();
-    if (job_.scaling && (has_moved_ || plan_.entries_overlap)) return store_new_lanes(sums, origin[kResult]);
+    if (job_.scaling && (has_moved_ || plan_.cells_overlap)) return store_new_lanes(sums, origin[kResult]);
     store_block(sums, origin[kResult]);
   }
 
@@ -197,14 +197,13 @@ class Stream {
   }
 
   void store_block(const Real* sums, int64_t origin) const {
-    const int64_t count = job_.scaling ? plan_.lanes.size() : plan_.entries.size();
-    const Targets entries = {origin, &plan_.entries[0].offset[kResult], kEntryWords};
-    if (!is_lanes()) return store_.elements(sums, count, entries);
-    if (plan_.access[kResult] == Access::Contiguous)
-      return store_.vectors(sums, kWidth<Real>, count, entries);
+    const int64_t count = job_.scaling ? plan_.lanes.size() : plan_.cells.size();
+    const Targets cells = {origin, &plan_.cells[0].offset[kResult], kCellWords};
+    if (!is_lanes()) return store_.elements(sums, count, cells);
+    if (plan_.access[kResult] == Access::Contiguous) return store_.vectors(sums, kWidth<Real>, count, cells);
     for (int64_t i = 0; i < count; ++i)
       store_.elements(sums + i * kWidth<Real>, E::kLanes,
-                      {entries[i], &plan_.lane_offsets[kResult][plan_.entries[i].pattern]});
+                      {cells[i], &plan_.lane_offsets[kResult][plan_.cells[i].table]});
   }
 
   void note_overlaps(const Cursor& block) {
@@ -212,15 +211,15 @@ class Stream {
     for (size_t i = 0; i < plan_.blocks.size(); ++i) overlaps_[i] = block.overlap(i);
   }
 
-  // The first lane of an entry that neither an earlier entry nor a neighbouring block stores.
-  FE_INLINE int64_t first_new_lane(int64_t entry) const {
-    auto [position, first_new] = plan_.lanes[entry];
+  // The first lane of a cell that neither an earlier cell nor a neighbouring block stores.
+  FE_INLINE int64_t first_new_lane(int64_t cell) const {
+    auto [position, first_new] = plan_.lanes[cell];
     for (size_t i = 0; has_moved_ && i < plan_.blocks.size(); ++i) {
       const Loop& loop = plan_.blocks[i];
       if (overlaps_[i] == 0) continue;
-      if (loop.entry_stride == 0)
-        first_new = std::max(first_new, overlaps_[i] * plan_.pattern_length);
-      else if (entry / loop.entry_stride % loop.extent < overlaps_[i])
+      if (loop.cell_stride == 0)
+        first_new = std::max(first_new, overlaps_[i] * plan_.period);
+      else if (cell / loop.cell_stride % loop.extent < overlaps_[i])
         return E::kLanes;
     }
     return first_new - position;
@@ -230,12 +229,12 @@ class Stream {
     const int64_t lanes = is_lanes() ? E::kLanes : 1;
     const bool contiguous = !is_lanes() || plan_.access[kResult] == Access::Contiguous;
     for (size_t i = 0; i < plan_.lanes.size(); ++i, sums += lanes * E::kParts) {
-      const auto& [offset, pattern] = plan_.entries[i];
+      const auto& [offset, table] = plan_.cells[i];
       const int64_t first = first_new_lane(i), at = origin + offset[kResult];
       if (first == 0 && is_lanes() && contiguous) {
         store_.vectors(sums, 0, 1, {at, kInOrder});
       } else if (first < lanes) {
-        const int64_t* offsets = contiguous ? kInOrder : &plan_.lane_offsets[kResult][pattern];
+        const int64_t* offsets = contiguous ? kInOrder : &plan_.lane_offsets[kResult][table];
         store_.elements(sums + first * E::kParts, lanes - first, {at, offsets + first});
       }
     }

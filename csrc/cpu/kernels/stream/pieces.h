@@ -1,4 +1,4 @@
-// The inner loops of the streaming kernels: one piece of the sum, for every entry of one block.
+// The inner loops of the streaming kernels: one piece of the sum, for every cell of one block.
 
 // A sum of products. A complex one keeps a * re(b) and a * im(b) apart, so that conjugation
 // costs nothing until the end.
@@ -62,7 +62,7 @@ struct StreamLoops {
     const Item* left;
     const Item* right;
     int64_t terms, run;
-    Real* sums;                    // receives the entries' sums
+    Real* sums;                    // receives the cells' sums
     bool adds;                     // to what it holds
     Item* direct;                  // Lanes: if set, the block of the result, which receives them instead
     std::array<int64_t, 2> ahead;  // if not 0, how far on to prefetch
@@ -76,13 +76,13 @@ struct StreamLoops {
 
   template <Access How>
   static FE_INLINE V fetch(const Item* from, const int64_t* offsets = nullptr, const int32_t* words = nullptr,
-                           int64_t pattern = 0) {
+                           int64_t table = 0) {
     if constexpr (How == Access::Contiguous)
       return E::load(from);
     else if constexpr (How == Access::Window)
-      return permute_words(E::load(from), read<Vector<int32_t>>(words + pattern * (sizeof(Item) / 4)));
+      return permute_words(E::load(from), read<Vector<int32_t>>(words + table * (sizeof(Item) / 4)));
     else if constexpr (How == Access::Scattered)
-      return E::gather(from, offsets + pattern);
+      return E::gather(from, offsets + table);
     else if constexpr (How == Access::Broadcast)
       return E::broadcast(from);
     else
@@ -90,10 +90,10 @@ struct StreamLoops {
   }
 
   template <Access How>
-  static FE_INLINE void prefetch(const Item* from, const StreamPlan::Entry* entries, Side side) {
+  static FE_INLINE void prefetch(const Item* from, const StreamPlan::Cell* cells, Side side) {
     constexpr int kEvery = How == Access::Scattered ? 1 : kVectorsPerLine;
     FE_UNROLL
-    for (int i = 0; i < kEntriesAtOnce; i += kEvery) prefetch_to_l2(from + entries[i].offset[side]);
+    for (int i = 0; i < kCellsAtOnce; i += kEvery) prefetch_to_l2(from + cells[i].offset[side]);
   }
 
   template <Access Right>
@@ -108,11 +108,11 @@ struct StreamLoops {
   template <Access Right>
   static void rows(const Piece& given) {
     const Piece piece = given;
-    for (const auto& entry : piece.plan.entries) {
-      const Item *left = piece.left + entry.offset[kLeft], *right = piece.right + entry.offset[kRight];
-      Item* result = piece.direct + entry.offset[kResult];
+    for (const auto& cell : piece.plan.cells) {
+      const Item *left = piece.left + cell.offset[kLeft], *right = piece.right + cell.offset[kRight];
+      Item* result = piece.direct + cell.offset[kResult];
       const V first = fetch<Right>(right);
-      const auto multiply = [&](int64_t at) __attribute__((always_inline)) {
+      const auto multiply = [&](int64_t at) FE_INLINE_LAMBDA {
         store_product<Right>(piece, result + at, E::load(left + at),
                              Right == Access::Contiguous ? E::load(right + at) : first);
       };
@@ -126,15 +126,14 @@ struct StreamLoops {
     }
   }
 
-  // One operand's vectors for one entry, whose pattern stays in a register.
+  // One operand's vectors for one cell, whose table stays in a register.
   template <Access How>
   struct Reader {
-    FE_INLINE Reader(const Piece& piece, const StreamPlan::Entry& entry, Side side)
-        : from((side == kLeft ? piece.left : piece.right) + entry.offset[side]) {
-      if constexpr (How == Access::Scattered) offsets = piece.plan.lane_offsets[side].data() + entry.pattern;
+    FE_INLINE Reader(const Piece& piece, const StreamPlan::Cell& cell, Side side)
+        : from((side == kLeft ? piece.left : piece.right) + cell.offset[side]) {
+      if constexpr (How == Access::Scattered) offsets = piece.plan.lane_offsets[side].data() + cell.table;
       if constexpr (How == Access::Window)
-        words =
-            read<Vector<int32_t>>(piece.plan.window_words[side].data() + entry.pattern * (sizeof(Item) / 4));
+        words = read<Vector<int32_t>>(piece.plan.window_words[side].data() + cell.table * (sizeof(Item) / 4));
     }
     FE_INLINE V get() const {
       if constexpr (How == Access::Window)
@@ -153,28 +152,27 @@ struct StreamLoops {
     const StreamPlan& plan = piece.plan;
     const int64_t* offsets[] = {plan.lane_offsets[kLeft].data(), plan.lane_offsets[kRight].data()};
     const int32_t* words[] = {plan.window_words[kLeft].data(), plan.window_words[kRight].data()};
-    for (const auto& [offset, pattern] : plan.entries) {
-      store_product<Right>(
-          piece, piece.direct + offset[kResult],
-          fetch<Left>(piece.left + offset[kLeft], offsets[kLeft], words[kLeft], pattern),
-          fetch<Right>(piece.right + offset[kRight], offsets[kRight], words[kRight], pattern));
+    for (const auto& [offset, table] : plan.cells) {
+      store_product<Right>(piece, piece.direct + offset[kResult],
+                           fetch<Left>(piece.left + offset[kLeft], offsets[kLeft], words[kLeft], table),
+                           fetch<Right>(piece.right + offset[kRight], offsets[kRight], words[kRight], table));
     }
   }
 
   // An outer product whose inner axis is short. One load of the left operand is permuted into all the vectors
-  // of a repeat, which writes the result in order. That is a tenth faster than going entry by entry.
+  // of a lap, which writes the result in order. That is a tenth faster than going cell by cell.
   template <Access Right>
-  static void repeat_one_window(const Piece piece) {
-    const auto [count, step, back, entries_per_window] = piece.plan.repeats;
-    const auto& entries = piece.plan.entries;
-    Vector<int32_t> words[kLongestPattern];
-    for (int64_t i = 0; i < entries_per_window; ++i) {
-      words[i] = Reader<Access::Window>(piece, entries[i], kLeft).words +
-                 int32_t(entries[i].offset[kLeft] * (sizeof(Item) / 4));
+  static void lap_with_one_window(const Piece piece) {
+    const auto [count, step, back, cells_per_window] = piece.plan.laps;
+    const auto& cells = piece.plan.cells;
+    Vector<int32_t> words[kLongestPeriod];
+    for (int64_t i = 0; i < cells_per_window; ++i) {
+      words[i] = Reader<Access::Window>(piece, cells[i], kLeft).words +
+                 int32_t(cells[i].offset[kLeft] * (sizeof(Item) / 4));
     }
-    for (auto *row = entries.data(), *end = row + entries.size(); row < end; row += entries_per_window) {
-      V rights[kLongestPattern];
-      for (int64_t i = 0; i < entries_per_window; ++i) rights[i] = Reader<Right>(piece, row[i], kRight).get();
+    for (auto *row = cells.data(), *end = row + cells.size(); row < end; row += cells_per_window) {
+      V rights[kLongestPeriod];
+      for (int64_t i = 0; i < cells_per_window; ++i) rights[i] = Reader<Right>(piece, row[i], kRight).get();
       const Item* left = piece.left + row->offset[kLeft];
       Item* result = piece.direct + row->offset[kResult];
       for (int64_t rest = count + (back[kResult] != 0); rest > 0; --rest, left += step[kLeft]) {
@@ -183,45 +181,45 @@ struct StreamLoops {
           result -= back[kResult];
         }
         const V window = E::load(left);
-        for (int64_t i = 0; i < entries_per_window; ++i, result += kLanes)
+        for (int64_t i = 0; i < cells_per_window; ++i, result += kLanes)
           store_product<Right>(piece, result, permute_words(window, words[i]), rights[i]);
       }
     }
   }
 
-  // A step without a sum, along a row whose pattern repeats. Each entry keeps its pattern in a register, and
-  // moves from repeat to repeat.
+  // A step without a sum, along a row of several laps. Each cell keeps its table in a register, and
+  // moves from lap to lap.
   template <Access Left, Access Right>
-  static void repeating(const Piece piece) {
-    const auto [count, step, back, entries_per_window] = piece.plan.repeats;
-    if constexpr (Left == Access::Window && has_pattern(Right)) {
-      if (entries_per_window > 0) return repeat_one_window<Right>(piece);
+  static void in_laps(const Piece piece) {
+    const auto [count, step, back, cells_per_window] = piece.plan.laps;
+    if constexpr (Left == Access::Window && has_table(Right)) {
+      if (cells_per_window > 0) return lap_with_one_window<Right>(piece);
     }
     constexpr size_t kStoreAheadBytes = 6 << 10;  // a little better than 2 KiB (Zen 5)
     const bool prefetches_result = piece.plan.prefetch_result;
-    for (const auto& entry : piece.plan.entries) {
-      Reader<Left> left(piece, entry, kLeft);
-      Reader<Right> right(piece, entry, kRight);
-      Item* result = piece.direct + entry.offset[kResult];
-      const auto multiply_all = [&](const auto& next_right) __attribute__((always_inline)) {
+    for (const auto& cell : piece.plan.cells) {
+      Reader<Left> left(piece, cell, kLeft);
+      Reader<Right> right(piece, cell, kRight);
+      Item* result = piece.direct + cell.offset[kResult];
+      const auto multiply_all = [&](const auto& next_right) FE_INLINE_LAMBDA {
         for (int64_t rest = count; rest > 0; --rest, left.from += step[kLeft], result += step[kResult])
           store_product<Right>(piece, result, left.get(), next_right());
       };
-      if (has_pattern(Right) && step[kRight] == 0) {
-        // The right operand is the same in every repeat, so the stores are all that memory waits for.
-        multiply_all([&, same = right.get()]() __attribute__((always_inline)) {
+      if (has_table(Right) && step[kRight] == 0) {
+        // The right operand is the same in every lap, so the stores are all that memory waits for.
+        multiply_all([&, same = right.get()]() FE_INLINE_LAMBDA {
           if (prefetches_result) prefetch_to_write(result + kStoreAheadBytes / sizeof(Item));
           return same;
         });
       } else {
-        multiply_all([&]() __attribute__((always_inline)) {
+        multiply_all([&]() FE_INLINE_LAMBDA {
           if (Left == Access::Contiguous) prefetch_to_l2(left.from + piece.ahead[kLeft]);
           const V next = right.get();
           right.from += step[kRight];
           return next;
         });
       }
-      if (back[kResult] == 0) continue;  // or a last, partial repeat moves back to fit
+      if (back[kResult] == 0) continue;  // or a last, partial lap moves back to fit
       left.from -= back[kLeft];
       right.from -= back[kRight];
       store_product<Right>(piece, result - back[kResult], left.get(), right.get());
@@ -233,19 +231,19 @@ struct StreamLoops {
   static FE_INLINE void deliver(const Piece& piece, const Sums& sum, Real*& sums, const OffsetOf& offset_of) {
     if (piece.direct) {
       FE_UNROLL
-      for (int i = 0; i < kEntriesAtOnce; ++i) E::store(piece.direct + offset_of(i), sum[i].finish(piece));
+      for (int i = 0; i < kCellsAtOnce; ++i) E::store(piece.direct + offset_of(i), sum[i].finish(piece));
     } else {
       FE_UNROLL
-      for (int i = 0; i < kEntriesAtOnce; ++i, sums += kWidth<Real>)
+      for (int i = 0; i < kCellsAtOnce; ++i, sums += kWidth<Real>)
         deposit(sums, sum[i].finish(piece), piece.adds);
     }
   }
 
-  // The general loop, with a few entries at a time and any access to either operand.
+  // The general loop, with a few cells at a time and any access to either operand.
   template <Access Left, Access Right>
   static void lanes(const Piece& given) {
-    if constexpr (!kIsLog && (has_pattern(Left) || has_pattern(Right))) {
-      if (given.plan.addressing == Addressing::Repeating) return repeating<Left, Right>(given);
+    if constexpr (!kIsLog && (has_table(Left) || has_table(Right))) {
+      if (given.plan.addressing == Addressing::InLaps) return in_laps<Left, Right>(given);
     }
     if constexpr (!kIsLog) {
       if (given.direct && given.terms == 1) return products<Left, Right>(given);
@@ -256,26 +254,25 @@ struct StreamLoops {
     const int64_t* offsets[] = {plan.lane_offsets[kLeft].data(), plan.lane_offsets[kRight].data()};
     const int32_t* words[] = {plan.window_words[kLeft].data(), plan.window_words[kRight].data()};
     Real* sums = piece.sums;
-    for (auto *entry = plan.entries.data(), *end = entry + plan.entries.size(); entry < end;
-         entry += kEntriesAtOnce) {
-      Sum<Ring, V, kParts, Right == Access::Absent> sum[kEntriesAtOnce];
+    for (auto *cell = plan.cells.data(), *end = cell + plan.cells.size(); cell < end; cell += kCellsAtOnce) {
+      Sum<Ring, V, kParts, Right == Access::Absent> sum[kCellsAtOnce];
       FE_UNROLL
-      for (int i = 0; i < kEntriesAtOnce; ++i) sum[i].start(repeat<V>(piece.zero));
+      for (int i = 0; i < kCellsAtOnce; ++i) sum[i].start(repeat<V>(piece.zero));
       int64_t t = 0;
       do {
         const Item *left = piece.left + terms[t][kLeft], *right = piece.right + terms[t][kRight];
         if (Left != Access::Broadcast && piece.ahead[kLeft])
-          prefetch<Left>(left + piece.ahead[kLeft], entry, kLeft);
+          prefetch<Left>(left + piece.ahead[kLeft], cell, kLeft);
         if (Right < Access::Broadcast && piece.ahead[kRight])
-          prefetch<Right>(right + piece.ahead[kRight], entry, kRight);
+          prefetch<Right>(right + piece.ahead[kRight], cell, kRight);
         FE_UNROLL
-        for (int i = 0; i < kEntriesAtOnce; ++i) {
-          const auto& [offset, pattern] = entry[i];
-          sum[i].add(fetch<Left>(left + offset[kLeft], offsets[kLeft], words[kLeft], pattern),
-                     fetch<Right>(right + offset[kRight], offsets[kRight], words[kRight], pattern));
+        for (int i = 0; i < kCellsAtOnce; ++i) {
+          const auto& [offset, table] = cell[i];
+          sum[i].add(fetch<Left>(left + offset[kLeft], offsets[kLeft], words[kLeft], table),
+                     fetch<Right>(right + offset[kRight], offsets[kRight], words[kRight], table));
         }
       } while (++t < piece.terms);
-      deliver(piece, sum, sums, [&](int i) { return entry[i].offset[kResult]; });
+      deliver(piece, sum, sums, [&](int i) { return cell[i].offset[kResult]; });
     }
   }
 
@@ -285,12 +282,12 @@ struct StreamLoops {
     const Piece piece = given;
     const auto* terms = piece.plan.terms.data();
     Real* sums = piece.sums;
-    for (auto *entry = piece.plan.entries.data(), *end = entry + piece.plan.entries.size(); entry < end;
-         entry += kEntriesAtOnce) {
-      Sum<Ring, V, kParts, Right == Access::Absent> sum[kEntriesAtOnce];
+    for (auto *cell = piece.plan.cells.data(), *end = cell + piece.plan.cells.size(); cell < end;
+         cell += kCellsAtOnce) {
+      Sum<Ring, V, kParts, Right == Access::Absent> sum[kCellsAtOnce];
       FE_UNROLL
-      for (int i = 0; i < kEntriesAtOnce; ++i) sum[i].start(repeat<V>(piece.zero));
-      const Item *lefts = piece.left + entry->offset[kLeft], *rights = piece.right + entry->offset[kRight];
+      for (int i = 0; i < kCellsAtOnce; ++i) sum[i].start(repeat<V>(piece.zero));
+      const Item *lefts = piece.left + cell->offset[kLeft], *rights = piece.right + cell->offset[kRight];
       int64_t t = 0;
       do {
         const Item *left = lefts + terms[t][kLeft], *right = rights + terms[t][kRight];
@@ -298,25 +295,25 @@ struct StreamLoops {
         if (Right == Access::Contiguous && piece.ahead[kRight])
           prefetch_adjacent(right + piece.ahead[kRight]);
         FE_UNROLL
-        for (int i = 0; i < kEntriesAtOnce; ++i) {
+        for (int i = 0; i < kCellsAtOnce; ++i) {
           sum[i].add(E::load(left + i * kLanes),
                      fetch<Right>(right + (Right == Access::Contiguous ? i * kLanes : 0)));
         }
       } while (++t < piece.terms);
-      deliver(piece, sum, sums, [at = entry->offset[kResult]](int i) { return at + i * kLanes; });
+      deliver(piece, sum, sums, [at = cell->offset[kResult]](int i) { return at + i * kLanes; });
     }
   }
 
   static FE_INLINE void prefetch_adjacent(const Item* from) {
     FE_UNROLL
-    for (size_t at = 0; at < kEntriesAtOnce * kLanes; at += kLineBytes / sizeof(Item))
+    for (size_t at = 0; at < kCellsAtOnce * kLanes; at += kLineBytes / sizeof(Item))
       prefetch_to_l2(from + at);
   }
 
-  // Entries outputs at a time, each in several independent sums.
-  template <bool Unary, int Entries>
+  // Cells outputs at a time, each in several independent sums.
+  template <bool Unary, int Cells>
   static void dot(const Piece& given) {
-    constexpr int kWays = kIsLog ? 1 : Entries == 1 ? 4 : kParts == 2 ? 1 : 2;
+    constexpr int kWays = kIsLog ? 1 : Cells == 1 ? 4 : kParts == 2 ? 1 : 2;
     const Piece piece = given;
     const StreamPlan& plan = piece.plan;
     const int64_t whole = piece.run / kLanes * kLanes;
@@ -325,17 +322,16 @@ struct StreamLoops {
     const auto fresh = lane_positions<V, kParts>() >= repeat<V>(Real(whole + kLanes - piece.run));
 
     Real* sums = piece.sums;
-    for (auto *entry = plan.entries.data(), *end = entry + plan.entries.size(); entry < end;
-         entry += Entries) {
-      Sum<Ring, V, kParts, Unary> sum[Entries][kWays];
+    for (auto *cell = plan.cells.data(), *end = cell + plan.cells.size(); cell < end; cell += Cells) {
+      Sum<Ring, V, kParts, Unary> sum[Cells][kWays];
       FE_UNROLL
-      for (int n = 0; n < Entries * kWays; ++n) sum[n / kWays][n % kWays].start(zero);
+      for (int n = 0; n < Cells * kWays; ++n) sum[n / kWays][n % kWays].start(zero);
       for (int64_t t = 0; t < piece.terms; ++t) {
-        const Item *left[Entries], *right[Entries];
+        const Item *left[Cells], *right[Cells];
         FE_UNROLL
-        for (int i = 0; i < Entries; ++i) {
-          left[i] = piece.left + entry[i].offset[kLeft] + plan.terms[t][kLeft];
-          right[i] = Unary ? left[i] : piece.right + entry[i].offset[kRight] + plan.terms[t][kRight];
+        for (int i = 0; i < Cells; ++i) {
+          left[i] = piece.left + cell[i].offset[kLeft] + plan.terms[t][kLeft];
+          right[i] = Unary ? left[i] : piece.right + cell[i].offset[kRight] + plan.terms[t][kRight];
         }
         int64_t at = 0;
         for (; at + kWays * kLanes <= whole; at += kWays * kLanes) {
@@ -344,56 +340,56 @@ struct StreamLoops {
             if (!piece.ahead[side]) continue;
             const Item* const* runs = side == kLeft ? left : right;
             FE_UNROLL
-            for (int n = 0; n < Entries * kWays; n += std::min(kWays, kVectorsPerLine))
+            for (int n = 0; n < Cells * kWays; n += std::min(kWays, kVectorsPerLine))
               prefetch_to_l2(runs[n / kWays] + at + n % kWays * kLanes + piece.ahead[side]);
           }
           FE_UNROLL
-          for (int n = 0; n < Entries * kWays; ++n) {
+          for (int n = 0; n < Cells * kWays; ++n) {
             const int i = n / kWays, way = n % kWays;
             sum[i][way].add(E::load(left[i] + at + way * kLanes), E::load(right[i] + at + way * kLanes));
           }
         }
         for (; at < whole; at += kLanes) {
           FE_UNROLL
-          for (int i = 0; i < Entries; ++i) sum[i][0].add(E::load(left[i] + at), E::load(right[i] + at));
+          for (int i = 0; i < Cells; ++i) sum[i][0].add(E::load(left[i] + at), E::load(right[i] + at));
         }
         if (whole == piece.run) continue;
         FE_UNROLL
-        for (int i = 0; i < Entries; ++i) {
+        for (int i = 0; i < Cells; ++i) {
           const V a = E::load(left[i] + piece.run - kLanes), b = E::load(right[i] + piece.run - kLanes);
           sum[i][kWays - 1].add(fresh ? a : zero, fresh ? b : zero);
         }
       }
-      V vectors[Entries];
+      V vectors[Cells];
       FE_UNROLL
-      for (int i = 0; i < Entries; ++i) vectors[i] = join<kWays>(sum[i], piece);
-      Real totals[Entries * kParts];
-      add_across<Ring, kParts, Entries>(vectors, totals);
+      for (int i = 0; i < Cells; ++i) vectors[i] = join<kWays>(sum[i], piece);
+      Real totals[Cells * kParts];
+      add_across<Ring, kParts, Cells>(vectors, totals);
       FE_UNROLL
-      for (int i = 0; i < Entries * kParts; ++i) deposit(sums++, totals[i], piece.adds);
+      for (int i = 0; i < Cells * kParts; ++i) deposit(sums++, totals[i], piece.adds);
     }
   }
 
-  template <bool Unary, int Entries>
+  template <bool Unary, int Cells>
   static void scalar(const Piece& given) {
     using One = typename E::One;
-    constexpr int kWays = kEntriesAtOnce / Entries;
+    constexpr int kWays = kCellsAtOnce / Cells;
     const Piece piece = given;
     const auto* terms = piece.plan.terms.data();
     Real* sums = piece.sums;
-    for (auto *entry = piece.plan.entries.data(), *end = entry + piece.plan.entries.size(); entry < end;
-         entry += Entries) {
-      Sum<Ring, One, kParts, Unary> sum[Entries][kWays];
-      const Item *left[Entries], *right[Entries];
+    for (auto *cell = piece.plan.cells.data(), *end = cell + piece.plan.cells.size(); cell < end;
+         cell += Cells) {
+      Sum<Ring, One, kParts, Unary> sum[Cells][kWays];
+      const Item *left[Cells], *right[Cells];
       FE_UNROLL
-      for (int i = 0; i < Entries; ++i) {
+      for (int i = 0; i < Cells; ++i) {
         for (auto& way : sum[i]) way.start(repeat<One>(piece.zero));
-        left[i] = piece.left + entry[i].offset[kLeft];
-        right[i] = Unary ? left[i] : piece.right + entry[i].offset[kRight];
+        left[i] = piece.left + cell[i].offset[kLeft];
+        right[i] = Unary ? left[i] : piece.right + cell[i].offset[kRight];
       }
       for (int64_t t = 0; t < piece.terms; t += kWays) {
         FE_UNROLL
-        for (int n = 0; n < Entries * kWays; ++n) {
+        for (int n = 0; n < Cells * kWays; ++n) {
           const int i = n / kWays, way = n % kWays;
           if (way > 0 && t + way >= piece.terms) break;
           sum[i][way].add(E::load_one(left[i] + terms[t + way][kLeft]),
@@ -401,7 +397,7 @@ struct StreamLoops {
         }
       }
       FE_UNROLL
-      for (int i = 0; i < Entries; ++i, sums += kParts) {
+      for (int i = 0; i < Cells; ++i, sums += kParts) {
         const bool is_bare = kParts == 2 && piece.terms == 1;  // an empty complex way would finish as +0
         deposit(sums, is_bare ? sum[i]->finish(piece) : join<kWays>(sum[i], piece), piece.adds);
       }
@@ -445,8 +441,8 @@ struct StreamLoops {
 
   template <bool Unary>
   static Function elements_for(const StreamPlan& plan) {
-    const bool few = plan.entries.size() < kEntriesAtOnce;
-    if (plan.form == Form::Dot) return few ? &dot<Unary, 1> : &dot<Unary, kEntriesAtOnce>;
-    return few ? &scalar<Unary, 1> : &scalar<Unary, kEntriesAtOnce>;
+    const bool few = plan.cells.size() < kCellsAtOnce;
+    if (plan.form == Form::Dot) return few ? &dot<Unary, 1> : &dot<Unary, kCellsAtOnce>;
+    return few ? &scalar<Unary, 1> : &scalar<Unary, kCellsAtOnce>;
   }
 };

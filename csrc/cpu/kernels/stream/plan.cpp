@@ -13,19 +13,19 @@ constexpr int64_t kTermsPerRegister = 32;
 // Rows far apart that the hardware prefetcher still follows (Zen 3).
 constexpr int64_t kFarStreams = 8;
 constexpr int64_t kPrefetchedVectors = 1024;  // in one piece: two of them stay in L2
-constexpr int64_t kLaneEntries = 128, kMostRowVectors = 8, kElementEntries = 64, kLeastBlocks = 8;
-constexpr int64_t kLeastRepeats = 2, kWideningOfRepeats = 2;
+constexpr int64_t kLaneCells = 128, kMostRowVectors = 8, kElementCells = 64, kLeastBlocks = 8;
+constexpr int64_t kLeastLaps = 2, kWideningOfLaps = 2;
 constexpr double kMostOverlap = 1.2;  // of the work, once a row's last vectors have moved back
 
 Side larger_operand(const Step& step) {
   return !step.unary && footprint(step.dims, kRight) > footprint(step.dims, kLeft) ? kRight : kLeft;
 }
 
-// A vector's lanes run through some short dimensions, of `pattern_length` elements together, and on into the
+// A vector's lanes run through some short dimensions, of `period` elements together, and on into the
 // next.
 struct LaneGroup {
   int short_dims = 0;
-  int64_t pattern_length = 1;
+  int64_t period = 1;
 };
 
 bool only_multiplies(const Step& step, const Dims& kept) {
@@ -35,14 +35,13 @@ bool only_multiplies(const Step& step, const Dims& kept) {
 
 LaneGroup lane_group(const Step& step, const Dims& kept, int64_t lanes) {
   LaneGroup group;
-  while (group.pattern_length * kept[group.short_dims].size < lanes)
-    group.pattern_length *= kept[group.short_dims++].size;
+  while (group.period * kept[group.short_dims].size < lanes) group.period *= kept[group.short_dims++].size;
   // Rows of a vector or two would each end in a wasted part, so they are joined where that needs no
   // gathering.
   const int whole = group.short_dims;
-  const int64_t length = group.pattern_length * kept[whole].size;
-  if (length > kLongestPattern || length % lanes == 0 || whole + 1 == kept.size() ||
-      kept[whole + 1].size < kLeastRepeats * lanes || !only_multiplies(step, kept))
+  const int64_t length = group.period * kept[whole].size;
+  if (length > kLongestPeriod || length % lanes == 0 || whole + 1 == kept.size() ||
+      kept[whole + 1].size < kLeastLaps * lanes || !only_multiplies(step, kept))
     return group;
   const DimSpan joined(kept.begin(), whole + 2);
   const auto is_cheap = [&](Side side) {
@@ -56,12 +55,11 @@ LaneGroup lane_group(const Step& step, const Dims& kept, int64_t lanes) {
 Access access_of(const Step& step, const Geometry& geometry, const Dims& kept, Side side) {
   if (side == kRight && step.unary) return Access::Absent;
   const int64_t lanes = geometry.lanes(step.element[kLeft]);
-  const auto [whole, pattern_length] = lane_group(step, kept, lanes);
+  const auto [whole, period] = lane_group(step, kept, lanes);
   const DimSpan group(kept.begin(), whole + 1);
   if (footprint(group, side) == 1) return Access::Broadcast;
   if (leading_run(group, side) == volume(group)) return Access::Contiguous;
-  const int64_t steps =
-      lanes % pattern_length == 0 ? lanes / pattern_length - 1 : ceil_div(lanes - 1, pattern_length);
+  const int64_t steps = lanes % period == 0 ? lanes / period - 1 : ceil_div(lanes - 1, period);
   const int64_t span = span_of(group.first(whole), side) + steps * kept[whole].stride[side];
   const bool fits = side != kResult && span <= lanes && !has_negative_stride(step.dims, side);
   return fits && geometry.has_window(step.element[kLeft]) ? Access::Window : Access::Scattered;
@@ -69,14 +67,14 @@ Access access_of(const Step& step, const Geometry& geometry, const Dims& kept, S
 
 Addressing addressing_of(const Step& step, const std::array<Access, 3>& access, const Dims& kept,
                          int64_t lanes) {
-  const int64_t length = kept[0].size, together = kEntriesAtOnce * lanes;
-  const auto [whole, pattern_length] = lane_group(step, kept, lanes);
-  if (whole > 0 || ranges::any_of(access, has_pattern) ||
+  const int64_t length = kept[0].size, together = kCellsAtOnce * lanes;
+  const auto [whole, period] = lane_group(step, kept, lanes);
+  if (whole > 0 || ranges::any_of(access, has_table) ||
       std::min(access[kLeft], access[kRight]) != Access::Contiguous) {
-    const bool repeats = only_multiplies(step, kept) && access[kResult] == Access::Contiguous &&
-                         ranges::any_of(access, has_pattern) &&
-                         kept[whole].size >= kLeastRepeats * lanes / std::gcd(lanes, pattern_length);
-    return repeats ? Addressing::Repeating : Addressing::EachVector;
+    const bool has_laps = only_multiplies(step, kept) && access[kResult] == Access::Contiguous &&
+                          ranges::any_of(access, has_table) &&
+                          kept[whole].size >= kLeastLaps * lanes / std::gcd(lanes, period);
+    return has_laps ? Addressing::InLaps : Addressing::EachVector;
   }
   if (only_multiplies(step, kept)) return Addressing::WholeRow;
   const bool fills =
@@ -135,11 +133,11 @@ class Locality {
   std::array<bool, 3> large_, reused_;
 };
 
-// Cuts the kept dimensions into blocks, and lists one block's entries.
+// Cuts the kept dimensions into blocks, and lists one block's cells.
 //
-// A position counts the elements along which the vectors run: first through the pattern of short dimensions,
+// A position counts the elements along which the vectors run: first through a period of the short dimensions,
 // and then along the loop `across`. A block starts as the least that fills whole vectors, and is doubled
-// along whichever loop keeps it closest together in memory, until it has enough entries.
+// along whichever loop keeps it closest together in memory, until it has enough cells.
 class BlockPlanner {
  public:
   BlockPlanner(StreamPlan& plan, const Step& step, const Machine& machine, const Dims& kept, int64_t lanes)
@@ -149,18 +147,18 @@ class BlockPlanner {
         locality_(step, machine),
         lanes_(lanes),
         group_(lanes > 1 ? lane_group(step, kept, lanes) : LaneGroup{}),
-        together_(plan.addressing == Addressing::Adjacent ? kEntriesAtOnce * lanes : lanes),
-        even_extent_(together_ / std::gcd(together_, group_.pattern_length)) {}
+        together_(plan.addressing == Addressing::Adjacent ? kCellsAtOnce * lanes : lanes),
+        even_extent_(together_ / std::gcd(together_, group_.period)) {}
 
-  void plan(int64_t wanted_entries) {
+  void plan(int64_t wanted_cells) {
     list_loops();
-    widen_block(wanted_entries);
+    widen_block(wanted_cells);
     count_blocks();
-    plan_.entries.reserve(round_up(std::min<int64_t>(entry_count(), kMaxEntries), kEntriesAtOnce));
-    if (plan_.addressing == Addressing::Repeating) plan_repeats();
-    list_entries_across();
-    repeat_entries_along_other_loops();
-    pad_entries();
+    plan_.cells.reserve(round_up(std::min<int64_t>(cell_count(), kMaxCells), kCellsAtOnce));
+    if (plan_.addressing == Addressing::InLaps) plan_laps();
+    list_cells_across();
+    repeat_cells_along_other_loops();
+    pad_cells();
     std::erase_if(plan_.blocks, [](const Loop& loop) { return loop.count == 1; });
     ranges::sort(plan_.blocks, {}, [&](const Loop& loop) { return remoteness(loop); });
   }
@@ -173,8 +171,8 @@ class BlockPlanner {
     return {loop.extent == loop.size, locality_.distance(loop)};
   }
 
-  int64_t entry_count() const {
-    int64_t count = round_up(group_.pattern_length * across().extent, together_) / lanes_;
+  int64_t cell_count() const {
+    int64_t count = round_up(group_.period * across().extent, together_) / lanes_;
     for (size_t i = 1; i < plan_.blocks.size(); ++i) count *= plan_.blocks[i].extent;
     return count;
   }
@@ -187,11 +185,11 @@ class BlockPlanner {
     across().extent = std::min(across().size, even_extent_);
   }
 
-  void widen_block(int64_t wanted_entries) {
-    if (volume(kept_) <= wanted_entries) {
+  void widen_block(int64_t wanted_cells) {
+    if (volume(kept_) <= wanted_cells) {
       for (Loop& loop : plan_.blocks) loop.extent = loop.size;
     }
-    while (entry_count() < wanted_entries) {
+    while (cell_count() < wanted_cells) {
       Loop& nearest =
           *ranges::min_element(plan_.blocks, {}, [&](const Loop& loop) { return remoteness(loop); });
       if (nearest.extent == nearest.size) break;
@@ -208,64 +206,63 @@ class BlockPlanner {
     }
   }
 
-  // After `even_extent_` indices, the vectors meet the pattern at the same place again.
-  void plan_repeats() {
+  // After `even_extent_` indices, the vectors have run a lap.
+  void plan_laps() {
     const Loop& loop = across();
-    plan_.repeats.count = loop.extent / even_extent_;
+    plan_.laps.count = loop.extent / even_extent_;
     for (Side side : kSides) {
-      plan_.repeats.step[side] = even_extent_ * loop.stride[side];
-      plan_.repeats.back[side] = (round_up(loop.extent, even_extent_) - loop.extent) * loop.stride[side];
+      plan_.laps.step[side] = even_extent_ * loop.stride[side];
+      plan_.laps.back[side] = (round_up(loop.extent, even_extent_) - loop.extent) * loop.stride[side];
     }
     const int64_t window =
         span_of(DimSpan(kept_.begin(), group_.short_dims), kLeft) + (even_extent_ - 1) * loop.stride[kLeft];
     if (window <= lanes_ && loop.stride[kRight] == 0)
-      plan_.repeats.entries_per_window = group_.pattern_length * even_extent_ / lanes_;
+      plan_.laps.cells_per_window = group_.period * even_extent_ / lanes_;
   }
 
   // A last group of vectors that would stick out moves back.
-  void list_entries_across() {
+  void list_cells_across() {
     const int64_t positions =
-        group_.pattern_length * (plan_.addressing == Addressing::Repeating ? even_extent_ : across().extent);
+        group_.period * (plan_.addressing == Addressing::InLaps ? even_extent_ : across().extent);
     const int64_t end = round_up(positions, together_), last_group = end - together_;
     const bool by_rows = plan_.addressing == Addressing::WholeRow;
     if (by_rows) plan_.run = positions;
-    plan_.pattern_length = group_.pattern_length;
-    plan_.entries_overlap = positions != end;
+    plan_.period = group_.period;
+    plan_.cells_overlap = positions != end;
     for (int64_t position = 0; position < (by_rows ? 1 : end); position += lanes_) {
       const bool moves_back = position >= last_group;
       const int64_t start = moves_back ? position - (end - positions) : position;
-      plan_.entries.push_back(entry_at(start));
+      plan_.cells.push_back(cell_at(start));
       if (step_.scaled) plan_.lanes.push_back({start, moves_back ? std::max(start, last_group) : start});
     }
   }
 
-  StreamPlan::Entry entry_at(int64_t position) const {
-    const int64_t index = group_.pattern_length == 1 ? position : position / group_.pattern_length;
-    const int64_t phase = position - index * group_.pattern_length;
-    StreamPlan::Entry entry = {{}, phase * lanes_};
+  StreamPlan::Cell cell_at(int64_t position) const {
+    const int64_t index = group_.period == 1 ? position : position / group_.period;
+    const int64_t first_lane = position - index * group_.period;
+    StreamPlan::Cell cell = {{}, first_lane * lanes_};
     for (Side side : kSides)
-      entry.offset[side] =
-          index * across().stride[side] + (plan_.access[side] == Access::Contiguous ? phase : 0);
-    return entry;
+      cell.offset[side] =
+          index * across().stride[side] + (plan_.access[side] == Access::Contiguous ? first_lane : 0);
+    return cell;
   }
 
-  void repeat_entries_along_other_loops() {
+  void repeat_cells_along_other_loops() {
     for (Loop& loop : std::span(plan_.blocks).subspan(1)) {
-      loop.entry_stride = plan_.entries.size();
-      for (int64_t copy = 0; copy < loop.entry_stride * (loop.extent - 1); ++copy) {
-        plan_.entries.push_back(plan_.entries[copy]);
+      loop.cell_stride = plan_.cells.size();
+      for (int64_t copy = 0; copy < loop.cell_stride * (loop.extent - 1); ++copy) {
+        plan_.cells.push_back(plan_.cells[copy]);
         if (step_.scaled) plan_.lanes.push_back(StreamPlan::Lanes(plan_.lanes[copy]));
-        for (Side side : kSides) plan_.entries.back().offset[side] += loop.stride[side];
+        for (Side side : kSides) plan_.cells.back().offset[side] += loop.stride[side];
       }
     }
   }
 
-  // Most loops take kEntriesAtOnce entries at a time.
-  void pad_entries() {
+  // Most loops take kCellsAtOnce cells at a time.
+  void pad_cells() {
     const bool few = plan_.form != Form::Lanes && volume(kept_) <= 2;
-    if (few || plan_.addressing == Addressing::WholeRow || plan_.addressing == Addressing::Repeating) return;
-    plan_.entries.resize(round_up(plan_.entries.size(), kEntriesAtOnce),
-                         StreamPlan::Entry(plan_.entries.back()));
+    if (few || plan_.addressing == Addressing::WholeRow || plan_.addressing == Addressing::InLaps) return;
+    plan_.cells.resize(round_up(plan_.cells.size(), kCellsAtOnce), StreamPlan::Cell(plan_.cells.back()));
   }
 
   StreamPlan& plan_;
@@ -279,21 +276,21 @@ class BlockPlanner {
 };
 
 void plan_lane_offsets(StreamPlan& plan, const Step& step, const Dims& kept, int64_t lanes) {
-  const auto [whole, pattern_length] = lane_group(step, kept, lanes);
+  const auto [whole, period] = lane_group(step, kept, lanes);
   const int64_t words = bytes_of(step.element[kLeft]) / 4;
   for (Side side : kSides) {
     const Access access = plan.access[side];
-    if (!has_pattern(access)) continue;
-    int64_t along[64] = {0};  // the offsets of the first pattern_length + lanes positions
+    if (!has_table(access)) continue;
+    int64_t along[64] = {0};  // the offsets of the first period + lanes positions
     for (int64_t d = 0, filled = 1; d <= whole; ++d) {
-      const int64_t end = d < whole ? filled * kept[d].size : pattern_length + lanes;
+      const int64_t end = d < whole ? filled * kept[d].size : period + lanes;
       for (int64_t i = filled; i < end; ++i) along[i] = along[i - filled] + kept[d].stride[side];
       filled = end;
     }
     std::vector<int64_t>& offsets = plan.lane_offsets[side];
-    offsets.reserve(pattern_length * lanes);
-    for (int64_t phase = 0; phase < pattern_length; ++phase)
-      offsets.insert(offsets.end(), along + phase, along + phase + lanes);
+    offsets.reserve(period * lanes);
+    for (int64_t first_lane = 0; first_lane < period; ++first_lane)
+      offsets.insert(offsets.end(), along + first_lane, along + first_lane + lanes);
     if (access != Access::Window) continue;
     plan.window_words[side].reserve(offsets.size() * words);
     for (int64_t offset : offsets) {
@@ -305,12 +302,12 @@ void plan_lane_offsets(StreamPlan& plan, const Step& step, const Dims& kept, int
       plan.last_window[side] = INT64_MAX;
       continue;
     }
-    int64_t furthest_entry = 0, furthest_term = 0;
-    for (const auto& entry : plan.entries) furthest_entry = std::max(furthest_entry, entry.offset[side]);
+    int64_t furthest_cell = 0, furthest_term = 0;
+    for (const auto& cell : plan.cells) furthest_cell = std::max(furthest_cell, cell.offset[side]);
     for (const auto& term : plan.terms) furthest_term = std::max(furthest_term, term[side]);
-    furthest_entry += plan.repeats.count * plan.repeats.step[side] -
-                      (plan.repeats.back[kResult] ? plan.repeats.back : plan.repeats.step)[side];
-    plan.last_window[side] = span_of(step.dims, side) - furthest_entry - furthest_term - lanes;
+    furthest_cell += plan.laps.count * plan.laps.step[side] -
+                     (plan.laps.back[kResult] ? plan.laps.back : plan.laps.step)[side];
+    plan.last_window[side] = span_of(step.dims, side) - furthest_cell - furthest_term - lanes;
   }
 }
 
@@ -355,7 +352,7 @@ double price_reloading(const Step& step, const Machine& machine, Side side) {
 struct Work {
   explicit Work(const Step& step)
       : outputs(footprint(step.dims, kResult)),
-        padded_outputs(outputs <= 2 ? outputs : round_up(outputs, kEntriesAtOnce)),
+        padded_outputs(outputs <= 2 ? outputs : round_up(outputs, kCellsAtOnce)),
         terms(volume(step.dims) / outputs),
         pieces(std::ceil(terms / kTermsPerRegister)) {}
   int64_t outputs;
@@ -431,7 +428,7 @@ double price_lanes(const Step& step, const Machine& machine, Variant variant) {
   const LaneGroup group = lane_group(step, kept, lanes);
   const Addressing addressing = addressing_of(step, access, kept, lanes);
   const auto cycles_to = [&](Side side) {
-    if (addressing == Addressing::Repeating && !kept[group.short_dims].in(side))
+    if (addressing == Addressing::InLaps && !kept[group.short_dims].in(side))
       return 0.0;  // it stays in a register
     switch (access[side]) {
       case Access::Absent: return 0.0;
@@ -442,11 +439,11 @@ double price_lanes(const Step& step, const Machine& machine, Variant variant) {
       default: return cost::kLoad;
     }
   };
-  const int64_t positions = group.pattern_length * kept[group.short_dims].size;
-  const double vectors = round_up(outputs / positions * ceil_div(positions, lanes), kEntriesAtOnce);
+  const int64_t positions = group.period * kept[group.short_dims].size;
+  const double vectors = round_up(outputs / positions * ceil_div(positions, lanes), kCellsAtOnce);
   const double term = price_term(step, machine, cycles_to(kLeft) + cycles_to(kRight));
   const double share = addressing == Addressing::EachVector ? 1 : cost::kAdjacentShare;
-  // Along a row, a vector has no entry of its own to look up.
+  // Along a row, a vector has no cell of its own to look up.
   const double finding =
       cost::kLaneOutput *
       (addressing == Addressing::WholeRow ? std::min(1.0, 3.0 * lanes / positions) : pieces);
@@ -473,16 +470,16 @@ bool terms_lie_far_apart(const StreamPlan& plan, const Step& step, const Machine
                                  : pitch >= 16 * kLineBytes && step.exceeds(larger, machine.caches.l2);
 }
 
-// Listing an entry costs more than running it, so a small step lists few.
+// Listing a cell costs more than running it, so a small step lists few.
 int64_t vectors_in_a_block(const StreamPlan& plan, const Dims& kept, int64_t lanes) {
   const bool prefetches = plan.prefetched[kLeft] || plan.prefetched[kRight];
   const int64_t wanted =
       prefetches ? kPrefetchedVectors / plan.terms.size() : volume(kept) / lanes / kLeastBlocks;
   const int64_t widening = plan.addressing == Addressing::WholeRow
                                ? std::min(kept[0].size / lanes, kMostRowVectors)
-                           : plan.addressing == Addressing::Repeating ? kWideningOfRepeats
-                                                                      : 1;
-  return std::clamp<int64_t>(wanted, 16, kLaneEntries * widening);
+                           : plan.addressing == Addressing::InLaps ? kWideningOfLaps
+                                                                   : 1;
+  return std::clamp<int64_t>(wanted, 16, kLaneCells * widening);
 }
 
 // Each output of a long sum may be a stream of its own, so a block takes only a few of them, times those
@@ -492,7 +489,7 @@ int64_t elements_in_a_block(const StreamPlan& plan, const Step& step, const Dims
   const bool own_streams =
       plan.piece_count > 1 && least_stride(kept, larger) > 4 * kLineBytes / bytes_of(step.element[kLeft]);
   const int64_t sharing = volume(kept) / footprint(kept, larger);
-  return own_streams ? std::min(kElementEntries, kEntriesAtOnce * sharing) : kElementEntries;
+  return own_streams ? std::min(kElementCells, kCellsAtOnce * sharing) : kElementCells;
 }
 
 template <Form Kind>
@@ -518,7 +515,7 @@ std::unique_ptr<Kernel> plan_stream(Step& step, const Machine& machine, Variant 
   for (Side side : {kLeft, kRight})
     plan.prefetched[side] = !sums.empty() && step.exceeds(side, machine.caches.l3 / 2);
   // Their strided passes hide a stream from the hardware.
-  if (plan.addressing == Addressing::Repeating) {
+  if (plan.addressing == Addressing::InLaps) {
     plan.prefetched[kLeft] = step.exceeds(kLeft, machine.caches.l2);
     plan.prefetch_result = step.exceeds(kResult, machine.caches.l3 / 2);
   }

@@ -2,8 +2,17 @@
 //
 //   for each block of the result                  `blocks`
 //     for each piece of the sum                   `pieces`
-//       for each entry of the block               `entries`: an element, or for Lanes a vector
+//       for each cell of the block               `cells`: an element, or for Lanes a vector
 //         for each term of the piece              `terms`: an element, or for Dot a contiguous run
+//
+// A vector's lanes may run through several short dimensions. Take "n,c->nc" with c of size 3, and 4 lanes:
+//
+//     result   n0c0 n0c1 n0c2 n1c0 | n1c1 n1c2 n2c0 n2c1 | n2c2 n3c0 n3c1 n3c2 | n4c0 ...
+//     left      0    0    0    1   |  1    1    2    2   |  2    3    3    3   |  4
+//
+// The `period` is 3. A vector starts at one of its 3 places, and each has a `table` of the lanes' offsets. On
+// the left these fit in a `window`: one load, and a permutation. After a `lap` of three vectors, the same
+// tables come again.
 //
 // A last block or vector that would stick out moves back and recomputes part of its neighbour,
 // with the same bits. So nothing needs a mask, and nothing is read past an operand's end.
@@ -30,25 +39,25 @@ enum class Access : uint8_t {
   Absent,
 };
 
-constexpr bool has_pattern(Access how) { return how == Access::Window || how == Access::Scattered; }
+constexpr bool has_table(Access how) { return how == Access::Window || how == Access::Scattered; }
 
-// Lanes: how much of the result one entry locates.
+// Lanes: how much of the result one cell locates.
 enum class Addressing : uint8_t {
   EachVector,
-  Adjacent,   // the first of each kEntriesAtOnce locates them all, since they are adjacent
-  WholeRow,   // `run` elements, in a step without a sum
-  Repeating,  // likewise, one vector in each repeat of a row whose lanes follow a pattern
+  Adjacent,  // the first of each kCellsAtOnce locates them all, since they are adjacent
+  WholeRow,  // `run` elements, in a step without a sum
+  InLaps,    // likewise, one vector in each lap of a row
 };
 
-constexpr int kEntriesAtOnce = 4;  // independent sums, which hide the latency of an FMA
-constexpr int kMaxEntries = 256;
+constexpr int kCellsAtOnce = 4;  // independent sums, which hide the latency of an FMA
+constexpr int kMaxCells = 256;
 constexpr int64_t kMostPaddedBytes = 4096;
-constexpr int64_t kLongestPattern = 24;  // of the short dimensions that a vector's lanes run through
+constexpr int64_t kLongestPeriod = 24;  // of the short dimensions that a vector's lanes run through
 
 struct Loop {
   int64_t size, extent, count;
   Offsets stride;
-  int64_t entry_stride = 0;  // of a block's loop: the entries for each index, or 0 if vectors run along it
+  int64_t cell_stride = 0;  // of a block's loop: the cells for each index, or 0 if vectors run along it
 };
 
 struct StreamPlan {
@@ -57,28 +66,28 @@ struct StreamPlan {
   std::vector<Loop> blocks, pieces;
   int64_t block_count, piece_count;
 
-  struct Entry {
+  struct Cell {
     Offsets offset;
-    int64_t pattern;  // where its lanes' offsets start in `lane_offsets`
+    int64_t table;  // where its lanes' offsets start in `lane_offsets`
   };
-  std::vector<Entry> entries;
+  std::vector<Cell> cells;
   Addressing addressing;
-  // For a repeating row.
-  struct Repeats {
+  // For a row in laps.
+  struct Laps {
     int64_t count = 1;  // of whole ones
-    // From an entry's vector to the same one of the next repeat, and back from there for a last, partial one.
+    // From a cell's vector to the same one of the next lap, and back from there for a last, partial one.
     Offsets step = {}, back = {};
-    int64_t entries_per_window = 0;  // if one window serves a whole repeat, and the right operand stays
-  } repeats;
+    int64_t cells_per_window = 0;  // if one window serves a whole lap, and the right operand stays
+  } laps;
 
-  // Only for a scaled step, which must store nothing twice. One for each entry that is no padding.
+  // Only for a scaled step, which must store nothing twice. One for each cell that is no padding.
   struct Lanes {
     int64_t position,
-        first_new;  // along the vectors: of its first lane, and of the first that no earlier entry has
+        first_new;  // along the vectors: of its first lane, and of the first that no earlier cell has
   };
   std::vector<Lanes> lanes;
-  int64_t pattern_length;  // positions for each index of the loop that the vectors run along
-  bool entries_overlap;
+  int64_t period;  // positions for each index of the loop that the vectors run along
+  bool cells_overlap;
 
   std::array<std::vector<int64_t>, 3> lane_offsets;
   std::array<std::vector<int32_t>, 2> window_words;  // the same offsets in 32-bit words

@@ -1,0 +1,32 @@
+// The sums of a small matrix product, in registers. `gemm`, `few rows` and `small matrices` all multiply with
+// this, and differ in the loops around it. A complex row is two rows here, one for each part of its factors.
+//
+//                   vector(0)  vector(1)
+//     factor(0)     sum[0][0]  sum[0][1]
+//     factor(1)     sum[1][0]  sum[1][1]
+
+template <class V, int Rows, int Vectors>
+struct TileSums {
+  // Loads each vector and each factor once. multiply_add(factor, vector, sum) gives the new sum.
+  template <class Vector, class Factor, class MultiplyAdd>
+  FE_INLINE void add_term(const Vector& vector, const Factor& factor, const MultiplyAdd& multiply_add) {
+    V loaded[Vectors];
+    FE_UNROLL
+    for (int v = 0; v < Vectors; ++v) loaded[v] = vector(v);
+    FE_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const V repeated = repeat<V>(factor(row));
+      FE_UNROLL
+      for (int v = 0; v < Vectors; ++v) sum[row][v] = multiply_add(repeated, loaded[v], sum[row][v]);
+    }
+  }
+
+  // Of a row of numbers that have this many parts.
+  template <int Parts>
+  FE_INLINE V total(int row, int v) const {
+    if constexpr (Parts == 2) return sum[2 * row][v] + times_i(sum[2 * row + 1][v]);
+    return sum[row][v];
+  }
+
+  V sum[Rows][Vectors];
+};
