@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/processor.h"
-#include "engine/blas.h"
+#include "engine/originals.h"
 
 namespace fasteinsum::arrays {
 
@@ -10,8 +10,6 @@ Blas numpys_blas();
 
 // Every limit that the user has set applies: torch's or OpenMP's, and that of NumPy's BLAS.
 int thread_count();
-
-constexpr double kLeastThreadedProducts = 1 << 18;  // of one call of OpenBLAS
 
 // OpenBLAS's idle threads spin for a long while after each call, and take the cores of any others.
 bool blas_spins();

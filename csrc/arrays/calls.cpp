@@ -126,8 +126,9 @@ py::object tensordot(PyObject* a, PyObject* b, PyObject* axes, Spelling spelling
   if (scales_by_one_number(left, right) && spelling.adds_to_zero) return pass_on("an operand of one element");
   if (!spelling.stands_in) spelling.wakes_blas = is_short(*expression, left, right);
   const Objects operands(reinterpret_cast<PyObject* const*>(arrays.all().data()), 2);
-  const Manner manner = {.spelling = spelling,
-                         .most_cycles = cycles_of_leading_blas(*expression, left, right)};
+  Decision decision;
+  decision.allow(cycles_of_leading_blas(*expression, left, right));
+  const Manner manner = {.spelling = spelling, .decision = &decision};
   const Outcome outcome = stand_in({spell(*expression), operands, {}}, manner);
   return outcome.result ? outcome.result : py::none();
 }

@@ -1,4 +1,4 @@
-// What NumPy would take for a product, in cycles that the caller waits.
+// Which of its loops NumPy would run for a product, and so how long ours may take.
 #pragma once
 
 #include "arrays/blas.h"
@@ -14,8 +14,8 @@ struct Matrices {
   int64_t m = 1, k = 1, n = 1;
   double batch = 1;
   bool is_valid = true;
-  bool left_suits_blas = true, right_suits_blas = true, are_contiguous_along_sum = true,
-       has_contiguous_rows = true;
+  bool left_suits_blas = true, right_suits_blas = true;
+  bool left_runs_along_sum = true, right_runs_along_sum = true;
 };
 
 struct Estimate {

@@ -141,12 +141,6 @@ bool errstate_heeds(int faults) {
          heeds(platform::kInvalid, "invalid");
 }
 
-double cycles_waited(const Plan& plan, const Arrays& arrays, int threads) {
-  double bytes = Operand{{plan.type}, plan.sizes, plan.strides}.bytes();
-  for (const Operand& operand : arrays.operands) bytes += operand.bytes();
-  return plan.program->cycles() / machine_for_arrays(threads).workers_for(plan.program->cycles(), bytes);
-}
-
 Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& arrays, PyArray_Descr* dtype,
                      ResultOrder order) {
   const Keywords& keywords = call.keywords;
@@ -160,7 +154,8 @@ Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& array
       .semiring = keywords.semiring,
       .spelling = manner.spelling,
       .memory_limit = manner.stands_in() ? limit_of_patch.load() : keywords.memory_limit,
-      .cuts = keywords.cuts};
+      .cuts = keywords.cuts,
+      .decision = manner.decision};
   request.spelling.wakes_blas &= !is_integer(*request.type) && !is_half(*request.type);
   if (!manner.strides.empty()) {
     request.result_order = ResultOrder::Exact;
@@ -173,9 +168,7 @@ Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& array
     request.strides = {out_strides, sizes_of(out).size()};
   }
   const SharedPlan plan = plan_call(binding(), call.equation, arrays.operands, keywords.order, request);
-  if (manner.most_cycles < INFINITY && plan->program &&
-      cycles_waited(*plan, arrays, request.threads) > manner.most_cycles)
-    return decline(kOriginalIsFaster);
+  if (!plan) return decline("a product on which NumPy's BLAS is faster");
   Outcome outcome = plan->is_view() ? Outcome{view_of(*plan->expression, arrays.all()[0])}
                                     : compute(*plan, call, manner, arrays, dtype);
   if (outcome.result && manner.is_in_pairs() && !keywords.adds_to_out() &&

@@ -14,7 +14,7 @@ struct Manner {
   NPY_CASTING casting = NPY_SAFE_CASTING;
   int most_threads = INT32_MAX;
   Spelling spelling = spellings::kOwnOnArrays;
-  double most_cycles = INFINITY;  // that the caller may wait, or else the original is the faster
+  const Decision* decision = nullptr;  // as in Request
   bool conjugates_first = false;
   std::span<const int64_t> strides = {};  // of a new result, in place of an order
 
@@ -29,7 +29,6 @@ struct Outcome {
 };
 
 inline constexpr char kOutOfRange[] = "a step that may overflow or underflow in our order";
-inline constexpr char kOriginalIsFaster[] = "a product on which NumPy's BLAS is faster";
 
 // Does just what the call asks for, or nothing.
 Outcome einsum(const Call& call, const Manner& manner = {});

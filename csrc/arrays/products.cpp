@@ -92,7 +92,7 @@ void warn_like_original(PyArrayObject* a, PyArrayObject* b, PyObject* original) 
 }
 
 py::object run_product(const Product& product, Objects operands, PyObject* out, PyObject* original,
-                       const Decision& decision) {
+                       Decision& decision) {
   PyArrayObject *const a = as_array(operands[0]), *const b = as_array(operands[1]);
   if (!is_usual(a) || !is_usual(b) || is_standing_aside()) return {};
   // NumPy makes x @ x.T exactly symmetric. So do our kernels, but only of real numbers.
@@ -104,7 +104,7 @@ py::object run_product(const Product& product, Objects operands, PyObject* out, 
   if (!matrices.is_valid || (product.kind == Product::Dot && scales_by_one_number(a, b))) return {};
   const Estimate numpys =
       switches().takes_every_matmul ? Estimate{INFINITY, false} : estimate(product, matrices, a, b);
-  if (numpys.most_cycles <= 0) return decision.remember(false), py::object();
+  if (!decision.allow(numpys.most_cycles)) return {};
 
   const bool may_warn = product.kind == Product::Dot && matrices.right_axes == 2 && PyArray_NDIM(b) > 2;
   if (may_warn && out) return {};  // as an error, the warning would come after `out` has been written
@@ -112,14 +112,13 @@ py::object run_product(const Product& product, Objects operands, PyObject* out, 
   const Spelt spelt = spell_product(product, matrices, a, b);
   const Keywords keywords = {.out = out};
   Manner manner = {.spelling = spellings::kNumpyProduct,
-                   .most_cycles = numpys.most_cycles,
+                   .decision = &decision,
                    .conjugates_first = product.conjugates_left,
                    .strides = spelt.strides};
   manner.spelling.wakes_blas = numpys.wakes_blas;
   manner.spelling.adds_to_zero = product.kind != Product::Kron;
   const auto run = [&]() -> py::object {
     Outcome outcome = einsum({spelt.equation, operands, keywords}, manner);
-    if (outcome.obstacle == kOriginalIsFaster) decision.remember(false);
     if (!outcome.result) return {};
     if (spelt.shape.empty()) return deliver(std::move(outcome), keywords);
     PyArray_Dims shape = {reinterpret_cast<npy_intp*>(const_cast<int64_t*>(spelt.shape.data())),
@@ -158,7 +157,7 @@ py::object try_product(const Product& product, PyObject* a, PyObject* b, PyObjec
   decision.depend_on(reinterpret_cast<uintptr_t>(product.name) << 16 | thread_count() << 1 | takes_every);
   for (PyArrayObject* array : {as_array(a), as_array(b)})
     decision.depend_on(PyArray_TYPE(array), sizes_of(array), byte_strides_of(array));
-  if (decision.recall() == false) return {};
+  if (decision.was_passed_on()) return {};
 
   // dot refuses an `out` that is not contiguous, and gives a scalar for one without axes.
   const bool suits_out =

@@ -105,6 +105,8 @@ class Device {
   virtual ~Device() = default;
   virtual double price(const Step& step) const = 0;
   virtual std::unique_ptr<const Task> compile(const Step& step) const = 0;
+  // Null if it would cost more cycles than the `most`.
+  virtual std::unique_ptr<const Task> compile_within(const Step&, double /*most*/) const { return nullptr; }
   // It also chooses the result's strides, unless the pass has them. The task takes the factors, and then the
   // indices.
   virtual std::unique_ptr<const Task> compile_pass(Pass& pass) const = 0;

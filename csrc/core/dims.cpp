@@ -29,26 +29,6 @@ void move_tile(Dims& from, Dims& to, int64_t tile) {
 
 }  // namespace
 
-Dims select(DimSpan dims, bool (Dim::*has_role)() const) {
-  Dims chosen;
-  for (const Dim& dim : dims) {
-    if ((dim.*has_role)()) chosen.push_back(dim);
-  }
-  return chosen;
-}
-
-int64_t volume(DimSpan dims) {
-  int64_t count = 1;
-  for (const Dim& dim : dims) count *= dim.size;
-  return count;
-}
-
-int64_t footprint(DimSpan dims, Side side) {
-  int64_t count = 1;
-  for (const Dim& dim : dims) count *= dim.in(side) ? dim.size : 1;
-  return count;
-}
-
 int64_t span_of(DimSpan dims, Side side) {
   int64_t span = 1;
   for (const Dim& dim : dims) span += (dim.size - 1) * dim.distance(side);

@@ -100,12 +100,29 @@ constexpr int64_t even_piece(int64_t size, int64_t limit, int64_t multiple = 1) 
   return std::min(size, round_up(ceil_div(size, ceil_div(size, limit)), multiple));
 }
 
-Dims select(DimSpan dims, bool (Dim::*has_role)() const);
+// Pricing calls these three all the time.
+[[gnu::always_inline]] inline Dims select(DimSpan dims, bool (Dim::*has_role)() const) {
+  Dims chosen;
+  for (const Dim& dim : dims) {
+    if ((dim.*has_role)()) chosen.push_back(dim);
+  }
+  return chosen;
+}
 
 // The product of the sizes.
-int64_t volume(DimSpan dims);
+[[gnu::always_inline]] inline int64_t volume(DimSpan dims) {
+  int64_t count = 1;
+  for (const Dim& dim : dims) count *= dim.size;
+  return count;
+}
+
 // How many elements of one tensor the dimensions address.
-int64_t footprint(DimSpan dims, Side side);
+[[gnu::always_inline]] inline int64_t footprint(DimSpan dims, Side side) {
+  int64_t count = 1;
+  for (const Dim& dim : dims) count *= dim.in(side) ? dim.size : 1;
+  return count;
+}
+
 // The distance from one tensor's first element to just past its last.
 int64_t span_of(DimSpan dims, Side side);
 bool has_negative_stride(DimSpan dims, Side side);

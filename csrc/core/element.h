@@ -24,10 +24,8 @@ constexpr std::optional<Element> element_named(std::string_view name) {
   return found == std::end(kElementNames) ? std::nullopt : std::optional(Element(found - kElementNames));
 }
 
-constexpr int64_t bytes_of(Element type) {
-  constexpr int64_t kBytes[] = {1, 1, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16};
-  return kBytes[static_cast<int>(type)];
-}
+constexpr int64_t kElementBytes[] = {1, 1, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16};
+constexpr int64_t bytes_of(Element type) { return kElementBytes[int(type)]; }
 
 constexpr bool is_integer(Element type) { return type <= Element::I64; }
 constexpr bool is_half(Element type) { return type == Element::F16 || type == Element::BF16; }

@@ -17,6 +17,13 @@ Program::Program(const Tree& tree, const Device& device, std::vector<PlanRow>* r
   *this = builder.finish();
 }
 
+Program::Program(std::unique_ptr<const Task> task, int inputs, bool is_addressed)
+    : is_addressed_(is_addressed), needs_{.of_tasks = task->memory}, cycles_(task->cycles) {
+  std::vector<Place> places(inputs + 1, {Place::Result, 0, {}, 0, 0});
+  for (int input = 0; input < inputs; ++input) places[input] = {Place::Input, input, {}, 0, 0};
+  instructions_.push_back({std::move(task), std::move(places)});
+}
+
 Program::Program(std::unique_ptr<const Slices> slices, double cycles)
     : slices_(std::move(slices)),
       is_addressed_(slices_->programs(0).slice.is_addressed()),

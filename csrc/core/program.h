@@ -68,6 +68,8 @@ class Program {
   ~Program();
   // Runs one slice after another.
   Program(std::unique_ptr<const Slices> slices, double cycles);
+  // Of one task, which takes all the inputs.
+  Program(std::unique_ptr<const Task> task, int inputs, bool is_addressed);
   // Of one tree. Adds a description to `rows`, if given.
   Program(const Tree& tree, const Device& device, std::vector<PlanRow>* rows = nullptr);
 
@@ -75,6 +77,7 @@ class Program {
   void run(const Buffer* inputs, const Buffer& result, Workspace& workspace, const Context& context) const;
 
   void list_kernels(std::vector<std::string>& names) const;
+  const Task& first_task() const { return *instructions_[0].task; }
   bool is_addressed() const { return is_addressed_; }
   const Needs& needs() const { return needs_; }
   int64_t arena_bytes() const { return needs_.arena_bytes; }

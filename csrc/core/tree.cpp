@@ -288,6 +288,52 @@ Tree grow_tree(const Expression& expression, std::span<const Operand> operands, 
                        result_strides);
 }
 
+std::optional<Step> only_step(const Expression& expression, std::span<const Operand> operands,
+                              const Sizes& sizes, const TreeOptions& options,
+                              std::span<const int64_t> result_strides) {
+  const auto is_usual = [&](const Operand& operand) {
+    return operand.type == options.result && !operand.negated;
+  };
+  std::optional<Step> step;
+  if (operands.size() != 2 || !ranges::all_of(operands, is_usual) || options.semiring != Semiring::Plain ||
+      sizes.size() > Dims::kCapacity)
+    return step;
+  Dims by_label;
+  double products = 1;
+  for (int label = 0; int64_t size : sizes) {
+    const bool is_kept = label < expression.rank;
+    by_label.push_back({size,
+                        {0, 0, is_kept ? result_strides[label] : 0},
+                        is_kept && !options.addend_strides.empty() ? options.addend_strides[label] : 0});
+    products *= size;
+    ++label;
+  }
+  for (Side side : {kLeft, kRight}) {
+    for (size_t axis = 0; axis < operands[side].sizes.size(); ++axis) {
+      if (is_expanded(operands[side], axis)) return step;
+      if (operands[side].sizes[axis] > 1)
+        by_label[expression.terms[side][axis]].stride[side] += operands[side].strides[axis];
+    }
+  }
+  const auto is_odd = [](const Dim& dim) {
+    return dim.size > 1 && dim.in(kLeft) + dim.in(kRight) + dim.in(kResult) < 2;
+  };
+  if (products == 0 || products > kMostProducts || ranges::any_of(by_label, is_odd)) return step;
+
+  step.emplace();
+  step->element = {options.result, options.result, options.result};
+  step->conjugated = {operands[kLeft].conjugated, operands[kRight].conjugated};
+  step->scaled = options.scaled;
+  step->has_addend = !options.addend_strides.empty();
+  step->adds_to_zero = options.zeros == TreeOptions::OfLastStep;
+  step->twins = operands[kRight].twin == 0;
+  for (const Dim& dim : by_label) {
+    if (dim.size > 1) step->dims.push_back(dim);
+  }
+  fuse(step->dims);
+  return step;
+}
+
 PlanRow row_for(const Tree& tree, int node, const StepReport& report) {
   PlanRow row;
   static_cast<StepReport&>(row) = report;

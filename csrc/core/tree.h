@@ -84,6 +84,12 @@ struct TreeOptions {
 Tree grow_tree(const Expression& expression, std::span<const Operand> operands, const Sizes& sizes,
                PathSpan path, TreeOptions options, std::span<const int64_t> result_strides);
 
+// The tree's one step, found without growing it. Nothing unless there are two operands of the result's type,
+// neither lazily negated nor expanded, with no sum of their own.
+std::optional<Step> only_step(const Expression& expression, std::span<const Operand> operands,
+                              const Sizes& sizes, const TreeOptions& options,
+                              std::span<const int64_t> result_strides);
+
 // One line of a printed plan.
 struct PlanRow : StepReport {
   std::vector<Labels> terms;  // outermost first, as they lie in memory; the last is the result

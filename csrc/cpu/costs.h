@@ -37,7 +37,8 @@ constexpr double kGemmShare = 120;
 constexpr double kTile = 80;  // aiming and storing it
 constexpr double kIndex = 9;  // listing the offsets of a row, a column or a term
 constexpr double kPack = 2;
-constexpr double kTileStore = 4;  // one piece of one row of a tile that cannot be stored directly
+constexpr double kNarrowedVector = 2;  // of a result in 16 bits
+constexpr double kTileStore = 4;       // one piece of one row of a tile that cannot be stored directly
 
 constexpr double kExponential = 10;  // of a vector, with what it takes to keep a running maximum
 constexpr double kLogarithm = 25;
@@ -49,10 +50,12 @@ constexpr double kUnitProduct = 32;
 constexpr double kCachedByte = 0.05;
 constexpr double kMemoryByte = 0.2;
 
+constexpr double kMultiplyAdd = 0.5;  // of vectors of floats
+
 // Issue cycles of one vector multiply-add. Only AVX-512 has a 64-bit integer multiply.
 constexpr double multiply_add(const Geometry& geometry, Element type) {
   if (type == Element::I64 && geometry.vector_bytes < kAvx512Geometry.vector_bytes) return 2.5;
-  return is_integer(type) ? 0.7 : 0.5;
+  return is_integer(type) ? 0.7 : kMultiplyAdd;
 }
 
 // One vector term of a streaming kernel, given what its loads cost.

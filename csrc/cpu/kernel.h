@@ -1,6 +1,7 @@
 // What a CPU kernel provides. cpu/table.cpp lists them all.
 #pragma once
 
+#include <cmath>
 #include <memory>
 
 #include "core/device.h"
@@ -78,11 +79,24 @@ struct Census {
   int64_t products = 1, outputs = 1;
 };
 
+// With fewer blocks than threads that could have helped, those count as well.
+inline double with_idle_threads(double cycles, double blocks, const Machine& machine) {
+  return cycles *
+         std::clamp(cycles / machine.cycles_per_thread, 1.0, std::max(machine.threads / blocks, 1.0));
+}
+
+// No price of a family is lower, which often saves working it out. The last two are for each vector of
+// products and of outputs, and hold for a sum of products in a type that is not widened.
+struct Floor {
+  double call = 0, term = 0, output = 0;
+  bool is_by_element = false;  // and not by vector
+};
+
 struct Family {
   bool (*applies)(const Step&, const Census&, const Machine&, Variant);
   double (*price)(const Step&, const Machine&, Variant);  // in cycles of one core, without memory traffic
   std::unique_ptr<Kernel> (*plan)(Step&, const Machine&, Variant);
-  double least_cycles = 0;      // no price is lower
+  Floor floor = {};
   bool skips_triangle = false;  // it does half the work for a triangular step
   bool converts = false;        // it alone reads unsigned integers, and widens a semiring's infinity
   bool saturates = false;       // it takes all steps on integers in a semiring, and no others
@@ -106,8 +120,9 @@ struct Choice {
   double cycles;  // of one core, with the traffic of the three tensors
 };
 
-// The cheapest row. Nothing is timed, so a step always gets the same one. With an addend, there may be none.
-Choice choose(const Step& step, const Machine& machine);
+// The cheapest row. Nothing is timed, so a step always gets the same one. There may be none with an addend,
+// or within the `most` cycles.
+Choice choose(const Step& step, const Machine& machine, double most = INFINITY);
 // For tests and benchmarks. Throws std::invalid_argument if the row does not apply.
 Choice force(const KernelRow& row, const Step& step, const Machine& machine);
 

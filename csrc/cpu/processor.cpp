@@ -24,7 +24,9 @@ Processor::Candidate Processor::cheapest(const Step& step, const Choice& choice)
   if (step.has_addend) {
     if (forced_) return choice.row ? best : Candidate{Candidate::AfterAddend, 0};
     const AddendSteps apart(step);
-    const double cycles = price(apart.copy) + price(apart.rest);
+    const double copying = price(apart.copy);
+    const double cycles =
+        copying + cheapest(apart.rest, choose(apart.rest, machine_, best.cycles - copying)).cycles;
     return cycles < best.cycles ? Candidate{Candidate::AfterAddend, cycles} : best;
   }
   // A forced kernel is tested on every symmetric step that it can halve.
@@ -36,19 +38,23 @@ Processor::Candidate Processor::cheapest(const Step& step, const Choice& choice)
 }
 
 std::unique_ptr<const Task> Processor::compile(const Step& step) const {
-  std::unique_ptr<const Task> task = compile_unchecked(step);
+  std::unique_ptr<const Task> task = compile_within(step, INFINITY);
   return step.check == RangeCheck::None ? std::move(task) : with_range_check(std::move(task), step, machine_);
 }
 
-std::unique_ptr<const Task> Processor::compile_unchecked(const Step& step) const {
-  const Choice choice = forced_ ? force(*forced_, step, machine_) : choose(step, machine_);
+std::unique_ptr<const Task> Processor::compile_within(const Step& step, double most) const {
+  // Half of a symmetric step may be within what all of it is not.
+  const Choice choice =
+      forced_ ? force(*forced_, step, machine_) : choose(step, machine_, step.twins ? INFINITY : most);
+  const Candidate best = cheapest(step, choice);
+  if (best.cycles > most) return nullptr;
   std::unique_ptr<const Task> task;
-  switch (const Candidate best = cheapest(step, choice); best.way) {
+  switch (best.way) {
     case Candidate::Symmetric: return std::make_unique<SymmetricTask>(step, machine_, choice);
     case Candidate::AfterAddend: {
       const AddendSteps apart(step);
-      return std::make_unique<AddendTask>(step, Processor(machine_).compile_unchecked(apart.copy),
-                                          compile_unchecked(apart.rest));
+      return std::make_unique<AddendTask>(step, Processor(machine_).compile(apart.copy),
+                                          compile_within(apart.rest, INFINITY));
     }
     case Candidate::Outside: task = outside_->compile(step, best.cycles); break;
     default: task = std::make_unique<KernelTask>(step, machine_, choice);

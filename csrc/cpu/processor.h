@@ -21,6 +21,7 @@ class Processor : public Device {
 
   double price(const Step& step) const override { return cheapest(step, choose(step, machine_)).cycles; }
   std::unique_ptr<const Task> compile(const Step& step) const override;
+  std::unique_ptr<const Task> compile_within(const Step& step, double most) const override;
   std::unique_ptr<const Task> compile_pass(Pass& pass) const override;
   bool is_addressed() const override { return true; }
   void arrange(Tree& tree) const override;
@@ -36,7 +37,6 @@ class Processor : public Device {
     double cycles;
   };
   Candidate cheapest(const Step& step, const Choice& choice) const;
-  std::unique_ptr<const Task> compile_unchecked(const Step& step) const;
 
   Machine machine_;
   const KernelRow* forced_;

@@ -14,9 +14,6 @@ namespace {
 constexpr int64_t kTiny = 96, kSmall = 4096;
 
 constexpr KernelRow kRows[] = {
-    {"scalar", &kScalar, {}, 0},  // one of these first three applies to every step
-    {"convert", &kConvert, {}, 0},
-    {"saturating", &kSaturating, {}, 0},
     {"transpose", &kTranspose, {}, kSmall},
     {"shuffle", &kShuffle, {}, kSmall},
     {"dot", &kDot, {}, kTiny},
@@ -32,6 +29,9 @@ constexpr KernelRow kRows[] = {
     {"gemm swapped by operand", &kGemm, {kRight, true}, kSmall},
     {"gemm on matrix unit", &kGemm, {kResult, false, true}, kSmall},
     {"gemm swapped on matrix unit", &kGemm, {kResult, true, true}, kSmall},
+    {"scalar", &kScalar, {}, 0},  // one of these three applies to every step
+    {"convert", &kConvert, {}, 0},
+    {"saturating", &kSaturating, {}, 0},
 };
 
 bool applies(const KernelRow& row, const Step& step, const Census& census, const Machine& machine) {
@@ -51,17 +51,24 @@ double traffic(const Step& step) {
 
 const std::span<const KernelRow> kKernels = kRows;
 
-Choice choose(const Step& step, const Machine& machine) {
+Choice choose(const Step& step, const Machine& machine, double most) {
   const Census census(step);
-  Choice best = {nullptr, INFINITY};
+  const Element type = step.element[kLeft];
+  const bool is_plain_sum = !step.unary && census.summed > 0 && accumulator_of(type) == type;
+  const double per_lane = is_plain_sum ? 1.0 / machine.geometry().lanes(type) : 0, moving = traffic(step);
+  Choice best = {nullptr, most - moving};
   for (const KernelRow& row : kRows) {
-    if (census.products <= row.least_products || best.cycles < row.family->least_cycles) continue;
+    const auto [call, term, output, is_by_element] = row.family->floor;
+    if (census.products <= row.least_products ||
+        best.cycles <= call + (census.products * term + census.outputs * output) *
+                                  (is_by_element ? is_plain_sum : per_lane))
+      continue;
     if (!applies(row, step, census, machine) || (row.family->suits && !row.family->suits(step, machine)))
       continue;
     if (const double cycles = row.family->price(step, machine, row.variant); cycles < best.cycles)
       best = {&row, cycles};
   }
-  return {best.row, best.cycles + traffic(step)};
+  return {best.row, best.row ? best.cycles + moving : INFINITY};
 }
 
 Choice force(const KernelRow& row, const Step& step, const Machine& machine) {

@@ -226,7 +226,7 @@ void run_unary(const Dims& dims, Element from, Element to, const void* source, v
 }
 
 double SymmetricTask::price(const Step& step, const Choice& choice) {
-  if (!choice.row->family->skips_triangle || !is_symmetric(step)) return INFINITY;
+  if (!choice.row || !choice.row->family->skips_triangle || !is_symmetric(step)) return INFINITY;
   const double computed = 0.5 + kDiagonalColumns / volume(select(step.dims, &Dim::is_row));
   return choice.cycles * computed + kMirrorCycles * footprint(step.dims, kResult);
 }

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 
 #include "engine/binding.h"
 #include "engine/request.h"
@@ -20,49 +21,80 @@ class Cache {
   explicit Cache(size_t capacity) : capacity_(capacity) {}
 
   // `make` runs unlocked, since it may call Python. If it gives nullptr, nothing is kept.
+  //
+  // Forgetting an old value takes as long as making a cheap one, because its memory has left the processor's
+  // caches. So one that `may_be_fleeting` is kept only briefly, until it is asked for a second time.
   template <class Make>
-  Shared get(const Key& key, const Make& make) {
+  Shared get(const Key& key, const Make& make, bool may_be_fleeting = false) {
+    const Hashed wanted = {key.bytes(), std::hash<std::string_view>()(key.bytes())};
     {
       const std::lock_guard lock(mutex);
-      if (const auto found = index_.find(key.bytes()); found != index_.end()) {
-        entries_.splice(entries_.begin(), entries_, found->second);
-        return found->second->value;
+      if (const auto found = index_.find(wanted); found != index_.end()) {
+        const auto item = found->second;
+        kept_.splice(kept_.begin(), std::exchange(item->is_newcomer, false) ? newcomers_ : kept_, item);
+        trim(kept_, capacity_);
+        return item->value;
       }
     }
     Shared value = make();
     const std::lock_guard lock(mutex);
     if (!value) return value;
-    entries_.push_front({std::string(key.bytes()), value});
-    if (!index_.emplace(entries_.front().key, entries_.begin()).second) entries_.pop_front();
-    if (entries_.size() > capacity_) {
-      index_.erase(entries_.back().key);
-      entries_.pop_back();
-    }
+    const uint32_t mark = wanted.hash >> 32;
+    const bool is_newcomer =
+        may_be_fleeting && std::exchange(seen_[wanted.hash % seen_.size()], mark) != mark;
+    Items& items = is_newcomer ? newcomers_ : kept_;
+    items.push_front({std::string(wanted.bytes), wanted.hash, value, is_newcomer});
+    if (!index_.emplace(Hashed{items.front().key, wanted.hash}, items.begin()).second) items.pop_front();
+    trim(items, is_newcomer ? kMostNewcomers : capacity_);
     return value;
   }
 
   size_t capacity() const { return capacity_; }
   size_t size() {
     const std::lock_guard lock(mutex);
-    return entries_.size();
+    return std::min(index_.size(), capacity_);
   }
 
   void clear() {
     const std::lock_guard lock(mutex);
     index_.clear();
-    entries_.clear();
+    kept_.clear();
+    newcomers_.clear();
+    seen_ = {};
   }
 
   std::mutex mutex;  // public so that a fork can hold it
 
  private:
+  static constexpr size_t kMostNewcomers = 16;
+
   struct Item {
     std::string key;
+    size_t hash;
     Shared value;
+    bool is_newcomer;
   };
+  using Items = std::list<Item>;
+  struct Hashed {
+    std::string_view bytes;
+    size_t hash;
+
+    bool operator==(const Hashed& other) const { return hash == other.hash && bytes == other.bytes; }
+  };
+  struct HashOf {
+    size_t operator()(const Hashed& key) const noexcept { return key.hash; }
+  };
+
+  void trim(Items& items, size_t most) {
+    if (items.size() <= most) return;
+    index_.erase({items.back().key, items.back().hash});
+    items.pop_back();
+  }
+
   size_t capacity_;
-  std::list<Item> entries_;
-  std::unordered_map<std::string_view, typename std::list<Item>::iterator> index_;
+  Items kept_, newcomers_;
+  std::unordered_map<Hashed, typename Items::iterator, HashOf> index_;
+  std::array<uint32_t, 1024> seen_ = {};  // by hash, a mark of the last newcomer
 };
 
 struct Caches {

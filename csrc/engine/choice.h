@@ -1,23 +1,16 @@
-// What both bindings need to decide whether a product is worth taking from its original.
+// Whether a product is taken from its original. That follows from its shapes, strides and dtypes alone, so a
+// call gives the same bits every time.
 #pragma once
 
-#include <algorithm>
 #include <bit>
+#include <cmath>
+#include <cstdint>
 #include <span>
-
-#include "engine/host.h"
 
 namespace fasteinsum {
 
-constexpr double kLeastGain = 1.3;
-
-// How long a caller waits for this many cycles of work.
-inline double waited(double cycles, int threads) {
-  return cycles / host_machine().with_threads(threads).workers_for(cycles);
-}
-
-// A call that is passed on must cost next to nothing, so each thread remembers its decisions by a hash alone.
-// Two products with one hash would share a decision, and both would still be right.
+// A call that is passed on must cost next to nothing, so each thread remembers such calls by a hash alone.
+// Two products with one hash would both be passed on, and both would still be right.
 class Decision {
  public:
   void depend_on(uint64_t word) {
@@ -30,23 +23,28 @@ class Decision {
       depend_on(sizes[axis] ^ std::rotl<uint64_t>(strides[axis], 32));
   }
 
-  std::optional<bool> recall() const {
-    const uint64_t found = slot();
-    return (found | 1) == (hash_ | 1) ? std::optional<bool>(found & 1) : std::nullopt;
-  }
-  bool remember(bool takes) const {
-    slot() = (hash_ & ~uint64_t(1)) | takes;
-    return takes;
+  bool was_passed_on() {
+    constexpr int kSlotBits = 9;
+    thread_local uint64_t slots[1 << kSlotBits] = {};
+    slot_ = slots + (hash_ >> (64 - kSlotBits));
+    return *slot_ == hash_;
   }
 
+  // Each returns whether the call is still ours.
+  bool allow(double most_cycles) { return (most_cycles_ = most_cycles) > 0 || pass_on(); }
+  bool accepts(double cycles) const { return cycles <= most_cycles_ || pass_on(); }
+
+  double most_cycles() const { return most_cycles_; }
+
  private:
-  uint64_t& slot() const {
-    constexpr int kSlotBits = 9;
-    thread_local uint64_t slots[1 << kSlotBits] = {};  // a hash, with the decision as its lowest bit
-    return slots[hash_ >> (64 - kSlotBits)];
+  bool pass_on() const {
+    if (slot_) *slot_ = hash_;
+    return false;
   }
 
   uint64_t hash_ = 0;
+  uint64_t* slot_ = nullptr;
+  double most_cycles_ = INFINITY;  // of our program, on all its threads together
 };
 
 }  // namespace fasteinsum

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <mutex>
 #include <string>
 #include <unordered_map>
@@ -25,6 +26,7 @@ thread_local bool reuse_is_paused = false;
 struct Block {
   void* start;
   size_t bytes;
+  size_t held;  // the first bytes, which may be in memory
   bool reusable;
   bool is_firm = true;  // as a spare one, it has not been offered to the system
   size_t slack = 0;     // while in use, the bytes at its end that hold memory for nothing
@@ -38,7 +40,9 @@ size_t most_spare_bytes() {
 }
 
 // Its start is null if the system refuses.
-Block map_block(size_t bytes) { return {platform::map_huge_pages(bytes), bytes, !reuse_is_paused}; }
+Block map_block(size_t bytes, size_t headroom = 0) {
+  return {platform::map_huge_pages(bytes, headroom), bytes + headroom, bytes, !reuse_is_paused};
+}
 
 class PagePool {
  public:
@@ -73,16 +77,17 @@ class PagePool {
     if (bytes > kMostSpareBytes) trim_to(0);
     Block block;
     if (found == spare_.rend()) {
-      block = map_or_throw(bytes);
+      block = map_or_throw(bytes, headroom_for(bytes));
     } else {
       block = *found;
       spare_bytes_ -= block.bytes;
       spare_.erase(std::next(found).base());
-      block.slack = slack_bytes_ + block.bytes - bytes <= kMostSlackBytes ? block.bytes - bytes : 0;
-      slack_bytes_ += block.slack;
-      if (bytes + block.slack < block.bytes)
-        platform::discard_pages(static_cast<char*>(block.start) + bytes, block.bytes - bytes);
+      const size_t unneeded = block.held - std::min(block.held, bytes);
+      block.slack = slack_bytes_ + unneeded <= kMostSlackBytes ? unneeded : 0;
+      if (block.slack < unneeded) platform::discard_pages(static_cast<char*>(block.start) + bytes, unneeded);
+      block.held = bytes + block.slack;
     }
+    slack_bytes_ += block.slack;
     return in_use_.emplace(block.start, block).first->first;
   }
 
@@ -93,14 +98,20 @@ class PagePool {
     const size_t most = most_spare_bytes();
     if (!block.reusable || block.bytes > most) return void(platform::unmap_pages(block.start, block.bytes));
     trim_to(most - block.bytes);
-    spare_.push_back({block.start, block.bytes, block.reusable});
+    spare_.push_back({block.start, block.bytes, block.held, block.reusable});
     spare_bytes_ += block.bytes;
     offer_all_but_newest();
   }
 
  private:
-  Block map_or_throw(size_t bytes) {
-    if (const Block block = map_block(bytes); block.start) return block;
+  // So that a block serves again where results grow from call to call.
+  size_t headroom_for(size_t bytes) const {
+    const bool has_room = !reuse_is_paused && most_spare_bytes() == kMostSpareBytes;
+    return has_room ? bytes / 4 / platform::kPageGranule * platform::kPageGranule : 0;
+  }
+
+  Block map_or_throw(size_t bytes, size_t headroom) {
+    if (const Block block = map_block(bytes, headroom); block.start) return block;
     trim_to(0);
     if (const Block block = map_block(bytes); block.start) return block;
     throw OutOfMemory(
@@ -112,11 +123,11 @@ class PagePool {
     size_t firm_bytes = 0;
     for (auto block = spare_.rbegin(); block != spare_.rend(); ++block) {
       if (!block->is_firm) continue;
-      block->is_firm = firm_bytes + block->bytes <= kMostFirmBytes;
+      block->is_firm = firm_bytes + block->held <= kMostFirmBytes;
       if (block->is_firm)
-        firm_bytes += block->bytes;
+        firm_bytes += block->held;
       else
-        platform::offer_pages(block->start, block->bytes);
+        platform::offer_pages(block->start, block->held);
     }
   }
 
@@ -143,9 +154,14 @@ size_t size_of_pages(void* start) { return PagePool::instance().size_of(start); 
 void release_spare_pages() { PagePool::instance().release_spare(); }
 
 void note_new_plan() {
+  // A trim takes longer than many small calls, and those leave little behind.
   constexpr int kPlansBetweenTrims = 256;
+  constexpr std::chrono::milliseconds kTimeBetweenTrims(250);
   static std::atomic<int64_t> plans = 0;
-  if (++plans % kPlansBetweenTrims == 0) platform::trim_heap();
+  static std::atomic<std::chrono::steady_clock::time_point> next;
+  if (++plans % kPlansBetweenTrims != 0 || std::chrono::steady_clock::now() < next.load()) return;
+  platform::trim_heap();
+  next = std::chrono::steady_clock::now() + kTimeBetweenTrims;
 }
 
 WithoutSparePages::WithoutSparePages() : before_(std::exchange(reuse_is_paused, true)) {}

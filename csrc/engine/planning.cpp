@@ -5,7 +5,9 @@
 #include "core/memory_slices.h"
 #include "engine/advice.h"
 #include "engine/caches.h"
+#include "engine/one_step.h"
 #include "engine/pages.h"
+#include "engine/results.h"
 #include "engine/signs.h"
 #include "engine/stages.h"
 
@@ -15,16 +17,6 @@ namespace {
 // A path replaces the original's only if it takes less time by this factor, and by this many cycles.
 constexpr double kClearGain = 1.1, kClearCycles = 300;
 constexpr int64_t kScratchBesideIntermediates = 16 << 20;
-
-// Those of an `out` of the wrong shape do not, which its owner learns from the plan.
-bool strides_fit(std::span<const int64_t> strides, const Sizes& sizes) {
-  return ranges::equal(strides, sizes, [](int64_t stride, int64_t size) { return stride != 0 || size <= 1; });
-}
-
-Sizes column_strides(const Sizes& sizes) {
-  const Sizes reversed = contiguous_strides(Sizes(sizes.rbegin(), sizes.rend()));
-  return Sizes(reversed.rbegin(), reversed.rend());
-}
 
 bool is_inexact(Element type, const Request& request) {
   return !is_integer(type) && request.semiring == Semiring::Plain;
@@ -212,28 +204,8 @@ class Planner {
     plan->original = original_;
     plan->memory_limit = request_.memory_limit;
     if (only_views()) return plan;
-    check_result_size(plan->sizes);
-    plan->strides = result_strides(*plan);
+    plan->strides = result_strides(binding_, *plan, operands_, sizes_, request_);
     return plan;
-  }
-
-  Sizes result_strides(const Plan& plan) const {
-    switch (request_.result_order) {
-      case ResultOrder::Usual:
-        return spelling_gives_rows() ? contiguous_strides(plan.sizes)
-                                     : binding_.usual_strides(plan, operands_, sizes_, request_);
-      case ResultOrder::Rows: return contiguous_strides(plan.sizes);
-      case ResultOrder::Columns: return column_strides(plan.sizes);
-      default:
-        if (!strides_fit(request_.strides, plan.sizes)) return contiguous_strides(plan.sizes);
-        return Sizes(request_.strides.begin(), request_.strides.end());
-    }
-  }
-
-  bool spelling_gives_rows() const {
-    if (request_.spelling.layout != Spelling::RowsFromThree)
-      return request_.spelling.layout == Spelling::Rows;
-    return operands_.size() > 2 && (binding_.runs_natively(request_.hardware) || !original_.is_known);
   }
 
   // Whether we would sum over a label before all the factors are there that the original has by then. That is
@@ -314,13 +286,17 @@ OriginalSteps original_steps(const Binding& binding, std::string_view equation,
 
 SharedPlan make_plan(const Binding& binding, std::string_view equation, std::span<const Operand> operands,
                      const Order& order, Request request, std::vector<PlanRow>* rows) {
-  const auto expression = request.expression ? std::make_shared<const Expression>(*request.expression)
-                                             : parse(binding, equation, operands);
+  const auto expression = request.expression ? *request.expression : parse(binding, equation, operands);
   Sizes sizes;
   if (!bind_sizes(*expression, operands, sizes)) {
     if (!request.expression)
       binding.advise(equation, operands, order, false);  // which throws, and names the label
     throw Mistake("the operands disagree on a size");
+  }
+  if (const auto quick = order.is_automatic() ? plan_one_step(binding, expression, operands, sizes, request)
+                                              : std::nullopt) {
+    if (rows && *quick) describe_one_step(**quick, operands, sizes, *rows);
+    return *quick;
   }
   if (request.semiring != Semiring::Plain) {
     request.type = request.type.value_or(common_type(operands));
@@ -385,22 +361,22 @@ SharedPlan make_part(const Binding& binding, const Expression& expression, std::
 
 }  // namespace
 
-void check_result_size(const Sizes& sizes) {
-  double elements = 1;
-  for (int64_t size : sizes) elements *= std::max<int64_t>(size, 1);
-  if (elements > 0x1p58) throw OutOfMemory("einsum: cannot allocate a result of more than 2^58 elements");
-}
-
 SharedPlan plan_call(const Binding& binding, std::string_view equation, std::span<const Operand> operands,
                      const Order& order, const Request& request) {
   Key key;
   key.add(&binding, equation, order, request, operands);
   binding.add_device_settings(key, request);
   if (operands.size() > 2) binding.add_search_settings(key);
-  return caches().calls.get(key, [&] {
-    note_new_plan();
-    return make_plan(binding, equation, operands, order, request, nullptr);
-  });
+  SharedPlan found = caches().calls.get(
+      key,
+      [&] {
+        SharedPlan plan = make_plan(binding, equation, operands, order, request, nullptr);
+        if (plan) note_new_plan();
+        return plan;
+      },
+      request.spelling.is_part);
+  const double cycles = !found ? INFINITY : found->program ? found->program->cycles() : 0;
+  return !request.decision || request.decision->accepts(cycles) ? std::move(found) : nullptr;
 }
 
 SharedPlan describe_call(const Binding& binding, std::string_view equation, std::span<const Operand> operands,

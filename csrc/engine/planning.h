@@ -7,9 +7,7 @@ namespace fasteinsum {
 
 using SharedPlan = std::shared_ptr<const Plan>;
 
-// Throws if no machine could hold it.
-void check_result_size(const Sizes& sizes);
-
+// Null if the request's decision does not accept it.
 SharedPlan plan_call(const Binding& binding, std::string_view equation, std::span<const Operand> operands,
                      const Order& order, const Request& request);
 

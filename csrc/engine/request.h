@@ -1,10 +1,12 @@
 // All that a plan depends on, apart from the equation and the operands.
 #pragma once
 
+#include <cmath>
 #include <optional>
 #include <string_view>
 
 #include "core/plan.h"
+#include "engine/choice.h"
 #include "engine/spellings.h"
 
 namespace fasteinsum {
@@ -53,13 +55,14 @@ struct Request {
   Spelling spelling = spellings::kOperator;
   // The equation's, if the caller has it. Then one or two operands of a given `type` are planned without
   // Python, unless they have a memory limit.
-  const Expression* expression = nullptr;
+  const std::shared_ptr<const Expression>* expression = nullptr;
   PathSpan original_path = {};  // if the caller knows it
   Leeway leeway = Leeway::Any;
   int64_t memory_limit = kNoLimit;
-  std::span<const Cut> cuts = {};  // that a path brings
-  int mapped = 0;                  // how many leading axes of the result are vmap's
-  bool is_described = false;       // and will not run
+  std::span<const Cut> cuts = {};      // that a path brings
+  int mapped = 0;                      // how many leading axes of the result are vmap's
+  const Decision* decision = nullptr;  // if the original is to run a call for which it is the faster
+  bool is_described = false;           // and will not run
 };
 
 // What a cache looks a value up by: the bytes of everything that the value depends on.

@@ -7,6 +7,7 @@
 #include "engine/caches.h"
 #include "engine/host.h"
 #include "engine/pages.h"
+#include "engine/results.h"
 #include "engine/sparse_program.h"
 
 namespace fasteinsum {

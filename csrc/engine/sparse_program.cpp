@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/program_builder.h"
+#include "engine/results.h"
 
 namespace fasteinsum {
 namespace {

@@ -24,14 +24,15 @@ void* map_pages(size_t bytes) {
   return start == MAP_FAILED ? nullptr : start;
 }
 
-void* map_huge_pages(size_t bytes) {
-  char* mapped = static_cast<char*>(map_pages(bytes + kHugePage));
+void* map_huge_pages(size_t bytes, size_t headroom) {
+  char* mapped = static_cast<char*>(map_pages(bytes + headroom + kHugePage));
   if (!mapped) return nullptr;
   const size_t lead = -reinterpret_cast<uintptr_t>(mapped) % kHugePage;
   if (lead > 0) munmap(mapped, lead);
-  munmap(mapped + lead + bytes, kHugePage - lead);
+  munmap(mapped + lead + bytes + headroom, kHugePage - lead);
 #ifdef MADV_HUGEPAGE
   madvise(mapped + lead, bytes, MADV_HUGEPAGE);
+  madvise(mapped + lead + bytes, headroom, MADV_NOHUGEPAGE);
 #endif
   return mapped + lead;
 }

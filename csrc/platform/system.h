@@ -10,7 +10,8 @@ constexpr size_t kPageGranule = 64 << 10;  // a multiple of every small page siz
 
 // For a multiple of the granule. Null if the system refuses.
 void* map_pages(size_t bytes);
-void* map_huge_pages(size_t bytes);  // as far as it has them
+// As far as it has them. The headroom follows in small pages, which take no memory until they are touched.
+void* map_huge_pages(size_t bytes, size_t headroom = 0);
 void unmap_pages(void* start, size_t bytes);
 // Lets the system take the pages back whenever it needs them. They stay mapped.
 void offer_pages(void* start, size_t bytes);

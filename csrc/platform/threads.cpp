@@ -31,6 +31,9 @@ constexpr std::chrono::microseconds kLeastStall(500);
 constexpr int kAvoidance = 50;
 constexpr std::chrono::seconds kLongestAvoidance(1);
 
+// For this long after two callers have met, a team leaves half of its cores to the program's own threads.
+constexpr std::chrono::milliseconds kCrowding(10);
+
 // Returns false if the time ran out first.
 template <class Condition>
 bool spin_until(const Condition& is_met) {
@@ -89,15 +92,19 @@ struct alignas(64) Seat {
 
 class Team {
  public:
-  void run(int workers, void (*work)(int64_t, int64_t, void*), void* context, bool spins) {
+  void run(int shares, void (*work)(int64_t, int64_t, void*), void* context, bool spins) {
     const std::unique_lock turn(turn_, std::try_to_lock);
-    if (!turn) return work(0, workers, context);  // another call has the threads
+    const auto now = std::chrono::steady_clock::now();
+    if (!turn) crowded_until_ = now + kCrowding;  // another call has the threads
+    const int workers = !turn ? 1 : now < crowded_until_.load() ? shares / 2 : shares;
+    if (workers <= 1) return work(0, shares, context);
     hire(workers);
     keep_off_the_callers_core(threads_, callers_core_);
     spins_ = spins;
     work_ = work;
     context_ = context;
-    unfinished_ = workers;
+    shares_ = shares;
+    unfinished_ = workers_ = workers;
     // From the last, so that a thread which sees its share sees those below it.
     for (int worker = workers - 1; worker > 0; --worker) seats_[worker].has_share = true;
     seats_[0].wake_those_below();
@@ -144,7 +151,7 @@ class Team {
 
   void perform(int worker) {
     try {
-      work_(worker, worker + 1, context_);
+      work_(worker * shares_ / workers_, (worker + 1) * shares_ / workers_, context_);
     } catch (...) {
       const std::lock_guard lock(mutex_);
       failure_ = std::current_exception();
@@ -158,7 +165,8 @@ class Team {
   std::condition_variable finished_;
   std::deque<Seat> seats_;
   std::vector<std::thread> threads_;
-  int callers_core_ = -1;
+  int callers_core_ = -1, shares_ = 0, workers_ = 0;
+  std::atomic<std::chrono::steady_clock::time_point> crowded_until_ = {};
   void (*work_)(int64_t, int64_t, void*) = nullptr;
   void* context_ = nullptr;
   std::exception_ptr failure_;

@@ -19,7 +19,9 @@ namespace fasteinsum::platform {
 void* map_pages(size_t bytes) {
   return VirtualAlloc(nullptr, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
 }
-void* map_huge_pages(size_t bytes) { return map_pages(bytes); }  // which would take a privilege
+void* map_huge_pages(size_t bytes, size_t headroom) {
+  return map_pages(bytes + headroom);  // huge ones would take a privilege
+}
 void unmap_pages(void* start, size_t) { VirtualFree(start, 0, MEM_RELEASE); }
 void offer_pages(void* start, size_t bytes) { VirtualAlloc(start, bytes, MEM_RESET, PAGE_READWRITE); }
 void discard_pages(void* start, size_t bytes) {

@@ -61,6 +61,7 @@ SharedPlan plan_for(std::string_view equation, at::TensorList operands, const Op
   request.is_lowered = watchers.lowered.has_value();
   request.spelling = options.spelling;
   request.expression = options.expression;
+  request.decision = options.decision;
   request.original_path = options.original_path;
   request.leeway = options.leeway;
   request.mapped = options.mapped;
@@ -167,6 +168,7 @@ Answer einsum(std::string_view equation, Tensors& operands, const Options& optio
     return std::nullopt;
 
   const SharedPlan plan = plan_for(equation, operands, options, watchers);
+  if (!plan) return std::nullopt;
   if (!plan->stages.empty() || (plan->program && plan->program->cycles() >= kCyclesOfLongWork))
     before_long_work();
   if (Answer torchs = by_torch_if_better(equation, *plan, operands, options, watchers)) return torchs;

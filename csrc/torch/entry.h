@@ -16,9 +16,10 @@ struct Options {
   std::optional<Element> type = std::nullopt;
   const at::Tensor* out = nullptr;
 
-  // These five are as in Request.
+  // These six are as in Request.
   Spelling spelling = spellings::kOwnOnTensors;
-  const Expression* expression = nullptr;
+  const std::shared_ptr<const Expression>* expression = nullptr;
+  const Decision* decision = nullptr;
   int mapped = 0;
   PathSpan original_path = {};
   Leeway leeway = Leeway::Any;

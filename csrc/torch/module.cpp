@@ -210,9 +210,14 @@ PYBIND11_MODULE(_C, module) {
   module.def("override_aten", override_aten);
   module.def("override_matmul", override_matmul);
   module.def("takes_matmul", [](const at::Tensor& left, const at::Tensor& right) {
-    if (left.dim() == 0 || right.dim() == 0 || left.dim() + right.dim() == 2) return false;
-    if (right.dim() > 2) return gains_on_torch(left, right, spellings::kMatmul, false);
-    return gains_on_torch(left.reshape({-1, left.size(-1)}), right, spellings::kProduct, false);
+    if (left.dim() == 0 || right.dim() == 0) return false;
+    const bool is_stack = right.dim() > 2;
+    const at::Tensor rows =
+        is_stack || left.dim() + right.dim() == 2 ? left : left.reshape({-1, left.size(-1)});
+    const Spelling spelling = is_stack ? spellings::kMatmul : spellings::kProduct;
+    Decision decision;
+    return may_gain_on_torch(decision, rows, right, {spelling}) &&
+           plan_gains(decision, rows, right, spelling);
   });
   module.def("set_planner", set_planner);
   module.def("start_tuning", triton::start_tuning);

@@ -32,14 +32,27 @@ def draw_call(rng):
     )
 
 
+def blas_negates_real_zeros():
+    """OpenBLAS's kernels for AVX-512 do, and its others do not."""
+    values = np.array([0, 1, -1, 1j, -1j])
+    return np.signbit((np.repeat(values[:, None], 3, 1) @ np.zeros((3, 5), complex)).real).any()
+
+
+def settled(result):
+    if np.iscomplexobj(result) and blas_negates_real_zeros():
+        result = np.array(result)
+        result.real += 0.0
+    return kinds_of(result)
+
+
 def differs(seed, special):
     rng = random.Random(seed)
     (call, shapes), dtype = draw_call(rng), draw_dtype(rng, special)
     dtypes = [np.finfo(dtype).dtype if rng.random() < 0.3 else dtype for _ in shapes]
     operands = [draw_values(rng, *its, special) for its in zip(shapes, dtypes)]
-    want = call(*operands)
     with fasteinsum.patch(numpy=True, matmul=True):
-        return not np.array_equal(kinds_of(call(*operands)), kinds_of(want))
+        got = call(*operands)
+    return not np.array_equal(settled(got), settled(call(*operands)))
 
 
 @each("special", [False, True], ids=["zeros", "infinities"])

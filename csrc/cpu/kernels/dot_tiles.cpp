@@ -191,7 +191,14 @@ double price(const Step& step, const Machine& machine, Variant) {
                   (kDotRows + width) * load, 4.0});
     strip += ceil_div(terms, lanes) * term + cost::kDotTile + kDotRows * width * cost::kDotOutput;
   }
-  return volume(step.dims) / (rows * columns * terms) * (ceil_div(rows, kDotRows) * strip + cost::kGemmShare);
+  // Each further tile reads the strip and its own columns again.
+  if (columns > dot_tile_width(type, columns) &&
+      (kDotRows + columns) * terms * bytes_of(type) > machine.caches.l1)
+    strip += ceil_div(columns, dot_tile_width(type, columns)) * kDotRows * ceil_div(terms, lanes) * 2 *
+             cost::kReload;
+  const double matrices = volume(step.dims) / (rows * columns * terms);
+  return with_idle_threads(matrices * (ceil_div(rows, kDotRows) * strip + cost::kGemmShare),
+                           matrices * ceil_div(rows, kDotBlockRows), machine);
 }
 
 std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {

@@ -24,6 +24,7 @@ class FewRows {
   struct Sweep {
     const Item* matrix;
     int64_t pitch, terms, width;
+    int64_t lead;         // the columns before the first aligned vector
     int64_t ahead;        // to the rows that are fetched meanwhile
     const Real* factors;  // for each row, kTermsAtOnce of them
     Real* totals;
@@ -40,6 +41,7 @@ class FewRows {
     const Item* const right = static_cast<const Item*>(job.right) + origin[kRight] + first;
     Real* const totals = reinterpret_cast<Real*>(job.scratch);
     const int64_t pitch = plan.totals_pitch * kParts, end = std::min(sum.size, job.pieces.end * kTermsAtOnce);
+    const int64_t lead = plan.aligns ? -reinterpret_cast<uintptr_t>(right) / sizeof(Item) % kLanes : 0;
     std::fill_n(totals, rows.size * pitch, Real(0));
 
     Real factors[kMostRows * kTermsAtOnce * kParts];
@@ -55,6 +57,7 @@ class FewRows {
                              sum.stride[kRight],
                              terms,
                              width,
+                             lead,
                              row == 0 ? plan.ahead : 0,
                              factors + row * kTermsAtOnce * kParts,
                              totals + row * pitch,
@@ -62,7 +65,7 @@ class FewRows {
         sweep_with<kTileRows>(sweep, rows.size - row);
       }
     }
-    store_totals(plan, job, origin[kResult] + first * columns.stride[kResult], width);
+    store_totals(plan, job, origin[kResult] + first * columns.stride[kResult], width, lead);
   }
 
   template <int Rows>
@@ -72,12 +75,13 @@ class FewRows {
     }
     constexpr int kVectors = Rows * kParts <= kGeometry.tile_rows / 3 ? 4 : 2;
     const Sweep own = sweep;
-    int64_t column = 0;
+    // The first and the last vector overlap their neighbours in the matrix, but have totals of their own.
+    if (own.lead > 0) add_tile<Rows, 1>(own, 0, 0);
+    int64_t column = own.lead;
     for (; column + kVectors * kLanes <= own.width; column += kVectors * kLanes)
-      add_tile<Rows, kVectors>(own, column, column);
-    // The last vector moves back in the matrix, but has totals of its own.
+      add_tile<Rows, kVectors>(own, column, column - own.lead + kLanes);
     for (; column < own.width; column += kLanes)
-      add_tile<Rows, 1>(own, std::min(column, own.width - kLanes), column);
+      add_tile<Rows, 1>(own, std::min(column, own.width - kLanes), column - own.lead + kLanes);
   }
 
   template <int Rows, int Vectors>
@@ -104,17 +108,19 @@ class FewRows {
     }
   }
 
-  static void store_totals(const FewRowsPlan& plan, const Job& job, int64_t origin, int64_t width) {
+  static void store_totals(const FewRowsPlan& plan, const Job& job, int64_t origin, int64_t width,
+                           int64_t lead) {
     const Store<Type> store(job);
     const int64_t stride = plan.columns.stride[kResult];
     int64_t offsets[kLanes];
     for (int lane = 0; lane < kLanes; ++lane) offsets[lane] = lane * stride;
     for (int64_t row = 0; row < plan.rows.size; ++row) {
-      for (int64_t column = 0; column < width; column += kLanes) {
+      const Real* const first = reinterpret_cast<Real*>(job.scratch) + row * plan.totals_pitch * kParts;
+      if (lead > 0) store.elements(first, lead, {origin + row * plan.rows.stride[kResult], offsets});
+      for (int64_t column = lead; column < width; column += kLanes) {
         const int64_t count = std::min<int64_t>(kLanes, width - column),
                       at = origin + row * plan.rows.stride[kResult] + column * stride;
-        const Real* totals = reinterpret_cast<Real*>(job.scratch) +
-                             (row * plan.totals_pitch + column + kLanes - count) * kParts;
+        const Real* totals = first + (column - lead + 2 * kLanes - count) * kParts;
         if (stride == 1 && count == kLanes)
           store.vectors(totals, 0, 1, {at, kInOrder});
         else
@@ -139,15 +145,19 @@ namespace {
 
 // Measured on Zen 5.
 constexpr int64_t kTermsAtOnce = 8, kMostRows = 16;
+constexpr double kTotal = 3;  // cycles to clear a vector of them and to read it back
 constexpr int64_t kBytesAhead = 16 << 10;
+constexpr int64_t kLeastSharedTerms = 128;  // for each thread
 // Along shorter rows of the matrix, the other kernels keep their totals in registers, and are faster.
 constexpr int64_t kLeastRunBytes = 512;
+constexpr int64_t kLeastAlignedVectors = 16;         // in a row, beside which one more is little
 constexpr int64_t kMostTerms = 1024 * kTermsAtOnce;  // more would round worse than BLAS
 
 struct FewRowsPlan {
   Dim rows = {1, {}}, columns = {1, {}}, sum;
   std::vector<Dim> outer;
   int64_t width, column_blocks, totals_pitch, ahead = 0;
+  bool aligns;  // its loads, which all rows of the matrix then allow
 };
 
 }  // namespace
@@ -201,7 +211,7 @@ double price(const Step& step, const Machine& machine, Variant) {
                 vectors = ceil_div(plan.columns.size, geometry.lanes(type));
   const double term = std::max(real_rows * cost::multiply_add(geometry, type),
                                ceil_div(real_rows, geometry.tile_rows) * cost::kLoad);
-  const double sweep = plan.rows.size * (vectors * cost::kLoad + kTermsAtOnce);
+  const double sweep = plan.rows.size * (2 * vectors * cost::kLoad + kTermsAtOnce);
   const bool jumps = plan.columns.distance(kResult) * bytes_of(type) >= kLineBytes &&
                      step.exceeds(kResult, machine.caches.l2);
   const double jumping = jumps ? cost::kJump + kLineBytes * cost::kCachedByte : 0;  // to another cache line
@@ -209,7 +219,7 @@ double price(const Step& step, const Machine& machine, Variant) {
                                                            : plan.columns.size * (cost::kScatter + jumping);
   return volume(plan.outer) *
          (plan.sum.size * vectors * term + ceil_div(plan.sum.size, kTermsAtOnce) * sweep +
-          plan.rows.size * storing + cost::kGemmCall);
+          plan.rows.size * (vectors * kTotal + storing) + cost::kGemmCall);
 }
 
 std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
@@ -219,9 +229,13 @@ std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
   const Element type = step.element[kLeft];
   const int64_t lanes = machine.geometry().lanes(type), total_bytes = bytes_of(accumulator_of(type));
   const int64_t widest = std::max(machine.caches.l1 / 2 / (plan.rows.size * total_bytes), 2 * lanes);
-  plan.width = even_piece(plan.columns.size, widest, 2 * lanes);
+  // Equally many blocks for each thread, unless the sum is long enough to be shared instead.
+  int64_t blocks = ceil_div(plan.columns.size, widest);
+  if (plan.sum.size < kLeastSharedTerms * machine.threads) blocks = round_up(blocks, machine.threads);
+  plan.width = even_piece(plan.columns.size, ceil_div(plan.columns.size, blocks), 2 * lanes);
   plan.column_blocks = (plan.columns.size - lanes) / plan.width + 1;  // the last takes what is under a vector
-  plan.totals_pitch = round_up(plan.width, 2 * lanes) + lanes;
+  plan.totals_pitch = round_up(plan.width, 2 * lanes) + 3 * lanes;
+  plan.aligns = plan.sum.stride[kRight] % lanes == 0 && plan.width >= kLeastAlignedVectors * lanes;
   // From the last cache, the hardware keeps up with a loop that has little to compute.
   if (step.exceeds(kRight, plan.rows.size > 2 ? machine.caches.l2 / 2 : machine.caches.l3 / 2))
     plan.ahead =
@@ -237,7 +251,7 @@ std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
 }  // namespace
 
 extern const Family kFewRows = {
-    .applies = applies, .price = price, .plan = plan, .least_cycles = cost::kGemmCall, .suits = suits};
+    .applies = applies, .price = price, .plan = plan, .floor = {cost::kGemmCall}, .suits = suits};
 
 }  // namespace fasteinsum::cpu
 #endif

@@ -333,7 +333,10 @@ int64_t most_entries(const TableRoles& roles, const Step& step, double dense_cyc
                        terms * (moving(roles.reads_in_place()) + columns * item * cost::kCachedByte) +
                        rows * moving(roles.writes_in_place());
   const double entry = kListedEntry + columns / lanes * kNonzeroVector * (is_complex(type) ? 2 : 1);
-  return std::clamp<double>((kMostOfDense * dense - fixed) / entry, 0, kMostEntries);
+  // Beyond this share, a promise of gain says more about the price of the dense kernel than about zeros.
+  constexpr double kMostShare = 0.125;
+  return std::clamp<double>((kMostOfDense * dense - fixed) / entry, 0,
+                            std::min<double>(kMostEntries, kMostShare * rows * terms));
 }
 
 }  // namespace

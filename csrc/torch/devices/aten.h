@@ -8,7 +8,7 @@
 #include "core/device.h"
 #include "core/layouts.h"
 #include "cpu/processor.h"
-#include "engine/blas.h"
+#include "engine/originals.h"
 #include "torch/devices/matmul_plan.h"
 
 namespace fasteinsum::aten {

@@ -2,8 +2,8 @@
 
 #include <ATen/Context.h>
 
-#include "engine/blas.h"
 #include "engine/host.h"
+#include "engine/originals.h"
 
 namespace fasteinsum::aten {
 namespace {

@@ -3,7 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
-#include "engine/choice.h"
+#include "engine/host.h"
 #include "torch/binding.h"
 #include "torch/compat/saving.h"
 #include "torch/devices/aten.h"
@@ -12,12 +12,10 @@
 namespace fasteinsum {
 namespace {
 
-// In cycles of one core, on the scale of cpu/costs.h.
-constexpr double kOurCall = 3000, kMatmulCall = 12000, kBmmCall = 2500, kOneDnnCall = 25000;
-constexpr double kCopiedByte = 0.2, kTransposedElement = 3, kStreamedByte = 0.35;
-constexpr double kBlasMatrix = 200, kLoopedMatrix = 2500;  // each of a batch, with MKL and without
-constexpr double kPlainOutput = 4, kPlainProduct = 3;      // in bmm's own loop
-constexpr int64_t kFewVectors = 16;
+// In cycles of one core, on the scale of cpu/costs.h. Measured on Zen 5.
+constexpr double kOurCall = 5300, kAddendCall = 1900, kOurAddendCall = 3500, kMatmulCall = 5000;
+constexpr double kCopiedByte = 0.2, kTransposedElement = 3, kAddedByte = 0.1;
+constexpr int64_t kFewElements = 256;  // with fewer, a call is all overhead
 // The C library maps a block of this size afresh for each call, and we keep such pages.
 constexpr double kMappedBytes = 32 << 20, kFaultedByte = 1;
 
@@ -66,18 +64,6 @@ struct TorchsMatmul {
     return is_broadcast ? elements * bytes_of(type) * kCopiedByte + allocating(elements) : 0;
   }
 
-  // Both sides wait for what is in no cache, which leaves less to gain.
-  double streaming() const {
-    double bytes = batch * m * n * bytes_of(type);
-    for (const Operand& operand : operands) bytes += c10::multiply_integers(operand.sizes) * bytes_of(type);
-    return bytes > host_machine().caches.l3 / 2 ? bytes * kStreamedByte : 0;
-  }
-
-  // Setting up its primitive takes this long, on one thread.
-  double starting() const {
-    return type == Element::BF16 && std::min(m, n) > 1 && m * n * k > 4096 ? kOneDnnCall : 0;
-  }
-
   // Of its zeros. Those of an outer product depend on which of BLAS's functions torch calls, and for complex
   // numbers on the order in which that one multiplies.
   bool has_known_signs() const {
@@ -90,16 +76,25 @@ struct TorchsMatmul {
     return !goes_to_blas() || ranges::all_of(operands, is_dense);
   }
 
-  Stack stack() const { return {type, batch, m, k, n}; }
   // Otherwise bmm runs a plain loop of its own, which takes any strides.
   bool goes_to_blas() const { return (m * n * k >= 400 || !is_stack) && !is_integer(type); }
 
-  double multiplying() const {
-    const double outputs = batch * m * n;
-    if (!goes_to_blas()) return allocating(outputs) + outputs * (kPlainOutput + k * kPlainProduct);
-    const Blas blas = aten::torchs_blas();
-    return allocating(outputs) + price_blas(blas, stack()) +
-           batch * (blas == Blas::Mkl && !is_half(type) ? kBlasMatrix : kLoopedMatrix);
+  Route route(bool is_packed) const {
+    if (is_stack) return m * n * k < 400 ? Route::BmmLoop : Route::Gemm;
+    if (operands[kRight].sizes.size() == 1)
+      return operands[kLeft].sizes.size() == 1 ? Route::Dot : Route::Gemv;
+    return is_packed ? Route::PackedGemm : Route::Gemm;
+  }
+
+  Stack stack() const {
+    const auto right = operands[kRight].strides;
+    return {type,
+            batch,
+            m,
+            k,
+            n,
+            k == 1 || operands[kLeft].strides.back() == 1,
+            k == 1 || right[std::max<size_t>(right.size(), 2) - 2] == 1};
   }
 
   const TensorOperands operands;
@@ -110,40 +105,48 @@ struct TorchsMatmul {
   bool is_valid, right_varies = false, shares_batch = false;
 };
 
-bool decide(const at::Tensor& left, const at::Tensor& right, Spelling spelling, bool with_backward) try {
+double bytes_in(const at::Tensor& tensor) { return double(tensor.numel()) * tensor.itemsize(); }
+
+// That our program may take. With gradients, it stands for the three products of forward and backward.
+double most_cycles(const at::Tensor& left, const at::Tensor& right, const Circumstances& with) {
   constexpr double kMostProducts = 0x1p50;
   const TorchsMatmul product(left, right);
-  if (!product.is_valid || product.batch * product.m * product.n * product.k > kMostProducts) return false;
+  if (!product.is_valid || product.batch * product.m * product.n * product.k > kMostProducts) return 0;
   // torch saves a vector itself and not a view of it, which shows if its `.data` is rebound.
-  if (with_backward && left.dim() == 1) return false;
-  if (!product.has_known_signs()) return false;
-  if (switches().takes_every_matmul) return true;
+  if ((with.has_backward && left.dim() == 1) || !product.has_known_signs()) return 0;
+  if (switches().takes_every_matmul) return INFINITY;
+  const bool is_matmul = !with.spelling.is_below_autograd;
   // With one matrix on the right, torch folds the batch into rows, and the product comes back as mm.
-  if (!spelling.is_below_autograd && !product.right_varies) return false;
+  if (is_matmul && !product.right_varies) return 0;
   double copies = product.copying(kLeft) + product.copying(kRight);
-  if (with_backward) copies += product.summing(kLeft) + product.summing(kRight);
-  // If so, the three products that torch then makes come back one by one, as bmm.
-  if (with_backward && copies == 0) return false;
+  if (with.has_backward) {
+    copies += product.summing(kLeft) + product.summing(kRight);
+    // Without copies, the three products that torch then makes come back one by one, as bmm.
+    if (copies == 0) return 0;
+    const double saving = (bytes_in(left) + bytes_in(right)) * kCopiedByte;
+    copies = (copies - saving) / 3;
+  }
+  const double outputs = product.batch * product.m * product.n,
+               result_bytes = outputs * bytes_of(product.type);
+  Race race = {effort_of(product.route(with.is_packed), aten::torchs_blas(), product.stack()),
+               product.stack(), kOurCall, bytes_in(left) + bytes_in(right) + result_bytes};
+  double& work = race.original.shared > 0 ? race.original.shared : race.original.serial;
+  work += copies + product.allocating(outputs) + (with.addend ? result_bytes * kAddedByte : 0);
+  race.original.serial += is_matmul ? kMatmulCall : with.addend ? kAddendCall : 0;
+  race.our_call += with.addend ? kOurAddendCall : 0;
+  return most_cycles_to_win(race, host_machine().with_threads(at::get_num_threads()));
+}
 
-  Request request = request_on(c10::kCPU);
-  request.spelling = spelling;
-  request.type = product.type;
-  const Expression expression = expression_of_product(left.dim(), right.dim());
-  request.expression = &expression;
-  const double products = with_backward ? 3 : 1;
-  const SharedPlan plan =
-      plan_call(tensor_binding(), equation_of_product(left, right), product.operands, {}, request);
-  const double saving = with_backward ? (left.nbytes() + right.nbytes()) * kCopiedByte : 0;
-  // Against a few vectors, our kernels compute while they wait for the matrix.
-  const double computing = plan->program->cycles(), streaming = product.streaming();
-  const bool is_thin = product.batch == 1 && std::min(product.m, product.n) <= kFewVectors;
-  const double ours = products * (is_thin ? std::max(computing, streaming) : computing + streaming) + saving;
-  const double theirs = copies + products * (product.multiplying() + streaming);
-  return waited(theirs, request.threads) + product.starting() +
-             (!spelling.is_below_autograd ? kMatmulCall : kBmmCall) >
-         kLeastGain * (waited(ours, request.threads) + products * kOurCall);
-} catch (const Mistake&) {
-  return false;
+// Returns false for a call that is known to be torch's.
+bool begin_deciding(Decision& decision, int circumstances, std::initializer_list<const at::Tensor*> tensors) {
+  const Switches& set = switches();
+  const int64_t elements = tensors.begin()[kLeft]->numel() + tensors.begin()[kRight]->numel();
+  if (set.aten_on_cpu || (elements < kFewElements && !set.takes_every_matmul)) return false;
+  decision.depend_on(int64_t(at::get_num_threads()) << 32 | circumstances << 1 | set.takes_every_matmul);
+  for (const at::Tensor* tensor : tensors) {
+    if (tensor) decision.depend_on(int(tensor->scalar_type()), tensor->sizes(), tensor->strides().data());
+  }
+  return !decision.was_passed_on();
 }
 
 // torch then hands float32 to oneDNN, which may multiply it as bfloat16 or TF32.
@@ -157,7 +160,7 @@ bool has_lowered_precision(at::ScalarType type) {
 
 }  // namespace
 
-Expression expression_of_product(int left_rank, int right_rank) {
+std::shared_ptr<const Expression> expression_of_product(int left_rank, int right_rank) {
   const int batch = std::max(left_rank, right_rank) - 2;
   enum { kRow = -1, kColumn = -2, kSummed = -3 };
   std::vector<Labels> terms(2);
@@ -170,22 +173,41 @@ Expression expression_of_product(int left_rank, int right_rank) {
   if (left_rank > 1) terms[kLeft].push_back(output.emplace_back(kRow));
   for (Labels& term : terms) term.push_back(kSummed);
   if (right_rank > 1) terms[kRight].push_back(output.emplace_back(kColumn));
-  return renumbered(std::move(terms), output);
+  return std::make_shared<const Expression>(renumbered(std::move(terms), output));
 }
 
-bool gains_on_torch(const at::Tensor& left, const at::Tensor& right, Spelling spelling, bool with_backward) {
-  constexpr int64_t kFewElements = 256;  // with fewer, a call is all overhead
-  const Switches& set = switches();
-  if (set.aten_on_cpu || (left.numel() + right.numel() < kFewElements && !set.takes_every_matmul))
+bool may_gain_on_torch(Decision& decision, const at::Tensor& left, const at::Tensor& right,
+                       const Circumstances& with) {
+  const int circumstances = with.spelling.is_below_autograd | with.has_backward << 1 | with.is_packed << 2;
+  return begin_deciding(decision, circumstances, {&left, &right, with.addend}) &&
+         decision.allow(most_cycles(left, right, with)) && !has_lowered_precision(left.scalar_type());
+}
+
+bool plan_gains(const Decision& decision, const at::Tensor& left, const at::Tensor& right,
+                Spelling spelling) {
+  const auto expression = expression_of_product(left.dim(), right.dim());
+  Request request = request_on(c10::kCPU);
+  request.type = element_of(left.scalar_type());
+  request.spelling = spelling;
+  request.expression = &expression;
+  request.decision = &decision;
+  try {
+    return plan_call(tensor_binding(), equation_of_product(left, right), TensorOperands({left, right}), {},
+                     request) != nullptr;
+  } catch (const Mistake&) {
     return false;
-  Decision decision;
-  decision.depend_on(at::get_num_threads() << 8 | spelling.is_below_autograd << 2 | with_backward << 1 |
-                     set.takes_every_matmul);
-  for (const at::Tensor* operand : {&left, &right})
-    decision.depend_on(int(operand->scalar_type()), operand->sizes(), operand->strides().data());
-  const std::optional<bool> known = decision.recall();
-  return (known ? *known : decision.remember(decide(left, right, spelling, with_backward))) &&
-         !has_lowered_precision(left.scalar_type());
+  }
+}
+
+bool may_gain_on_sum(Decision& decision, const at::Tensor& left, const at::Tensor& right, double outputs,
+                     int64_t terms) {
+  decision.depend_on(terms);
+  if (!begin_deciding(decision, 0, {&left, &right})) return false;
+  if (switches().takes_every_matmul) return true;
+  const Stack stack = {*element_of(left.scalar_type()), outputs, 1, terms, 1};
+  const Race race = {effort_of(Route::MultiplyThenSum, aten::torchs_blas(), stack), stack, kOurCall,
+                     bytes_in(left) + bytes_in(right)};
+  return decision.allow(most_cycles_to_win(race, host_machine().with_threads(at::get_num_threads())));
 }
 
 }  // namespace fasteinsum

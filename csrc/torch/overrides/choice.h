@@ -1,12 +1,13 @@
 // Which products are worth taking from torch.
 #pragma once
 
+#include "engine/originals.h"
 #include "engine/request.h"
 #include "torch/tensors.h"
 
 namespace fasteinsum {
 
-// Of `left @ right`. Not both are vectors.
+// Of `left @ right`.
 inline std::string_view equation_of_product(const at::Tensor& left, const at::Tensor& right) {
   if (right.dim() == 1) return "...j,j->...";
   if (left.dim() == 1) return "j,...jk->...k";
@@ -14,10 +15,25 @@ inline std::string_view equation_of_product(const at::Tensor& left, const at::Te
 }
 
 // The same from the operands' ranks, as the parser would read it.
-Expression expression_of_product(int left_rank, int right_rank);
+std::shared_ptr<const Expression> expression_of_product(int left_rank, int right_rank);
 
-// Whether the product is valid, and the cost models promise a clear gain. Only shapes, strides and dtypes
-// count.
-bool gains_on_torch(const at::Tensor& left, const at::Tensor& right, Spelling spelling, bool with_backward);
+// What a product comes with, beside its two operands.
+struct Circumstances {
+  Spelling spelling;
+  const at::Tensor* addend = nullptr;
+  bool has_backward = false;
+  bool is_packed = false;  // torch has a copy of the right matrix that is ready for its BLAS
+};
+
+// Whether the product is valid, and may gain on torch. The decision then says how long its program may take.
+bool may_gain_on_torch(Decision& decision, const at::Tensor& left, const at::Tensor& right,
+                       const Circumstances& circumstances);
+
+// The second half of the decision, for a caller that will not ask for the product's own program.
+bool plan_gains(const Decision& decision, const at::Tensor& left, const at::Tensor& right, Spelling spelling);
+
+// The first half for `(left * right).sum(axis)`, which has this many outputs and terms in each.
+bool may_gain_on_sum(Decision& decision, const at::Tensor& left, const at::Tensor& right, double outputs,
+                     int64_t terms);
 
 }  // namespace fasteinsum

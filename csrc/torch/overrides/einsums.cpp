@@ -120,10 +120,11 @@ Answer try_tensordot(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef a
     return leave_to_torch("a sum of one term, which decides the sign of a zero");
   if (is_transformed({a, b}) && (learns_at_any_level(a) || learns_at_any_level(b)))
     return out ? std::nullopt : try_as_matrices(a, b, a_axes, b_axes);
+  const auto shared = std::make_shared<const Expression>(*expression);
   const Options options = {.type = element_of(a.scalar_type()),
                            .out = out,
                            .spelling = spellings::kTorchTensordot,
-                           .expression = &*expression};
+                           .expression = &shared};
   return try_einsum(spell(*expression), {a, b}, options, [&](at::TensorList two) {
     return at::native::tensordot(two[0], two[1], a_axes, b_axes);
   });

@@ -1,18 +1,23 @@
 // torch's own products as more spellings of an einsum. All but matmul are taken below autograd, so torch's
 // nodes save what they always do, and their gradients come back here as further products.
-#include <ATen/ExpandUtils.h>
+#include <ATen/ops/_addmm_activation_ops.h>
 #include <ATen/ops/_trilinear_ops.h>
 #include <ATen/ops/addmm_ops.h>
 #include <ATen/ops/addmv_ops.h>
 #include <ATen/ops/baddbmm_ops.h>
 #include <ATen/ops/bmm_ops.h>
+#include <ATen/ops/dot_ops.h>
+#include <ATen/ops/gelu_ops.h>
+#include <ATen/ops/linalg_vecdot_native.h>
+#include <ATen/ops/linalg_vecdot_ops.h>
 #include <ATen/ops/matmul_native.h>
 #include <ATen/ops/matmul_ops.h>
 #include <ATen/ops/mm_ops.h>
+#include <ATen/ops/mul_ops.h>
 #include <ATen/ops/mv_ops.h>
+#include <ATen/ops/sum_ops.h>
 
-#include "platform/float_state.h"
-#include "torch/autograd/stages.h"
+#include "torch/overrides/addends.h"
 #include "torch/overrides/choice.h"
 #include "torch/overrides/dispatcher.h"
 
@@ -34,113 +39,33 @@ bool is_usual(at::TensorList operands) {
 }
 
 // Most products are passed on, so that is decided first.
-bool takes(Tensor a, Tensor b, Spelling spelling) {
-  if (!is_plain_on_cpu(a) || !is_plain_on_cpu(b)) return false;
-  const bool learns =
-      !spelling.is_below_autograd && (a.requires_grad() || b.requires_grad()) && needs_gradient({a, b});
-  return gains_on_torch(a, b, spelling, learns) && is_usual({a, b});
+bool may_take(Decision& decision, Tensor a, Tensor b, Circumstances with) {
+  if (!is_plain_on_cpu(a) || !is_plain_on_cpu(b) || (with.addend && !is_plain_on_cpu(*with.addend)))
+    return false;
+  with.has_backward =
+      !with.spelling.is_below_autograd && (a.requires_grad() || b.requires_grad()) && needs_gradient({a, b});
+  return may_gain_on_torch(decision, a, b, with) && is_usual({a, b}) &&
+         (!with.has_backward || plan_gains(decision, a, b, with.spelling));
 }
 
 at::Tensor aten_matmul(Tensor a, Tensor b) {
-  if (products.is_on() && b.dim() > 2 && a.dim() > 0 && takes(a, b, spellings::kMatmul) &&
+  Decision decision;
+  if (products.is_on() && b.dim() > 2 && a.dim() > 0 && may_take(decision, a, b, {spellings::kMatmul}) &&
       !has_rival<op::bmm, op::mm, op::mv>()) {
     const auto original = [](at::TensorList two) { return at::native::matmul(two[0], two[1]); };
-    const Expression expression = expression_of_product(a.dim(), b.dim());
-    const Options options = {
-        .type = element_of(a.scalar_type()), .spelling = spellings::kMatmul, .expression = &expression};
+    const auto expression = expression_of_product(a.dim(), b.dim());
+    const Options options = {.type = element_of(a.scalar_type()),
+                             .spelling = spellings::kMatmul,
+                             .expression = &expression,
+                             .decision = &decision};
     if (Answer result = try_einsum(equation_of_product(a, b), {a, b}, options, original)) return *result;
   }
   return at::native::matmul(a, b);
 }
 
-// beta * addend + alpha * (a @ b)
-struct Sum {
-  Tensor addend;
-  Factor beta, alpha;
-
-  bool suits(Tensor a, at::IntArrayRef shape) const {
-    // With alpha at 0, BLAS does not read the matrices.
-    const bool has_usual_factors =
-        !alpha.isComplex() && !beta.isComplex() && !alpha.isBoolean() && !beta.isBoolean() &&
-        alpha.toDouble() != 0 &&
-        std::abs(alpha.toDouble()) + std::abs(beta.toDouble()) < std::numeric_limits<at::Half>::max();
-    // These make -0 of a zero, or not, by the order in which BLAS applies them.
-    const bool negates_zeros =
-        has_usual_factors && (beta.toDouble() < 0 || (alpha.toDouble() < 0 && beta.toDouble() == 0));
-    // Some of torch's loops round a factor to float16, and ignore the addend if beta becomes 0.
-    const auto is_tiny = [](Factor x) {
-      return x.toDouble() != 0 && std::abs(x.toDouble()) < std::numeric_limits<at::Half>::min();
-    };
-    if (has_usual_factors && a.scalar_type() == at::kHalf && (is_tiny(alpha) || is_tiny(beta))) return false;
-    return has_usual_factors && !negates_zeros && !is_integer(*element_of(a.scalar_type())) &&
-           addend.dtype() == a.dtype() && !obstacle({a, addend}) &&
-           at::is_expandable_to(addend.sizes(), shape);
-  }
-
-  // For a result of this rank, along whose other axes it repeats.
-  at::DimVector strides_in(size_t rank) const {
-    at::DimVector strides(rank - addend.dim());
-    for (int64_t axis = 0; axis < addend.dim(); ++axis)
-      strides.push_back(addend.size(axis) == 1 ? 0 : addend.stride(axis));
-    return strides;
-  }
-};
-
-// BLAS may apply alpha to an operand and start from the addend, where we bring both to the finished sum. So
-// our sum can leave the range of its dtype although the original's does not. As in cpu/refinements/range.h,
-// either side can rule that out.
-class RescaledSum {
- public:
-  RescaledSum(Tensor a, Tensor b, const Sum* sum)
-      : a_(a),
-        b_(b),
-        alpha_(sum ? std::abs(sum->alpha.toDouble()) : 1),
-        addend_may_cancel_(sum && !sum->beta.equal(0) && a.scalar_type() != at::kHalf) {}
-
-  // An update in place has to keep what it overwrites, or else know before it runs.
-  bool may_run(Tensor out, bool is_in_place) {
-    constexpr int64_t kProductsWorthAScan = 32;  // for each element
-    constexpr size_t kMostKeptBytes = 1 << 20;
-    if (alpha_ == 1 && !addend_may_cancel_) return is_settled_ = true;
-    const int64_t elements = a_.numel() + b_.numel();
-    const bool has_small_operands = elements <= out.numel();
-    if (is_in_place && !has_small_operands && out.nbytes() <= kMostKeptBytes) kept_ = out.clone();
-    is_settled_ = is_in_place ? !kept_.defined() : has_small_operands && alpha_ != 1;
-    platform::clear_float_faults();
-    if (!is_settled_) return true;
-    const bool is_affordable =
-        has_small_operands || elements * kProductsWorthAScan <= out.numel() * a_.size(-1);
-    return is_affordable && operands_are_safe();
-  }
-
-  // If not, `out` is fit for the original to run on.
-  bool keeps_result(Tensor out) const {
-    if (is_settled_ || was_in_range(out)) return true;
-    if (kept_.defined()) out.copy_(kept_);
-    return false;
-  }
-
- private:
-  static cpu::Machine machine() { return on_torchs_threads(host_machine()); }
-  bool was_in_range(Tensor out) const {
-    if (alpha_ == 1) return !(platform::float_faults() & platform::kOverflow);
-    return cpu::result_is_in_range(scanned(out), a_.size(-1) * std::max(alpha_, 1.0), machine()) ||
-           operands_are_safe();
-  }
-  bool operands_are_safe() const {
-    return cpu::products_are_in_range(scanned(a_), scanned(b_), a_.size(-1), machine());
-  }
-
-  Tensor a_, b_;
-  double alpha_;
-  bool addend_may_cancel_;  // float16 is summed in float32, which has room to spare
-  bool is_settled_ = false;
-  at::Tensor kept_;
-};
-
 // The operands' sizes are known to agree. `given` is the `out`, if there is one.
-Answer try_product(const Expression& expression, Tensor a, Tensor b, const Sum* sum,
-                   const at::Tensor* given) {
+Answer try_product(const std::shared_ptr<const Expression>& expression, Tensor a, Tensor b, const Sum* sum,
+                   const at::Tensor* given, const Decision& decision) {
   const auto original = [sum](at::TensorList two) {
     const at::Tensor product = at::native::matmul(two[0], two[1]);
     return !sum                 ? product
@@ -152,7 +77,8 @@ Answer try_product(const Expression& expression, Tensor a, Tensor b, const Sum* 
                      .type = element_of(a.scalar_type()),
                      .out = given,
                      .spelling = spellings::kProduct,
-                     .expression = &expression};
+                     .expression = &expression,
+                     .decision = &decision};
   if (!sum && !given) return try_einsum(equation_of_product(a, b), {a, b}, options, original);
 
   Sizes shape(a.sizes().begin(), a.sizes().end() - 1);
@@ -184,6 +110,22 @@ Answer try_product(const Expression& expression, Tensor a, Tensor b, const Sum* 
   return result && rescaled.keeps_result(out) ? result : std::nullopt;
 }
 
+// A product of operands with these ranks, unless one of the operators has a rival.
+template <int LeftRank, int RightRank, class... Operators>
+Answer attempt_product(DispatchKeySet keys, Tensor a, Tensor b, const Sum* sum = nullptr,
+                       const at::Tensor* out = nullptr, bool is_packed = false) {
+  if (!products.is_on() || !keys.has(c10::DispatchKey::CPU) || a.dim() != LeftRank || b.dim() != RightRank)
+    return std::nullopt;
+  Decision decision;
+  const Circumstances with = {
+      .spelling = spellings::kProduct, .addend = sum ? &sum->addend : nullptr, .is_packed = is_packed};
+  if (!may_take(decision, a, b, with) || (LeftRank == 3 && a.size(0) != b.size(0)) ||
+      has_rival<Operators...>())
+    return std::nullopt;
+  static const auto* const expression = new auto(expression_of_product(LeftRank, RightRank));
+  return try_product(*expression, a, b, sum, out, decision);
+}
+
 // The five forms of the product of operands with these ranks.
 template <int LeftRank, int RightRank, class Plain, class PlainOut, class Added, class AddedOut,
           class AddedInPlace>
@@ -204,13 +146,8 @@ struct Forms {
 
   // torch makes some forms of others, so a rival for one counts for all.
   static Answer attempt(DispatchKeySet keys, Tensor a, Tensor b, const Sum* sum, const at::Tensor* out) {
-    const bool is_taken = products.is_on() && keys.has(c10::DispatchKey::CPU) && a.dim() == LeftRank &&
-                          b.dim() == RightRank && takes(a, b, spellings::kProduct) &&
-                          (LeftRank < 3 || a.size(0) == b.size(0)) &&
-                          !has_rival<Plain, PlainOut, Added, AddedOut, AddedInPlace>();
-    if (!is_taken) return std::nullopt;
-    static const Expression* const expression = new Expression(expression_of_product(LeftRank, RightRank));
-    return try_product(*expression, a, b, sum, out);
+    return attempt_product<LeftRank, RightRank, Plain, PlainOut, Added, AddedOut, AddedInPlace>(keys, a, b,
+                                                                                                sum, out);
   }
 
   static at::Tensor plain(DispatchKeySet keys, Tensor a, Tensor b) {
@@ -241,6 +178,98 @@ struct Forms {
                : AddedInPlace::redispatch(after_backend_select(keys), out, a, b, beta, alpha);
   }
 };
+
+at::Tensor aten_dot(DispatchKeySet keys, Tensor a, Tensor b) {
+  if (Answer result = attempt_product<1, 1, op::dot>(keys, a, b)) return *std::move(result);
+  return op::dot::redispatch(after_backend_select(keys), a, b);
+}
+
+// In the fast path of TransformerEncoderLayer.
+at::Tensor aten_addmm_activation(DispatchKeySet keys, Tensor addend, Tensor a, Tensor b, Factor beta,
+                                 Factor alpha, bool uses_gelu) {
+  const Sum sum = {addend, beta, alpha};
+  Answer result =
+      a.is_complex() ? std::nullopt : attempt_product<2, 2, op::_addmm_activation>(keys, a, b, &sum);
+  if (!result)
+    return op::_addmm_activation::redispatch(after_backend_select(keys), addend, a, b, beta, alpha,
+                                             uses_gelu);
+  return uses_gelu ? op::gelu_::call(*result, "none") : result->relu_();
+}
+
+// What Inductor's freezing makes of a linear layer in float32. It has the weights both packed and as they
+// were.
+struct MklLinear {
+  static constexpr const char *name = "mkl::_mkl_linear", *overload_name = "";
+};
+
+at::Tensor mkl_linear(DispatchKeySet keys, Tensor input, Tensor packed, Tensor weights,
+                      const std::optional<at::Tensor>& bias, int64_t packed_rows) {
+  if (products.is_on() && is_plain_on_cpu(input) && is_plain_on_cpu(weights) && input.dim() > 1 &&
+      input.numel() > 0 && input.is_contiguous() && input.scalar_type() == at::kFloat && weights.dim() == 2 &&
+      packed.is_mkldnn()) {
+    const at::Scalar one = 1;
+    const std::optional<Sum> sum = bias ? std::optional<Sum>({*bias, one, one}) : std::nullopt;
+    const at::Tensor rows = input.view({-1, input.size(-1)});
+    // For any other number of rows, torch calls addmm.
+    const Answer result =
+        rows.size(0) != packed_rows
+            ? std::nullopt
+            : attempt_product<2, 2, MklLinear>(keys, rows, weights.t(), sum ? &*sum : nullptr, nullptr, true);
+    at::DimVector shape(input.sizes());
+    shape.back() = weights.size(0);
+    if (result) return result->view(shape);
+  }
+  static const auto original =
+      c10::Dispatcher::singleton()
+          .findSchemaOrThrow(MklLinear::name, "")
+          .typed<at::Tensor(Tensor, Tensor, Tensor, const std::optional<at::Tensor>&, int64_t)>();
+  return original.redispatch(after_backend_select(keys), input, packed, weights, bias, packed_rows);
+}
+
+// torch writes out all the products and then sums them. With gradients it keeps doing so.
+Answer try_vecdot(Tensor a, Tensor b, int64_t axis) {
+  if (!is_plain_on_cpu(a) || !is_plain_on_cpu(b) || a.dtype() != b.dtype() ||
+      !(a.is_floating_point() || a.is_complex()))
+    return std::nullopt;
+  const int rank = std::max(a.dim(), b.dim());
+  if (rank < 2 || rank > kLetters || axis < -rank || axis >= rank || a.numel() == 0 || b.numel() == 0)
+    return std::nullopt;
+  const int summed = (axis + rank) % rank;
+  std::vector<Labels> terms(2);
+  Labels output;
+  double outputs = 1;
+  int64_t length = 0;
+  for (int label = 0; label < rank; ++label) {
+    const auto size_in = [&](Tensor operand, Labels& term) -> int64_t {
+      if (rank - label > operand.dim()) return 1;
+      term.push_back(label);
+      return operand.size(label - rank);
+    };
+    const int64_t left = size_in(a, terms[kLeft]), right = size_in(b, terms[kRight]);
+    if (label == summed ? left != right || left == 1 : left != right && left > 1 && right > 1)
+      return std::nullopt;
+    if (label == summed) length = left;
+    if (label != summed) outputs *= std::max(left, right), output.push_back(label);
+  }
+  Decision decision;
+  decision.depend_on(summed);
+  if (!may_gain_on_sum(decision, a, b, outputs, length) || needs_gradient({a, b}) || !is_usual({a, b}) ||
+      has_rival<op::linalg_vecdot, op::mul_Tensor, op::sum_dim_IntList>())
+    return std::nullopt;
+  const auto expression = std::make_shared<const Expression>(renumbered(std::move(terms), output));
+  const Options options = {.type = element_of(a.scalar_type()),
+                           .spelling = spellings::kMatmul,
+                           .expression = &expression,
+                           .decision = &decision};
+  return try_einsum(spell(*expression), {a.conj(), b}, options, [axis](at::TensorList two) {
+    return at::native::linalg_vecdot(two[0].conj(), two[1], axis);
+  });
+}
+
+at::Tensor aten_vecdot(Tensor a, Tensor b, int64_t axis) {
+  const Answer result = products.is_on() ? try_vecdot(a, b, axis) : std::nullopt;
+  return result ? *result : at::native::linalg_vecdot(a, b, axis);
+}
 
 // bilinear and each of its gradients. An operand lacks the axes that its list names, and torch multiplies the
 // first two first, once for each index of one axis.
@@ -298,6 +327,14 @@ void register_products(torch::Library& library) {
   Forms<2, 1, op::mv, op::mv_out, op::addmv, op::addmv_out, op::addmv_>::take(library);
   Forms<3, 3, op::bmm, op::bmm_out, op::baddbmm, op::baddbmm_out, op::baddbmm_>::take(library);
   take_kernel<op::_trilinear, c10::DispatchKey::BackendSelect, aten_trilinear>(library);
+  take_kernel<op::dot, c10::DispatchKey::BackendSelect, aten_dot>(library);
+  take_kernel<op::_addmm_activation, c10::DispatchKey::BackendSelect, aten_addmm_activation>(library);
+  take_composite<op::linalg_vecdot, aten_vecdot>(library);
+  if (c10::Dispatcher::singleton().findSchema({MklLinear::name, ""})) {
+    static auto* const mkl =
+        new torch::Library(torch::Library::IMPL, "mkl", std::nullopt, __FILE__, __LINE__);
+    take_kernel<MklLinear, c10::DispatchKey::BackendSelect, mkl_linear>(*mkl);
+  }
 }
 
 }  // namespace

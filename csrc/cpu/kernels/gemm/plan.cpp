@@ -410,7 +410,10 @@ double price_gemm(const Step& given, const Machine& machine, Variant variant) {
   }
   const int64_t run = leading_run(roles.columns, kResult), tile_columns = geometry.tile_vectors * lanes;
   const bool moves_back = run == blocks.n && run > lanes;
-  if (run % lanes != 0 && !moves_back) {
+  if (is_half(step.element[kResult])) {
+    cycles += double(blocks.m) *
+              (vectors * cost::kNarrowedVector + blocks.n / run * (run % lanes) * cost::kScatter);
+  } else if (run % lanes != 0 && !moves_back) {
     const double pieces = std::popcount(uint64_t(run % lanes)) + std::min(run, tile_columns) / lanes +
                           (run < blocks.n && run > lanes ? 2 : 0);
     cycles += double(blocks.sum_blocks) * blocks.m * (blocks.n / run) * pieces * cost::kTileStore;
@@ -515,11 +518,12 @@ std::unique_ptr<Kernel> plan_gemm(Step& step, const Machine& machine, Variant va
 
 }  // namespace
 
-extern const Family kGemm = {.applies = gemm_applies,
-                             .price = price_gemm,
-                             .plan = plan_gemm,
-                             .least_cycles = cost::kGemmCall + cost::kGemmShare,
-                             .skips_triangle = true,
-                             .may_take_addend = true};
+extern const Family kGemm = {
+    .applies = gemm_applies,
+    .price = price_gemm,
+    .plan = plan_gemm,
+    .floor = {cost::kGemmCall + cost::kGemmShare + 3 * cost::kIndex, cost::kMultiplyAdd, 1},
+    .skips_triangle = true,
+    .may_take_addend = true};
 
 }  // namespace fasteinsum::cpu

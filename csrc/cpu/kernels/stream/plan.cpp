@@ -544,8 +544,14 @@ std::unique_ptr<Kernel> plan_stream(Step& step, const Machine& machine, Variant 
 }  // namespace
 
 extern const Family kScalar = {[](const Step&, const Census&, const Machine&, Variant) { return true; },
-                               price_scalar, plan_stream<Form::Scalar>};
+                               price_scalar,
+                               plan_stream<Form::Scalar>,
+                               {cost::kPiece, cost::kScalarTerm, cost::kScalarOutput, true}};
 extern const Family kDot = {dot_applies, price_dot, plan_stream<Form::Dot>};
-extern const Family kLanes = {lanes_applies, price_lanes, plan_stream<Form::Lanes>};
+extern const Family kLanes = {
+    lanes_applies,
+    price_lanes,
+    plan_stream<Form::Lanes>,
+    {cost::kPiece, cost::kAdjacentShare * 2 * cost::kLoad, cost::kAdjacentShare * cost::kLaneOutput}};
 
 }  // namespace fasteinsum::cpu
