@@ -2,6 +2,7 @@
 
 #include "cpu/costs.h"
 #include "engine/host.h"
+#include "platform/system.h"
 
 namespace fasteinsum {
 namespace {
@@ -72,8 +73,17 @@ constexpr double kUnknownShare =
 // The race. The two margins keep a wrong estimate, and a shape that comes only once, from making a call
 // slower.
 constexpr double kLeastGainOnOriginal = 1.2, kPlanning = 13000;
-constexpr double kWakingThreads = 6000, kSlackOfSmallPlans = 20000;
+constexpr double kColdPlanning = 30000;  // more, once a call has pushed the planner out of L2
+constexpr double kWakingThreads = 6000, kSlackOfSmallPlans = 40000;
 constexpr double kStreamedByte = 0.1;  // more, for a call that does not fit the last cache
+
+// Whose kernels MKL runs. People on AMD preload a library that tells it the processor is Intel's.
+Vendor vendor_for_mkl() {
+  static const auto says_intel =
+      reinterpret_cast<int (*)()>(platform::find_symbol("mkl_serv_intel_cpu_true"));
+  static const Vendor vendor = says_intel && says_intel() ? Vendor::Intel : platform::features().vendor;
+  return vendor;
+}
 
 // Cycles for each product of large matrices, and infinite where our kernels are as fast.
 double leading_rate(Blas blas, Element type) {
@@ -90,8 +100,8 @@ double leading_rate(Blas blas, Element type) {
   if (type == Element::BF16 && has.has_matrix_unit && is_wide) return 1.0 / 128;
   // MKL multiplies complex128 10 to 50% faster than we do (Zen 3, Skylake), but leaves AMD's AVX-512 unused.
   // On Intel's, it is a fifth faster in the other types too.
-  if (type == Element::C128 && !(is_wide && has.vendor == Vendor::Amd)) return is_wide ? 0.21 : 0.42;
-  if (type >= Element::F32 && is_wide && has.vendor == Vendor::Intel)
+  if (type == Element::C128 && !(is_wide && vendor_for_mkl() == Vendor::Amd)) return is_wide ? 0.21 : 0.42;
+  if (type >= Element::F32 && is_wide && vendor_for_mkl() == Vendor::Intel)
     return type == Element::F32 ? 0.026 : type == Element::F64 ? 0.055 : 0.1;
   return INFINITY;
 }
@@ -113,7 +123,7 @@ const Rates& rates_of_torchs_halves(const Stack& of) {
 
 const Rates& rates_of_blas(Route route, Blas blas, const Stack& of) {
   const bool is_gemv = route == Route::Gemv || (of.is_thin() && !is_complex(of.type));
-  if (blas != Blas::Mkl || platform::features().vendor != Vendor::Amd)
+  if (blas != Blas::Mkl || vendor_for_mkl() != Vendor::Amd)
     return of.batch > 1 ? kStackedGemm : is_gemv ? kGemv : kGemm;
   if (of.batch > 1) return is_gemv ? kAmdStackedGemv : kAmdStackedGemm;
   if (!of.is_thin()) return kAmdGemm;
@@ -198,7 +208,8 @@ double most_cycles_to_win(const Race& race, const cpu::Machine& machine) {
   const int workers = machine.workers_for(shared);
   const double theirs = race.original.serial + (shared > 0 ? 0 : streaming) + shared / workers +
                         (workers > 1 ? kWakingThreads : 0);
-  const double may_wait = (theirs - kPlanning) / kLeastGainOnOriginal - race.our_call;
+  const double planning = kPlanning + kColdPlanning * std::min(race.bytes / (2 * machine.caches.l2), 1.0);
+  const double may_wait = (theirs - planning) / kLeastGainOnOriginal - race.our_call;
   // Our threads would share the most work that they can finish in that time.
   const double together = (may_wait - kWakingThreads) * machine.threads;
   const double most =

@@ -161,7 +161,11 @@ class Blocking {
            (blocks_.group > 1 ? std::min(machine_.caches.l2, kMostGroupedL2) : machine_.caches.l2);
   }
   // The right operand's packed block takes half of it. A block in place shares that with the next one.
-  int64_t right_room() const { return room() / (blocks_.right_in_place ? 4 : 2) / (bytes_ * parts_); }
+  // Once it is narrowed to several terms a word, it takes less of the cache than of memory.
+  int64_t right_room() const {
+    return room() * narrowing() / (blocks_.right_in_place ? 4 : 2) / (bytes_ * parts_);
+  }
+  int64_t narrowing() const { return blocks_.method == Method::Bytes && blocks_.group == 1 ? 4 : 1; }
 
   void group_matrices() {
     const Dims& batch = roles_.batch;
@@ -184,8 +188,9 @@ class Blocking {
     // Where a group's blocks have to shrink, a short sum leaves room for columns enough to share evenly.
     const double share = std::pow(machine_.block_share, blocks_.group > 1 ? 2 : 1);
     const int64_t strip_sum = std::max<int64_t>(kShortestSum, share * strip_bytes / (tile_rows_ * bytes_));
-    const int64_t fitting = std::max(strip_sum, right_room() / round_up(blocks_.n, tile_columns_));
-    return even_piece(blocks_.k, std::min(kLongestSum / parts_, fitting), kSumMultiple);
+    const int64_t longer = blocks_.method == Method::Bytes ? 2 : 1;  // as integers do not round
+    const int64_t fitting = std::max(strip_sum * longer, right_room() / round_up(blocks_.n, tile_columns_));
+    return even_piece(blocks_.k, std::min(kLongestSum * longer / parts_, fitting), kSumMultiple);
   }
 
   // A long sum with a small result is shared among the threads in place of the result.
