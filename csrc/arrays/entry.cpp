@@ -168,7 +168,7 @@ Outcome plan_and_run(const Call& call, const Manner& manner, const Arrays& array
     request.strides = {out_strides, sizes_of(out).size()};
   }
   const SharedPlan plan = plan_call(binding(), call.equation, arrays.operands, keywords.order, request);
-  if (!plan) return decline("a product on which NumPy's BLAS is faster");
+  if (!plan) return decline("a product on which NumPy is as fast");
   Outcome outcome = plan->is_view() ? Outcome{view_of(*plan->expression, arrays.all()[0])}
                                     : compute(*plan, call, manner, arrays, dtype);
   if (outcome.result && manner.is_in_pairs() && !keywords.adds_to_out() &&

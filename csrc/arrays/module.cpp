@@ -2,6 +2,7 @@
 // python/fasteinsum/_extension/_engine.pyi documents each function.
 #include <pybind11/stl.h>
 
+#include "arrays/attention.h"
 #include "arrays/calls.h"
 #include "arrays/entry.h"
 #include "arrays/products.h"
@@ -183,6 +184,7 @@ void define_calls(py::module_& module) {
                return describe(binding(), equation, operands, keywords,
                                {.threads = thread_count(), .spelling = spellings::kOwnOnArrays});
              });
+  define_attention(module);
   module.def("prepare", prepare);
   module.def("prepare_sparse", prepare_sparse);
   define_fast(module, "sparse_einsum", fast<fast_sparse, 'o', 't', 'd'>);

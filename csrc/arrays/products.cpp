@@ -143,20 +143,18 @@ int64_t count_elements(PyArrayObject* array) {
   return count;
 }
 
-}  // namespace
-
 // Most products are passed on, so that is decided first.
-py::object try_product(const Product& product, PyObject* a, PyObject* b, PyObject* out,
-                       PyObject* original) try {
-  if (!PyArray_CheckExact(a) || !PyArray_CheckExact(b)) return {};
+py::object decide_and_run(const Product& product, PyObject* a, PyObject* b, PyObject* out,
+                          PyObject* original) try {
   const bool takes_every = switches().takes_every_matmul;
-  if (count_elements(as_array(a)) + count_elements(as_array(b)) < kFewElements &&
-      product.kind != Product::Kron && !takes_every)
-    return {};
   Decision decision;
   decision.depend_on(reinterpret_cast<uintptr_t>(product.name) << 16 | thread_count() << 1 | takes_every);
   for (PyArrayObject* array : {as_array(a), as_array(b)})
     decision.depend_on(PyArray_TYPE(array), sizes_of(array), byte_strides_of(array));
+  decision.depend_on(uint64_t(limit_of_patch) << 1 |
+                     (PyArray_DATA(as_array(a)) == PyArray_DATA(as_array(b))));
+  if (out && PyArray_CheckExact(out))
+    decision.depend_on(0, sizes_of(as_array(out)), byte_strides_of(as_array(out)));
   if (decision.was_passed_on()) return {};
 
   // dot refuses an `out` that is not contiguous, and gives a scalar for one without axes.
@@ -168,6 +166,18 @@ py::object try_product(const Product& product, PyObject* a, PyObject* b, PyObjec
   return {};
 } catch (const OutOfMemory&) {
   return {};  // NumPy words that error
+}
+
+}  // namespace
+
+py::object try_product(const Product& product, PyObject* a, PyObject* b, PyObject* out, PyObject* original) {
+  constexpr int64_t kLeastElementsForBlasThreads = 1 << 13;
+  if (!PyArray_CheckExact(a) || !PyArray_CheckExact(b)) return {};
+  const int64_t elements = count_elements(as_array(a)) + count_elements(as_array(b));
+  if (elements < kFewElements && product.kind != Product::Kron && !switches().takes_every_matmul) return {};
+  py::object result = decide_and_run(product, a, b, out, original);
+  if (!result && elements >= kLeastElementsForBlasThreads) platform::let_own_threads_sleep();
+  return result;
 }
 
 }  // namespace fasteinsum::arrays

@@ -12,6 +12,9 @@ namespace fasteinsum::cpu {
 
 struct Range {
   int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+  Range within(Range other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
 };
 
 // One thread's share of a step.

@@ -13,7 +13,7 @@
 
 namespace fasteinsum {
 
-// A bounded, thread-safe cache that forgets the least recently used entry first.
+// A bounded, thread-safe cache that forgets the least recently used entry first, or a newcomer (see `get`).
 template <class Value>
 class Cache {
  public:
@@ -94,7 +94,7 @@ class Cache {
   size_t capacity_;
   Items kept_, newcomers_;
   std::unordered_map<Hashed, typename Items::iterator, HashOf> index_;
-  std::array<uint32_t, 1024> seen_ = {};  // by hash, a mark of the last newcomer
+  std::array<uint32_t, 8192> seen_ = {};  // by hash, a mark of the last newcomer
 };
 
 struct Caches {

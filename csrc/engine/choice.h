@@ -18,7 +18,7 @@ class Decision {
     hash_ ^= hash_ >> 32;
   }
   void depend_on(int type, std::span<const int64_t> sizes, const int64_t* strides) {
-    depend_on(sizes.size() << 8 | type);
+    depend_on(sizes.size() << 16 | type);
     for (size_t axis = 0; axis < sizes.size(); ++axis)
       depend_on(sizes[axis] ^ std::rotl<uint64_t>(strides[axis], 32));
   }
@@ -30,9 +30,9 @@ class Decision {
     return *slot_ == hash_;
   }
 
-  // Each returns whether the call is still ours.
+  // Each returns whether the call is still ours, and otherwise remembers that it is not.
   bool allow(double most_cycles) { return (most_cycles_ = most_cycles) > 0 || pass_on(); }
-  bool accepts(double cycles) const { return cycles <= most_cycles_ || pass_on(); }
+  bool settle(double cycles_of_plan) const { return cycles_of_plan <= most_cycles_ || pass_on(); }
 
   double most_cycles() const { return most_cycles_; }
 

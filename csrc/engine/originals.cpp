@@ -44,6 +44,11 @@ constexpr Rates kIntegerLoop =    {.call = 500, .output = 0.17, .product = 0.2, 
 constexpr Rates kBmmLoop =        {.call = 900, .matrix = 10, .row = 4, .output = 8.5, .product = 1.24, .vector = 0.69, .is_threaded = true};
 constexpr Rates kPlainDot =       {.product = 0.33};
 constexpr Rates kMultiplyThenSum ={.call = 6000, .output = 12, .product = 0.3, .left_byte = 0.08, .right_byte = 0.08, .is_threaded = true};
+// torch's fused attention. The last row is an estimate, for a processor with a matrix unit.
+constexpr Rates kAttention =      {.call = 20000, .matrix = 780, .row = 260, .output = 1.3, .vector = 0.88, .left_byte = 0.06, .right_byte = 0.06, .is_threaded = true};
+constexpr Rates kAmdAttention =   {.call = 20000, .matrix = 670, .row = 270, .output = 2.3, .vector = 0.9, .left_byte = 0.17, .right_byte = 0.07, .is_threaded = true, .leaves_avx512_unused = true};
+constexpr Rates kPairedAttention ={.call = 20000, .matrix = 700, .row = 310, .output = 1.3, .vector = 0.42, .left_byte = 0.35, .right_byte = 0.15, .is_threaded = true};
+constexpr Rates kUnitAttention =  {.call = 20000, .matrix = 700, .row = 310, .output = 1.3, .vector = 0.1, .right_byte = 0.15, .is_threaded = true};
 // NumPy with its OpenBLAS, which has kernels that pack nothing for real matrices in rows
 constexpr Rates kNumpyGemm =      {.call = 1700, .matrix = 150, .row = 2.7, .output = 0.2, .vector = 0.65, .left_byte = 0.05, .right_byte = 0.04};
 constexpr Rates kNumpyRowsGemm =  {.call = 1700, .matrix = 80, .row = 1.7, .output = 0.12, .vector = 0.48, .left_byte = 0.058, .right_byte = 0.039};
@@ -137,10 +142,20 @@ Rates rates_of_numpys_blas(const Stack& of) {
   return rates;
 }
 
+const Rates& rates_of_attention(Blas blas, const Stack& of) {
+  const bool has_unit =
+      blas == Blas::Accelerate || (is_half(of.type) && platform::features().has_matrix_unit);
+  if (has_unit && of.m >= kLeastSide) return kUnitAttention;
+  const bool is_emulated = is_half(of.type) && !has_one_dnn(of.type);
+  if (is_emulated || (blas == Blas::Mkl && vendor_for_mkl() == Vendor::Amd)) return kAmdAttention;
+  return of.type == Element::BF16 && host_machine().pairs_bfloat16 ? kPairedAttention : kAttention;
+}
+
 Rates rates_of(Route route, Blas blas, const Stack& of) {
   switch (route) {
     case Route::BmmLoop: return kBmmLoop;
     case Route::MultiplyThenSum: return kMultiplyThenSum;
+    case Route::Attention: return rates_of_attention(blas, of);
     case Route::NumpyGemm: return rates_of_numpys_blas(of);
     case Route::NumpyDots:
       return of.left_runs_along_sum && of.right_runs_along_sum ? kNumpyDots : kNumpyStridedDots;

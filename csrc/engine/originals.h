@@ -28,6 +28,7 @@ enum class Route : uint8_t {
   PackedGemm,  // whose right matrix was packed beforehand
   BmmLoop,
   MultiplyThenSum,
+  Attention,  // of m queries and n keys, with k terms in both products together
   // Of NumPy
   NumpyGemm,
   NumpyDots,

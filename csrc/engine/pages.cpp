@@ -70,7 +70,7 @@ class PagePool {
     const std::lock_guard lock(mutex_);
     // The most recently freed block is the likeliest to be in cache.
     const auto fits = [&](const Block& block) {
-      return block.bytes >= bytes && block.bytes <= bytes + bytes / 4;
+      return block.bytes >= bytes && block.held <= bytes + bytes / 4;
     };
     const auto found = reuse_is_paused ? spare_.rend() : std::find_if(spare_.rbegin(), spare_.rend(), fits);
     // A block too large to keep suggests that memory is tight.
@@ -107,7 +107,9 @@ class PagePool {
   // So that a block serves again where results grow from call to call.
   size_t headroom_for(size_t bytes) const {
     const bool has_room = !reuse_is_paused && most_spare_bytes() == kMostSpareBytes;
-    return has_room ? bytes / 4 / platform::kPageGranule * platform::kPageGranule : 0;
+    return has_room ? std::min(bytes / 4, kMostSpareBytes - std::min(bytes, kMostSpareBytes)) /
+                          platform::kPageGranule * platform::kPageGranule
+                    : 0;
   }
 
   Block map_or_throw(size_t bytes, size_t headroom) {

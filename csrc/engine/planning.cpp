@@ -376,7 +376,7 @@ SharedPlan plan_call(const Binding& binding, std::string_view equation, std::spa
       },
       request.spelling.is_part);
   const double cycles = !found ? INFINITY : found->program ? found->program->cycles() : 0;
-  return !request.decision || request.decision->accepts(cycles) ? std::move(found) : nullptr;
+  return !request.decision || request.decision->settle(cycles) ? std::move(found) : nullptr;
 }
 
 SharedPlan describe_call(const Binding& binding, std::string_view equation, std::span<const Operand> operands,

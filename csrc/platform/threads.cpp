@@ -81,8 +81,9 @@ struct alignas(64) Seat {
     }
   }
 
-  void wait_for_share(bool spins) {
-    if (spins && spin_until([&] { return has_share.load(); })) return;
+  void wait_for_share(const std::atomic<bool>& spins) {
+    spin_until([&] { return has_share || !spins; });
+    if (has_share) return;
     std::unique_lock lock(mutex);
     is_asleep = true;
     bell.wait(lock, [&] { return has_share.load(); });
@@ -122,6 +123,10 @@ class Team {
       is_waiting_ = false;
     }
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+  }
+
+  void stop_spinning() {
+    if (spins_) spins_ = false;
   }
 
  private:
@@ -188,6 +193,8 @@ void run_on_own_threads(int workers, void (*work)(int64_t, int64_t, void*), void
 void run_and_sleep(int workers, void (*work)(int64_t, int64_t, void*), void* context) {
   team->run(workers, work, context, false);
 }
+
+void let_own_threads_sleep() { team->stop_spinning(); }
 
 void run_unless_stalled(Pool theirs, int workers, void (*work)(int64_t, int64_t, void*), void* context) {
   using Clock = std::chrono::steady_clock;

@@ -21,4 +21,7 @@ void run_and_sleep(int workers, void (*work)(int64_t, int64_t, void*), void* con
 // they always do, since those threads spin.
 void run_unless_stalled(Pool team, int workers, void (*work)(int64_t, int64_t, void*), void* context);
 
+// At once, since another library is about to need their cores.
+void let_own_threads_sleep();
+
 }  // namespace fasteinsum::platform

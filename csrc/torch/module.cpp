@@ -12,6 +12,7 @@
 #include "engine/caches.h"
 #include "engine/run.h"
 #include "python/planner.h"
+#include "torch/attention/entry.h"
 #include "torch/autograd/semirings/operators.h"
 #include "torch/binding.h"
 #include "torch/devices/triton.h"
@@ -182,6 +183,21 @@ at::Tensor sparse_from_python(const py::capsule& expression, const py::tuple& op
   raise_as_einsum_error(mistake);
 }
 
+// None unless the operands are plain tensors on the CPU, of which our kernels are to compute the attention.
+std::optional<at::Tensor> attention_from_python(std::string_view equation, const py::tuple& given,
+                                                std::optional<double> scale, int causal) {
+  if (has_override(items_of(given.ptr()))) return std::nullopt;
+  const Tensors operands = tensors_of(items_of(given.ptr()));
+  if (obstacle(operands) || !runs_natively(hardware_of(operands[0].device().type()))) return std::nullopt;
+  const AttentionProblem problem = {equation, operands, {scale, causal}};
+  GilRelease gil;
+  gil.release();
+  if (needs_gradient(operands) || is_transformed(operands)) return std::get<0>(call_attention(problem));
+  RECORD_FUNCTION("fasteinsum::attention", profiled_inputs(equation, operands));
+  return with_einsum_errors(
+      [&] { return with_torchs_errors([&] { return std::get<0>(compute_attention(problem, false)); }); });
+}
+
 at::Tensor semiring_step(std::string_view equation, const std::vector<at::Tensor>& operands,
                          std::string_view name, std::string_view dtype) {
   const auto expression = parse(equation, operands);
@@ -209,6 +225,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("einsum_has_rival", einsum_has_rival);
   module.def("override_aten", override_aten);
   module.def("override_matmul", override_matmul);
+  module.def("override_attention", override_attention);
+  module.def("attention", torch::wrap_pybind_function(attention_from_python));
   module.def("takes_matmul", [](const at::Tensor& left, const at::Tensor& right) {
     if (left.dim() == 0 || right.dim() == 0) return false;
     const bool is_stack = right.dim() > 2;

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from . import _array_functions
+from ._attention import attention
 from ._core.caches import cache_clear, cache_info
 from ._core.equation import EinsumError
 from ._einsum import einsum
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "EinsumError",
     "Plan",
+    "attention",
     "cache_clear",
     "cache_info",
     "einsum",
@@ -31,5 +33,5 @@ if not TYPE_CHECKING:  # or a checker would accept any name
     __getattr__ = _array_functions.find
 
 # Pickles and generated code then hold these names, and the private modules stay free to move.
-for _public in (einsum, EinsumError, Plan):
+for _public in (einsum, attention, EinsumError, Plan):
     _public.__module__ = __name__

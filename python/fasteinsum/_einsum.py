@@ -62,7 +62,7 @@ _DEFAULTS: dict[str, Any] = {
 
 engine.set_planner(planner)
 _try_einsum = engine.try_einsum
-_is_compiling: Callable[[], bool] = bool  # which gives False, until torch is loaded
+is_compiling: Callable[[], bool] = bool  # which gives False, until torch is loaded
 
 
 @overload
@@ -106,7 +106,7 @@ def einsum(*args: Any, **options: Any) -> Any:
         progress: Show a progress bar over the work.
         dense: Give a dense result even where it could lie on a sparse operand's pattern.
     """
-    if _is_compiling():
+    if is_compiling():
         # Imported here because registering with Dynamo imports it, which takes about a second.
         from ._torch.compiled import trace
 
@@ -164,7 +164,7 @@ add_entry(globals(), "_try_einsum", lambda args, options: einsum(*args, **option
 
 
 def _meet_torch() -> None:
-    global _is_compiling
+    global is_compiling
     from ._torch import internals
     from ._torch.binding import LOADED
 
@@ -172,7 +172,7 @@ def _meet_torch() -> None:
         from ._torch import patch  # noqa: F401  which also shows a profile the calls of our operator
 
         internals.hide_from_dynamo(_in_python)
-    _is_compiling = internals.is_dynamo_compiling
+    is_compiling = internals.is_dynamo_compiling
     internals.script_as_einsum(einsum)
     internals.treat_as_constant(tensordot_equation)
 

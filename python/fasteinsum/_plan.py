@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy
 
+from ._attention import attention
 from ._core import dtypes, semirings
+from ._core.attention import AttentionProblem
 from ._core.call import Call, Library
 from ._core.description import Outline, Problem, contiguous, contiguous_strides
 from ._core.equation import EinsumError, Shapes, error, quoting, without_repeats
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
     from ._einsum import Array, Semiring
 
 # Of the pickled state. Every later release must read every earlier number.
-_FORMAT = 4
+_FORMAT = 5
 
 
 class Plan:
@@ -56,6 +58,7 @@ class Plan:
     _memory_limit: int | None
     _semiring: str | None
     _kept_dtype: str | None
+    _attention: dict[str, Any] | None  # the options of fasteinsum.attention, if the plan is for that
     _prepared: object = None  # which the engine tries before __call__
 
     @property
@@ -88,6 +91,10 @@ class Plan:
         shapes = tuple([getattr(operand, "shape", ()) for operand in operands])
         if shapes != self.shapes:
             raise error(f"this plan is for shapes {format_shapes(self.shapes)}.", self.equation, shapes)
+        if self._attention is not None:
+            if out is not None or alpha != 1 or beta != 0:
+                raise TypeError("an attention takes no out, alpha or beta")
+            return attention(self.equation, *operands, **self._attention)
         options: Any = {"out": out, "alpha": alpha, "beta": beta, **self._options()}
         if (self._out_dtype or self._kept_dtype) and is_for_torch(operands[0]):
             torch = sys.modules["torch"]
@@ -107,7 +114,7 @@ class Plan:
 
     def _finish(self) -> None:
         self._kept_dtype = None if self._is_for_arrays else self._unusual_dtype()
-        if self._kept_dtype is None:
+        if self._kept_dtype is None and self._attention is None:
             # A pair has only one order, so its calls share their plans with einsum's.
             options = (
                 self._options()
@@ -133,6 +140,7 @@ class Plan:
     def __getstate__(self) -> dict[str, Any]:
         return {
             "format": _FORMAT,
+            "attention": self._attention,
             "semiring": self._semiring,
             "equation": self.equation,
             "shapes": self.shapes,
@@ -162,6 +170,7 @@ class Plan:
                 x._replace(sparse_axes=axes, entries=entries)
                 for x, (axes, entries) in zip(self._outlines, sparse, strict=True)
             )
+        self._attention = state.get("attention")  # from format 5 on
         self._finish()
 
     def __repr__(self) -> str:
@@ -183,6 +192,14 @@ class Plan:
 
     def _problem(self, optimize: Any = None) -> Problem:
         """By default along the plan's own path."""
+        if self._attention is not None:
+            return AttentionProblem(
+                self._library(),
+                self.equation,
+                self._outlines,
+                device=self._device,
+                causal=self._attention["causal"],
+            )
         return (SparseProblem if has_sparse(self._outlines) else Problem)(
             self._library(),
             without_repeats(self.equation),
@@ -220,11 +237,16 @@ def plan(
     dtype: Any = None,
     device: Any = None,
     semiring: Semiring | None = None,
+    attention: bool = False,
+    scale: float | None = None,
+    causal: bool | str = False,
 ) -> Plan:
     """Choose the path once, without running anything. The options are those of einsum.
 
     A shape stands for a contiguous operand. `dtype` and `device` apply to shapes, and default to those of
     the first operand given, or else to torch's default dtype on the CPU.
+
+    With attention=True, the plan is for fasteinsum.attention, and takes its `scale` and `causal`.
     """
     if not isinstance(equation, str) or not operands_or_shapes:
         raise TypeError("plan takes an equation string, and then an operand or a shape for each term")
@@ -243,16 +265,29 @@ def plan(
     made._out_dtype = None if out_dtype is None else dtype_name(out_dtype)
     made._memory_limit = None if memory_limit is None else min(parse_bytes(memory_limit), engine.NO_LIMIT)
     made._semiring = semiring
+    made._attention = (
+        {"scale": None if scale is None else float(scale), "causal": causal} if attention else None
+    )
     _check_options(made)
+    if attention and (
+        optimize != "auto" or out_dtype or memory_limit or semiring or has_sparse(made._outlines)
+    ):
+        raise TypeError(
+            "an attention takes dense operands, and no optimize, out_dtype, memory_limit or semiring"
+        )
+    if not attention and (scale is not None or causal):
+        raise TypeError("scale and causal need attention=True")
     unique = without_repeats(equation)
     with quoting(equation, instead_of=unique):
         problem = made._problem(follow_torch_flags(normalize(optimize, unique, made.shapes)))
         described = problem.describe()
-    made.path = to_path(described.pairs)
+    made.path = () if attention else to_path(described.pairs)
     # Slices that only keep the limit are found again for each call, which may have gradients or more threads.
     is_searched = isinstance(problem.optimize, SlicedPath) or len(made.shapes) > MOST_OPERANDS
     made._extents = tuple(described.extents.items()) if is_searched else ()
-    made._dtype = made._out_dtype or (_common_dtype(made) if made._is_for_arrays else described.dtype)
+    made._dtype = made._out_dtype or (
+        _common_dtype(made) if made._is_for_arrays and not attention else described.dtype
+    )
     made._finish()
     return made
 

@@ -20,7 +20,7 @@ class FewRows {
   }
 
  private:
-  // One pass over some rows of the matrix.
+  // One trip along some rows of the matrix.
   struct Sweep {
     const Item* matrix;
     int64_t pitch, terms, width;

@@ -8,8 +8,9 @@ namespace fasteinsum {
 namespace {
 
 // In the order of NodeKind.
-constexpr void (*kRules[])(Backward&) = {product_gradients, sparse_gradients, log_product_gradients,
-                                         weighed_terms_gradients, best_product_gradients};
+constexpr void (*kRules[])(Backward&) = {product_gradients,      sparse_gradients,
+                                         log_product_gradients,  weighed_terms_gradients,
+                                         best_product_gradients, attention_gradients};
 
 struct Recording {
   NodeKind kind;

@@ -11,7 +11,7 @@ namespace fasteinsum {
 
 using torch::autograd::variable_list;
 
-enum class NodeKind { Product, Sparse, LogProduct, WeighedTerms, BestProduct };
+enum class NodeKind { Product, Sparse, LogProduct, WeighedTerms, BestProduct, Attention };
 
 // The `facts` are numbers or lists of them, since compiled autograd can handle no opaque object.
 at::Tensor record(NodeKind kind, at::TensorList inputs, const at::Tensor& result, variable_list saved,
@@ -33,6 +33,7 @@ void sparse_gradients(Backward& backward);
 void log_product_gradients(Backward& backward);
 void weighed_terms_gradients(Backward& backward);
 void best_product_gradients(Backward& backward);
+void attention_gradients(Backward& backward);
 
 // For a product of several factors, where each one is needed for the others' gradients.
 template <class Save>

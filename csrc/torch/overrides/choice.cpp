@@ -15,7 +15,8 @@ namespace {
 // In cycles of one core, on the scale of cpu/costs.h. Measured on Zen 5.
 constexpr double kOurCall = 5300, kAddendCall = 1900, kOurAddendCall = 3500, kMatmulCall = 5000;
 constexpr double kCopiedByte = 0.2, kTransposedElement = 3, kAddedByte = 0.1;
-constexpr int64_t kFewElements = 256;  // with fewer, a call is all overhead
+constexpr double kRangeCheck = 6000, kUpdatedByte = 0.1;  // of an update in place: see RescaledSum
+constexpr int64_t kFewElements = 256;                     // with fewer, a call is all overhead
 // The C library maps a block of this size afresh for each call, and we keep such pages.
 constexpr double kMappedBytes = 32 << 20, kFaultedByte = 1;
 
@@ -116,6 +117,8 @@ double most_cycles(const at::Tensor& left, const at::Tensor& right, const Circum
   if ((with.has_backward && left.dim() == 1) || !product.has_known_signs()) return 0;
   if (switches().takes_every_matmul) return INFINITY;
   const bool is_matmul = !with.spelling.is_below_autograd;
+  if (left.dim() + right.dim() == 2 && (left.stride(0) != 1 || right.stride(0) != 1))
+    return 0;  // we would gather
   // With one matrix on the right, torch folds the batch into rows, and the product comes back as mm.
   if (is_matmul && !product.right_varies) return 0;
   double copies = product.copying(kLeft) + product.copying(kRight);
@@ -131,25 +134,33 @@ double most_cycles(const at::Tensor& left, const at::Tensor& right, const Circum
   Race race = {effort_of(product.route(with.is_packed), aten::torchs_blas(), product.stack()),
                product.stack(), kOurCall, bytes_in(left) + bytes_in(right) + result_bytes};
   double& work = race.original.shared > 0 ? race.original.shared : race.original.serial;
-  work += copies + product.allocating(outputs) + (with.addend ? result_bytes * kAddedByte : 0);
+  work += copies + product.allocating(outputs) +
+          (with.addend && !with.is_in_place ? result_bytes * kAddedByte : 0);
   race.original.serial += is_matmul ? kMatmulCall : with.addend ? kAddendCall : 0;
+  if (with.is_in_place) race.our_call += kRangeCheck + result_bytes * kUpdatedByte;
   race.our_call += with.addend ? kOurAddendCall : 0;
   return most_cycles_to_win(race, host_machine().with_threads(at::get_num_threads()));
 }
 
-// Returns false for a call that is known to be torch's.
+// A refusal is remembered, so all that the plan depends on has to count here. Returns false for a call that
+// is known to be torch's.
 bool begin_deciding(Decision& decision, int circumstances, std::initializer_list<const at::Tensor*> tensors) {
   const Switches& set = switches();
   const int64_t elements = tensors.begin()[kLeft]->numel() + tensors.begin()[kRight]->numel();
   if (set.aten_on_cpu || (elements < kFewElements && !set.takes_every_matmul)) return false;
   decision.depend_on(int64_t(at::get_num_threads()) << 32 | circumstances << 1 | set.takes_every_matmul);
+  const at::Tensor &left = *tensors.begin()[kLeft], &right = *tensors.begin()[kRight];
+  decision.depend_on(uint64_t(limit_of_patch) << 1 |
+                     (left.is_alias_of(right) && left.storage_offset() == right.storage_offset()));
   for (const at::Tensor* tensor : tensors) {
-    if (tensor) decision.depend_on(int(tensor->scalar_type()), tensor->sizes(), tensor->strides().data());
+    const int type = tensor ? int(tensor->scalar_type()) << 2 | tensor->is_conj() << 1 | tensor->is_neg() : 0;
+    tensor ? decision.depend_on(type, tensor->sizes(), tensor->strides().data()) : decision.depend_on(0);
   }
   return !decision.was_passed_on();
 }
 
-// torch then hands float32 to oneDNN, which may multiply it as bfloat16 or TF32.
+}  // namespace
+
 bool has_lowered_precision(at::ScalarType type) {
   if (type != at::kFloat || (platform::features().has_avx2 && !platform::features().has_avx512)) return false;
   const auto precision =
@@ -157,8 +168,6 @@ bool has_lowered_precision(at::ScalarType type) {
   return precision == at::Float32Precision::BF16 ||
          (precision == at::Float32Precision::TF32 && platform::features().has_matrix_unit);
 }
-
-}  // namespace
 
 std::shared_ptr<const Expression> expression_of_product(int left_rank, int right_rank) {
   const int batch = std::max(left_rank, right_rank) - 2;
@@ -178,8 +187,9 @@ std::shared_ptr<const Expression> expression_of_product(int left_rank, int right
 
 bool may_gain_on_torch(Decision& decision, const at::Tensor& left, const at::Tensor& right,
                        const Circumstances& with) {
-  const int circumstances = with.spelling.is_below_autograd | with.has_backward << 1 | with.is_packed << 2;
-  return begin_deciding(decision, circumstances, {&left, &right, with.addend}) &&
+  const int circumstances = with.spelling.is_below_autograd | with.has_backward << 1 | with.is_packed << 2 |
+                            with.is_scaled << 3 | with.is_in_place << 4;
+  return begin_deciding(decision, circumstances, {&left, &right, with.addend, with.out}) &&
          decision.allow(most_cycles(left, right, with)) && !has_lowered_precision(left.scalar_type());
 }
 

@@ -17,10 +17,14 @@ inline std::string_view equation_of_product(const at::Tensor& left, const at::Te
 // The same from the operands' ranks, as the parser would read it.
 std::shared_ptr<const Expression> expression_of_product(int left_rank, int right_rank);
 
+// torch then hands float32 to oneDNN, which may multiply it as bfloat16 or TF32.
+bool has_lowered_precision(at::ScalarType type);
+
 // What a product comes with, beside its two operands.
 struct Circumstances {
   Spelling spelling;
-  const at::Tensor* addend = nullptr;
+  const at::Tensor *addend = nullptr, *out = nullptr;
+  bool is_scaled = false, is_in_place = false;
   bool has_backward = false;
   bool is_packed = false;  // torch has a copy of the right matrix that is ready for its BLAS
 };

@@ -5,6 +5,7 @@
 #include <torch/library.h>
 
 #include "engine/run.h"
+#include "torch/autograd/stages.h"
 #include "torch/entry.h"
 #include "torch/overrides/rivals.h"
 
@@ -16,6 +17,12 @@ bool raise_after_torchscript(python_error& raised);
 
 // False in a thread of an extension's own or of torch's pool, for which the GIL's owner may be waiting.
 bool may_wait_for_python();
+
+// Whatever is unusual stays with torch, and so does whatever it might refuse.
+inline bool is_usual(at::TensorList operands) {
+  return !is_standing_aside() && !obstacle_to_call(operands) && !is_transformed(operands) &&
+         !autocast_is_on(c10::kCPU);
+}
 
 // What torch would have run, as a function of the operands.
 using Original = std::function<at::Tensor(at::TensorList)>;
@@ -100,5 +107,6 @@ void override_aten(bool on);
 
 // The same for matmul and the operators in products.cpp, on the CPU.
 void override_matmul(bool on);
+void override_attention(bool on);
 
 }  // namespace fasteinsum

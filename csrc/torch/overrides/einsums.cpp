@@ -28,8 +28,8 @@ const char* obstacle_in_dispatcher(at::TensorList operands) {
   const auto is_like_first = [&](const at::Tensor& operand) {
     return operand.dtype() == operands[0].dtype();
   };
-  const bool is_usual = ranges::all_of(operands, is_like_first) && operands[0].scalar_type() != at::kBool;
-  return is_usual ? nullptr : "mixed dtypes or bools, through the dispatcher";
+  const bool is_alike = ranges::all_of(operands, is_like_first) && operands[0].scalar_type() != at::kBool;
+  return is_alike ? nullptr : "mixed dtypes or bools, through the dispatcher";
 }
 
 Answer leave_to_torch(const char* reason) {

@@ -1,7 +1,8 @@
-// torch's own products as more spellings of an einsum. All but matmul are taken below autograd, so torch's
-// nodes save what they always do, and their gradients come back here as further products.
+// torch's own products as more spellings of an einsum. All but matmul and vecdot are taken below autograd, so
+// torch's nodes save what they always do, and their gradients come back here as further products.
 #include <ATen/ops/_addmm_activation_ops.h>
 #include <ATen/ops/_trilinear_ops.h>
+#include <ATen/ops/_unsafe_view_ops.h>
 #include <ATen/ops/addmm_ops.h>
 #include <ATen/ops/addmv_ops.h>
 #include <ATen/ops/baddbmm_ops.h>
@@ -32,15 +33,10 @@ using Factor = const at::Scalar&;
 void register_products(torch::Library& library);
 Overrides products(register_products);
 
-// Whatever is unusual stays with torch, and so does whatever it might refuse.
-bool is_usual(at::TensorList operands) {
-  return !is_standing_aside() && !obstacle_to_call(operands) && !is_transformed(operands) &&
-         !autocast_is_on(c10::kCPU);
-}
-
 // Most products are passed on, so that is decided first.
 bool may_take(Decision& decision, Tensor a, Tensor b, Circumstances with) {
-  if (!is_plain_on_cpu(a) || !is_plain_on_cpu(b) || (with.addend && !is_plain_on_cpu(*with.addend)))
+  if (!is_plain_on_cpu(a) || !is_plain_on_cpu(b) || (with.addend && !is_plain_on_cpu(*with.addend)) ||
+      (with.out && !is_plain_on_cpu(*with.out)))
     return false;
   with.has_backward =
       !with.spelling.is_below_autograd && (a.requires_grad() || b.requires_grad()) && needs_gradient({a, b});
@@ -118,7 +114,12 @@ Answer attempt_product(DispatchKeySet keys, Tensor a, Tensor b, const Sum* sum =
     return std::nullopt;
   Decision decision;
   const Circumstances with = {
-      .spelling = spellings::kProduct, .addend = sum ? &sum->addend : nullptr, .is_packed = is_packed};
+      .spelling = spellings::kProduct,
+      .addend = sum && !sum->beta.equal(0) ? &sum->addend : nullptr,
+      .out = out,
+      .is_scaled = sum && !(sum->alpha.equal(1) && (sum->beta.equal(1) || sum->beta.equal(0))),
+      .is_in_place = sum && out && out->is_same(sum->addend),
+      .is_packed = is_packed};
   if (!may_take(decision, a, b, with) || (LeftRank == 3 && a.size(0) != b.size(0)) ||
       has_rival<Operators...>())
     return std::nullopt;
@@ -217,7 +218,7 @@ at::Tensor mkl_linear(DispatchKeySet keys, Tensor input, Tensor packed, Tensor w
             : attempt_product<2, 2, MklLinear>(keys, rows, weights.t(), sum ? &*sum : nullptr, nullptr, true);
     at::DimVector shape(input.sizes());
     shape.back() = weights.size(0);
-    if (result) return result->view(shape);
+    if (result) return op::_unsafe_view::call(*result, c10::fromIntArrayRefSlow(shape));
   }
   static const auto original =
       c10::Dispatcher::singleton()

@@ -24,7 +24,8 @@ class SparseBackward {
     const c10::ArrayRef<c10::IValue> facts = backward.facts.toListRef();
     expression_ = SparseExpression::unpacked(facts[0].toIntVector());
     sizes_ = facts[1].toSymIntVector();
-    for (size_t fact = 2; fact < facts.size(); fact += 2) {
+    memory_limit_ = facts.back().toInt();
+    for (size_t fact = 2; fact + 1 < facts.size(); fact += 2) {
       const std::vector<int64_t> sources = facts[fact + 1].toIntVector();
       stages_.push_back(
           {SparseExpression::unpacked(facts[fact].toIntVector()), {sources.begin(), sources.end()}});
@@ -76,7 +77,8 @@ class SparseBackward {
                          const at::Tensor& cotangent, bool is_intermediate) const {
     operands[factor] = cotangent;
     const SparseExpression of_gradient = gradient_expression(expression, factor);
-    at::Tensor gradient = sparse_einsum(of_gradient, operands, {.is_intermediate = is_intermediate});
+    at::Tensor gradient = sparse_einsum(of_gradient, operands,
+                                        {.memory_limit = memory_limit_, .is_intermediate = is_intermediate});
     if (!gradient.defined() || of_gradient.output == expression.terms[factor]) return gradient;
     c10::SymDimVector shape;
     for (int label : expression.terms[factor]) {
@@ -91,6 +93,7 @@ class SparseBackward {
   SparseExpression expression_;
   std::vector<c10::SymInt> sizes_;  // by label
   std::vector<SparseStage> stages_;
+  int64_t memory_limit_;
 };
 
 }  // namespace
@@ -102,7 +105,7 @@ SparseExpression without_diagonals(SparseExpression expression, Tensors& operand
 }
 
 at::Tensor record_sparse(const SparseExpression& expression, at::TensorList values, const at::Tensor& result,
-                         std::span<const SparseStage> stages) {
+                         int64_t memory_limit, std::span<const SparseStage> stages) {
   const size_t factors = expression.terms.size();
   const at::TensorList operands = values.slice(0, expression.operand_count());
   variable_list saved = save_if_needed(operands.slice(0, factors), [&](int i) { return operands[i]; });
@@ -124,6 +127,7 @@ at::Tensor record_sparse(const SparseExpression& expression, at::TensorList valu
       if (learners > learns[source]) saved[source] = values[source];
     }
   }
+  facts.push_back(memory_limit);
   return record(NodeKind::Sparse, operands, result, std::move(saved), std::move(facts));
 }
 

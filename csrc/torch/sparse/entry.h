@@ -31,7 +31,7 @@ SparseExpression without_diagonals(SparseExpression expression, Tensors& operand
 // Gives a result its history. The `values` are the operands, and then the results of all but the last of the
 // `stages`, if there are any.
 at::Tensor record_sparse(const SparseExpression& expression, at::TensorList values, const at::Tensor& result,
-                         std::span<const SparseStage> stages = {});
+                         int64_t memory_limit, std::span<const SparseStage> stages = {});
 at::Tensor sparse_einsum_in_semiring(const SparseExpression& expression, at::TensorList operands,
                                      Semiring semiring);
 

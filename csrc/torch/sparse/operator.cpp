@@ -50,7 +50,7 @@ at::Tensor compute_sparse_with_derivatives(const SparseExpression& given, at::Te
   if (options.semiring != Semiring::Plain)
     return sparse_einsum_in_semiring(expression, operands, options.semiring);
   at::Tensor result = below_autograd([&] { return call_sparse_operator(expression, operands, options); });
-  if (needs_gradient(operands)) result = record_sparse(expression, operands, result);
+  if (needs_gradient(operands)) result = record_sparse(expression, operands, result, options.memory_limit);
   const auto multiply = [&](at::TensorList changed, size_t) {
     return call_sparse_operator(expression, changed, options);
   };

@@ -40,6 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PLACE=ENTRIES",
         help="such as 0=5000 for the first operand",
     )
+    parser.add_argument("--attention", action="store_true", help="the equation is for fasteinsum.attention")
+    parser.add_argument(
+        "--causal", nargs="?", const=True, default=False, metavar="LABEL", help="of an attention"
+    )
     parser.add_argument("--semiring", choices=semirings.NAMES)
     parser.add_argument("--memory-limit", metavar="AMOUNT", help="such as 256MiB")
 
@@ -122,6 +126,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError("devices other than the CPU need torch, which is not installed")
     if arguments.tune and arguments.device.startswith("cuda"):
         _start_tuning()
+    if arguments.attention and arguments.plot:
+        raise UsageError("an attention is one step, so it has no tree to plot")
     planned = plan(
         equation,
         *mark_sparse(outlines, arguments.sparse),
@@ -130,8 +136,15 @@ def run(arguments: argparse.Namespace) -> None:
         memory_limit=arguments.memory_limit,
         device=arguments.device,
         semiring=arguments.semiring,
+        attention=arguments.attention,
+        causal=arguments.causal,
     )
-    print(planned, _time(planned), *([] if arguments.sparse else _paths(planned)), sep="\n")
+    print(
+        planned,
+        _time(planned),
+        *([] if arguments.sparse or arguments.attention else _paths(planned)),
+        sep="\n",
+    )
     if is_matmul:
         print(_who_runs_matmul(outlines, arguments.device))
     if arguments.plot:

@@ -101,6 +101,7 @@ class Problem(NamedTuple):
     device: str = "cpu"
     semiring: str | None = None
     memory_limit: int | None = None
+    causal: bool | str = False  # of an attention
 
     @property
     def shapes(self) -> Shapes:

@@ -55,3 +55,9 @@ def bind_step(step: object, recipe: object, device: torch.device, /) -> Callable
     """A function of flat (left, right, result) that runs the step by the recipe, or else through ATen."""
 
 def end_idle_threads() -> None: ...
+def attention(
+    equation: str, operands: tuple[Any, ...], scale: float | None, causal: int, /
+) -> torch.Tensor | None:
+    """None unless our kernels can read the operands."""
+
+def override_attention(on: bool, /) -> None: ...

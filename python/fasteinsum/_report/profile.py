@@ -12,6 +12,7 @@ from .._core.entries import set_observer
 from .._core.equation import Shapes
 from .._core.units import format_equation, format_seconds, format_shapes, printable
 from .._extension import engine
+from .hints import find_attention
 from .sources import Source, find_source
 from .tables import Report
 
@@ -42,6 +43,7 @@ class Record:
         self.kernel, self.fallback = kernel, fallback
         self.count, self.seconds, self.cache_misses = 0, 0.0, 0
         self.backward_count, self.backward_seconds = 0, 0.0
+        self._attention: str | None = None  # the equation of one that ends with this call
         self._overlap = 0.0  # the part of `seconds` that calls in other threads account for
         # Code that nobody wrote has no lines of its own, so there the equation tells its sites apart.
         self._site = printable(str(source)), equation if source.through else ""
@@ -69,6 +71,17 @@ def _first_of(texts: list[str]) -> str:
 def identify(site: list[Record]) -> dict[str, str]:
     equations = [format_equation(record.equation, 40) for record in site]
     return {"source": site[0]._site[0], "equation": _first_of(equations)}
+
+
+def _hints(sites: list[list[Record]]) -> list[str]:
+    found = {
+        (record._site[0], record._attention): None for site in sites for record in site if record._attention
+    }
+    return [
+        f"{source} ends a product, a softmax and a product. Without writing out the scores, that is "
+        f'fasteinsum.attention("{printable(equation)}", query, key, value, scale=...)'
+        for source, equation in found
+    ]
 
 
 class Profile:
@@ -116,7 +129,7 @@ class Profile:
         rows = [self._row(site, wall) for site in sites[:_MOST_ROWS_PRINTED]]
         figures = list(rows[0])[: list(rows[0]).index("source")]
         hidden = [f"{len(sites) - len(rows)} cheaper rows are not shown."] * (len(sites) > len(rows))
-        return Report([], rows, figures, [*hidden, *self._summary(sites, wall).splitlines()])
+        return Report([], rows, figures, [*hidden, *_hints(sites), *self._summary(sites, wall).splitlines()])
 
     def _wall_seconds(self) -> float:
         return self._seconds + (time.perf_counter() - self._opened if self._opened else 0)
@@ -200,11 +213,13 @@ def _record(
     kernels = " + ".join(dict.fromkeys(notes["kernels"])) or "none"
     kernel, shapes = f"{call.library.name}.einsum" if fallback else kernels, call.shapes
     key = source, call.equation, shapes, getattr(call.operands[0], "dtype", None), fallback
+    attention = find_attention(call, result, looks=any(key not in active._records for active in _active))
     for active in set(_active):
         with _lock:
             if key not in active._records:
                 active._records[key] = Record(source, call.equation, shapes, kernel, fallback)
             record = active._records[key]
+            record._attention = record._attention or attention
             record.count += 1
             record.seconds += seconds
             record._overlap += seconds * (1 - own_share)

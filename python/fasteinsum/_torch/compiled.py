@@ -1,4 +1,4 @@
-"""What torch.compile and torch.export see, and the back end that keeps our kernels in compiled code."""
+"""What torch.compile and torch.export see of an einsum."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _while_tracing = internals.while_tracing()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+def outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
@@ -71,7 +71,7 @@ def trace(in_python: Callable[..., Any], args: tuple[Any, ...], /, **options: An
     if parts is not None and not needs_python and out is None:
         return sparse_in_graph(*parts, **options)
     if needs_python or _has_array(args) or (out is None and beta != 0):
-        return _outside_graph(in_python, args, options)
+        return outside_graph(in_python, args, options)
     is_usual = traced.get("out_dtype") is None and traced.get("semiring") is None
     if is_usual and traced.get("alpha", 1) == 1 and _suits_torch(args):
         result = torch.einsum(*args)
@@ -81,7 +81,7 @@ def trace(in_python: Callable[..., Any], args: tuple[Any, ...], /, **options: An
         return result
     if out.shape == result.shape and out.dtype == result.dtype:
         return out.copy_(result.clone() if beta == 0 else result + beta * out)
-    return _outside_graph(_store, args, out, beta, result)
+    return outside_graph(_store, args, out, beta, result)
 
 
 def _store(args: tuple[Any, ...], out: torch.Tensor, beta: Any, result: torch.Tensor) -> Any:
@@ -126,7 +126,7 @@ def _contract_pair(equation: str, *operands: torch.Tensor) -> torch.Tensor:
     return result
 
 
-def _suit_kernels(operands: Sequence[torch.Tensor]) -> bool:
+def suit_kernels(operands: Sequence[torch.Tensor]) -> bool:
     # A subclass such as DTensor has no rule for our operator.
     plain = ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor")
     return all(
@@ -141,7 +141,7 @@ def _suit_kernels(operands: Sequence[torch.Tensor]) -> bool:
 
 def einsum_on_kernels(*args: Any, **options: Any) -> Any:
     equation, operands = split_arguments(args)
-    if options.get("semiring") or not _suit_kernels(operands) or without_repeats(equation) != equation:
+    if options.get("semiring") or not suit_kernels(operands) or without_repeats(equation) != equation:
         return dispatch_tensors(args, options)
     call = scaling.with_checked_factors(TENSORS.checked(Call(TENSORS, equation, operands, **options)))
     call = call._replace(optimize=normalize(call.optimize, equation, ()))
@@ -149,36 +149,16 @@ def einsum_on_kernels(*args: Any, **options: Any) -> Any:
 
 
 def tensordot_on_kernels(a: torch.Tensor, b: torch.Tensor, dims: Any = 2, out: Any = None) -> Any:
-    if out is None and isinstance(dims, int | list | tuple) and a.dtype == b.dtype and _suit_kernels([a, b]):
+    if out is None and isinstance(dims, int | list | tuple) and a.dtype == b.dtype and suit_kernels([a, b]):
         equation = tensordot_equation(a.dim(), b.dim(), dims)
         if equation.isascii() and _is_pure_product(equation.replace("->", ",").split(","), (a, b)):
             return _contract_pair(equation, a, b).contiguous()
     return internals.TORCH_TENSORDOT(a, b, dims, out)
 
 
-_ON_KERNELS = {
-    internals.TORCH_EINSUM: einsum_on_kernels,
-    einsum_in_graph: einsum_on_kernels,
-    internals.TORCH_TENSORDOT: tensordot_on_kernels,
-}
-
-
-def use_kernels(graph: torch.fx.GraphModule) -> None:
-    for module in graph.modules() if LOADED else ():
-        if isinstance(module, torch.fx.GraphModule):
-            nodes = [n for n in module.graph.nodes if n.op == "call_function" and n.target in _ON_KERNELS]
-            on_cpu = [
-                n
-                for n in nodes
-                if n.meta.get("example_value", torch.empty(0, device="cpu")).device.type == "cpu"
-            ]
-            for node in on_cpu:
-                node.target = _ON_KERNELS[node.target]
-            if on_cpu:
-                module.recompile()
-
-
 def backend(graph: torch.fx.GraphModule, example_inputs: list[Any], **options: Any) -> Any:
-    """torch.compile(model, backend="fasteinsum"): Inductor, with einsum's products on our CPU kernels."""
+    """torch.compile(model, backend="fasteinsum"): Inductor, with einsum and attention on our kernels."""
+    from .rewriting import use_kernels  # which needs this module
+
     use_kernels(graph)
     return internals.inductor(graph, example_inputs, **options)

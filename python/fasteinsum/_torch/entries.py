@@ -167,7 +167,8 @@ def _signed(forward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 
 
 def _refuse_mapping(*_: Any) -> Any:
-    raise EinsumError(_NEEDS_DENSE.format("that vmap could map"))
+    fault = _NEEDS_DENSE.format("that vmap could map")
+    raise EinsumError(f"{fault} For the gradients of stored values, use a loop in place of jacrev or vmap.")
 
 
 class _Values(torch.autograd.Function):

@@ -33,6 +33,7 @@ PRIVATE_NAMES = [
     "_C._autograd._get_sequence_nr",
     "_C._current_autograd_node",
     "_C.DisableTorchFunction",
+    "_fused_sdp_choice",
     "_TorchCompileInductorWrapper",
 ]
 
@@ -220,6 +221,21 @@ def without_transforms() -> Any:
 
 def outside_transforms() -> Any:
     return torch._C._DisableFuncTorch()
+
+
+def writes_out_scores(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, is_causal: bool
+) -> bool:
+    """Whether scaled_dot_product_attention would. Where torch cannot say, it may."""
+    if query.device.type not in ("cpu", "cuda", "xpu") or is_under_transform():
+        return True
+    math: int = torch.nn.attention.SDPBackend.MATH.value
+    return torch._fused_sdp_choice(query, key, value, mask, 0.0, is_causal) == math
+
+
+def is_operator(target: object) -> bool:
+    """One of torch.ops, or one that holds graphs."""
+    return isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
 
 
 def next_node_number() -> int:

@@ -63,7 +63,7 @@ _EINSUM = Swap("torch.einsum", TORCH_EINSUM, einsum)
 
 
 def _use_kernels(graph: torch.fx.GraphModule) -> None:
-    from .compiled import use_kernels  # which imports Dynamo
+    from .rewriting import use_kernels  # which imports Dynamo
 
     if not binding.einsum_has_rival():
         use_kernels(graph)
@@ -77,3 +77,4 @@ def set_patched(on: bool) -> None:
 
 def set_matmul_patched(on: bool) -> None:
     binding.override_matmul(on)
+    binding.override_attention(on)

@@ -14,14 +14,7 @@ enum class Panel {
 // Assembly, since as intrinsics these would need a target that not every AVX-512 processor has.
 template <Panel Kind>
 FE_INLINE Vector<float> add_pair_products(Vector<float> sum, Vector<float> a, Vector<float> b) {
-#if FE_X86_BITS == 512
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
-#else
-  const auto first = [](Vector<float> v) { return bits<Vector<float>>(bits<Words>(v) << 16); };
-  const auto second = [](Vector<float> v) { return bits<Vector<float>>(bits<Words>(v) & 0xffff0000); };
-  return sum + second(a) * second(b) + first(a) * first(b);
-#endif
+  return add_bfloat16_pairs(sum, a, b);
 }
 
 template <Panel Kind>
