@@ -16,6 +16,8 @@ def own_case(text):
 
 
 def pytest_generate_tests(metafunc):
+    if "case" not in metafunc.fixturenames:
+        return
     option = metafunc.config.getoption
     cases = [own_case(text) for text in option("--case") or []]
     suites = option("--suite") or ([] if cases else ["seeds"])

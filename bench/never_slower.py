@@ -1,6 +1,6 @@
 """Times random products with and without the patch, on shapes that repeat and on shapes that are always new.
 
-    python bench/never_slower.py tensors arrays --seconds 60 --seed 1
+    python bench/never_slower.py tensors arrays attention --seconds 60 --seed 1
 
 A call loses if the patch adds more than a quarter and two microseconds, and does so again in a longer race.
 """
@@ -84,7 +84,17 @@ def arrays(rng: random.Random) -> Case:
     return Case(numpy.dot if is_dot else numpy.matmul, lambda more: (left[..., : m + more, :], right))
 
 
-KINDS = {kind.__name__: kind for kind in (tensors, arrays)}
+def attention(rng: random.Random) -> Case:
+    dtype, width = rng.choice(FLOATS), rng.choice([8, 16, 32, 40, 64, 80, 128])
+    keys, queries, heads, batch = draw_sizes(rng, 4, torch.float16)
+    query = torch.randn(batch, heads, queries, width).to(dtype)
+    cache = torch.randn(2, batch, heads, keys + MOST_GROWTH, width).to(dtype)
+    options = None, 0.0, rng.random() < 0.3  # no mask, no dropout, and perhaps causal
+    function = torch.nn.functional.scaled_dot_product_attention
+    return Case(function, lambda more: (query, *cache[..., : keys + more, :], *options))
+
+
+KINDS = {kind.__name__: kind for kind in (tensors, arrays, attention)}
 
 
 def seconds_each(case: Case, calls: list[Arguments]) -> float:

@@ -159,3 +159,22 @@ def test_the_encoders_fast_path(has_mask, padding):
         got, kernels = kernels_in(lambda: layer(x, mask, padded))
         torch.testing.assert_close(got, layer(x, mask, padded), equal_nan=True, check_stride=True)
     assert ("attention" in kernels) == (padding != 30)  # a query that sees no key gives torch's NaN
+
+
+@falls_back
+@each("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+def test_torchs_opinfo_samples(dtype):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    info = next(op for op in op_db if op.name == "nn.functional.scaled_dot_product_attention")
+    samples = [
+        x for x in info.sample_inputs("cpu", dtype, requires_grad=True) if not x.kwargs.get("dropout_p")
+    ]
+    assert len(samples) > 4
+    for sample in samples:
+        given, call = (sample.input, *sample.args), functools.partial(attend, **sample.kwargs)
+        with patch(), torch.no_grad(), on_engine(all(x.numel() for x in given)):
+            got = call(*given)
+        assert_near(got, call(*given), factor=20)  # the samples' scores are in the hundreds
+        with patch():
+            assert dtype != torch.float64 or torch.autograd.gradcheck(call, given, fast_mode=True)

@@ -1,5 +1,6 @@
 """Which products the patch takes, and the operators beside mm that lead to it."""
 
+import functools
 import itertools
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import fasteinsum
 from common import calls_so_far, each, falls_back, on_engine
+from fasteinsum._extension import engine
 from helpers import bf16, c64, f16, f32, f64, same, whole
 
 
@@ -118,3 +120,39 @@ def test_few_rows_at_every_alignment(dtype, switch):
         right = matrix[:, start : start + 900 + start]
         out = torch.ones(3, right.shape[1], dtype=dtype)
         same(fasteinsum.einsum("ij,jk->ik", left, right, out=out, beta=2), left @ right + 2)
+
+
+def test_few_rows_give_the_same_bits_at_every_alignment(switch):
+    switch(aten_on_cpu=False, kernel="few rows")
+    left, right, old, results = torch.randn(3, 20), torch.randn(20, 900), torch.randn(3, 900), []
+    for start in range(16):
+        moved = torch.empty(20, 1024)[:, start : start + 900].copy_(right)
+        results.append(fasteinsum.einsum("ij,jk->ik", left, moved, out=old.clone(), alpha=0.3, beta=0.7))
+    assert all(torch.equal(results[0], other) for other in results)
+
+
+@falls_back
+def test_a_refusal_of_one_form_leaves_the_others_ours(switch):
+    switch(aten_on_cpu=False)
+    for count in range(20, 400, 7):
+        stack = torch.ones(count, 12, 12)
+        plain = functools.partial(torch.baddbmm, stack[0, 0], stack, stack)
+        before = is_taken(plain)
+        is_taken(functools.partial(plain, alpha=0.5))
+        assert is_taken(plain) == before
+
+
+def test_a_sparse_backward_keeps_the_memory_limit(switch):
+    switch(aten_on_cpu=False)
+    graph, dense = (
+        (torch.rand(2000, 2000) < 0.5).float().to_sparse_csr(),
+        torch.ones(2000, 64, requires_grad=True),
+    )
+    result = fasteinsum.einsum("ij,jd->id", graph, dense, memory_limit="4MiB")
+    with fasteinsum.profile():
+        engine.open_notes()
+        result.sum().backward()
+        kernels = engine.close_notes()["kernels"]
+    assert kernels and all(
+        kernel.startswith("indexed") or kernel in ("lanes", "scalar") for kernel in kernels
+    )

@@ -213,7 +213,8 @@ def _fuse_at(graph: Graph, softmax: Node) -> None:
     label_of |= {label: place for place, label in enumerate(of_weights)}
     key_label = axis % first.labels.rank
     order = slice(None, None, 1 if key_label in first.labels.terms[1] else -1)
-    operands = [*(first.left, first.right)[order], second.right if second.left is after[-1] else second.left]
+    operands = [first.left, first.right][order]
+    operands.append(second.right if second.left is after[-1] else second.left)
     terms = [*first.labels.terms[order], tuple(label_of[label] for label in of_value)]
     if scores.bias is not None:
         operands.append(scores.bias)
