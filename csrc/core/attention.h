@@ -18,6 +18,7 @@ struct AttentionOptions {
   // Where a bias of bools is false, the score becomes this. Without it, minus infinity is added.
   std::optional<double> fill = std::nullopt;
   bool hidden_rows_are_nan = false;  // as after a plain softmax. Otherwise a query that sees no key gives 0.
+  bool has_backward = false;         // which has to find the very same scores
 };
 
 struct Attention {

@@ -48,8 +48,9 @@ double imbalance(int64_t items, int threads) { return double(round_up(items, thr
 AttentionTask::AttentionTask(Attention node, const Machine& machine)
     : plan_(outline_of(std::move(node))), pool_(machine.pool) {
   const int64_t lanes = machine.geometry().lanes(plan_.node.type);
-  plan_.has_few_queries = !plan_.node.is_backward() && 4 * plan_.query_count <= 3 * lanes &&
-                          plan_.keys.size() == 1 && std::min(plan_.depth, plan_.width) >= lanes &&
+  plan_.has_few_queries = !plan_.node.is_backward() && !plan_.node.options.has_backward &&
+                          4 * plan_.query_count <= 3 * lanes && plan_.keys.size() == 1 &&
+                          std::min(plan_.depth, plan_.width) >= lanes &&
                           plan_.columns[Attention::kKey].empty() && plan_.columns[Attention::kValue].empty();
   plan_.in_pairs = plan_.node.type == Element::BF16 && machine.pairs_bfloat16 && !plan_.has_few_queries &&
                    machine.geometry().vector_bytes == kAvx512Geometry.vector_bytes;

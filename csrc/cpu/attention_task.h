@@ -13,7 +13,6 @@ class AttentionTask final : public Task {
 
   void run(const Buffer* tensors, const Buffer&, const Context& context) const override;
   StepReport report() const override;
-  const AttentionPlan& plan() const { return plan_; }
 
  private:
   // One thread runs a unit's items in order, since they may add to the same gradient of the bias.

@@ -2,7 +2,7 @@
 // patch takes, and it prices a step that we hand to their BLAS.
 #pragma once
 
-#include "core/element.h"
+#include "core/convolution.h"
 #include "cpu/machine.h"
 
 namespace fasteinsum {
@@ -46,6 +46,9 @@ struct Effort {
 };
 
 Effort effort_of(Route route, Blas blas, const Stack& stack);
+
+Effort effort_of_convolution(const Convolution& node, bool goes_backwards, bool by_one_dnn,
+                             bool has_channels_last);
 
 // Of a matrix product, all together.
 double price_blas(Blas blas, const Stack& stack);

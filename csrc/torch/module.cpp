@@ -225,6 +225,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("einsum_has_rival", einsum_has_rival);
   module.def("override_aten", override_aten);
   module.def("override_matmul", override_matmul);
+  module.def("override_convolutions", override_convolutions);
   module.def("override_attention", override_attention);
   module.def("attention", torch::wrap_pybind_function(attention_from_python));
   module.def("takes_matmul", [](const at::Tensor& left, const at::Tensor& right) {

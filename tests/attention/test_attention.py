@@ -132,6 +132,20 @@ def test_a_hidden_nan_counts_wherever_it_lies(queries, place):
     assert attention("bid,bjd,bje,j->bie", *given, torch.arange(600) < 9)[..., 0].isnan().all()
 
 
+@each("queries", [1, 40])
+def test_a_key_of_minus_infinity_is_hidden(queries):
+    query, key, value = (torch.ones_like(x) for x in operands(1, queries, 4, 20, torch.float32))
+    key[0, 0, 10] = -math.inf
+    assert_near(attention(EQUATION, query, key, value), torch.ones(1, queries, 20))
+
+
+@each("queries", [1, 3, 40])
+def test_backward_finds_the_same_huge_scores(queries):
+    query, key, value = operands(2, queries, 50, 64, torch.float32)
+    attention(EQUATION, query * 1e4, key * 1e4, value.requires_grad_()).sum().backward()
+    assert value.grad.sum() == 2 * queries * 64
+
+
 @each("sizes", [(0, 3, 4, 5), (2, 0, 4, 5), (2, 3, 0, 5), (2, 3, 4, 0)])
 def test_empty_operands(sizes):
     given = operands(*sizes)

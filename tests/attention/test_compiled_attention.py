@@ -69,6 +69,7 @@ FUSED = {
     "where": lambda q, k, v: torch.softmax(torch.where(~HIDDEN, q @ k.mT, -math.inf), -1).matmul(v),
     "learnt scale": lambda q, k, v: (q @ k.mT * v.mean()).softmax(-1) @ v,
     "in place": in_place,
+    "result changed in place": lambda q, k, v: ((q @ k.mT).softmax(-1) @ v).add_(q),
     "baddbmm": like_diffusers,
 }
 
@@ -97,6 +98,14 @@ def test_a_hidden_row_is_nan_and_a_hidden_key_does_not_count():
     assert_near(got[..., :19, :], function(*given)[..., :19, :])
 
 
+def test_no_keys_give_zeros():
+    query, key, value = (x.detach() for x in operands())
+    got, has_softmax = run_rewritten(
+        lambda q, k, v: (q @ k.mT).softmax(-1) @ v, [query, key[..., :0, :], value[..., :0, :]]
+    )
+    assert not has_softmax and not got.any()
+
+
 def changes_the_query(q, k, v):
     weights = (q @ k.mT).softmax(-1)
     q.zero_()
@@ -109,6 +118,14 @@ LEFT_ALONE = {
     "scaled bias": lambda q, k, v: ((q @ k.mT + BIAS) * 2).softmax(-1) @ v,
     "larger bias": lambda q, k, v: (q[0, 0] @ k[0, 0].mT + BIAS).softmax(-1) @ v,
     "a change in between": changes_the_query,
+    "added to an operand": lambda q, k, v: (
+        v[..., :1].expand(2, 3, 20, 20).clone().add_(q @ k.mT).softmax(-1) @ v
+    ),
+    "its own bias": lambda q, k, v: ((scores := q @ k.mT) + scores).softmax(-1) @ v,
+    "one key for all values": lambda q, k, v: torch.einsum(
+        "bhij,bhje->bhie", (q @ k[..., :1, :].mT).softmax(-1), v
+    ),
+    "rounded scores": lambda q, k, v: (q @ k.mT).bfloat16().float().softmax(-1) @ v,
 }
 
 

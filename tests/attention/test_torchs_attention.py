@@ -62,7 +62,9 @@ def test_random_calls_give_torchs_values_and_strides():
         given, options = draw_call(seed)
         want = attend(*given, **options)
         got, kernels = kernels_in(functools.partial(attend, *given, **options))
-        assert "attention" in kernels and got.dtype == want.dtype, seed
+        has_unread_keys = options["is_causal"] and given[1].shape[-2] > given[0].shape[-2]
+        assert "attention" in kernels or has_unread_keys, seed
+        assert got.dtype == want.dtype
         assert strides_that_count(got) == strides_that_count(want), seed
         assert_near(got, want, factor=2)
 
@@ -114,6 +116,17 @@ def test_what_is_not_finite_gives_torchs_answer(value, options):
         with patch():
             got = attend(*given, **options)
         torch.testing.assert_close(got, attend(*given, **options), equal_nan=True)
+
+
+@falls_back
+@each("in_forward", [True, False])
+def test_huge_scores_are_torchs_in_both_passes(in_forward):
+    query, (key, value) = torch.randn(1, 2, 3, 64) * 1e4, torch.randn(2, 1, 2, 50, 64) * 1e4
+    with patch() if in_forward else contextlib.nullcontext():
+        result = attend(query, key, value.requires_grad_())
+    with contextlib.nullcontext() if in_forward else patch():
+        result.sum().backward()
+    assert torch.equal(value.grad, torch.autograd.grad(attend(query, key, value).sum(), value)[0])
 
 
 def test_where_torch_does_not_fuse_a_program_may_still_change_things_in_place():

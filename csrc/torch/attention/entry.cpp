@@ -96,10 +96,10 @@ at::Tensor start_bias_gradient(BoundAttention& bound) {
 
 }  // namespace
 
-void PlacedAttention::place(Attention::Tensor place, std::span<const int> term, const at::Tensor& tensor) {
+void PlacedAttention::place(Attention::Tensor which, std::span<const int> term, const at::Tensor& tensor) {
   check_storage(tensor);
-  node.place(place, term, operand_of(tensor));
-  tensors[place] = {static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()))};
+  node.place(which, term, operand_of(tensor));
+  tensors[which] = {static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()))};
 }
 
 AttentionCall PlacedAttention::call(int64_t memory_limit) const {
@@ -120,27 +120,27 @@ AttentionResults compute_attention(const AttentionProblem& problem, bool keeps_l
   return {output, log_sums};
 }
 
-std::vector<at::Tensor> compute_attention_gradients(const AttentionProblem& problem, at::TensorList forward,
+std::vector<at::Tensor> compute_attention_gradients(const AttentionProblem& problem, at::TensorList at_output,
                                                     bool bias_learns) {
   BoundAttention bound(problem);
   const Element type = bound.placed.node.type;
   const auto fits = [&](int index, const Sizes& shape, Element of) {
-    return forward[index].sizes() == shape && forward[index].scalar_type() == scalar_type_of(of);
+    return at_output[index].sizes() == shape && at_output[index].scalar_type() == scalar_type_of(of);
   };
-  if (forward.size() != 3 || !fits(0, bound.output_shape, type) || !fits(1, bound.output_shape, type) ||
+  if (at_output.size() != 3 || !fits(0, bound.output_shape, type) || !fits(1, bound.output_shape, type) ||
       !fits(2, bound.log_shape, accumulator_of(type)) || (bias_learns && problem.operands.size() < 4))
     throw Mistake("these are not the results of this attention");
   std::vector<at::Tensor> gradients;
   for (const at::Tensor& operand : problem.operands.slice(0, 3 + bias_learns))
     gradients.push_back(at::empty_like(operand));
   if (ranges::count(bound.sizes, 0)) {
-    const std::vector<at::Tensor> unfused = unfused_attention_gradients(problem, forward[0]);
+    const std::vector<at::Tensor> unfused = unfused_attention_gradients(problem, at_output[0]);
     for (size_t i = 0; i < gradients.size(); ++i) gradients[i].copy_(unfused[i]);
     return gradients;
   }
-  const at::Tensor cotangent = forward[0].resolve_neg(), log_sums = forward[2].contiguous();
+  const at::Tensor cotangent = at_output[0].resolve_neg(), log_sums = at_output[2].contiguous();
   bound.placed.place(Attention::kCotangent, bound.output, cotangent);
-  bound.placed.place(Attention::kOutput, bound.output, forward[1]);
+  bound.placed.place(Attention::kOutput, bound.output, at_output[1]);
   bound.placed.place(Attention::kLogSum, bound.output, log_sums);
   at::Tensor to_sum[4];
   for (const Attention::Tensor operand : {Attention::kQuery, Attention::kKey, Attention::kValue}) {

@@ -10,7 +10,7 @@ namespace fasteinsum {
 
 // Fills in an attention's tensors, and keeps their addresses. They must outlive it.
 struct PlacedAttention {
-  void place(Attention::Tensor place, std::span<const int> term, const at::Tensor& tensor);
+  void place(Attention::Tensor which, std::span<const int> term, const at::Tensor& tensor);
   AttentionCall call(int64_t memory_limit = INT64_MAX) const;
 
   Attention node;
@@ -31,9 +31,9 @@ using AttentionResults = std::tuple<at::Tensor, at::Tensor>;
 // Through the operator fasteinsum::attention, which has all derivatives.
 AttentionResults call_attention(const AttentionProblem& problem);
 
-// These two know nothing of autograd. `forward` is the cotangent and then both results.
+// These two know nothing of autograd. `at_output` is the cotangent and then both results.
 AttentionResults compute_attention(const AttentionProblem& problem, bool keeps_log_sums);
-std::vector<at::Tensor> compute_attention_gradients(const AttentionProblem& problem, at::TensorList forward,
+std::vector<at::Tensor> compute_attention_gradients(const AttentionProblem& problem, at::TensorList at_output,
                                                     bool bias_learns);
 
 // The same from torch's own operators, with all the scores written out. Higher derivatives go through these.

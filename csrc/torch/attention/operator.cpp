@@ -18,11 +18,12 @@ using Number = std::optional<double>;
 
 template <AttentionResults Kernel(const AttentionProblem&)>
 AttentionResults as_attention(std::string_view equation, at::TensorList operands, Number scale,
-                              int64_t causal, Number fill, bool hidden_rows_are_nan) {
+                              int64_t causal, Number fill, bool hidden_rows_are_nan, bool has_backward) {
   return with_einsum_errors([&] {
     if (operands.size() != 3 && operands.size() != 4) throw Mistake("attention takes three or four operands");
-    return with_torchs_errors(
-        [&] { return Kernel({equation, operands, {scale, int(causal), fill, hidden_rows_are_nan}}); });
+    return with_torchs_errors([&] {
+      return Kernel({equation, operands, {scale, int(causal), fill, hidden_rows_are_nan, has_backward}});
+    });
   });
 }
 
@@ -54,13 +55,15 @@ AttentionResults give_attention_shapes(const AttentionProblem& problem) {
           query.new_empty_symint(shape, query.options().dtype(at::toOpMathType(query.scalar_type())))};
 }
 
-AttentionResults attend_with_derivatives(const AttentionProblem& problem) {
+AttentionResults attend_with_derivatives(const AttentionProblem& given) {
+  AttentionProblem problem = given;
+  problem.options.has_backward |= needs_gradient(problem.operands);
   auto [output, log_sums] = below_autograd([&] { return call_attention(problem); });
   if (ranges::any_of(problem.operands, has_tangent)) return {unfused_attention(problem), log_sums};
   if (!needs_gradient(problem.operands)) return {output, log_sums};
   variable_list saved = problem.operands.vec();
   saved.insert(saved.end(), {output, log_sums});
-  const auto& [scale, causal, fill, hidden_rows_are_nan] = problem.options;
+  const auto& [scale, causal, fill, hidden_rows_are_nan, has_backward] = problem.options;
   c10::impl::GenericList facts(c10::AnyType::get());
   for (const c10::IValue& fact : std::initializer_list<c10::IValue>{std::string(problem.equation), scale,
                                                                     causal, fill, hidden_rows_are_nan})
@@ -95,14 +98,14 @@ AttentionResults attend_mapped(const AttentionProblem& problem) {
 }
 
 std::vector<at::Tensor> attend_backward(std::string_view equation, at::TensorList operands,
-                                        at::TensorList forward, Number scale, int64_t causal, Number fill,
+                                        at::TensorList at_output, Number scale, int64_t causal, Number fill,
                                         bool hidden_rows_are_nan, bool bias_learns) {
   require_plain(operands);
-  require_plain(forward);
+  require_plain(at_output);
   return with_einsum_errors([&] {
     return with_torchs_errors([&] {
       return compute_attention_gradients(
-          {equation, operands, {scale, int(causal), fill, hidden_rows_are_nan}}, forward, bias_learns);
+          {equation, operands, {scale, int(causal), fill, hidden_rows_are_nan}}, at_output, bias_learns);
     });
   });
 }
@@ -118,14 +121,14 @@ std::vector<at::Tensor> give_gradient_shapes(std::string_view, at::TensorList op
 TORCH_LIBRARY_FRAGMENT(fasteinsum, library) {
   using c10::DispatchKey;
   library.def(
-      "attention(str equation, Tensor[] operands, float? scale, int causal, float? fill, bool "
-      "hidden_rows_are_nan) -> (Tensor, Tensor)");
+      "attention(str equation, Tensor[] operands, float? scale=None, int causal=-1, float? fill=None, bool "
+      "hidden_rows_are_nan=False, bool has_backward=False) -> (Tensor, Tensor)");
   library.impl("attention", DispatchKey::CompositeExplicitAutograd, TORCH_FN(as_attention<attend>));
   library.impl("attention", DispatchKey::Meta, TORCH_FN(as_attention<give_attention_shapes>));
   library.impl("attention", DispatchKey::Autograd, TORCH_FN(as_attention<attend_with_derivatives>));
   library.impl("attention", DispatchKey::FuncTorchBatched, TORCH_FN(as_attention<attend_mapped>));
   library.def(
-      "attention_backward(str equation, Tensor[] operands, Tensor[] forward, float? scale, int causal, "
+      "attention_backward(str equation, Tensor[] operands, Tensor[] at_output, float? scale, int causal, "
       "float? fill, bool hidden_rows_are_nan, bool bias_learns) -> Tensor[]");
   library.impl("attention_backward", DispatchKey::CompositeExplicitAutograd, TORCH_FN(attend_backward));
   library.impl("attention_backward", DispatchKey::Meta, TORCH_FN(give_gradient_shapes));
@@ -140,8 +143,9 @@ auto own_operator(const char* name) {
 
 AttentionResults call_attention(const AttentionProblem& problem) {
   static const auto handle = own_operator<decltype(as_attention<attend>)>("fasteinsum::attention");
-  const auto& [scale, causal, fill, hidden_rows_are_nan] = problem.options;
-  return handle.call(problem.equation, problem.operands, scale, causal, fill, hidden_rows_are_nan);
+  const auto& [scale, causal, fill, hidden_rows_are_nan, has_backward] = problem.options;
+  return handle.call(problem.equation, problem.operands, scale, causal, fill, hidden_rows_are_nan,
+                     has_backward);
 }
 
 void attention_gradients(Backward& backward) {

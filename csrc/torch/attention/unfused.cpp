@@ -88,7 +88,7 @@ class Unfused {
         contract(operands_[Attention::kQuery], operands_[Attention::kKey], Role::Dot) * scale_;
     if (has_mask())
       scores = fills() ? scores.where(operands_.back(), *problem_.options.fill)
-                       : scores + at::where(operands_.back(), 0.0, -INFINITY);
+                       : scores + at::where(operands_.back(), 0.0, -INFINITY).to(working_);
     else if (operands_.size() > 3)
       scores = scores + operands_.back();
     if (const int causal = problem_.options.causal; causal >= 0)

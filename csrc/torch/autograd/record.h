@@ -13,7 +13,7 @@ using torch::autograd::variable_list;
 
 enum class NodeKind { Product, Sparse, LogProduct, WeighedTerms, BestProduct, Attention };
 
-// The `facts` are numbers or lists of them, since compiled autograd can handle no opaque object.
+// The `facts` are numbers, text or lists of them, since compiled autograd can handle no opaque object.
 at::Tensor record(NodeKind kind, at::TensorList inputs, const at::Tensor& result, variable_list saved,
                   c10::IValue facts = {});
 

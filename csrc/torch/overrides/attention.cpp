@@ -7,6 +7,7 @@
 #include <ATen/ops/_native_multi_head_attention_ops.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward_ops.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_ops.h>
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/scaled_dot_product_attention_native.h>
 #include <ATen/ops/scaled_dot_product_attention_ops.h>
@@ -41,7 +42,10 @@ class TorchsAttention {
       : operands({query, key, value}) {
     if (mask && mask->defined()) operands.push_back(*mask);
     if (!has_usual_tensors() || !(scale.value_or(1) > 0) || !bind(may_share_heads)) return;
-    options = {scale, is_causal ? expression.rank - 2 : -1};
+    options = {
+        .scale = scale,
+        .causal = is_causal ? expression.rank - 2 : -1,
+        .has_backward = c10::GradMode::is_enabled() && ranges::any_of(operands, &at::Tensor::requires_grad)};
     placed_.emplace(Attention(expression, sizes_, *element_of(query.scalar_type()), options));
     if (heads_in_group_ > 1) placed_->node.share_heads(expression.rank - 3, heads_in_group_);
     for (size_t i = 0; i < operands.size(); ++i)
@@ -182,7 +186,12 @@ auto original_attention(bool is_causal, std::optional<double> scale, bool shares
 Answer with_gradients(TorchsAttention& attention) {
   if (attention.shares_heads() || !may_wait_for_python() || !attention.gains()) return std::nullopt;
   Tensors copies;
-  for (const at::Tensor& operand : attention.operands) copies.push_back(operand.clone());
+  for (at::Tensor operand : attention.operands) {
+    const bool is_constant_mask = copies.size() == Attention::kBias && !operand.requires_grad();
+    for (int64_t axis = 0; is_constant_mask && axis < operand.dim(); ++axis)
+      operand = operand.stride(axis) == 0 ? operand.narrow(axis, 0, 1) : operand;
+    copies.push_back(operand.clone());
+  }
   const Uninterrupted like_original(true);
   const at::Tensor output = std::get<0>(call_attention({attention.equation(), copies, attention.options}));
   return output.isfinite().all().item<bool>() ? Answer(output.clone()) : std::nullopt;
@@ -200,6 +209,8 @@ Answer try_attention(const at::Tensor& query, const at::Tensor& key, const at::T
   const bool torch_fuses = at::native::_fused_sdp_choice_cpp(query, key, value, mask, 0, is_causal, scale,
                                                              enable_gqa) != int64_t(at::SDPBackend::math);
   if (torch_fuses && query.dim() != 4) return std::nullopt;
+  // Unfused, a NaN counts even in a key past the last query, which we never read.
+  if (!torch_fuses && is_causal && key.size(-2) > query.size(-2)) return std::nullopt;
   if (needs_gradient(attention.operands)) return torch_fuses ? std::nullopt : with_gradients(attention);
   const at::Tensor output = attention.new_output(torch_fuses);
   attention.place(Attention::kOutput, output);
@@ -302,11 +313,12 @@ Answer try_self_attention(const at::Tensor& input, int64_t heads, at::TensorList
       return std::nullopt;
     seen = *mask_type == 1 ? mask->logical_not().view({batch, 1, 1, length}) : mask->logical_not();
   }
-  const at::Tensor all = at::linear(input, weights, biases)
-                             .view({batch, length, 3, heads, width / heads})
-                             .permute({2, 0, 3, 1, 4});
+  at::Tensor projected =
+      allocate({batch * length, 3 * width}, {3 * width, 1}, *element_of(input.scalar_type()), c10::kCPU);
+  const at::Tensor all = projected.view({batch, length, 3, heads, width / heads}).permute({2, 0, 3, 1, 4});
   TorchsAttention attention(all[0], all[1], all[2], seen, false, std::nullopt, false);
-  if (!attention.is_valid()) return std::nullopt;
+  if (!attention.is_valid() || !attention.gains()) return std::nullopt;
+  at::addmm_out(projected, biases, input.reshape({-1, width}), weights.t());
   attention.node().options.hidden_rows_are_nan = true;
   const at::Tensor output = attention.new_output(true);
   attention.place(Attention::kOutput, output);

@@ -108,5 +108,6 @@ void override_aten(bool on);
 // The same for matmul and the operators in products.cpp, on the CPU.
 void override_matmul(bool on);
 void override_attention(bool on);
+void override_convolutions(bool on);
 
 }  // namespace fasteinsum

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from .._core.attention import Role, read_attention
+from .._core.attention import Attention, Role, read_attention
 from .._core.equation import EinsumError, Equation, parse, spell
 from .compiled import suit_kernels
 from .internals import is_operator, size_hint
@@ -23,20 +24,23 @@ _SYNONYMS = {
     "bmm": "matmul",
 }
 _SYNONYMS |= {"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_", "setitem": "copy_"}
+_KNOWN_MODULES = ("torch", "_operator", "math", "builtins", "einops", "fasteinsum")
+_MOST_DEPTH, _LEAST_LEARNING_QUERIES = 256, 8  # measured on Zen 5
 _TRANSPOSES = ("aten.mT", "aten.numpy_T")
 _OPERATORS = {value for value in vars(operator).values() if callable(value)}
 
 
 def _name(node: Node) -> str:
-    """Of a method, or of a function of torch's or Python's. One that writes in place ends in _."""
+    """Of a method, or of a function of torch's or Python's. Otherwise it is empty.
+
+    One that writes in place ends in an underscore.
+    """
     target: Any = node.target
     if node.op == "call_method":
         return _SYNONYMS.get(target, target)
     is_known = node.op == "call_function" and (not is_operator(target) or str(target) in _TRANSPOSES)
     module = getattr(target, "__module__", None) or ""
-    if not is_known or not module.startswith(
-        ("torch", "_operator", "math", "builtins", "einops", "fasteinsum")
-    ):
+    if not is_known or not module.partition(".")[0] in _KNOWN_MODULES:
         return ""
     name: str = target.__name__.replace("_sym_", "")
     if target in _OPERATORS and name.startswith("i") and name not in (*_SYNONYMS, "invert", "index"):
@@ -64,6 +68,10 @@ def _is_tensor(value: Any) -> bool:
 
 def _is_float(value: Any) -> bool:
     return _is_tensor(value) and _example(value).is_floating_point()
+
+
+def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    return torch.promote_types(wide, narrow) == wide
 
 
 def _argument(node: Node, place: int, name: str, default: Any = None) -> Any:
@@ -120,10 +128,14 @@ def _ways_back(node: Node, found: _Scores) -> list[tuple[Any, _Scores | None]]:
     """Each argument through which the scores may have come, with what this node then adds."""
     name, arguments = _name(node).rstrip("_"), node.args
     if name in _CASTS:
-        return [(arguments[0], found)]
+        is_exact = _is_float(arguments[0]) and _holds(_example(node).dtype, _example(arguments[0]).dtype)
+        return [(arguments[0], found)] if is_exact else []
     if len(arguments) == 2 and not node.kwargs and name in ("add", "mul"):
         extend = found.with_bias if name == "add" else found.with_factor
-        return [(scores, extend(other)) for scores, other in (arguments, arguments[::-1])]
+        orders = (
+            [arguments] if _name(node) != name else [arguments, arguments[::-1]]
+        )  # in place, it writes the first
+        return [(scores, extend(other)) for scores, other in orders]
     if len(arguments) == 2 and not node.kwargs and name == "div":
         return [(arguments[0], found.with_factor(arguments[1], divides=True))]
     if len(arguments) == 3 and name in ("masked_fill", "where") and type(arguments[2]) in (int, float):
@@ -140,7 +152,7 @@ def _scores(node: Any, found: _Scores | None, shape: torch.Size) -> _Scores | No
         beta, whole = node.kwargs.get("beta", 1), found._replace(product=product)
         biased = (
             whole
-            if _name(node) != "baddbmm" or beta == 0
+            if _name(node) != "baddbmm" or (beta == 0 and not _example(node.args[0]).requires_grad)
             else whole.with_bias(node.args[0])
             if beta == 1
             else None
@@ -170,6 +182,8 @@ def _fused(
     """Later stages trace this. The `axes` give the result the strides that it had."""
     (factors, fill, is_inverted), (of_scores, of_result) = found, dtypes
     working = torch.promote_types(of_scores, of_result)
+    if any(type(factor) not in (int, float) for factor, _ in factors):  # which then multiply the query
+        working = torch.promote_types(working, torch.float32)
     query, key, value = (
         x.to(lowered).to(working)
         for x, lowered in zip(given, (of_scores, of_scores, of_result), strict=False)
@@ -181,11 +195,24 @@ def _fused(
             (apply(scale, factor), query) if type(factor) in (int, float) else (scale, apply(query, factor))
         )
     operands = [query, key, value, *(~bias if is_inverted else bias for bias in given[3:])]
-    return (
-        torch.ops.fasteinsum.attention(equation, operands, scale, -1, fill, True)[0]
-        .to(of_result)
-        .permute(axes)
+    result, _ = torch.ops.fasteinsum.attention(equation, operands, scale, fill=fill, hidden_rows_are_nan=True)
+    return result.to(of_result, copy=True).permute(axes)  # the program may change it, and backward needs it
+
+
+def _is_worth_fusing(attention: Attention, operands: list[Node]) -> bool:
+    """Not if the scores are small beside the operands, or if a value is broadcast along the softmax."""
+    examples = [_example(x) for x in operands]
+    sizes = [
+        dict(zip(term, map(size_hint, x.shape), strict=True))
+        for term, x in zip(attention.parsed.terms, examples, strict=True)
+    ]
+    queries, depth, keys, values = (
+        math.prod(sizes[place].get(label, 1) for label in attention.labels(role))
+        for place, role in [(0, Role.QUERY), (0, Role.DOT), (1, Role.KEY), (2, Role.KEY)]
     )
+    if any(x.requires_grad for x in examples) and queries < _LEAST_LEARNING_QUERIES:
+        return False
+    return keys == values and (depth <= _MOST_DEPTH or min(queries, keys) > depth)
 
 
 def _fuse_at(graph: Graph, softmax: Node) -> None:
@@ -236,6 +263,9 @@ def _fuse_at(graph: Graph, softmax: Node) -> None:
 
     # Everything moves to the last node's place, so nothing in between may change an operand or a mode.
     replaced, node = [*scores.nodes[::-1], *after, last], scores.nodes[-1]
+    has_wide_bias = not _holds(torch.promote_types(result.dtype, torch.float32), _example(operands[-1]).dtype)
+    if has_wide_bias or any(x in replaced for x in operands) or not _is_worth_fusing(attention, operands):
+        return
     while node is not last:
         if (node := node.next) not in replaced and _may_have_effects(node):
             return

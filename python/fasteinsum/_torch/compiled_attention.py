@@ -34,4 +34,4 @@ def attention_on_kernels(equation: str, scale: Any, causal: bool | str, *given: 
     attention, operands = read_attention(equation, [x.shape for x in given], causal), under_autocast(given)
     check(attention, operands)
     scale = None if scale is None else float(scale)
-    return torch.ops.fasteinsum.attention(equation, operands, scale, attention.causal, None, False)[0]
+    return torch.ops.fasteinsum.attention(equation, operands, scale, attention.causal)[0]

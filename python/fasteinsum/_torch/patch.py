@@ -78,3 +78,4 @@ def set_patched(on: bool) -> None:
 def set_matmul_patched(on: bool) -> None:
     binding.override_matmul(on)
     binding.override_attention(on)
+    binding.override_convolutions(on)

@@ -80,7 +80,7 @@ class Backward {
       for (int64_t column = 0; column < plan_.width; column += kLanes)
         sum += read<V>(cotangents.row(row) + column) * read<V>(mover_.staging.row(row) + column);
       add_across<Arithmetic, 1, 1>(&sum, rows.mean_slope + row);
-      rows.greatest[row] = logs[at[row]];
+      mover_.check_log(rows.greatest[row] = logs[at[row]]);
       if (plan_.node.has_log_in_parts) rows.rest_of_log[row] = logs[at[row] + 1];
     }
     Mover<Real>::make_panel(cotangents, panel.queries.size(), plan_.width, cotangent_panel(panel).first);
@@ -131,9 +131,8 @@ class Backward {
   void add_to_bias(const Panel& panel, Range seen) const {
     Real* const gradient =
         reinterpret_cast<Real*>(mover_.origin(kBiasGradient)) + item_.bias_copy * plan_.node.bias_copy_stride;
-    const int64_t *const queries = mover_.offsets(kBiasGradient, panel.queries), *const keys =
-                                                                                     mover_.key_offsets(
-                                                                                         kBiasGradient, seen);
+    const int64_t* const queries = mover_.offsets(kBiasGradient, panel.queries);
+    const int64_t* const keys = mover_.key_offsets(kBiasGradient, seen);
     const int64_t count = panel.queries.size();
     int64_t run = 1;
     while (run < count && queries[run] == queries[0] + run) ++run;
@@ -152,8 +151,8 @@ class Backward {
   const Biasing<Real> biasing_{plan_.node};
   AttentionItem item_ = {};
   const int64_t most_queries_ = scores_.most_panels() * kPanel;
-  Real *const weights_ = mover_.take(plan_.key_block * kPanel), *const slopes_ =
-                                                                    mover_.take(plan_.key_block * kPanel);
+  Real* const weights_ = mover_.take(plan_.key_block * kPanel);
+  Real* const slopes_ = mover_.take(plan_.key_block * kPanel);
   Rows* const rows_ = mover_.template take<Rows>(scores_.most_panels());
   Real* const cotangent_panels_ = mover_.take(most_queries_ * round_up(plan_.width, kLanes));
   Real* const query_gradients_ = mover_.take(most_queries_ * round_up(plan_.depth, kLanes));

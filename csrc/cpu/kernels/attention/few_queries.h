@@ -43,7 +43,7 @@ class FewQueries {
   static constexpr int64_t kLanes = kWidth<Real>, kKeysBetweenPolls = 1 << 14;
   static constexpr int kSums = kGeometry.tile_vectors > 2 ? 16 : 8, kMostRows = 4;  // of a tile
 
-  // A key's last vector moves back, so there a query has zeros in the lanes that come twice.
+  // A key's last vector moves back, and so does a query's. Both have zeros in the lanes that come twice.
   void take_queries() {
     mover_.read_rows(kQuery, {0, plan_.query_count}, queries_);
     const int64_t last = plan_.depth / kLanes * kLanes;
@@ -91,16 +91,23 @@ class FewQueries {
         if (first_row == 0 && plan_.fetches) fetch(values + (first + key) * value_pitch, plan_.width);
       }
       V sums[kRoom * kKeys] = {};
-      for (int64_t next = 0; next < depth; next += kLanes) {
+      const auto add_terms = [&](int64_t next, const auto& load) FE_INLINE_LAMBDA {
         FE_UNROLL
         for (int key = 0; key < kKeys; ++key) {
-          V terms = F::load(strip[key] + std::min(next, depth - kLanes));
+          V terms = load(strip[key]);
           keep_in_register(terms);
           FE_UNROLL
           for (int row = 0; row < Rows; ++row)
             sums[row * kKeys + key] += terms * read<V>(queries.row(row) + next);
         }
-      }
+      };
+      int64_t next = 0;
+      for (; next + kLanes <= depth; next += kLanes)
+        add_terms(next, [&](const Stored* key) FE_INLINE_LAMBDA { return F::load(key + next); });
+      const auto is_repeated = lane_positions<V, 1>() < Real(next + kLanes - depth);
+      if (next < depth)
+        add_terms(next, [&](const Stored* key)
+                            FE_INLINE_LAMBDA { return is_repeated ? V{} : F::load(key + depth - kLanes); });
       Real dots[kRoom * kKeys];
       add_across<Arithmetic, 1, kRoom * kKeys>(sums, dots);
       FE_UNROLL

@@ -98,6 +98,6 @@ class Forward {
   const int64_t output_rows_ = round_up(plan_.width, kLanes);
   Real* const weights_ = mover_.take(round_up(plan_.key_block, kRowsAtOnce) * kPanel);
   Real* const outputs_ = mover_.take(scores_.most_panels() * output_rows_ * kPanel);
-  Real *const greatest_ = mover_.take(scores_.most_panels() * kPanel), *const sums_ = mover_.take(
-                                                                           scores_.most_panels() * kPanel);
+  Real* const greatest_ = mover_.take(scores_.most_panels() * kPanel);
+  Real* const sums_ = mover_.take(scores_.most_panels() * kPanel);
 };

@@ -1,33 +1,7 @@
 // Moves rows between the tensors of an attention and one thread's scratch memory.
 
-// A number of a tensor as the loops compute with it. A bool is a bias of 0 or minus infinity.
-template <Element Type, class Real>
-struct Converted {
-  using E = Elements<Type>;
-  using Stored = typename E::Stored;
-  using V = Vector<Real>;
-
-  static FE_INLINE Real one(Stored x) {
-    if constexpr (Type == Element::Bool)
-      return x ? 0 : kHidden<Real>;
-    else
-      return E::widen(x);
-  }
-  static FE_INLINE V vector(const Stored* from) {
-    if constexpr (sizeof(typename E::Real) != sizeof(Real)) {
-      V v = {};
-      for (int lane = 0; lane < kWidth<Real>; ++lane) v[lane] = one(from[lane]);
-      return v;
-    } else if constexpr (Type == Element::Bool) {
-      return load_widened(from) != 0 ? V{} : repeat<V>(kHidden<Real>);
-    } else {
-      return Format<Type>::load(from);
-    }
-  }
-};
-
 template <class Real>
-class Mover {
+class Mover : public Carver<Real> {
   using V = Vector<Real>;
   using Tensor = Attention::Tensor;
   using enum Attention::Tensor;
@@ -36,16 +10,8 @@ class Mover {
   static constexpr int64_t kLanes = kWidth<Real>, kPanel = kGeometry.tile_vectors * kLanes;
 
   // The constructors of all the loops only take their scratch memory, so without any they just count it.
-  Mover(const AttentionPlan& of_call, const AttentionJob& of_thread) : plan(of_call), job(of_thread) {}
-  template <class T = Real>
-  T* take(int64_t count) {
-    const int64_t at = std::exchange(taken_, taken_ + round_up(count * sizeof(T), kLineBytes));
-    return job.scratch ? reinterpret_cast<T*>(job.scratch + at) : nullptr;
-  }
-  Block<Real> take_block(int64_t rows, int64_t columns) {
-    return {take(rows * pitch_for<Real>(columns)), pitch_for<Real>(columns)};
-  }
-  int64_t taken_bytes() const { return taken_; }
+  Mover(const AttentionPlan& of_call, const AttentionJob& of_thread)
+      : Carver<Real>(of_thread.scratch), plan(of_call), job(of_thread) {}
 
   void locate(int64_t matrix) {
     matrix_ = matrix;
@@ -119,6 +85,15 @@ class Mover {
       to[plan.width] = greatest[row];
       to[plan.width + 1] = sums[row];
     }
+  }
+
+  // torch's logarithm may meet our scores in backward, or ours torch's. Those differ in their last bits,
+  // which the exponential magnifies. So beyond this, both passes are torch's. A mask that lowers a whole row
+  // swallows those bits.
+  void check_log(Real log) const {
+    constexpr Real kMostLog = 0x1p-15 / std::numeric_limits<Real>::epsilon();
+    if (!plan.node.has_log_in_parts && (plan.node.has(kBias) ? log : std::abs(log)) > kMostLog)
+      *job.is_not_finite = true;
   }
 
   void merge(int64_t query) const {
@@ -224,7 +199,7 @@ class Mover {
   }
 
   void finish(Range queries, Block<Real> outputs, const Real* greatest, const Real* sums) const {
-    const Real of_hidden_row = plan.node.options.hidden_rows_are_nan ? NAN : 0;
+    const Real of_hidden_row = plan.node.options.hidden_rows_are_nan && plan.key_count > 0 ? NAN : 0;
     Real factors[kPanel];
     bool are_finite = true;
     for (int64_t row = 0; row < queries.size(); ++row) {
@@ -241,17 +216,18 @@ class Mover {
                  rest = sums[row] == 0 ? 0 : std::log(sums[row]);
       to[0] = plan.node.has_log_in_parts ? most : most + rest;
       if (plan.node.has_log_in_parts) to[1] = rest;
+      check_log(to[0]);
     }
   }
 
   static constexpr int64_t kRowsAhead = 8;
-  int64_t taken_ = 0, matrix_ = 0;
+  int64_t matrix_ = 0;
   std::array<int64_t, kTensors> origins_ = {};
-  int64_t* const row_offsets_ = take<int64_t>(std::max(kPanel, plan.key_block));
-  int64_t* const key_offsets_ = take<int64_t>(plan.key_block);
+  int64_t* const row_offsets_ = this->template take<int64_t>(std::max(kPanel, plan.key_block));
+  int64_t* const key_offsets_ = this->template take<int64_t>(plan.key_block);
 
  public:
   // For one panel's rows, on their way in or out.
   const Block<Real> staging =
-      take_block(kPanel, std::max({plan.depth, plan.width, plan.node.has(kBias) ? plan.key_block : 0}));
+      this->take_block(kPanel, std::max({plan.depth, plan.width, plan.node.has(kBias) ? plan.key_block : 0}));
 };

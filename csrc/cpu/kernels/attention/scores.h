@@ -157,9 +157,8 @@ class Scores {
     if (std::exchange(bias_tags_[slot], tag) == tag) return bias;
     mover_.read_bias({panel.queries.begin, is_one_row ? panel.queries.begin + 1 : panel.queries.end}, seen,
                      mover_.staging);
-    if (!is_one_row)
-      return Mover<Real>::make_panel(mover_.staging, panel.queries.size(), seen.size(), bias), bias;
-    for (int64_t key = 0; key < seen.size(); ++key)
+    if (!is_one_row) Mover<Real>::make_panel(mover_.staging, panel.queries.size(), seen.size(), bias);
+    for (int64_t key = 0; is_one_row && key < seen.size(); ++key)
       std::fill_n(bias + key * kPanel, kPanel, mover_.staging.first[key]);
     return bias;
   }

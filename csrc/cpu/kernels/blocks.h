@@ -1,4 +1,5 @@
-// Arithmetic on blocks of scratch memory, whose rows are whole vectors.
+// Blocks of one thread's scratch memory, whose rows are whole vectors, and their products. Attention and
+// convolution stand on these.
 
 template <class Real>
 struct Block {
@@ -25,20 +26,34 @@ struct BlockProduct {
   Block<Real> left, right, result;
   int64_t rows, terms, vectors;
   bool adds = false;
-  const Real* factors = nullptr;  // for each column of the old result
+  const Real* factors = nullptr;        // for each column of the old result
+  const int64_t* right_rows = nullptr;  // offsets in place of its pitch, for Extra::ListedRight
+  const char* ahead =
+      nullptr;  // for Extra::Fetching: each term of each strip moves on from here by some bytes
+  int64_t bytes_ahead = 0;
 };
 
-template <class Real, bool IsLeftTransposed, bool InPairs>
+// A listed product also fetches the left operand's next strip.
+enum class Extra { None, InPairs, ListedRight, Fetching };
+
+template <class Real, bool IsLeftTransposed, Extra With = Extra::None>
 class BlockMultiplier {
   using V = Vector<Real>;
   static constexpr int kLanes = kWidth<Real>;
+  static constexpr bool kInPairs = With == Extra::InPairs, kIsListed = With == Extra::ListedRight;
+  static constexpr int kFlatVectors = 8;  // for a single row, so that its sums do not wait for each other
 
  public:
   static void run(BlockProduct<Real> rest) {
     while (rest.vectors > 0) {
-      const int64_t vectors = even_piece(rest.vectors, kGeometry.tile_vectors);
-      with_vectors<kGeometry.tile_vectors>(rest, vectors);
+      const bool is_flat = kIsListed && rest.rows == 1 && rest.vectors >= kFlatVectors;
+      const int64_t vectors = is_flat ? kFlatVectors : even_piece(rest.vectors, kGeometry.tile_vectors);
+      if constexpr (kIsListed) {
+        if (is_flat) strips<1, kFlatVectors>(rest, 0);
+      }
+      if (!is_flat) with_vectors<kGeometry.tile_vectors>(rest, vectors);
       rest.vectors -= vectors;
+      rest.bytes_ahead = 0;
       rest.right.first += vectors * kLanes;
       rest.result.first += vectors * kLanes;
       if (rest.factors) rest.factors += vectors * kLanes;
@@ -69,12 +84,17 @@ class BlockMultiplier {
     const int64_t row_step = IsLeftTransposed ? 1 : product.left.pitch,
                   term_step = IsLeftTransposed ? product.left.pitch : 1;
     const Real *left = product.left.first + first_row * row_step, *right = product.right.first;
+    const char* ahead = product.ahead + first_row / Rows * product.terms * product.bytes_ahead;
     TileSums<V, Rows, Vectors> sums = {};
     for (int64_t term = product.terms; term > 0; --term, left += term_step, right += product.right.pitch) {
+      if constexpr (kIsListed) right = product.right.first + product.right_rows[product.terms - term];
+      if constexpr (kIsListed && Rows == kGeometry.tile_rows)
+        prefetch_to_l2(left + (Rows + term % 8) * row_step);
+      if constexpr (With == Extra::Fetching) prefetch_to_l2(ahead += product.bytes_ahead);
       sums.add_term([&](int v) FE_INLINE_LAMBDA { return read<V>(right + v * kLanes); },
                     [&](int row) FE_INLINE_LAMBDA { return read<Real>(left + row * row_step); },
                     [](V a, V b, V sum) FE_INLINE_LAMBDA {
-                      if constexpr (InPairs)
+                      if constexpr (kInPairs)
                         return add_bfloat16_pairs(sum, a, b);
                       else
                         return sum + a * b;
@@ -103,10 +123,10 @@ FE_INLINE void multiply(BlockProduct<Real> product, bool in_pairs = false) {
   if constexpr (kHasWideVectors && std::is_same_v<Real, float>) {
     if (in_pairs) {
       product.terms = ceil_div(product.terms, 2);
-      return BlockMultiplier<Real, IsLeftTransposed, true>::run(product);
+      return BlockMultiplier<Real, IsLeftTransposed, Extra::InPairs>::run(product);
     }
   }
-  BlockMultiplier<Real, IsLeftTransposed, false>::run(product);
+  BlockMultiplier<Real, IsLeftTransposed>::run(product);
 }
 
 // Both sizes are rounded up to whole vectors.
@@ -125,34 +145,6 @@ void transpose_block(Block<Real> from, int64_t rows, int64_t columns, Block<Real
   }
 }
 
-// Both rounded to bfloat16.
-template <class V>
-FE_INLINE V as_pair(V first, V second) {
-  return bits<V>((bits<Words>(first) + 0x8000) >> 16 | ((bits<Words>(second) + 0x8000) & 0xffff0000));
-}
-
-// Rows 2n and 2n + 1 become row n.
-template <class Real>
-void pair_rows(Block<Real> block, int64_t rows, int64_t columns) {
-  using V = Vector<Real>;
-  for (int64_t row = 0; row < rows; row += 2) {
-    for (int64_t column = 0; column < columns; column += kWidth<Real>) {
-      const V second = row + 1 < rows ? read<V>(block.row(row + 1) + column) : V{};
-      write(block.row(row / 2) + column, as_pair(read<V>(block.row(row) + column), second));
-    }
-  }
-}
-
-// Columns 2n and 2n + 1 become column n. The numbers came from bfloat16.
-template <class Real>
-void pair_columns(Block<Real> from, int64_t rows, int64_t columns, Block<Real> to) {
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t column = 0; column < columns; column += kWidth<Real>)
-      store_low_bits(reinterpret_cast<uint16_t*>(to.row(row)) + column,
-                     read<Vector<int32_t>>(from.row(row) + column) >> 16);
-  }
-}
-
 template <class Real>
 bool is_finite(Block<Real> block, int64_t rows, int64_t columns) {
   using V = Vector<Real>;
@@ -166,25 +158,49 @@ bool is_finite(Block<Real> block, int64_t rows, int64_t columns) {
   return all_lanes(are_finite);
 }
 
-// e^(x * unit), for a product that is at most about 0.
-template <class V, class Real>
-FE_INLINE V weight_of(V x, Real unit) {
-#if FE_X86_BITS == 512
-  if constexpr (std::is_same_v<Real, float>) {
-    // A fit to 2^fraction, within 1e-7. What would be subnormal is 0.
-    const V power = x * (unit * 1.44269504f);
-    const V fraction = _mm512_maskz_reduce_ps(0xffff, power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-    V series = repeat<V>(0.00186713052f);
-    FE_UNROLL
-    for (float coefficient : {0.00901702885f, 0.0557999127f, 0.240164444f, 0.693151295f, 1.0f})
-      series = series * fraction + coefficient;
-    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(power, repeat<V>(-125.0f), _CMP_NLT_UQ), series, power);
-  }
-#endif
-  return exponential(x * unit);
-}
+// A number of a tensor as the loops compute with it. A bool is a bias of 0 or minus infinity.
+template <Element Type, class Real>
+struct Converted {
+  using E = Elements<Type>;
+  using Stored = typename E::Stored;
+  using V = Vector<Real>;
 
-template <class V>
-FE_INLINE V greater_of(V a, V b) {
-  return a > b ? a : b;
-}
+  static FE_INLINE Real one(Stored x) {
+    if constexpr (Type == Element::Bool)
+      return x ? 0 : kHidden<Real>;
+    else
+      return E::widen(x);
+  }
+  static FE_INLINE V vector(const Stored* from) {
+    if constexpr (sizeof(typename E::Real) != sizeof(Real)) {
+      V v = {};
+      for (int lane = 0; lane < kWidth<Real>; ++lane) v[lane] = one(from[lane]);
+      return v;
+    } else if constexpr (Type == Element::Bool) {
+      return load_widened(from) != 0 ? V{} : repeat<V>(kHidden<Real>);
+    } else {
+      return Format<Type>::load(from);
+    }
+  }
+};
+
+// Cuts up a thread's scratch memory. Without any, it only counts the bytes.
+template <class Real>
+class Carver {
+ public:
+  explicit Carver(char* scratch) : scratch_(scratch) {}
+
+  template <class T = Real>
+  T* take(int64_t count) {
+    const int64_t at = std::exchange(taken_, taken_ + round_up(count * sizeof(T), kLineBytes));
+    return scratch_ ? reinterpret_cast<T*>(scratch_ + at) : nullptr;
+  }
+  Block<Real> take_block(int64_t rows, int64_t columns) {
+    return {take(rows * pitch_for<Real>(columns)), pitch_for<Real>(columns)};
+  }
+  int64_t taken_bytes() const { return taken_; }
+
+ private:
+  char* scratch_;
+  int64_t taken_ = 0;
+};

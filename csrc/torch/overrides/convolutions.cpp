@@ -1,0 +1,311 @@
+// torch's convolutions and their gradients, below autograd. Whatever has an infinity or a NaN in its result
+// runs again in torch.
+#include <ATen/Context.h>
+#include <ATen/native/ConvUtils.h>
+#include <ATen/ops/_convolution_ops.h>
+#include <ATen/ops/convolution_backward_ops.h>
+#include <ATen/ops/convolution_ops.h>
+
+#include "engine/convolution.h"
+#include "engine/originals.h"
+
+#include "torch/overrides/choice.h"
+#include "torch/overrides/dispatcher.h"
+
+namespace fasteinsum {
+namespace {
+
+using Convolve = at::_ops::_convolution;
+using ConvolveBackward = at::_ops::convolution_backward;
+using Backend = at::native::ConvBackend;
+
+constexpr double kOurConvolutionCall = 24000;  // cycles, measured on Zen 5
+constexpr int64_t kMostTaps = 1 << 14, kMostPhases = 1 << 10, kMostReach = 1 << 20;
+
+void register_convolutions(torch::Library& library);
+Overrides convolutions(register_convolutions);
+
+struct Sliding {
+  c10::SymIntArrayRef step, padding, dilation;
+  bool is_transposed;
+  c10::SymIntArrayRef output_padding;
+  c10::SymInt groups;
+};
+
+// A call that torch would not refuse. A transposed one is the gradient of a plain one, from its output to its
+// input.
+class TorchsConvolution {
+ public:
+  TorchsConvolution(const at::Tensor& input, const at::Tensor& weights, const std::optional<at::Tensor>& bias,
+                    const Sliding& sliding)
+      : input_(input), weights_(weights), sliding_(sliding), bias_(bias.value_or(at::Tensor())) {
+    is_valid = convolutions.is_on() && has_usual_tensors() && find_shape() && find_backend() &&
+               !has_rival<Convolve, ConvolveBackward, at::_ops::convolution>();
+  }
+
+  bool fits_output(const at::Tensor& tensor) const {
+    return is_like_input(tensor) && tensor.sizes() == output_shape_;
+  }
+
+  Answer output() const {
+    const at::Tensor bias = bias_.defined() ? bias_.contiguous() : bias_;
+    const auto original = [sliding = sliding_, bias](at::TensorList two) {
+      return at::_ops::convolution::call(two[0], two[1], bias, sliding.step, sliding.padding,
+                                         sliding.dilation, sliding.is_transposed, sliding.output_padding,
+                                         sliding.groups);
+    };
+    const auto attempt = [&] { return carry(input_, output_shape_, sliding_.is_transposed, bias); };
+    return is_profiled() && may_wait_for_python() ? observe(equation(), {input_, weights_}, attempt, original)
+                                                  : attempt();
+  }
+
+  Answer input_gradient(const at::Tensor& cotangent) const {
+    return carry(cotangent, input_.sizes(), !sliding_.is_transposed, {});
+  }
+
+  Answer weights_gradient(const at::Tensor& cotangent) const {
+    const at::Tensor &wide = sliding_.is_transposed ? cotangent : input_,
+                     &narrow = sliding_.is_transposed ? input_ : cotangent;
+    const Sizes strides = strides_of(weights_.sizes());
+    Convolution node = node_for(wide.sizes(), wide.strides(), narrow.sizes(), narrow.strides(), strides);
+    node.is_for_weights = true;
+    const SharedPlan plan = plan_if_gaining(node, false, false);
+    if (!plan) return std::nullopt;
+    const at::Tensor gradient = allocate(weights_.sizes(), strides, node.type, c10::kCPU);
+    return run(*plan, {wide, gradient, narrow}) ? Answer(gradient) : std::nullopt;
+  }
+
+  bool is_valid;
+
+ private:
+  bool is_like_input(const at::Tensor& tensor) const {
+    return is_plain_on_cpu(tensor) && tensor.dtype() == input_.dtype() && !tensor.is_neg() &&
+           tensor.numel() > 0;
+  }
+
+  bool has_usual_tensors() const {
+    return !switches().aten_on_cpu && is_like_input(input_) && is_like_input(weights_) &&
+           input_.is_floating_point() && (!bias_.defined() || is_like_input(bias_)) && input_.dim() >= 3 &&
+           input_.dim() <= 5 && weights_.dim() == input_.dim() && is_usual({input_, weights_}) &&
+           !lowers_convolutions(input_.scalar_type());
+  }
+
+  static bool lowers_convolutions(at::ScalarType type) {
+    const auto precision =
+        at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::CONV);
+    return type == at::kFloat &&
+           (precision == at::Float32Precision::BF16 || precision == at::Float32Precision::TF32);
+  }
+
+  // One number may stand for all axes.
+  static int64_t along(c10::SymIntArrayRef numbers, int64_t axis) {
+    return numbers[numbers.size() == 1 ? 0 : axis - 2].expect_int();
+  }
+
+  bool find_shape() {
+    const Sliding& w = sliding_;
+    for (const c10::SymIntArrayRef numbers : {w.step, w.padding, w.dilation, w.output_padding}) {
+      const auto is_in_range = [](const c10::SymInt& x) {
+        return x.maybe_as_int().value_or(-1) >= 0 && x.expect_int() <= kMostReach;
+      };
+      if ((numbers.size() != 1 && std::ssize(numbers) != input_.dim() - 2) ||
+          !ranges::all_of(numbers, is_in_range))
+        return false;
+    }
+    groups_ = w.groups.maybe_as_int().value_or(0);
+    if (groups_ < 1 || weights_.size(0) % groups_ != 0 ||
+        input_.size(1) != (w.is_transposed ? weights_.size(0) : weights_.size(1) * groups_))
+      return false;
+    output_shape_ = {input_.size(0), w.is_transposed ? weights_.size(1) * groups_ : weights_.size(0)};
+    int64_t taps = 1, phases = 1;
+    for (int64_t axis = 2; axis < input_.dim(); ++axis) {
+      const int64_t step = along(w.step, axis), dilation = along(w.dilation, axis),
+                    padding = along(w.padding, axis), extra = along(w.output_padding, axis);
+      if (step < 1 || dilation < 1 || extra >= (w.is_transposed ? step : 1) ||
+          (taps *= weights_.size(axis)) > kMostTaps || (phases *= step) > kMostPhases)
+        return false;
+      const int64_t reach = (weights_.size(axis) - 1) * dilation + 1, size = input_.size(axis);
+      if (!w.is_transposed && size + 2 * padding < reach) return false;
+      if (output_shape_.emplace_back(w.is_transposed ? (size - 1) * step + reach + extra - 2 * padding
+                                                     : (size + 2 * padding - reach) / step + 1) < 1)
+        return false;
+    }
+    double elements = 1;
+    for (const int64_t size : output_shape_) elements *= size;
+    return elements < 0x1p40 && (!bias_.defined() || bias_.sizes().equals({output_shape_[1]}));
+  }
+
+  // torch's choice decides what the call would cost, and how its results lie in memory.
+  bool find_backend() {
+    const Sliding& w = sliding_;
+    backend_ = at::native::select_conv_backend(input_, weights_, bias_, w.step, w.padding, w.dilation,
+                                               w.is_transposed, w.output_padding, w.groups, std::nullopt);
+    if (!is_one_dnn() && (backend_ < Backend::Slow2d || backend_ > Backend::SlowTranspose3d)) return false;
+    if (input_.dim() == 3) return weights_.is_contiguous();
+    format_ = at::native::_determine_backend_memory_format(input_, weights_, backend_);
+    // Without oneDNN, torch joins the groups' results by rules of cat's own.
+    return format_ == at::MemoryFormat::Contiguous || groups_ == 1 || is_one_dnn();
+  }
+  bool is_one_dnn() const { return backend_ == Backend::Mkldnn || backend_ == Backend::MkldnnTranspose; }
+
+  Sizes strides_of(at::IntArrayRef shape) const {
+    if (format_ == at::MemoryFormat::Contiguous) return fasteinsum::contiguous_strides(shape);
+    const auto strides = shape.size() == 4 ? c10::get_channels_last_strides_2d(shape)
+                                           : c10::get_channels_last_strides_3d(shape);
+    return {strides.begin(), strides.end()};
+  }
+
+  std::string equation() const {
+    const std::string positions = std::string("xyz", input_.dim() - 2),
+                      taps = std::string("ijk", input_.dim() - 2), group = groups_ > 1 ? "g" : "";
+    return "n" + group + "c" + positions + taps + "," + group + (sliding_.is_transposed ? "co" : "oc") +
+           taps + "->n" + group + "o" + positions;
+  }
+
+  // The plain convolution, from the wide tensor to the narrow one.
+  Convolution node_for(at::IntArrayRef wide, at::IntArrayRef wide_strides, at::IntArrayRef narrow,
+                       at::IntArrayRef narrow_strides, at::IntArrayRef of_weights) const {
+    const int64_t filters = weights_.size(0) / groups_;
+    Convolution node = {*element_of(input_.scalar_type()),
+                        {},
+                        groups_,
+                        weights_.size(1),
+                        filters,
+                        wide_strides[1],
+                        narrow_strides[1],
+                        filters * of_weights[0],
+                        of_weights[0],
+                        of_weights[1]};
+    for (int64_t axis = 2; axis < input_.dim(); ++axis) {
+      node.axes[input_.dim() - 1 - axis] = {wide[axis],
+                                            narrow[axis],
+                                            weights_.size(axis),
+                                            along(sliding_.step, axis),
+                                            along(sliding_.dilation, axis),
+                                            along(sliding_.padding, axis),
+                                            wide_strides[axis],
+                                            narrow_strides[axis],
+                                            of_weights[axis]};
+    }
+    node.axes.back() = {.inputs = wide[0],
+                        .outputs = wide[0],
+                        .input_stride = wide_strides[0],
+                        .output_stride = narrow_strides[0]};
+    return node;
+  }
+
+  // Through the weights, in either direction.
+  Answer carry(const at::Tensor& from, at::IntArrayRef shape, bool goes_backwards,
+               const at::Tensor& bias) const {
+    const Sizes strides = strides_of(shape);
+    Convolution node = goes_backwards
+                           ? node_for(shape, strides, from.sizes(), from.strides(), weights_.strides())
+                           : node_for(from.sizes(), from.strides(), shape, strides, weights_.strides());
+    node.has_bias = bias.defined();
+    const SharedPlan plan = plan_if_gaining(node, goes_backwards, node.taps() == 9 && !masks_a_tap());
+    if (!plan) return std::nullopt;
+    const at::Tensor result = allocate(shape, strides, node.type, c10::kCPU);
+    return run(*plan, {from, weights_, result, bias}) ? Answer(result) : std::nullopt;
+  }
+
+  // Winograd's roundings would let an output depend on what a masked convolution hides from it. Such a mask
+  // is the same for all channels, or differs only at the centre.
+  bool masks_a_tap() const {
+    check_storage(weights_);
+    const int64_t item = weights_.itemsize(), rank = weights_.dim();
+    if (rank < 4 || weights_.size(-1) != 3 || weights_.size(-2) != 3) return false;
+    for (int tap = 0; tap < 9; ++tap) {
+      const char* const first = static_cast<const char*>(weights_.const_data_ptr()) +
+                                (tap / 3 * weights_.stride(-2) + tap % 3 * weights_.stride(-1)) * item;
+      uint64_t bits = 0;
+      std::memcpy(&bits, first, item);
+      if (bits << (65 - 8 * item) == 0) return true;  // without the sign
+    }
+    return false;
+  }
+
+  SharedPlan plan_if_gaining(const Convolution& node, bool goes_backwards, bool may_be_winograd) const {
+    cpu::Machine machine = on_torchs_threads(host_machine());
+    machine.keep_to(limit_of_patch);
+    const bool has_channels_last = format_ != at::MemoryFormat::Contiguous;
+    const Effort effort = effort_of_convolution(node, goes_backwards, is_one_dnn(), has_channels_last);
+    const double most =
+        switches().takes_every_matmul
+            ? INFINITY
+            : most_cycles_to_win({effort, {node.type, 0, 1, 1, 1}, kOurConvolutionCall, 0}, machine);
+    if (most <= 0) return nullptr;
+    const SharedPlan plan = plan_convolution(node, goes_backwards, machine, may_be_winograd);
+    return plan->program->cycles() <= most && plan->program->footprint().total() <= machine.most_scratch
+               ? plan
+               : nullptr;
+  }
+
+  static bool run(const Plan& plan, at::TensorList tensors) {
+    Buffer buffers[Convolution::kTensors];
+    for (size_t i = 0; i < tensors.size() && tensors[i].defined(); ++i)
+      buffers[i] = scanned(tensors[i]).buffer;
+    const Uninterrupted like_original(true);
+    const bool is_finite =
+        with_torchs_errors([&] { return run_at({plan, buffers, {}, nullptr, poll_signals}, {}); });
+    if (is_finite) note_call(plan, spellings::kProduct);
+    return is_finite;
+  }
+
+  const at::Tensor &input_, &weights_;
+  const Sliding sliding_;
+  const at::Tensor bias_;
+  int64_t groups_ = 1;
+  Sizes output_shape_;
+  Backend backend_ = {};
+  at::MemoryFormat format_ = at::MemoryFormat::Contiguous;
+};
+
+at::Tensor aten_convolution(c10::DispatchKeySet keys, const at::Tensor& input, const at::Tensor& weights,
+                            const std::optional<at::Tensor>& bias, c10::SymIntArrayRef step,
+                            c10::SymIntArrayRef padding, c10::SymIntArrayRef dilation, bool is_transposed,
+                            c10::SymIntArrayRef output_padding, c10::SymInt groups, bool benchmark,
+                            bool deterministic, bool uses_cudnn, bool allows_tf32) {
+  const TorchsConvolution call(input, weights, bias,
+                               {step, padding, dilation, is_transposed, output_padding, groups});
+  if (const Answer result = call.is_valid ? call.output() : std::nullopt) return *result;
+  return Convolve::redispatch(after_backend_select(keys), input, weights, bias, step, padding, dilation,
+                              is_transposed, output_padding, groups, benchmark, deterministic, uses_cudnn,
+                              allows_tf32);
+}
+
+// torch computes whichever gradients we would not gain on.
+std::tuple<at::Tensor, at::Tensor, at::Tensor> aten_convolution_backward(
+    c10::DispatchKeySet keys, const at::Tensor& cotangent, const at::Tensor& input, const at::Tensor& weights,
+    at::OptionalSymIntArrayRef bias_shape, c10::SymIntArrayRef step, c10::SymIntArrayRef padding,
+    c10::SymIntArrayRef dilation, bool is_transposed, c10::SymIntArrayRef output_padding, c10::SymInt groups,
+    std::array<bool, 3> wanted) {
+  const TorchsConvolution call(input, weights, std::nullopt,
+                               {step, padding, dilation, is_transposed, output_padding, groups});
+  Answer ours[3];
+  if (call.is_valid && call.fits_output(cotangent)) {
+    if (wanted[0]) ours[0] = call.input_gradient(cotangent);
+    if (wanted[1]) ours[1] = call.weights_gradient(cotangent);
+    at::DimVector summed = {0, 2, 3, 4};
+    summed.resize(input.dim() - 1);
+    if (wanted[2] && (wanted[1] ? ours[1] : ours[0])) ours[2] = cotangent.sum(summed);
+    for (int i = 0; i < 3; ++i) wanted[i] &= !ours[i];
+  }
+  std::tuple<at::Tensor, at::Tensor, at::Tensor> theirs;
+  if (ranges::count(wanted, true) > 0 || !(ours[0] || ours[1]))
+    theirs =
+        ConvolveBackward::redispatch(after_backend_select(keys), cotangent, input, weights, bias_shape, step,
+                                     padding, dilation, is_transposed, output_padding, groups, wanted);
+  return {ours[0].value_or(std::get<0>(theirs)), ours[1].value_or(std::get<1>(theirs)),
+          ours[2].value_or(std::get<2>(theirs))};
+}
+
+void register_convolutions(torch::Library& library) {
+  take_kernel<Convolve, c10::DispatchKey::BackendSelect, aten_convolution>(library);
+  take_kernel<ConvolveBackward, c10::DispatchKey::BackendSelect, aten_convolution_backward>(library);
+}
+
+}  // namespace
+
+void override_convolutions(bool on) { convolutions.turn(on); }
+
+}  // namespace fasteinsum
