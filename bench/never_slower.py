@@ -1,6 +1,6 @@
 """Times random products with and without the patch, on shapes that repeat and on shapes that are always new.
 
-    python bench/never_slower.py tensors arrays attention --seconds 60 --seed 1
+    python bench/never_slower.py tensors arrays attention convolutions --seconds 60 --seed 1
 
 A call loses if the patch adds more than a quarter and two microseconds, and does so again in a longer race.
 """
@@ -94,7 +94,20 @@ def attention(rng: random.Random) -> Case:
     return Case(function, lambda more: (query, *cache[..., : keys + more, :], *options))
 
 
-KINDS = {kind.__name__: kind for kind in (tensors, arrays, attention)}
+def convolutions(rng: random.Random) -> Case:
+    dtype, taps, step = rng.choice(FLOATS), rng.choice([1, 3, 3, 3, 5, 7]), rng.choice([1, 1, 1, 2])
+    width, inputs, outputs, height, batch = draw_sizes(rng, 5, torch.float16)
+    is_depthwise = rng.random() < 0.25
+    layout = rng.choice([torch.contiguous_format, torch.channels_last])
+    images = torch.randn(batch, inputs, height, width + MOST_GROWTH).to(dtype)
+    weights = torch.randn(*((inputs, 1) if is_depthwise else (outputs, inputs)), taps, taps).to(dtype)
+    rest = weights, None, step, taps // 2, 1, inputs if is_depthwise else 1
+    return Case(
+        torch.conv2d, lambda more: (images[..., : width + more].contiguous(memory_format=layout), *rest)
+    )
+
+
+KINDS = {kind.__name__: kind for kind in (tensors, arrays, attention, convolutions)}
 
 
 def seconds_each(case: Case, calls: list[Arguments]) -> float:

@@ -23,6 +23,7 @@ constexpr ConvolutionRates kOneDnnHalves =     {.call = 110000, .vector = 0.42, 
 constexpr ConvolutionRates kOneDnnDepthwise =  {.call = 110000, .vector = 1.4,  .image_byte = 0.05, .weight_byte = 0.6, .reordered_byte = 0.33};
 constexpr ConvolutionRates kOneDnnHalfDepthwise = {.call = 110000, .vector = 1.4, .image_byte = 0.08, .weight_byte = 3, .reordered_byte = 1};
 constexpr ConvolutionRates kUnfolding =        {.call = 23000,  .vector = 0.85, .image_byte = 0.08, .weight_byte = 0.3, .group = 28000, .unfolded = 3.6};
+constexpr ConvolutionRates kAmdUnfolding =     {.call = 23000,  .vector = 1.2,  .image_byte = 0.15, .weight_byte = 0.65, .group = 28000, .unfolded = 3.6};
 constexpr ConvolutionRates kUnfoldingHalves =  {.call = 23000,  .vector = 8,    .image_byte = 1.2,  .weight_byte = 2,   .group = 25000, .unfolded = 3.6};
 // clang-format on
 // Estimates: for a matrix unit, and for Arm, where torch's libraries have not been measured.
@@ -31,10 +32,12 @@ constexpr double kShareOfUnit = 0.2, kShareOnArm = 0.4;
 }  // namespace
 
 Effort effort_of_convolution(const Convolution& node, bool goes_backwards, bool by_one_dnn,
-                             bool has_channels_last) {
+                             bool has_channels_last, Blas blas) {
   const bool is_depthwise = node.groups > 1 && node.input_channels * node.output_channels == 1;
   const bool is_narrow = is_half(node.type);
-  const ConvolutionRates& rates = !by_one_dnn    ? (is_narrow ? kUnfoldingHalves : kUnfolding)
+  const ConvolutionRates& rates = !by_one_dnn    ? (is_narrow            ? kUnfoldingHalves
+                                                    : is_held_back(blas) ? kAmdUnfolding
+                                                                         : kUnfolding)
                                   : is_depthwise ? (is_narrow ? kOneDnnHalfDepthwise : kOneDnnDepthwise)
                                   : is_narrow    ? kOneDnnHalves
                                                  : kOneDnn;

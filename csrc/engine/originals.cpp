@@ -128,8 +128,7 @@ const Rates& rates_of_torchs_halves(const Stack& of) {
 
 const Rates& rates_of_blas(Route route, Blas blas, const Stack& of) {
   const bool is_gemv = route == Route::Gemv || (of.is_thin() && !is_complex(of.type));
-  if (blas != Blas::Mkl || vendor_for_mkl() != Vendor::Amd)
-    return of.batch > 1 ? kStackedGemm : is_gemv ? kGemv : kGemm;
+  if (!is_held_back(blas)) return of.batch > 1 ? kStackedGemm : is_gemv ? kGemv : kGemm;
   if (of.batch > 1) return is_gemv ? kAmdStackedGemv : kAmdStackedGemm;
   if (!of.is_thin()) return kAmdGemm;
   return !is_complex(of.type) ? kAmdGemv : is_gemv ? kAmdComplexGemv : kGemv;
@@ -147,7 +146,7 @@ const Rates& rates_of_attention(Blas blas, const Stack& of) {
       blas == Blas::Accelerate || (is_half(of.type) && platform::features().has_matrix_unit);
   if (has_unit && of.m >= kLeastSide) return kUnitAttention;
   const bool is_emulated = is_half(of.type) && !has_one_dnn(of.type);
-  if (is_emulated || (blas == Blas::Mkl && vendor_for_mkl() == Vendor::Amd)) return kAmdAttention;
+  if (is_emulated || is_held_back(blas)) return kAmdAttention;
   return of.type == Element::BF16 && host_machine().pairs_bfloat16 ? kPairedAttention : kAttention;
 }
 
@@ -192,6 +191,8 @@ double cycles_where_leading(Blas blas, const Stack& stack) {
 }
 
 }  // namespace
+
+bool is_held_back(Blas blas) { return blas == Blas::Mkl && vendor_for_mkl() == Vendor::Amd; }
 
 bool blas_leads(Blas blas, const Stack& stack) {
   const bool is_far_ahead = stack.type == Element::BF16 || stack.type == Element::C128;

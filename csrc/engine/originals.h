@@ -48,7 +48,10 @@ struct Effort {
 Effort effort_of(Route route, Blas blas, const Stack& stack);
 
 Effort effort_of_convolution(const Convolution& node, bool goes_backwards, bool by_one_dnn,
-                             bool has_channels_last);
+                             bool has_channels_last, Blas blas);
+
+// Whether it is MKL on the slower kernels that it gives AMD's processors.
+bool is_held_back(Blas blas);
 
 // Of a matrix product, all together.
 double price_blas(Blas blas, const Stack& stack);

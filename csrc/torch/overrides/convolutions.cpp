@@ -9,7 +9,7 @@
 #include "engine/convolution.h"
 #include "engine/originals.h"
 
-#include "torch/overrides/choice.h"
+#include "torch/devices/aten.h"
 #include "torch/overrides/dispatcher.h"
 
 namespace fasteinsum {
@@ -228,7 +228,8 @@ class TorchsConvolution {
     cpu::Machine machine = on_torchs_threads(host_machine());
     machine.keep_to(limit_of_patch);
     const bool has_channels_last = format_ != at::MemoryFormat::Contiguous;
-    const Effort effort = effort_of_convolution(node, goes_backwards, is_one_dnn(), has_channels_last);
+    const Effort effort =
+        effort_of_convolution(node, goes_backwards, is_one_dnn(), has_channels_last, aten::torchs_blas());
     const double most =
         switches().takes_every_matmul
             ? INFINITY

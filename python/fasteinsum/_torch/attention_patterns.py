@@ -40,7 +40,7 @@ def _name(node: Node) -> str:
         return _SYNONYMS.get(target, target)
     is_known = node.op == "call_function" and (not is_operator(target) or str(target) in _TRANSPOSES)
     module = getattr(target, "__module__", None) or ""
-    if not is_known or not module.partition(".")[0] in _KNOWN_MODULES:
+    if not is_known or module.partition(".")[0] not in _KNOWN_MODULES:
         return ""
     name: str = target.__name__.replace("_sym_", "")
     if target in _OPERATORS and name.startswith("i") and name not in (*_SYNONYMS, "invert", "index"):
