@@ -138,8 +138,8 @@ bool applies(const Step& step, const Census& census, const Machine& machine, Var
          (along->size >= machine.geometry().lanes(type) || machine.geometry().permutes);
 }
 
-// The price counts no waiting for memory. So a tensor has to stay in L2, or be read in runs, or a small matrix
-// at a time.
+// The price counts no waiting for memory. So a tensor has to stay in L2, or be read in runs, or a small
+// matrix at a time.
 bool suits(const Step& step, const Machine& machine) {
   constexpr int64_t kMostSpread = 4;
   SmallPlan plan;
@@ -150,11 +150,13 @@ bool suits(const Step& step, const Machine& machine) {
     const Side in_step = side != kResult && runs_along_left(step) ? Side(1 - side) : side;
     const int64_t span = span_of(matrix, side);
     const auto is_run = [&](const Dim& dim) {
-      return dim.stride[side] == 1 && (dim.size * item >= kLineBytes || span <= kMostSpread * footprint(matrix, side));
+      return dim.stride[side] == 1 &&
+             (dim.size * item >= kLineBytes || span <= kMostSpread * footprint(matrix, side));
     };
-    const bool is_small = span * item <= machine.caches.l2 / 8 && least_stride(matrix, side) * item < kLineBytes;
-    return span_of(step.dims, in_step) * item <= machine.caches.l2 / 2 || is_run(plan.sum) || is_run(plan.columns) ||
-           is_small || span == 1;
+    const bool is_small =
+        span * item <= machine.caches.l2 / 8 && least_stride(matrix, side) * item < kLineBytes;
+    return span_of(step.dims, in_step) * item <= machine.caches.l2 / 2 || is_run(plan.sum) ||
+           is_run(plan.columns) || is_small || span == 1;
   });
 }
 
