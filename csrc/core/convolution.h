@@ -19,6 +19,8 @@ struct Convolution {
     int64_t inputs = 1, outputs = 1, taps = 1;
     int64_t step = 1, dilation = 1, padding = 0;
     int64_t input_stride = 0, output_stride = 0, tap_stride = 0;
+
+    bool operator==(const Axis&) const = default;
   };
   static constexpr int kAxes = 4;
 
@@ -29,16 +31,17 @@ struct Convolution {
   int64_t input_stride, output_stride;
   int64_t group_stride, filter_stride, channel_stride;  // of the weights
   std::array<int64_t, kTensors> start = {};             // in elements
-  bool has_bias = false;                                // which is contiguous
+  bool has_bias = false;
+  int64_t bias_stride = 1;  // or 0
   // Then the node writes the weights' gradient in their place, and reads the cotangent in the output's.
   bool is_for_weights = false;
 
   int64_t taps() const;
   int64_t positions() const;  // of the output
-  double products() const { return double(positions()) * taps() * groups * input_channels * output_channels; }
 
   // The nodes that go from the output back to the input, as a gradient or a transposed convolution does. Each
-  // has the weights flipped, and writes the positions that leave one remainder of the step.
+  // has the weights flipped, and writes the positions that leave one remainder of the step. Where there are
+  // more remainders than channels, a node has one channel, and several remainders as its filters.
   std::vector<Convolution> backwards() const;
 };
 

@@ -99,7 +99,7 @@ class BlockSearch {
   // it saves.
   void try_outputs(bool is_winograd, int64_t width, int64_t outputs) {
     trial_.is_winograd = is_winograd;
-    Extents block = {1 + is_winograd, 1 + is_winograd, 1, 1};
+    Extents block = {1 + is_winograd, 1 + is_winograd, 1, 1};  // the least, of which it stays a multiple
     for (int a = 0; a < Convolution::kAxes && outputs >= block[a]; outputs /= block[a++]) {
       const int64_t size = round_up(trial_.node.axes[a].outputs, block[a]);
       if (a > 0 && size == block[a]) continue;
@@ -119,8 +119,8 @@ class BlockSearch {
     for (int a = 0; a < Convolution::kAxes; ++a) {
       const Convolution::Axis& axis = node.axes[a];
       plan.blocks[a] = ceil_div(axis.outputs, block[a]);
-      plan.room[a] = block[a] + std::max<int64_t>(axis.taps - 1, 0) * axis.dilation / axis.step;
-      plan.pitch[a] = std::exchange(plan.plane, plan.plane * plan.room[a]);
+      plan.plane_shape[a] = block[a] + std::max<int64_t>(axis.taps - 1, 0) * axis.dilation / axis.step;
+      plan.pitch[a] = std::exchange(plan.plane, plan.plane * plan.plane_shape[a]);
       plan.columns += (block[a] - 1) * plan.pitch[a];
     }
     const int64_t numbers = machine_.caches.l2 / real_bytes_, patch = plan.planes * plan.plane,
@@ -132,13 +132,15 @@ class BlockSearch {
         plan.is_winograd || (node.input_stride == 1 && 4 * most_channels >= lanes_) ? lanes_ : 1;
     plan.channels_at_once =
         even_piece(node.input_channels, std::max(most_channels / multiple, int64_t(1)) * multiple, multiple);
+    // The last piece of the channels needs a whole vector too.
     while (plan.is_winograd && (node.input_channels - 1) % plan.channels_at_once + 1 < lanes_)
       ++plan.channels_at_once;
     const int64_t most_filters = plan.is_winograd
                                      ? numbers / (kWinogradPoints * round_up(plan.tiles(), lanes_))
                                      : numbers / 4 / round_up(plan.columns, lanes_);
     plan.filters_in_item =
-        even_piece(node.output_channels, std::max(most_filters, kWinogradRows), kWinogradRows);
+        even_piece(node.output_channels, std::max(most_filters, kWinogradFilters), kWinogradFilters);
+    // Small groups go together, as many as fit the cache. If they are adjacent, a vector of them is best.
     const bool takes_groups = !plan.is_winograd && plan.channels_at_once == node.input_channels &&
                               plan.filters_in_item == node.output_channels;
     const int64_t most_rows = std::clamp(
@@ -165,8 +167,8 @@ class BlockSearch {
     if (const int64_t items = items_of(plan); items < 4 * machine_.threads && plan.groups_in_item == 1) {
       const int64_t cuts = std::min<int64_t>(machine_.threads / std::gcd<int64_t>(items, machine_.threads),
                                              ceil_div(4 * machine_.threads, items));
-      plan.filters_in_item =
-          std::min(plan.filters_in_item, round_up(ceil_div(plan.filters_in_item, cuts), kWinogradRows / 2));
+      plan.filters_in_item = std::min(plan.filters_in_item,
+                                      round_up(ceil_div(plan.filters_in_item, cuts), kWinogradFilters / 2));
     }
   }
 
@@ -178,7 +180,7 @@ class BlockSearch {
       return numbers / lanes_ * kTurnedVector;
     const bool is_adjacent =
         (is_input ? node.axes[a].input_stride * node.axes[a].step : node.axes[a].output_stride) == 1;
-    const double runs = numbers / (is_input ? trial_.room[a] : trial_.block[a]);
+    const double runs = numbers / (is_input ? trial_.plane_shape[a] : trial_.block[a]);
     return runs * kCopiedRun + numbers * (is_adjacent ? kCopiedVector / lanes_ : kGatheredNumber);
   }
 
@@ -229,6 +231,23 @@ class BlockSearch {
 };
 
 }  // namespace
+
+bool weights_suit_winograd(const Convolution& node, const char* weights) {
+  if (node.axes[0].taps != 3 || node.axes[1].taps != 3) return false;
+  bool are_whole = true;
+  for (int tap = 0; tap < 9; ++tap) {
+    const char* const from =
+        weights +
+        (tap % 3 * node.axes[0].tap_stride + tap / 3 * node.axes[1].tap_stride) * bytes_of(node.type);
+    // The sums of 16-bit numbers have digits to spare, so only their zeros count.
+    const double value = is_half(node.type) ? (*reinterpret_cast<const uint16_t*>(from) & 0x7fff ? 0.5 : 0)
+                         : node.type == Element::F32 ? *reinterpret_cast<const float*>(from)
+                                                     : *reinterpret_cast<const double*>(from);
+    if (value == 0) return false;
+    are_whole &= value == std::trunc(value);
+  }
+  return !are_whole;
+}
 
 ConvolutionTask::ConvolutionTask(const Convolution& node, const Machine& machine, bool may_be_winograd)
     : pool_(machine.pool) {

@@ -5,13 +5,19 @@
 
 namespace fasteinsum::cpu {
 
-// Its operands are all of Convolution's tensors. An infinity or a NaN in its result counts as an overflow.
+// By a glance at the first kernel. Whole numbers should keep their exact sums, and a mask would only make
+// Winograd's loops give up.
+bool weights_suit_winograd(const Convolution& node, const char* weights);
+
+// Its operands are all of Convolution's tensors. It stops and reports an overflow if a sum is not finite, or
+// if the weights turn out not to suit Winograd's method.
 class ConvolutionTask final : public Task {
  public:
   ConvolutionTask(const Convolution& node, const Machine& machine, bool may_be_winograd);
 
   void run(const Buffer* tensors, const Buffer&, const Context& context) const override;
   StepReport report() const override;
+  bool is_winograd() const { return plan_.is_winograd; }
 
  private:
   ConvolutionItem item_at(int64_t number) const;

@@ -7,6 +7,7 @@
 #include "cpu/refinements/fusion.h"
 #include "cpu/refinements/range.h"
 #include "cpu/refinements/rewrites.h"
+#include "cpu/refinements/windows.h"
 #include "cpu/refinements/zeros.h"
 #include "cpu/task.h"
 
@@ -32,7 +33,10 @@ Processor::Candidate Processor::cheapest(const Step& step, const Choice& choice)
   // A forced kernel is tested on every symmetric step that it can halve.
   if (const double cycles = SymmetricTask::price(step, choice); cycles < (forced_ ? INFINITY : best.cycles))
     best = {Candidate::Symmetric, cycles};
-  if (!outside_ || forced_) return best;
+  if (forced_) return best;
+  if (const double cycles = price_winograd(step, machine_); cycles < best.cycles)
+    best = {Candidate::Winograd, cycles};
+  if (!outside_) return best;
   if (const double cycles = outside_->price(step); cycles < best.cycles) best = {Candidate::Outside, cycles};
   return best;
 }
@@ -56,6 +60,10 @@ std::unique_ptr<const Task> Processor::compile_within(const Step& step, double m
       return std::make_unique<AddendTask>(step, Processor(machine_).compile(apart.copy),
                                           compile_within(apart.rest, INFINITY));
     }
+    case Candidate::Winograd:
+      task =
+          by_winograd(std::make_unique<KernelTask>(step, machine_, choose(step, machine_)), step, machine_);
+      break;
     case Candidate::Outside: task = outside_->compile(step, best.cycles); break;
     default: task = std::make_unique<KernelTask>(step, machine_, choice);
   }

@@ -7,7 +7,8 @@
 
 namespace fasteinsum {
 
-// With `goes_backwards`, the plan is for node.backwards(). Its inputs are all of Convolution's tensors.
+// With `goes_backwards`, the plan is for node.backwards(). The node starts at 0 in each of Convolution's
+// tensors, which are the plan's inputs.
 SharedPlan plan_convolution(const Convolution& node, bool goes_backwards, const cpu::Machine& machine,
                             bool may_be_winograd);
 

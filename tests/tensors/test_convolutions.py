@@ -115,6 +115,82 @@ def test_a_masked_convolution_sees_nothing_of_what_it_hides():
     assert torch.equal(first, second)
 
 
+@each("dtype", [torch.float32, torch.float64])
+@each("tap", range(9))
+@each("small", [0, 1e-18])
+def test_a_lone_small_tap_keeps_an_outlier_away(dtype, tap, small):
+    images, weights = torch.randn(2, 70, 21, 37, dtype=dtype), torch.randn(40, 70, 3, 3, dtype=dtype) / 25
+    images[1, 60, 10, 33] = 1e18
+    weights[21, 60, tap // 3, tap % 3] = small
+    got, kernels = kernels_in(lambda: functional.conv2d(images, weights))
+    assert kernels == ["convolution, Winograd"]
+    place = 1, 21, 10 - tap // 3, 33 - tap % 3
+    assert_near(got[place], functional.conv2d(images.double(), weights.double())[place], factor=3)
+
+
+@falls_back
+def test_a_mask_on_some_filters_hides_as_well():
+    images, weights = torch.randn(1, 64, 20, 20), torch.randn(64, 64, 3, 3)
+    weights[40:, :, 2] = 0
+    changed = images.clone()
+    changed[..., 11:, :] += 1e4
+    with patch():
+        first, second = (functional.conv2d(x, weights, padding=1)[:, 40:, :11] for x in (images, changed))
+    assert torch.equal(first, second)
+
+
+def test_whole_numbers_keep_their_exact_sums():
+    images, weights = torch.randint(-3000, 3000, (2, 128, 28, 28)), torch.randint(1, 200, (32, 128, 3, 3))
+    weights[:, ::2] *= -1
+    with patch(), on_engine():
+        got = functional.conv2d(images.float() // 2, weights.float())
+    assert torch.equal(got.double(), functional.conv2d(images.double() // 2, weights.double()))
+
+
+@each("filters, taps, padding", [(1, 1024, 0), (2, 700, 37), (3, 100, 5)])
+def test_a_long_transposed_step(filters, taps, padding):
+    given = torch.randn(2, 20, 30), torch.randn(20, filters, taps), torch.randn(filters)
+    call = functools.partial(functional.conv_transpose1d, stride=256, padding=padding, output_padding=9)
+    with patch(), on_engine():
+        got = call(*given)
+    assert_near(got, call(*(x.double() for x in given)))
+
+
+@falls_back
+def test_axes_of_one_element_keep_torchs_strides():
+    for dtype in FLOATS:
+        given = torch.randn(8, 100, 1, dtype=dtype).mT, torch.randn(16, 1, 3, dtype=dtype)
+        with patch():
+            got = functional.conv1d(*given)
+        assert got.stride() == functional.conv1d(*given).stride()
+
+
+@falls_back
+def test_a_vast_window_stays_torchs():
+    given = torch.randn(1, 1, 2, 2), torch.randn(1, 1, 2, 2), None, 1, 1000, 2000
+    _, kernels = kernels_in(lambda: functional.conv2d(*given))
+    assert not any("convolution" in kernel for kernel in kernels)
+
+
+@each("library", ["torch", "numpy"])
+@each("equation", ["ncxyij,ocij->noxy", "nxycij,oijc->nxyo", "ocij,ncxyij->nxyo"])
+@each("spoilt", [None, 0, math.inf])
+def test_einsum_on_windows_runs_by_winograd(library, equation, spoilt):
+    weights_first = equation[0] == "o"
+    images, weights = torch.randn(2, 64, 40, 40), torch.randn(64, 64, 3, 3)
+    if spoilt is not None:
+        weights[40:, 8:, 1, 2] = spoilt
+    if "xyc" in equation:
+        images, weights = images.permute(0, 2, 3, 1).contiguous(), weights.permute(0, 2, 3, 1).contiguous()
+    axis = 1 if "xyc" in equation else 2
+    operands = [images.unfold(axis, 3, 1).unfold(axis + 1, 3, 1), weights][:: -1 if weights_first else 1]
+    want = torch.einsum(equation, *(x.double() for x in operands))
+    with fasteinsum.profile() as recorded:
+        got = fasteinsum.einsum(equation, *(x.numpy() if library == "numpy" else x for x in operands))
+    assert "convolution, Winograd" in recorded.records[0].kernel
+    torch.testing.assert_close(torch.as_tensor(got).double(), want, rtol=0, atol=3e-4, equal_nan=True)
+
+
 @falls_back
 @each("value", [math.inf, math.nan, 3e38])
 def test_what_may_not_be_finite_gives_torchs_answer(value):

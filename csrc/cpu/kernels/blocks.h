@@ -88,6 +88,7 @@ class BlockMultiplier {
     TileSums<V, Rows, Vectors> sums = {};
     for (int64_t term = product.terms; term > 0; --term, left += term_step, right += product.right.pitch) {
       if constexpr (kIsListed) right = product.right.first + product.right_rows[product.terms - term];
+      // The next strip has at most 8 rows, and each term fetches from another of them.
       if constexpr (kIsListed && Rows == kGeometry.tile_rows)
         prefetch_to_l2(left + (Rows + term % 8) * row_step);
       if constexpr (With == Extra::Fetching) prefetch_to_l2(ahead += product.bytes_ahead);

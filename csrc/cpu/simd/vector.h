@@ -138,6 +138,12 @@ FE_INLINE To bits(From from) {
   return __builtin_bit_cast(To, from);
 }
 
+template <class V>
+FE_INLINE V magnitude(V x) {
+  using Bits = decltype(x < x);
+  return bits<V>(bits<Bits>(x) & ~bits<Bits>(-V{}));
+}
+
 // Of a comparison's result.
 template <class V>
 FE_INLINE bool all_lanes(V truths) {

@@ -1,11 +1,12 @@
-// torch's convolutions and their gradients, below autograd. Whatever has an infinity or a NaN in its result
-// runs again in torch.
+// torch's convolutions and their gradients, below autograd. Whatever leaves a doubt, such as a sum that is
+// not finite, runs again in torch.
 #include <ATen/Context.h>
 #include <ATen/native/ConvUtils.h>
 #include <ATen/ops/_convolution_ops.h>
 #include <ATen/ops/convolution_backward_ops.h>
 #include <ATen/ops/convolution_ops.h>
 
+#include "cpu/convolution_task.h"
 #include "engine/convolution.h"
 #include "engine/originals.h"
 
@@ -19,8 +20,8 @@ using Convolve = at::_ops::_convolution;
 using ConvolveBackward = at::_ops::convolution_backward;
 using Backend = at::native::ConvBackend;
 
-constexpr double kOurConvolutionCall = 24000;  // cycles, measured on Zen 5
-constexpr int64_t kMostTaps = 1 << 14, kMostPhases = 1 << 10, kMostReach = 1 << 20;
+constexpr double kOurConvolutionCall = 24000, kPlanningOfNode = 30000;  // cycles, measured on Zen 5
+constexpr int64_t kMostTaps = 1 << 14, kMostPhases = 1 << 10, kMostReach = 1 << 20;  // of all axes together
 
 void register_convolutions(torch::Library& library);
 Overrides convolutions(register_convolutions);
@@ -54,25 +55,25 @@ class TorchsConvolution {
                                          sliding.dilation, sliding.is_transposed, sliding.output_padding,
                                          sliding.groups);
     };
-    const auto attempt = [&] { return carry(input_, output_shape_, sliding_.is_transposed, bias); };
+    const auto attempt = [&] { return convolve(input_, output_shape_, sliding_.is_transposed, bias); };
     return is_profiled() && may_wait_for_python() ? observe(equation(), {input_, weights_}, attempt, original)
                                                   : attempt();
   }
 
   Answer input_gradient(const at::Tensor& cotangent) const {
-    return carry(cotangent, input_.sizes(), !sliding_.is_transposed, {});
+    return convolve(cotangent, input_.sizes(), !sliding_.is_transposed, {});
   }
 
   Answer weights_gradient(const at::Tensor& cotangent) const {
-    const at::Tensor &wide = sliding_.is_transposed ? cotangent : input_,
-                     &narrow = sliding_.is_transposed ? input_ : cotangent;
+    const at::Tensor &image = sliding_.is_transposed ? cotangent : input_,
+                     &map = sliding_.is_transposed ? input_ : cotangent;
     const Sizes strides = strides_of(weights_.sizes());
-    Convolution node = node_for(wide.sizes(), wide.strides(), narrow.sizes(), narrow.strides(), strides);
+    Convolution node = node_for(image.sizes(), image.strides(), map.sizes(), map.strides(), strides);
     node.is_for_weights = true;
     const SharedPlan plan = plan_if_gaining(node, false, false);
     if (!plan) return std::nullopt;
     const at::Tensor gradient = allocate(weights_.sizes(), strides, node.type, c10::kCPU);
-    return run(*plan, {wide, gradient, narrow}) ? Answer(gradient) : std::nullopt;
+    return run(*plan, {image, gradient, map}) ? Answer(gradient) : std::nullopt;
   }
 
   bool is_valid;
@@ -117,7 +118,7 @@ class TorchsConvolution {
         input_.size(1) != (w.is_transposed ? weights_.size(0) : weights_.size(1) * groups_))
       return false;
     output_shape_ = {input_.size(0), w.is_transposed ? weights_.size(1) * groups_ : weights_.size(0)};
-    int64_t taps = 1, phases = 1;
+    int64_t taps = 1, phases = 1, window = 1;
     for (int64_t axis = 2; axis < input_.dim(); ++axis) {
       const int64_t step = along(w.step, axis), dilation = along(w.dilation, axis),
                     padding = along(w.padding, axis), extra = along(w.output_padding, axis);
@@ -125,7 +126,7 @@ class TorchsConvolution {
           (taps *= weights_.size(axis)) > kMostTaps || (phases *= step) > kMostPhases)
         return false;
       const int64_t reach = (weights_.size(axis) - 1) * dilation + 1, size = input_.size(axis);
-      if (!w.is_transposed && size + 2 * padding < reach) return false;
+      if ((window *= reach) > kMostReach || (!w.is_transposed && size + 2 * padding < reach)) return false;
       if (output_shape_.emplace_back(w.is_transposed ? (size - 1) * step + reach + extra - 2 * padding
                                                      : (size + 2 * padding - reach) / step + 1) < 1)
         return false;
@@ -141,7 +142,14 @@ class TorchsConvolution {
     backend_ = at::native::select_conv_backend(input_, weights_, bias_, w.step, w.padding, w.dilation,
                                                w.is_transposed, w.output_padding, w.groups, std::nullopt);
     if (!is_one_dnn() && (backend_ < Backend::Slow2d || backend_ > Backend::SlowTranspose3d)) return false;
-    if (input_.dim() == 3) return weights_.is_contiguous();
+    // torch adds an axis, after which an axis of one element can make either tensor pass for channels last.
+    if (input_.dim() == 3) {
+      const auto has_channels_last = [](const at::Tensor& tensor) {
+        return (tensor.size(1) == 1 || tensor.size(2) == 1) && tensor.is_contiguous() &&
+               tensor.unsqueeze(2).suggest_memory_format() != at::MemoryFormat::Contiguous;
+      };
+      return weights_.is_contiguous() && !has_channels_last(input_) && !has_channels_last(weights_);
+    }
     format_ = at::native::_determine_backend_memory_format(input_, weights_, backend_);
     // Without oneDNN, torch joins the groups' results by rules of cat's own.
     return format_ == at::MemoryFormat::Contiguous || groups_ == 1 || is_one_dnn();
@@ -162,66 +170,53 @@ class TorchsConvolution {
            taps + "->n" + group + "o" + positions;
   }
 
-  // The plain convolution, from the wide tensor to the narrow one.
-  Convolution node_for(at::IntArrayRef wide, at::IntArrayRef wide_strides, at::IntArrayRef narrow,
-                       at::IntArrayRef narrow_strides, at::IntArrayRef of_weights) const {
+  // The plain convolution, from the image to the map of features.
+  Convolution node_for(at::IntArrayRef image, at::IntArrayRef image_strides, at::IntArrayRef map,
+                       at::IntArrayRef map_strides, at::IntArrayRef of_weights) const {
     const int64_t filters = weights_.size(0) / groups_;
     Convolution node = {*element_of(input_.scalar_type()),
                         {},
                         groups_,
                         weights_.size(1),
                         filters,
-                        wide_strides[1],
-                        narrow_strides[1],
+                        image_strides[1],
+                        map_strides[1],
                         filters * of_weights[0],
                         of_weights[0],
                         of_weights[1]};
     for (int64_t axis = 2; axis < input_.dim(); ++axis) {
-      node.axes[input_.dim() - 1 - axis] = {wide[axis],
-                                            narrow[axis],
+      node.axes[input_.dim() - 1 - axis] = {image[axis],
+                                            map[axis],
                                             weights_.size(axis),
                                             along(sliding_.step, axis),
                                             along(sliding_.dilation, axis),
                                             along(sliding_.padding, axis),
-                                            wide_strides[axis],
-                                            narrow_strides[axis],
+                                            image_strides[axis],
+                                            map_strides[axis],
                                             of_weights[axis]};
     }
-    node.axes.back() = {.inputs = wide[0],
-                        .outputs = wide[0],
-                        .input_stride = wide_strides[0],
-                        .output_stride = narrow_strides[0]};
+    node.axes.back() = {.inputs = image[0],
+                        .outputs = image[0],
+                        .input_stride = image_strides[0],
+                        .output_stride = map_strides[0]};
     return node;
   }
 
   // Through the weights, in either direction.
-  Answer carry(const at::Tensor& from, at::IntArrayRef shape, bool goes_backwards,
-               const at::Tensor& bias) const {
+  Answer convolve(const at::Tensor& from, at::IntArrayRef shape, bool goes_backwards,
+                  const at::Tensor& bias) const {
     const Sizes strides = strides_of(shape);
     Convolution node = goes_backwards
                            ? node_for(shape, strides, from.sizes(), from.strides(), weights_.strides())
                            : node_for(from.sizes(), from.strides(), shape, strides, weights_.strides());
     node.has_bias = bias.defined();
-    const SharedPlan plan = plan_if_gaining(node, goes_backwards, node.taps() == 9 && !masks_a_tap());
+    check_storage(weights_);
+    const SharedPlan plan = plan_if_gaining(
+        node, goes_backwards,
+        cpu::weights_suit_winograd(node, static_cast<const char*>(weights_.const_data_ptr())));
     if (!plan) return std::nullopt;
     const at::Tensor result = allocate(shape, strides, node.type, c10::kCPU);
     return run(*plan, {from, weights_, result, bias}) ? Answer(result) : std::nullopt;
-  }
-
-  // Winograd's roundings would let an output depend on what a masked convolution hides from it. Such a mask
-  // is the same for all channels, or differs only at the centre.
-  bool masks_a_tap() const {
-    check_storage(weights_);
-    const int64_t item = weights_.itemsize(), rank = weights_.dim();
-    if (rank < 4 || weights_.size(-1) != 3 || weights_.size(-2) != 3) return false;
-    for (int tap = 0; tap < 9; ++tap) {
-      const char* const first = static_cast<const char*>(weights_.const_data_ptr()) +
-                                (tap / 3 * weights_.stride(-2) + tap % 3 * weights_.stride(-1)) * item;
-      uint64_t bits = 0;
-      std::memcpy(&bits, first, item);
-      if (bits << (65 - 8 * item) == 0) return true;  // without the sign
-    }
-    return false;
   }
 
   SharedPlan plan_if_gaining(const Convolution& node, bool goes_backwards, bool may_be_winograd) const {
@@ -234,7 +229,8 @@ class TorchsConvolution {
         switches().takes_every_matmul
             ? INFINITY
             : most_cycles_to_win({effort, {node.type, 0, 1, 1, 1}, kOurConvolutionCall, 0}, machine);
-    if (most <= 0) return nullptr;
+    if (most <= 0 || (goes_backwards && most < kPlanningOfNode * (node.backwards().size() - 1)))
+      return nullptr;
     const SharedPlan plan = plan_convolution(node, goes_backwards, machine, may_be_winograd);
     return plan->program->cycles() <= most && plan->program->footprint().total() <= machine.most_scratch
                ? plan

@@ -20,7 +20,7 @@ class Direct {
       for (int64_t member = 0; member < item.groups.size(); ++member) {
         const std::array wanted = {item.groups.begin + member, item.filters.begin, first};
         if (std::exchange(held_, wanted) != wanted)
-          weights_ = patches_.weights(wanted[0], item.filters, channels, room_);
+          weights_ = patches_.weights(wanted[0], item.filters, channels, copy_);
         BlockMultiplier<Real, false, Extra::ListedRight>::run(
             {.left = weights_,
              .right = patches_.patch.from(member * channels.size()),
@@ -40,7 +40,7 @@ class Direct {
   const ConvolutionPlan& plan_;
   const Block<Real> outputs_ =
       patches_.take_block(plan_.groups_in_item * plan_.filters_in_item, plan_.columns + kWidth<Real>);
-  const Block<Real> room_ =
+  const Block<Real> copy_ =
       patches_.take_block(plan_.has_weights_in_place ? 0 : plan_.filters_in_item, plan_.terms_at_once());
   Block<Real> weights_ = {};
   std::array<int64_t, 3> held_ = {-1};  // the group, filter and channel at which those begin

@@ -20,7 +20,8 @@ struct ConvolutionBy {
     Patches<Real> patches(plan, job);
     Method<Real> method(patches);
     patches.begin();
-    for (ConvolutionItem item; !(job.watch && job.watch->should_stop()) && job.next(item);) method.run(item);
+    const auto should_stop = [&] { return *job.is_in_doubt || (job.watch && job.watch->should_stop()); };
+    for (ConvolutionItem item; !should_stop() && job.next(item);) method.run(item);
   }
   static constexpr ConvolutionLoops kLoops = {scratch_bytes, run, WeightGradient<Real>::merge};
 };

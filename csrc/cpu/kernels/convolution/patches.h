@@ -82,9 +82,9 @@ class Patches : public Carver<Real> {
     with_float<Real>(node.type, [&]<Element Type>() { write_as<Type>(channels, from); });
   }
 
-  // One row for each filter, with the taps of some channels. It is `room`, unless they can be read where they
-  // lie.
-  Block<Real> weights(int64_t group, Range filters, Range channels, Block<Real> room) const {
+  // One row for each filter, with the taps of some channels. It is the `copy`, unless they can be read where
+  // they lie.
+  Block<Real> weights(int64_t group, Range filters, Range channels, Block<Real> copy) const {
     const int64_t first =
         group * node.group_stride + filters.begin * node.filter_stride + channels.begin * node.channel_stride;
     if (plan.has_weights_in_place) return {at<Real>(kWeights) + first, node.filter_stride};
@@ -92,9 +92,17 @@ class Patches : public Carver<Real> {
       const auto* const from = at<typename Format<Type>::Stored>(kWeights) + first;
       const int64_t taps = plan.tap_in_weights.size(), *const offsets = plan.tap_in_weights.data(),
                     stride = node.channel_stride;
+      if (node.filter_stride == 1 && !plan.has_adjacent_weights) {
+        for (int64_t term = 0; term < channels.size() * taps; ++term) {
+          const auto* const source = from + term / taps * stride + offsets[term % taps];
+          for (int64_t filter = 0; filter < filters.size(); ++filter)
+            copy.row(filter)[term] = Format<Type>::widen(source[filter]);
+        }
+        return;
+      }
       for (int64_t filter = 0; filter < filters.size(); ++filter) {
         const auto* const source = from + filter * node.filter_stride;
-        Real* const to = room.row(filter);
+        Real* const to = copy.row(filter);
         if (plan.has_adjacent_weights) {
           read_run<Type>(source, 1, channels.size() * taps, to);
           continue;
@@ -105,7 +113,7 @@ class Patches : public Carver<Real> {
         }
       }
     });
-    return room;
+    return copy;
   }
 
   template <class Stored>
@@ -160,8 +168,8 @@ class Patches : public Carver<Real> {
           const PlaneMap::Run run = {origin + n * plan.pitch[3] + z * plan.pitch[2] + y * plan.pitch[1],
                                      source + n * along[3].stride + z * along[2].stride + y * along[1].stride,
                                      count};
-          PlaneMap::Run* const last = map.runs + map.run_count - 1;
-          if (map.run_count > 0 && last->in_plane + last->count == run.in_plane &&
+          PlaneMap::Run* const last = map.run_count > 0 ? &map.runs[map.run_count - 1] : nullptr;
+          if (last && last->in_plane + last->count == run.in_plane &&
               last->in_tensor + last->count * map.step == run.in_tensor)
             last->count += count;
           else
@@ -188,7 +196,7 @@ class Patches : public Carver<Real> {
             first[a] * axis.step + plan.phases[a][rest % plan.phases[a].size()] - axis.padding;
         const int64_t begin = ceil_div(std::max<int64_t>(-start, 0), axis.step);
         const int64_t end =
-            std::min(ceil_div(std::max<int64_t>(axis.inputs - start, 0), axis.step), plan.room[a]);
+            std::min(ceil_div(std::max<int64_t>(axis.inputs - start, 0), axis.step), plan.plane_shape[a]);
         along[a] = {begin, end - begin, (start + begin * axis.step) * axis.input_stride,
                     axis.step * axis.input_stride};
       }
@@ -247,13 +255,16 @@ class Patches : public Carver<Real> {
     using F = Format<Type>;
     const PlaneMap& map = of_output_;
     auto* const to = at<typename F::Stored>(kOutput) + channels.begin * node.output_stride;
-    const auto* const biases = node.has_bias ? at<typename F::Stored>(kBias) + channels.begin : nullptr;
+    const auto* const biases =
+        node.has_bias ? at<typename F::Stored>(kBias) + channels.begin * node.bias_stride : nullptr;
     V poison = {};  // zero times a number is zero, unless that is not finite
     if (moves_in_squares(node.output_stride, channels)) {
       for (int64_t first = 0, end = columns(); first < end; first += kLanes) {
         for (int64_t next = 0; next < channels.size(); next += kLanes) {
           const int64_t channel = std::min(next, channels.size() - kLanes);
-          const V bias = biases ? F::load(biases + channel) : V{};
+          const V bias = !biases                 ? V{}
+                         : node.bias_stride == 1 ? F::load(biases + channel)
+                                                 : repeat<V>(F::widen(*biases));
           V square[kLanes];
           FE_UNROLL
           for (int i = 0; i < kLanes; ++i) square[i] = read<V>(from.row(channel + i) + first);
@@ -268,13 +279,13 @@ class Patches : public Carver<Real> {
       }
     } else {
       for (int64_t channel = 0; channel < channels.size(); ++channel) {
-        const Real bias = biases ? F::widen(biases[channel]) : 0;
+        const Real bias = biases ? F::widen(biases[channel * node.bias_stride]) : 0;
         for (const PlaneMap::Run run : std::span(map.runs, map.run_count))
           poison += write_run<Type>(from.row(channel) + run.in_plane, bias, run.count,
                                     to + channel * node.output_stride + run.in_tensor, map.step);
       }
     }
-    if (!all_lanes(poison == 0)) *job.is_not_finite = true;
+    if (!all_lanes(poison == 0)) *job.is_in_doubt = true;
   }
 
   // Returns zeros if all its numbers are finite.
@@ -300,7 +311,7 @@ class Patches : public Carver<Real> {
   }
 
   PlaneMap take_map(int64_t planes, int64_t channel_stride) {
-    return {this->template take<PlaneMap::Run>(planes * plan.plane / plan.room[plan.axis_of_runs()]),
+    return {this->template take<PlaneMap::Run>(planes * plan.plane / plan.plane_shape[plan.axis_of_runs()]),
             this->template take<int64_t>(channel_stride == 1 ? round_up(planes * plan.plane, kLanes) : 0)};
   }
 

@@ -1,9 +1,10 @@
 // Convolutions on the CPU. A block of positions is copied into a *patch*: for each channel a flat plane, with
 // zeros for the padding. A tap is then an offset into that plane, and vectors run along it:
 //
-//   patch     0 0 0 0 0 | 0 a b c 0 | 0 d e f 0 | ...      3 by 3 taps have the offsets 0 1 2, 5 6 7, 10 11
-//   12 outputs   A B C . . | D E F . . |                      the dots are computed and dropped
+//   patch     0 0 0 0 0 | 0 a b c 0 | 0 d e f 0 | 0 0 0 0 0
+//   outputs   A B C . . | D E F
 //
+// Here 3 by 3 taps have the offsets 0 1 2, 5 6 7 and 10 11 12. The dots are computed and dropped.
 // With a step of 2, even and odd positions get planes of their own, so that a tap still reads adjacent
 // numbers.
 #pragma once
@@ -16,7 +17,8 @@
 namespace fasteinsum::cpu {
 
 using Extents = std::array<int64_t, Convolution::kAxes>;
-constexpr int64_t kWinogradRows = 16, kWinogradPoints = 16;  // filters that are transformed at once; 4 by 4
+constexpr int64_t kWinogradFilters = 16;  // that are transformed at once
+constexpr int64_t kWinogradPoints = 4 * 4;
 
 struct ConvolutionPlan {
   Convolution node;
@@ -24,11 +26,11 @@ struct ConvolutionPlan {
   bool is_winograd = false;
 
   Extents block = {}, blocks = {};  // the outputs of one along each axis, and how many there are
-  Extents room = {}, pitch = {};    // of a plane
+  Extents plane_shape = {}, pitch = {};
   // Along each axis, the remainders of the step that some tap has.
   std::array<std::vector<int64_t>, Convolution::kAxes> phases = {};
-  int64_t plane = 0, planes = 1;                                // its numbers, and how many each channel has
-  int64_t columns = 0;                                          // of a plane, up to the last output
+  int64_t plane = 0, planes = 1;  // the numbers in one, and how many each channel has
+  int64_t columns = 0;            // of a plane, up to the last output
   std::vector<int64_t> tap_in_patch = {}, tap_in_weights = {};  // offsets
 
   // What one item takes. With several groups, it has all their channels.
@@ -38,7 +40,9 @@ struct ConvolutionPlan {
 
   int64_t block_count() const { return blocks[0] * blocks[1] * blocks[2] * blocks[3]; }
   // The first with room for more than one number.
-  int axis_of_runs() const { return room[0] > 1 ? 0 : room[1] > 1 ? 1 : room[2] > 1 ? 2 : 3; }
+  int axis_of_runs() const {
+    return plane_shape[0] > 1 ? 0 : plane_shape[1] > 1 ? 1 : plane_shape[2] > 1 ? 2 : 3;
+  }
   // As in the gradient of the usual 3 by 3 weights.
   bool has_flipped_squares() const {
     return node.axes[0].tap_stride == -1 && node.axes[1].tap_stride == -3 && !is_half(node.type);
@@ -57,7 +61,7 @@ struct ConvolutionJob {
   char* scratch;
   char* partials;  // the weights' gradient from each part
   Watch* watch;
-  std::atomic<bool>* is_not_finite;
+  std::atomic<bool>* is_in_doubt;  // which ends the run
   std::function<bool(ConvolutionItem&)> next;
 };
 

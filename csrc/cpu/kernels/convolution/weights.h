@@ -70,7 +70,7 @@ class WeightGradient {
         }
       }
     });
-    if (!are_finite) *job.is_not_finite = true;
+    if (!are_finite) *job.is_in_doubt = true;
   }
 
   template <int Rows, int Terms>

@@ -1,6 +1,11 @@
 // Winograd's F(2x2, 3x3). A *tile* is 2 by 2 outputs, which come from 4 by 4 inputs. Tiles of inputs and 3 by
 // 3 weights are both turned into 16 *points* by additions alone. Each point is then a matrix product over the
 // channels, and more additions turn the 16 results into the tile. Vectors run along the tiles.
+//
+// An output depends on its own window alone, but its rounding pairs every tap of a kernel with every input
+// there. A tap of 0 would so let in what it hides. Hence a kernel whose taps are *lopsided*, with one far
+// below another, is left out of the transform and computed directly. If there are many, the whole run gives
+// up.
 
 // One axis of each of the three transforms.
 template <class V>
@@ -41,18 +46,22 @@ class Winograd {
       const Range channels = {first, std::min(first + plan_.channels_at_once, node.input_channels)};
       patches_.read_input(through_groups(item.groups, node.input_channels, channels));
       const int64_t vectors = ceil_div(transform_inputs(channels.size()), kLanes);
-      for (int64_t filter = item.filters.begin; filter < item.filters.end; filter += kWinogradRows) {
-        const Range filters = {filter, std::min(filter + kWinogradRows, item.filters.end)};
+      for (int64_t filter = item.filters.begin; filter < item.filters.end; filter += kWinogradFilters) {
+        const Range filters = {filter, std::min(filter + kWinogradFilters, item.filters.end)};
         transform_weights(item.groups.begin, filters, channels);
+        if (lopsided_count_ > kFewLopsided + filters.size() * channels.size() / kShareOfLopsided)
+          *patches_.job.is_in_doubt = true;
+        if (*patches_.job.is_in_doubt) return;
         const Block<Real> results = results_.from((filter - item.filters.begin) * kWinogradPoints);
         for (int64_t point = 0; point < kWinogradPoints; ++point) {
           BlockMultiplier<Real, false, Extra::Fetching>::run(
               {weights_.from(point * kWeightRows), inputs_.from(point * input_rows_),
-               results.from(point * kWinogradRows), filters.size(), channels.size(), vectors, first > 0,
+               results.from(point * kWinogradFilters), filters.size(), channels.size(), vectors, first > 0,
                nullptr, nullptr, later_weights(item, filters, channels, point),
                plan_.has_adjacent_weights *
-                   ceil_div(kTaps * bytes_of(node.type), ceil_div(kWinogradRows, kGeometry.tile_rows))});
+                   ceil_div(kTaps * bytes_of(node.type), ceil_div(kWinogradFilters, kGeometry.tile_rows))});
         }
+        for (const Lopsided& kernel : std::span(lopsided_, lopsided_count_)) add_directly(kernel, results);
         if (channels.end < node.input_channels) continue;
         transform_results(results, filters.size());
         patches_.write_output(through_groups(item.groups, node.output_channels, filters), outputs_);
@@ -61,8 +70,16 @@ class Winograd {
   }
 
  private:
-  static constexpr int64_t kWeightRows =
-      kWinogradRows + 1;  // odd, which spreads the points over the cache's sets
+  // An odd number spreads the points over the cache's sets.
+  static constexpr int64_t kWeightRows = kWinogradFilters + 1;
+  // Of normally distributed kernels, 1 in 300 is lopsided by this measure.
+  static constexpr Real kLeastShareOfTap = 0x1p-12;
+  static constexpr int64_t kFewLopsided = 4, kShareOfLopsided = 10;
+
+  struct Lopsided {
+    int32_t filter, channel;  // among those that are transformed at once
+    Real taps[kTaps];
+  };
 
   // Calls visit(number of the first tile, its place in a plane) for each vector along each row of tiles, and
   // returns how many tiles there are. A row's last vector reaches into the next row, which then overwrites
@@ -136,7 +153,7 @@ class Winograd {
     }
   }
 
-  void transform_weights(int64_t group, Range filters, Range channels) const {
+  void transform_weights(int64_t group, Range filters, Range channels) {
     const Convolution& node = plan_.node;
     const int64_t first =
         group * node.group_stride + filters.begin * node.filter_stride + channels.begin * node.channel_stride;
@@ -164,15 +181,67 @@ class Winograd {
                                     std::swap(taps[tap], taps[kTaps - 1 - tap]);
                                 });
     }
-    const Block<Real> from = patches_.weights(group, filters, channels, room_);
+    const Block<Real> from = patches_.weights(group, filters, channels, copy_);
     transform_each(filters.size(), channels.size(),
                    [=](int64_t filter, int64_t channel, V* taps)
                        FE_INLINE_LAMBDA { read_taps(from.row(filter) + channel * kTaps, kTaps, taps); });
   }
 
+  // Whether each lane's kernel is not lopsided.
+  static FE_INLINE auto are_even(const V* taps) {
+    V least = magnitude(taps[0]), most = least;
+    FE_UNROLL
+    for (int tap = 1; tap < kTaps; ++tap) {
+      const V size = magnitude(taps[tap]);
+      least = size < least ? size : least;
+      most = size > most ? size : most;
+    }
+    return least >= most * kLeastShareOfTap;
+  }
+
+  __attribute__((noinline)) void note_lopsided(const V* taps, int64_t filter, int64_t first_channel,
+                                               int64_t first_lane) {
+    const auto is_even = are_even(taps);
+    for (int64_t lane = first_lane; lane < kLanes; ++lane) {
+      if (is_even[lane]) continue;
+      Lopsided& kernel = lopsided_[lopsided_count_++];
+      kernel.filter = filter;
+      kernel.channel = first_channel + lane;
+      for (int tap = 0; tap < kTaps; ++tap) kernel.taps[tap] = taps[tap][lane];
+    }
+  }
+
+  // Each corner among the points goes to one output of the tile, and two of them with a minus.
+  void add_directly(const Lopsided& kernel, Block<Real> results) const {
+    const int64_t pitch = plan_.pitch[1], apart = kWinogradFilters * results.pitch,
+                  across = ceil_div(patches_.counts[0], 2);
+    const Real* const plane = patches_.patch.row(kernel.channel);
+    for_each_vector([&](int64_t tile, int64_t place) FE_INLINE_LAMBDA {
+      const auto is_in_row = lane_positions<V, 1>() < Real(across - tile % across);
+      const auto add = [&](int point, V sums) FE_INLINE_LAMBDA {
+        Real* const to = results.row(kernel.filter) + point * apart + tile;
+        write(to, read<V>(to) + (is_in_row ? sums : V{}));
+      };
+      FE_UNROLL
+      for (int y = 0; y < 2; ++y) {
+        V low = {}, high = {};
+        FE_UNROLL
+        for (int tap = 0; tap < kTaps; ++tap) {
+          const Real* const from = plane + place + (y + tap / 3) * pitch + tap % 3;
+          low += kernel.taps[tap] * read<V>(from);
+          high += kernel.taps[tap] * read<V>(from + kLanes);
+        }
+        const V even = shuffle<EveryOther<0>>(low, high), odd = shuffle<EveryOther<1>>(low, high);
+        add(12 * y, y == 0 ? even : -even);
+        add(12 * y + 3, y == 0 ? -odd : odd);
+      }
+    });
+  }
+
   // There is at least a vector of channels, and the last one moves back.
   template <class Read>
-  void transform_each(int64_t filters, int64_t channels, const Read read_vector) const {
+  void transform_each(int64_t filters, int64_t channels, const Read read_vector) {
+    lopsided_count_ = 0;
     const Block<Real> to = weights_;
     const int64_t apart = kWeightRows * weights_.pitch;
     for (int64_t filter = 0; filter < filters; ++filter) {
@@ -180,6 +249,13 @@ class Winograd {
         const int64_t channel = std::min(next, channels - kLanes);
         V taps[kTaps];
         read_vector(filter, channel, taps);
+        if (const auto is_even = are_even(taps); !all_lanes(is_even)) [[unlikely]] {
+          V kept[kTaps];
+          FE_UNROLL
+          for (int tap = 0; tap < kTaps; ++tap)
+            kept[tap] = std::exchange(taps[tap], is_even ? taps[tap] : V{});
+          note_lopsided(kept, filter, channel, next - channel);
+        }
         std::array<V, 4> rows[3];
         FE_UNROLL
         for (int row = 0; row < 3; ++row)
@@ -209,7 +285,7 @@ class Winograd {
   }
 
   void transform_results(Block<Real> results, int64_t filters) const {
-    const int64_t pitch = plan_.pitch[1], apart = kWinogradRows * results.pitch;
+    const int64_t pitch = plan_.pitch[1], apart = kWinogradFilters * results.pitch;
     for (int64_t filter = 0; filter < filters; ++filter) {
       const Real* const from = results.row(filter);
       Real* const plane = outputs_.row(filter);
@@ -248,8 +324,10 @@ class Winograd {
   const Block<Real> weights_ = patches_.take_block(kWinogradPoints * kWeightRows, plan_.channels_at_once);
   // By rows of filters, then by point, then by filter.
   const Block<Real> results_ = patches_.take_block(
-      round_up(plan_.filters_in_item, kWinogradRows) * kWinogradPoints + 1, plan_.tiles());
-  const Block<Real> outputs_ = patches_.take_block(kWinogradRows, plan_.plane + kLanes);
-  const Block<Real> room_ =
-      patches_.take_block(plan_.has_weights_in_place ? 0 : kWinogradRows, plan_.terms_at_once());
+      round_up(plan_.filters_in_item, kWinogradFilters) * kWinogradPoints + 1, plan_.tiles());
+  const Block<Real> outputs_ = patches_.take_block(kWinogradFilters, plan_.plane + kLanes);
+  const Block<Real> copy_ =
+      patches_.take_block(plan_.has_weights_in_place ? 0 : kWinogradFilters, plan_.terms_at_once());
+  Lopsided* const lopsided_ = patches_.template take<Lopsided>(kWinogradFilters * plan_.channels_at_once);
+  int64_t lopsided_count_ = 0;
 };
