@@ -44,7 +44,9 @@ class BlockSearch {
         real_bytes_(bytes_of(accumulator_of(node.type))),
         trial_{node} {
     for (int a = 0; a < Convolution::kAxes; ++a) {
-      const Convolution::Axis& axis = node.axes[a];
+      Convolution::Axis& axis = trial_.node.axes[a];
+      // With one output any step will do, and this one leaves no gaps between the columns of several images.
+      if (axis.outputs == 1) axis.step = std::max<int64_t>(axis.taps - 1, 0) * axis.dilation + 1;
       std::vector<int64_t>& phases = trial_.phases[a];
       // Remainders repeat from the first that comes again.
       for (int64_t tap = 0; tap == 0 || (tap < axis.taps && tap * axis.dilation % axis.step != 0); ++tap)

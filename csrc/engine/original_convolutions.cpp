@@ -20,12 +20,13 @@ struct ConvolutionRates {
 // clang-format off
 constexpr ConvolutionRates kOneDnn =           {.call = 110000, .vector = 0.8,  .image_byte = 0.03, .weight_byte = 0.6, .reordered_byte = 0.42};
 constexpr ConvolutionRates kOneDnnHalves =     {.call = 110000, .vector = 0.42, .image_byte = 0.03, .weight_byte = 1,   .reordered_byte = 1};
-constexpr ConvolutionRates kOneDnnDepthwise =  {.call = 110000, .vector = 1.4,  .image_byte = 0.05, .weight_byte = 0.6, .reordered_byte = 0.33};
+constexpr ConvolutionRates kOneDnnDepthwise =  {.call = 110000, .vector = 1.4,  .image_byte = 0.05, .weight_byte = 0.6, .reordered_byte = 0.26};
 constexpr ConvolutionRates kOneDnnHalfDepthwise = {.call = 110000, .vector = 1.4, .image_byte = 0.08, .weight_byte = 3, .reordered_byte = 1};
 constexpr ConvolutionRates kUnfolding =        {.call = 23000,  .vector = 0.85, .image_byte = 0.08, .weight_byte = 0.3, .group = 28000, .unfolded = 3.6};
 constexpr ConvolutionRates kAmdUnfolding =     {.call = 23000,  .vector = 1.2,  .image_byte = 0.15, .weight_byte = 0.65, .group = 28000, .unfolded = 3.6};
 constexpr ConvolutionRates kUnfoldingHalves =  {.call = 23000,  .vector = 8,    .image_byte = 1.2,  .weight_byte = 2,   .group = 25000, .unfolded = 3.6};
 // clang-format on
+constexpr double kLoneSum = 3;
 // Estimates: for a matrix unit, and for Arm, where torch's libraries have not been measured.
 constexpr double kShareOfUnit = 0.2, kShareOnArm = 0.4;
 
@@ -44,6 +45,11 @@ Effort effort_of_convolution(const Convolution& node, bool goes_backwards, bool 
   const int64_t lanes = host_machine().geometry().lanes(node.type);
   const auto [read, written] = goes_backwards ? std::pair(node.output_channels, node.input_channels)
                                               : std::pair(node.input_channels, node.output_channels);
+  // Without channels last, oneDNN's independent sums lie along one axis of one image. Too few wait for each
+  // other.
+  const double longest_side = std::max({node.axes[0].outputs, node.axes[1].outputs, node.axes[2].outputs});
+  const bool may_wait = &rates == &kOneDnn && !has_channels_last && !goes_backwards && !node.is_for_weights;
+  const double vector = std::max(rates.vector, may_wait * kLoneSum / longest_side);
   double inputs = 1, taps_inside = 1;
   for (const Convolution::Axis& axis : node.axes) {
     inputs *= axis.inputs;
@@ -62,7 +68,7 @@ Effort effort_of_convolution(const Convolution& node, bool goes_backwards, bool 
   const double image_bytes =
       groups * (inputs * node.input_channels + positions * node.output_channels) * item;
   return {rates.call,
-          positions * taps_inside * vectors * rates.vector * share +
+          positions * taps_inside * vectors * vector * share +
               image_bytes * (rates.image_byte + !has_channels_last * rates.reordered_byte) +
               groups * read * written * node.taps() * item * rates.weight_byte +
               (groups > 1) * groups * rates.group +

@@ -21,6 +21,7 @@ using ConvolveBackward = at::_ops::convolution_backward;
 using Backend = at::native::ConvBackend;
 
 constexpr double kOurConvolutionCall = 24000, kPlanningOfNode = 30000;  // cycles, measured on Zen 5
+constexpr double kLeastWork = 1 << 14;  // elements of the input, times those of the weights
 constexpr int64_t kMostTaps = 1 << 14, kMostPhases = 1 << 10, kMostReach = 1 << 20;  // of all axes together
 
 void register_convolutions(torch::Library& library);
@@ -40,7 +41,7 @@ class TorchsConvolution {
   TorchsConvolution(const at::Tensor& input, const at::Tensor& weights, const std::optional<at::Tensor>& bias,
                     const Sliding& sliding)
       : input_(input), weights_(weights), sliding_(sliding), bias_(bias.value_or(at::Tensor())) {
-    is_valid = convolutions.is_on() && has_usual_tensors() && find_shape() && find_backend() &&
+    is_valid = convolutions.is_on() && has_usual_tensors() && !is_tiny() && find_shape() && find_backend() &&
                !has_rival<Convolve, ConvolveBackward, at::_ops::convolution>();
   }
 
@@ -89,6 +90,12 @@ class TorchsConvolution {
            input_.is_floating_point() && (!bias_.defined() || is_like_input(bias_)) && input_.dim() >= 3 &&
            input_.dim() <= 5 && weights_.dim() == input_.dim() && is_usual({input_, weights_}) &&
            !lowers_convolutions(input_.scalar_type());
+  }
+
+  // Then even deciding would show in the time. Each further image or group costs torch much more.
+  bool is_tiny() const {
+    return !switches().takes_every_matmul && input_.size(0) == 1 && sliding_.groups == 1 &&
+           double(input_.numel()) * weights_.numel() < kLeastWork;
   }
 
   static bool lowers_convolutions(at::ScalarType type) {
