@@ -1,11 +1,14 @@
 #include "cpu/refinements/windows.h"
 
 #include "cpu/convolution_task.h"
+#include "cpu/costs.h"
 
 namespace fasteinsum::cpu {
 namespace {
 
 constexpr double kLeastProductsInWindows = 1 << 23;  // beside which looking and planning cost little
+
+constexpr double kDoubt = 1.3;  // on its price, which was fitted apart from those of the other kernels
 
 struct Windows {
   Convolution node;
@@ -102,7 +105,8 @@ double price_winograd(const Step& step, const Machine& machine) {
   const std::optional<Windows> windows = find_windows(step);
   if (!windows) return INFINITY;
   const ConvolutionTask task(windows->node, machine, true);
-  return task.is_winograd() && task.memory.scratch <= machine.most_scratch ? task.cycles : INFINITY;
+  if (!task.is_winograd() || task.memory.scratch > machine.most_scratch) return INFINITY;
+  return kDoubt * task.cycles + step.bytes(Side(1 - windows->image)) * cost::kMemoryByte;
 }
 
 std::unique_ptr<const Task> by_winograd(std::unique_ptr<const Task> direct, const Step& step,
