@@ -87,11 +87,11 @@ py::object checked_einsum(std::string_view equation, const py::tuple& operands, 
 }
 
 py::capsule prepare_sparse(std::vector<Labels> terms, Labels output,
-                           const std::vector<std::tuple<int, Labels, Sizes, bool>>& patterns,
+                           const std::vector<std::tuple<int, Labels, Sizes, bool, int>>& patterns,
                            bool is_one_step) {
   SparseExpression given = {std::move(terms), std::move(output), {}, is_one_step};
-  for (const auto& [entry, labels, sizes, is_compressed] : patterns)
-    given.patterns.push_back({entry, labels, sizes, is_compressed});
+  for (const auto& [entry, labels, sizes, is_compressed, leading] : patterns)
+    given.patterns.push_back({entry, labels, sizes, is_compressed, leading});
   return py::capsule(new SparseExpression(SparseExpression::unpacked(given.packed())),  // which checks it
                      [](void* made) { delete static_cast<SparseExpression*>(made); });
 }

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <span>
 #include <stdexcept>
+#include <utility>
 
 #include "core/containers.h"
 

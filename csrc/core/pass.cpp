@@ -17,7 +17,9 @@ bool is_well_formed(const SparseExpression& expression) {
   const auto& [terms, output, patterns, is_one_step, is_gradient] = expression;
   Labels entries, indexed;
   for (const Pattern& pattern : patterns) {
-    if (pattern.labels.size() <= pattern.is_compressed || has_repeats(pattern.labels)) return false;
+    if (pattern.arrays() <= pattern.is_compressed || has_repeats(pattern.labels) ||
+        (pattern.leading > 0 && pattern.is_compressed))
+      return false;
     entries.push_back(pattern.entry);
     indexed.insert(indexed.end(), pattern.labels.begin(), pattern.labels.end());
   }
@@ -30,9 +32,15 @@ bool is_well_formed(const SparseExpression& expression) {
 
 }  // namespace
 
+int64_t Pattern::count_entries(const int64_t* sizes_by_label) const {
+  int64_t count = sizes_by_label[entry];
+  for (int axis = 0; axis < leading; ++axis) count *= sizes_by_label[labels[axis]];
+  return count;
+}
+
 size_t SparseExpression::operand_count() const {
   size_t count = terms.size();
-  for (const Pattern& pattern : patterns) count += pattern.labels.size();
+  for (const Pattern& pattern : patterns) count += pattern.arrays();
   return count;
 }
 
@@ -48,9 +56,7 @@ int SparseExpression::label_count() const {
 }
 
 bool SparseExpression::is_in_patterns(int label) const {
-  return ranges::any_of(patterns, [&](const Pattern& pattern) {
-    return pattern.entry == label || ranges::count(pattern.labels, label) > 0;
-  });
+  return ranges::any_of(patterns, [&](const Pattern& pattern) { return pattern.has(label); });
 }
 
 std::vector<int64_t> SparseExpression::packed() const {
@@ -62,7 +68,7 @@ std::vector<int64_t> SparseExpression::packed() const {
   ranges::for_each(terms, add);
   add(output);
   for (const Pattern& pattern : patterns) {
-    words.insert(words.end(), {pattern.entry, pattern.is_compressed});
+    words.insert(words.end(), {pattern.entry, pattern.is_compressed, pattern.leading});
     add(pattern.labels);
     words.insert(words.end(), pattern.sizes.begin(), pattern.sizes.end());
   }
@@ -91,6 +97,7 @@ SparseExpression SparseExpression::unpacked(std::span<const int64_t> words) {
   for (Pattern& pattern : expression.patterns) {
     pattern.entry = next();
     pattern.is_compressed = next();
+    pattern.leading = next();
     pattern.labels = next_labels();
     while (pattern.sizes.size() < pattern.labels.size()) pattern.sizes.push_back(next(INT64_MAX));
   }

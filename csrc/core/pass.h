@@ -3,6 +3,10 @@
 // A sparse operand is two things. Its values are an ordinary factor, with a label that numbers the entries.
 // Its pattern says which index each entry has along the operand's sparse labels. So with A in COO,
 // "ij,jd->id" has the terms e and jd, the output id, and the pattern e: i, j.
+//
+// A one-hot operand has an entry for each index of its *leading* labels, which so need no arrays. In
+// "btv,bt,vd->bd", b and t lead, and one array on the axes b and t holds v. The other factors keep these
+// labels. Its `entry` has size 1, and only marks the factor 1, which a pass needs if it has no other.
 #pragma once
 
 #include "core/expression.h"
@@ -12,10 +16,16 @@ namespace fasteinsum {
 
 struct Pattern {
   int entry;      // the label that numbers the entries
-  Labels labels;  // one for each array of indices
-  Sizes sizes;    // of those labels
+  Labels labels;  // the leading ones, and then one for each array of indices
+  Sizes sizes;    // of those labels. For leading ones, the arrays' shape counts instead.
   // The first array says instead where each index's entries begin, and then where the last ones end.
   bool is_compressed;
+  int leading = 0;
+
+  int arrays() const { return labels.size() - leading; }
+  bool leads_with(int label) const { return std::count(labels.begin(), labels.begin() + leading, label) > 0; }
+  bool has(int label) const { return label == entry || ranges::count(labels, label) > 0; }
+  int64_t count_entries(const int64_t* sizes_by_label) const;
 };
 
 // Its operands are the factors, one for each term, and then the arrays of each pattern. All the axes of one

@@ -16,8 +16,12 @@ struct Coordinates {
   int64_t stride;
   bool is_wide;  // int64, and not int32
   int64_t size;  // of the axis
+  bool is_counted =
+      false;  // then there is no array, and the coordinate moves on after every `stride` entries
 
+  int64_t of_entry(int64_t entry) const { return is_counted ? entry / stride % size : (*this)[entry]; }
   int64_t operator[](int64_t place) const {
+    if (is_counted) return place * stride;
     return is_wide ? reinterpret_cast<const int64_t*>(data)[place * stride]
                    : reinterpret_cast<const int32_t*>(data)[place * stride];
   }
@@ -41,6 +45,7 @@ struct IndexedStep {
   std::vector<IndexedTensor> factors;
   IndexedTensor result;
   int64_t result_elements;  // which lie without gaps
+  bool may_take_memory;     // for each thread to scatter into a result of its own
 };
 
 constexpr bool has_indexed_kernel(Element type, Semiring semiring) {
@@ -52,7 +57,7 @@ constexpr bool has_indexed_kernel(Element type, Semiring semiring) {
 double price_indexed(const IndexedStep& step, const Machine& machine);
 
 // False if a coordinate is out of range. The result is then unfinished, but no other memory has been touched.
-// Each output is summed by one thread, in the order of the entries, so a result repeats bit for bit.
+// Sums have a fixed order, so a result repeats bit for bit.
 [[nodiscard]] bool run_indexed(const IndexedStep& step, const Machine& machine, Watch* watch);
 
 }  // namespace fasteinsum::cpu

@@ -1,5 +1,6 @@
 #include "cpu/pass_task.h"
 
+#include "cpu/groups.h"
 #include "cpu/task.h"
 #include "platform/float_state.h"
 
@@ -9,14 +10,22 @@ PassTask::PassTask(Pass& pass, const Machine& machine) : machine_(machine) {
   const Pattern& pattern = pass.pattern;
   for (const Layout& factor : pass.factors) {
     for (int label : factor.term) {
-      const bool is_free = label != pattern.entry && !ranges::count(pattern.labels, label);
-      if (is_free && !ranges::count(dense_, label) && pass.sizes[label] != 1) dense_.push_back(label);
+      if (!pattern.has(label) && !ranges::count(dense_, label) && pass.sizes[label] != 1)
+        dense_.push_back(label);
     }
   }
-  inner_ = choose_inner_label(pass);
+  matrices_ = find_matrices(pass);
+  inner_ = matrices_ ? -1 : choose_inner_label(pass);
   if (pass.result.strides.empty()) pass.result.strides = pass.dense_strides(pass.result.term, inner_);
   pass_ = pass;
-  cycles = price_indexed(step_with(pass.sizes[pattern.entry]), machine);
+  for (int axis = 0; axis < pattern.leading; ++axis) {
+    const auto needs_it = [&](const Layout& layout) {
+      return !stride_of_entries(layout) && (axis == 0 || layout.stride_of(pattern.labels[axis]) != 0);
+    };
+    if (ranges::any_of(pass.factors, needs_it) || needs_it(pass.result)) counted_.push_back(axis);
+  }
+  const IndexedStep step = step_with(pattern.count_entries(pass.sizes.data()));
+  cycles = matrices_ ? price_groups(step, machine) : price_indexed(step, machine);
 }
 
 // One that fills a vector, and of those the one that is contiguous already in most factors.
@@ -37,9 +46,28 @@ int PassTask::choose_inner_label(const Pass& pass) const {
   return inner;
 }
 
+std::optional<int64_t> PassTask::stride_of_entries(const Layout& layout) const {
+  const Pattern& pattern = pass_.pattern;
+  if (pattern.leading == 0) return layout.stride_of(pattern.entry);
+  std::optional<int64_t> least;
+  for (int64_t axis = pattern.leading - 1, inside = 1; axis >= 0;
+       inside *= pass_.sizes[pattern.labels[axis--]]) {
+    if (pass_.sizes[pattern.labels[axis]] <= 1) continue;
+    const int64_t stride = layout.stride_of(pattern.labels[axis]);
+    if (!least) least = stride;
+    if (stride != *least * inside) return std::nullopt;
+  }
+  return least.value_or(0);
+}
+
 IndexedTensor PassTask::indexed(const Layout& layout) const {
-  IndexedTensor tensor = {nullptr, layout.stride_of(pass_.pattern.entry), {}, {}};
-  for (int label : pass_.pattern.labels) tensor.along_coordinates.push_back(layout.stride_of(label));
+  const Pattern& pattern = pass_.pattern;
+  const std::optional<int64_t> along_entries = stride_of_entries(layout);
+  IndexedTensor tensor = {nullptr, along_entries.value_or(0), {}, {}};
+  for (int axis : counted_)
+    tensor.along_coordinates.push_back(along_entries ? 0 : layout.stride_of(pattern.labels[axis]));
+  for (int label : std::span(pattern.labels).subspan(pattern.leading))
+    tensor.along_coordinates.push_back(layout.stride_of(label));
   for (int label : dense_) tensor.along_dense.push_back(layout.stride_of(label));
   return tensor;
 }
@@ -51,18 +79,27 @@ IndexedStep PassTask::step_with(int64_t entries) const {
                       pass_.semiring,
                       entries,
                       {},
-                      pattern.is_compressed,
+                      pattern.is_compressed || !counted_.empty(),
                       {},
                       {},
                       indexed(pass_.result),
-                      1};
-  for (size_t axis = 0; const Layout& array : pass_.indices)
+                      1,
+                      pass_.may_copy};
+  const auto size_of = [&](int axis) { return pass_.sizes[pattern.labels[axis]]; };
+  for (int axis : counted_) {
+    int64_t inside = 1;
+    for (int inner = axis + 1; inner < pattern.leading; ++inner) inside *= size_of(inner);
+    step.coordinates.push_back({nullptr, inside, true, size_of(axis), true});
+  }
+  int innermost = std::max(pattern.leading - 1, 0);  // of an array's axes that have a stride
+  while (innermost > 0 && size_of(innermost) == 1) --innermost;
+  for (size_t axis = pattern.leading; const Layout& array : pass_.indices)
     step.coordinates.push_back(
-        {nullptr, array.strides[0], array.type == Element::I64, pattern.sizes[axis++]});
+        {nullptr, array.strides[innermost], array.type == Element::I64, pattern.sizes[axis++]});
   for (int label : dense_) step.dense_sizes.push_back(pass_.sizes[label]);
   for (const Layout& factor : pass_.factors) step.factors.push_back(indexed(factor));
   for (int label : pass_.result.term)
-    step.result_elements *= label == pattern.entry ? entries : pass_.sizes[label];
+    step.result_elements *= label == pattern.entry && pattern.leading == 0 ? entries : pass_.sizes[label];
   return step;
 }
 
@@ -73,6 +110,8 @@ std::unique_ptr<char[]> PassTask::copy_if_it_gains(size_t factor, IndexedStep& s
   const int64_t along_inner = pass_.factors[factor].stride_of(inner_);
   if (!pass_.may_copy || along_inner == 0 || along_inner == 1 || ranges::count(strides, 0)) return nullptr;
   const Layout laid = {term, pass_.dense_strides(term, inner_), type};
+  if (stride_of_entries(pass_.factors[factor]) && !stride_of_entries(laid))
+    return nullptr;  // it would need coordinates
   Dims dims;
   double rows = 1, elements = 1;
   for (size_t axis = 0; int label : term) {
@@ -91,9 +130,10 @@ std::unique_ptr<char[]> PassTask::copy_if_it_gains(size_t factor, IndexedStep& s
 }
 
 void PassTask::run(const Buffer* operands, const Buffer& result, const Context& context) const {
-  IndexedStep step = step_with(context.sizes[pass_.pattern.entry]);
+  IndexedStep step = step_with(pass_.pattern.count_entries(context.sizes));
   for (IndexedTensor& factor : step.factors) factor.data = operands++->data;
-  for (Coordinates& array : step.coordinates) array.data = operands++->data;
+  for (Coordinates& array : std::span(step.coordinates).subspan(counted_.size()))
+    array.data = operands++->data;
   step.result.data = result.data;
   std::vector<std::unique_ptr<char[]>> copies;
   for (size_t factor = 0; factor < step.factors.size(); ++factor) {
@@ -101,7 +141,9 @@ void PassTask::run(const Buffer* operands, const Buffer& result, const Context& 
   }
   // A pass may read little of its factors, so its check goes by the processor's flags, and scans nothing.
   if (pass_.is_checked) platform::clear_float_faults();
-  if (!run_indexed(step, machine_, context.watch)) throw Mistake(kIndexOutOfRange);
+  if (!(matrices_ ? run_groups(step, *matrices_, machine_, context.watch)
+                  : run_indexed(step, machine_, context.watch)))
+    throw Mistake(kIndexOutOfRange);
   if (!pass_.is_checked) return;
   if (platform::float_faults() & platform::kOverflow) context.findings->overflow = true;
   if (platform::float_faults() & platform::kUnderflow) context.findings->underflow = true;

@@ -12,18 +12,23 @@ class PassTask final : public Task {
 
   // It throws a Mistake if an index is out of range.
   void run(const Buffer* operands, const Buffer& result, const Context& context) const override;
-  StepReport report() const override { return {"indexed"}; }
+  StepReport report() const override { return {matrices_ ? "products by groups" : "indexed"}; }
 
  private:
   int choose_inner_label(const Pass& pass) const;
+  std::optional<int64_t> stride_of_entries(const Layout& layout) const;
   IndexedTensor indexed(const Layout& layout) const;
   IndexedStep step_with(int64_t entries) const;
   std::unique_ptr<char[]> copy_if_it_gains(size_t factor, IndexedStep& step) const;
 
   Pass pass_;
   Machine machine_;
-  Labels dense_;  // those that the pattern leaves free
-  int inner_;     // the one that vectors run along, or -1
+  Labels dense_;                 // those that the pattern leaves free
+  int inner_;                    // the one that vectors run along, or -1
+  std::optional<int> matrices_;  // see cpu/groups.h
+  // The leading axes of the pattern that need coordinates, since some tensor has no one stride for the
+  // entries.
+  std::vector<int> counted_;
 };
 
 }  // namespace fasteinsum::cpu

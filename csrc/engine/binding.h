@@ -36,7 +36,7 @@ struct MemoryProblem {
 // Of python/fasteinsum/_order/sparse.py. Factors count from 0, and each step's result takes the next number.
 struct OrderedStep {
   std::vector<int> inputs;
-  int pattern;  // that it is a pass over, or -1
+  std::vector<int> patterns;  // that it is a pass over. Several are one-hot, with the same leading labels.
   Labels output;
 };
 

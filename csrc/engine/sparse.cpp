@@ -21,10 +21,22 @@ void require(bool holds, const char* fault) {
   if (!holds) throw Mistake(fault);
 }
 
+// Whether one stride leads through all its elements in order.
+bool is_flat(const Operand& array) {
+  std::optional<int64_t> expected;
+  for (int axis = array.sizes.size() - 1; axis >= 0; --axis) {
+    if (array.sizes[axis] == 1) continue;
+    if (array.strides[axis] != expected.value_or(array.strides[axis]))
+      return ranges::count(array.sizes, 0) > 0;
+    expected = array.strides[axis] * array.sizes[axis];
+  }
+  return true;
+}
+
 bool is_nearly_full(const Pattern& pattern, int64_t entries) {
   double whole = 1;
   for (int64_t size : pattern.sizes) whole *= size;
-  return whole > 0 && entries >= kLeastFull * whole;
+  return pattern.leading == 0 && whole > 0 && entries >= kLeastFull * whole;
 }
 
 }  // namespace
@@ -60,16 +72,17 @@ void SparseCall::bind_sizes() {
     for (size_t axis = 0; axis < term.size(); ++axis) bind(term[axis], factor.sizes[axis]);
   }
   for (const Pattern& pattern : expression_.patterns) {
-    for (size_t axis = 0; axis < pattern.labels.size(); ++axis) {
+    for (size_t axis = pattern.leading; axis < pattern.labels.size(); ++axis) {
       const Operand& array = *next++;
       require(array.type == Element::I32 || array.type == Element::I64,
               "a sparse operand's indices must be int32 or int64");
-      require(array.sizes.size() == 1, kMisfit);
+      require(std::ssize(array.sizes) == std::max(pattern.leading, 1) && is_flat(array), kMisfit);
       bind(pattern.labels[axis], pattern.sizes[axis]);
+      for (int outer = 0; outer < pattern.leading; ++outer) bind(pattern.labels[outer], array.sizes[outer]);
       if (axis == 0 && pattern.is_compressed)
         require(array.sizes[0] - 1 == pattern.sizes[0], kMisfit);
       else
-        bind(pattern.entry, array.sizes[0]);
+        bind(pattern.entry, pattern.leading > 0 ? 1 : array.sizes[0]);
     }
   }
   for (int64_t& size : sizes_) size = size < 0 ? 1 : size;  // of labels that a stage does not use
@@ -82,7 +95,7 @@ Sizes SparseCall::sizes_of(const Labels& term) const {
 }
 
 bool SparseCall::serves_any_count(const Pattern& pattern) const {
-  return expression_.is_one_step && !is_nearly_full(pattern, sizes_[pattern.entry]);
+  return expression_.is_one_step && pattern.leading == 0 && !is_nearly_full(pattern, sizes_[pattern.entry]);
 }
 
 SharedPlan SparseCall::find_plan() const {
@@ -97,7 +110,7 @@ SharedPlan SparseCall::find_plan() const {
     const bool is_full = is_nearly_full(pattern, entries);
     if (is_full && !has_limit) problem.nearly_full.push_back(pattern.entry);
     entries = serves_any_count(pattern) ? kAnyEntries : room_for(entries, has_limit);
-    key.add(pattern.entry, pattern.labels, pattern.is_compressed, is_full);
+    key.add(pattern.entry, pattern.labels, pattern.is_compressed, pattern.leading, is_full);
   }
   key.add(problem.sizes);
   for (const Operand& operand : operands_) key.add(static_cast<const Properties&>(operand), operand.strides);

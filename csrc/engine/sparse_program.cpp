@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/program_builder.h"
+#include "cpu/groups.h"
 #include "engine/results.h"
 
 namespace fasteinsum {
@@ -61,6 +62,9 @@ class SparseBuilder {
           add_dense({written_out(factors[stored], factors[1 - stored], indices, step.patterns[0], is_checked),
                      factors[1 - stored]},
                     step.output, factors[0].type, options));
+    else if (const auto own = output_for_groups(factors, step.patterns[0], step.output))
+      values.push_back(add_pass({add_pass(factors, indices, step.patterns[0], *own, is_checked)}, indices,
+                                step.patterns[0], step.output, is_checked));
     else
       values.push_back(add_pass(factors, indices, step.patterns[0], step.output, is_checked));
   }
@@ -102,16 +106,33 @@ class SparseBuilder {
     return sizes;
   }
 
+  Pass pass_of(const std::vector<Placed>& factors, const std::vector<Placed>& indices, const Pattern& pattern,
+               const Labels& output, bool is_checked) const {
+    return {pattern,
+            {factors.begin(), factors.end()},
+            {indices.begin(), indices.end()},
+            {output, {}, factors[0].type},
+            problem_.sizes,
+            problem_.request.semiring,
+            !has_limit(),
+            is_checked};
+  }
+
+  // Products by groups need outputs of their own for each entry. If this pass lacks only those, their term.
+  std::optional<Labels> output_for_groups(const std::vector<Placed>& factors, const Pattern& pattern,
+                                          const Labels& output) const {
+    Labels own(pattern.labels.begin(), pattern.labels.begin() + pattern.leading);
+    ranges::copy_if(output, std::back_inserter(own), [&](int label) { return !pattern.has(label); });
+    const auto has_groups = [&](const Labels& term) {
+      return cpu::find_matrices(pass_of(factors, {}, pattern, term, false)).has_value();
+    };
+    return device_->is_addressed() && !has_groups(output) && has_groups(own) ? std::optional(own)
+                                                                             : std::nullopt;
+  }
+
   Placed add_pass(const std::vector<Placed>& factors, const std::vector<Placed>& indices,
                   const Pattern& pattern, const Labels& output, bool is_checked) {
-    Pass pass = {pattern,
-                 {factors.begin(), factors.end()},
-                 {indices.begin(), indices.end()},
-                 {output, {}, factors[0].type},
-                 problem_.sizes,
-                 problem_.request.semiring,
-                 !has_limit(),
-                 is_checked};
+    Pass pass = pass_of(factors, indices, pattern, output, is_checked);
     std::vector<int> operands;
     for (const auto* group : {&factors, &indices}) {
       for (const Placed& value : *group) operands.push_back(value.number);
@@ -217,9 +238,16 @@ std::vector<SparseStage> sparse_stages(const Binding& binding, const SparseExpre
       stage.operands.push_back(input < factors ? input : input + arrays);
     }
     for (int index = 0, array = factors; const Pattern& pattern : expression.patterns) {
-      const int first = std::exchange(array, array + pattern.labels.size());
-      if (index++ != step.pattern) continue;
-      stage.expression.patterns = {pattern};
+      const int first = std::exchange(array, array + pattern.arrays());
+      if (!ranges::count(step.patterns, index++)) continue;
+      if (stage.expression.patterns.empty()) {
+        stage.expression.patterns = {pattern};
+      } else {
+        Pattern& joint = stage.expression.patterns[0];
+        joint.labels.insert(joint.labels.end(), pattern.labels.begin() + pattern.leading,
+                            pattern.labels.end());
+        joint.sizes.insert(joint.sizes.end(), pattern.sizes.begin() + pattern.leading, pattern.sizes.end());
+      }
       stage.operands.insert(stage.operands.end(), operands.begin() + first, operands.begin() + array);
     }
     stages.push_back(std::move(stage));
@@ -247,10 +275,15 @@ SharedPlan plan_sparse(const Binding& binding, const SparseProblem& problem) {
 SharedPlan plan_in_double(const Binding& binding, const SparseProblem& problem, const Plan& first,
                           std::span<const int> shifts) {
   SparseBuilder builder(binding, problem);
-  for (size_t i = 0; i < shifts.size(); ++i)
-    builder.values[i] = builder.converted(builder.values[i], promoted(first.type, Element::F64), shifts[i]);
-  for (const SparseStage& stage : first.sparse_stages) builder.add_stage(stage, false);
-  const int bits = std::accumulate(shifts.begin(), shifts.end(), 0);
+  int bits = 0;
+  for (const SparseStage& stage : first.sparse_stages) {
+    for (const int i : stage.operands) {
+      if (i >= std::ssize(shifts)) continue;
+      builder.values[i] = builder.converted(builder.values[i], promoted(first.type, Element::F64), shifts[i]);
+      bits += shifts[i];
+    }
+    builder.add_stage(stage, false);
+  }
   const SharedPlan plan =
       builder.finish(builder.converted(builder.values.back(), first.type, -bits, &first.strides));
   if (const int64_t bytes = plan->program->arena_bytes(); bytes > problem.request.memory_limit) {

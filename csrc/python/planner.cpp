@@ -86,14 +86,15 @@ std::vector<OrderedStep> PythonBinding::order_steps(const SparseExpression& expr
                                                     const Sizes& label_sizes, double most_elements) const {
   const GilHold held;
   const auto state = as_in_python();
-  std::vector<std::pair<int, Labels>> patterns;
-  for (const Pattern& pattern : expression.patterns) patterns.emplace_back(pattern.entry, pattern.labels);
+  std::vector<std::tuple<int, Labels, int>> patterns;
+  for (const Pattern& pattern : expression.patterns)
+    patterns.emplace_back(pattern.entry, pattern.labels, pattern.leading);
   const py::object order = ask("order_steps", expression.terms, expression.output, patterns, label_sizes,
                                most_elements, expression.is_gradient);
   std::vector<OrderedStep> steps;
   for (py::handle step : order.attr("steps")) {
-    steps.push_back({step.attr("inputs").cast<std::vector<int>>(), step.attr("pattern").cast<int>(),
-                     step.attr("output").cast<Labels>()});
+    steps.push_back({step.attr("inputs").cast<std::vector<int>>(),
+                     step.attr("patterns").cast<std::vector<int>>(), step.attr("output").cast<Labels>()});
   }
   return steps;
 }

@@ -198,9 +198,10 @@ c10::SymDimVector label_sizes(const SparseExpression& expression, at::TensorList
     ++operand;
   }
   for (const Pattern& pattern : expression.patterns) {
-    for (size_t axis = 0; axis < pattern.labels.size(); ++axis, ++operand)
-      sizes[pattern.labels[axis]] = pattern.sizes[axis];
-    sizes[pattern.entry] = operands[operand - 1].sym_size(0);
+    const at::Tensor& last = operands[(operand += pattern.arrays()) - 1];
+    for (int axis = 0; axis < std::ssize(pattern.labels); ++axis)
+      sizes[pattern.labels[axis]] = axis < pattern.leading ? last.sym_size(axis) : pattern.sizes[axis];
+    if (pattern.leading == 0) sizes[pattern.entry] = last.sym_size(0);
   }
   return sizes;
 }

@@ -10,6 +10,7 @@ from ._einsum import einsum
 from ._patch import patch, unpatch
 from ._plan import Plan, plan
 from ._report.comparison import profile
+from ._sparse.one_hot import one_hot
 from ._tensordot import tensordot, transpose
 from ._tune import tune
 
@@ -21,6 +22,7 @@ __all__ = [
     "cache_clear",
     "cache_info",
     "einsum",
+    "one_hot",
     "patch",
     "plan",
     "profile",
@@ -33,5 +35,5 @@ if not TYPE_CHECKING:  # or a checker would accept any name
     __getattr__ = _array_functions.find
 
 # Pickles and generated code then hold these names, and the private modules stay free to move.
-for _public in (einsum, attention, EinsumError, Plan):
+for _public in (einsum, attention, one_hot, EinsumError, Plan):
     _public.__module__ = __name__

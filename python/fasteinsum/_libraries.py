@@ -13,6 +13,7 @@ from ._core.call import Library
 from ._numpy.adapter import ARRAYS
 from ._numpy.sparse import SPARSE_ARRAYS, maker_of
 from ._sparse.library import SparseLibrary
+from ._sparse.one_hot import OneHot
 
 if TYPE_CHECKING:
     from ._torch.sparse import SparseTensors
@@ -39,8 +40,10 @@ def is_for_torch(operand: object) -> bool:
 
 
 def sparse_library_of(operands: Sequence[Any]) -> SparseLibrary | None:
-    """None unless an operand is sparse."""
+    """None unless an operand is sparse or one-hot."""
     for operand in operands:
+        if type(operand) is OneHot:
+            return _sparse_tensors() if is_for_torch(operand.indices) else SPARSE_ARRAYS
         if maker_of(operand):
             return SPARSE_ARRAYS
         if is_for_torch(operand) and _sparse_tensors().holds(operand):

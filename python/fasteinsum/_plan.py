@@ -27,6 +27,8 @@ from ._order.formats import SlicedPath, to_path
 from ._order.paths import Optimize, follow_torch_flags, normalize
 from ._report.plans import report_of
 from ._sparse.descriptions import SparseProblem, has_sparse
+from ._sparse.library import outline_of
+from ._sparse.one_hot import bare, with_dtypes_of_others
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -96,9 +98,12 @@ class Plan:
                 raise TypeError("an attention takes no out, alpha or beta")
             return attention(self.equation, *operands, **self._attention)
         options: Any = {"out": out, "alpha": alpha, "beta": beta, **self._options()}
-        if (self._out_dtype or self._kept_dtype) and is_for_torch(operands[0]):
+        if (self._out_dtype or self._kept_dtype) and is_for_torch(bare(operands)[0]):
             torch = sys.modules["torch"]
-            planned = [getattr(torch, x.dtype) for x in self._outlines] == [x.dtype for x in operands]
+            planned = all(
+                its.is_one_hot or getattr(torch, its.dtype) == x.dtype
+                for x, its in zip(operands, self._outlines, strict=True)
+            )
             name = self._out_dtype or (self._kept_dtype if planned else None)
             options["out_dtype"] = name and getattr(torch, name)
         return einsum(self.equation, *operands, **options)
@@ -147,6 +152,7 @@ class Plan:
             "dtype": self._dtype,
             "operand_dtypes": tuple(outline.dtype for outline in self._outlines),
             "sparse": tuple((outline.sparse_axes, outline.entries) for outline in self._outlines),
+            "one_hot": tuple(outline.is_one_hot for outline in self._outlines),
             "for_arrays": self._is_for_arrays,
             "path": self.path,
             "extents": self._extents,
@@ -170,7 +176,11 @@ class Plan:
                 x._replace(sparse_axes=axes, entries=entries)
                 for x, (axes, entries) in zip(self._outlines, sparse, strict=True)
             )
-        self._attention = state.get("attention")  # from format 5 on
+        self._attention = state.get("attention")  # these two from format 5 on
+        if one_hot := state.get("one_hot"):
+            self._outlines = tuple(
+                x._replace(is_one_hot=y) for x, y in zip(self._outlines, one_hot, strict=True)
+            )
         self._finish()
 
     def __repr__(self) -> str:
@@ -217,14 +227,14 @@ engine.speed_up_calls(Plan)
 
 def _outlines(library: Library, given: tuple[Any, ...], dtype: str | None) -> tuple[Outline, ...]:
     """Without a dtype, shapes get that of the first operand, or else the default."""
-    found = {n: sparse.outline(x) for n, x in enumerate(given) if (sparse := sparse_library_of([x]))}
+    found = {n: outline_of(sparse, x) for n, x in enumerate(given) if (sparse := sparse_library_of([x]))}
     found = {n: x._replace(strides=contiguous_strides(x.shape)) for n, x in found.items()}
     places = [n for n, x in enumerate(given) if n not in found and (is_array(x) or is_for_torch(x))]
     found.update(zip(places, library.outlines([given[n] for n in places]), strict=True))
     default = dtypes.name_of(sys.modules["torch"].get_default_dtype()) if torch_is_loaded() else "float32"
-    dtype = dtype or (found[min(found)].dtype if found else default)
-    return tuple(
-        found.get(n) or (x if isinstance(x, Outline) else contiguous(x, dtype)) for n, x in enumerate(given)
+    dtype = dtype or next((x.dtype for _, x in sorted(found.items()) if not x.is_one_hot), default)
+    return with_dtypes_of_others(
+        [found.get(n) or (x if isinstance(x, Outline) else contiguous(x, dtype)) for n, x in enumerate(given)]
     )
 
 
@@ -250,9 +260,9 @@ def plan(
     """
     if not isinstance(equation, str) or not operands_or_shapes:
         raise TypeError("plan takes an equation string, and then an operand or a shape for each term")
-    first_tensor = next(filter(is_for_torch, operands_or_shapes), None)
+    first_tensor = next(filter(is_for_torch, bare(operands_or_shapes)), None)
     made = Plan()
-    made._is_for_arrays = any(is_array(x) or maker_of(x) for x in operands_or_shapes)
+    made._is_for_arrays = any(is_array(x) or maker_of(x) for x in bare(operands_or_shapes))
     if made._is_for_arrays and first_tensor is not None:
         raise TypeError("plan takes tensors or arrays, and not both")
     if device is None:

@@ -11,7 +11,7 @@ from ._core.entries import add_entry
 from ._core.equation import error, parse, tensordot_equation
 from ._einsum import einsum
 from ._extension import engine
-from ._libraries import is_for_torch, library_of
+from ._libraries import is_for_torch, library_of, sparse_library_of
 from ._numpy.internals import original_tensordot
 from ._numpy.patch import read_tensordot
 
@@ -50,7 +50,7 @@ def tensordot(a: Any, b: Any, axes: Any = None, *, dims: Any = None, out: Any = 
         result = _try_arrays(a, b, axes)
         if result is not None:
             return result
-    if is_for_torch(a) and is_for_torch(b):
+    if (is_for_torch(a) and is_for_torch(b)) or sparse_library_of((a, b)):
         return einsum(tensordot_equation(a.ndim, b.ndim, axes), a, b, out=out)
     if library_of((a, b)).name != "numpy":
         raise TypeError("tensordot takes two tensors or two arrays, and not one of each")

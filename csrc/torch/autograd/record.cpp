@@ -27,7 +27,7 @@ struct Einsum : torch::autograd::Function<Einsum> {
 
   static at::Tensor forward(Context* context, at::TensorList inputs, Recording* recording) {
     context->saved_data["kind"] = int64_t(recording->kind);
-    context->saved_data["inputs"] = std::ssize(inputs);
+    context->saved_data["inputs"] = int64_t(inputs.size());
     context->saved_data["facts"] = std::move(recording->facts);
     context->set_materialize_grads(false);
     context->save_for_backward(std::move(recording->saved));

@@ -12,6 +12,7 @@
 #include "torch/autograd/semirings/operators.h"
 #include "torch/devices/aten.h"
 #include "torch/devices/terms.h"
+#include "torch/sparse/winners.h"
 
 namespace fasteinsum::aten {
 namespace {
@@ -28,10 +29,17 @@ void require_all(const at::Tensor& conditions) {
 }
 
 Places checked_places(const Pattern& pattern, at::TensorList indices) {
-  const c10::SymInt entries = indices.back().sym_size(0);
-  Places places = {{pattern.entry, at::arange(entries, indices.back().options().dtype(at::kLong))}};
-  for (size_t axis = 0; axis < indices.size(); ++axis) {
-    at::Tensor found = indices[axis].to(at::kLong);
+  const c10::SymInt entries = indices.back().sym_numel();
+  at::Tensor numbers = at::arange(entries, indices.back().options().dtype(at::kLong));
+  Places places;
+  for (int axis = pattern.leading - 1; axis >= 0; --axis) {
+    const c10::SymInt size = indices.back().sym_size(axis).max(1);
+    places[pattern.labels[axis]] = numbers.remainder(size);
+    numbers = numbers.div(size, "floor");
+  }
+  places[pattern.entry] = numbers;  // which with leading labels are now all 0
+  for (size_t axis = pattern.leading; axis < pattern.labels.size(); ++axis) {
+    at::Tensor found = indices[axis - pattern.leading].to(at::kLong).flatten();
     if (axis == 0 && pattern.is_compressed) {
       const at::Tensor counts = found.diff();
       require_all(counts.ge(0).all().logical_and(found[0].eq(0)).logical_and(found[-1].eq(entries)));
@@ -107,6 +115,34 @@ at::Tensor summed_in_semiring(const at::Tensor& empty, const at::Tensor& targets
   return terms.gather(0, first).where(best.ne(zero).logical_and(best.eq(best)), best);
 }
 
+// The same sum for max_plus and min_plus on the CPU, without holding the terms. Undefined unless each factor
+// has all the `dense` labels, or none.
+at::Tensor by_winners(const SparseExpression& pass, at::TensorList factors, const Places& places,
+                      const Labels& dense, const at::Tensor& empty, const at::Tensor& targets,
+                      Semiring semiring) {
+  if (semiring == Semiring::Log || !empty.is_floating_point() || !ranges::all_of(factors, is_plain_on_cpu) ||
+      !is_plain_on_cpu(targets) || obstacle(factors) || empty.numel() == 0 || targets.numel() == 0 ||
+      targets.numel() > INT32_MAX)
+    return {};
+  std::vector<PickedRows> picked;
+  for (const Labels& term : pass.terms) {
+    const at::Tensor& factor = factors[picked.size()];
+    at::DimVector order;
+    at::Tensor rows = at::zeros_like(targets);
+    for (int axis = 0; axis < factor.dim(); ++axis) {
+      if (!places.contains(term[axis])) continue;
+      rows = places.at(term[axis]).add(rows, factor.size(axis));
+      order.push_back(axis);
+    }
+    const bool is_wide = std::ssize(order) < factor.dim();
+    for (int label : is_wide ? dense : Labels()) order.push_back(ranges::find(term, label) - term.begin());
+    if (std::ssize(order) != factor.dim() || ranges::count(order, factor.dim()) > 0) return {};
+    picked.push_back({factor.permute(order).reshape({-1, is_wide ? empty[0].numel() : 1}), rows});
+  }
+  return best_sums(picked, targets, empty.view({empty.size(0), -1}), semiring == Semiring::MaxPlus)
+      .view_as(empty);
+}
+
 class GatherTask final : public Task {
  public:
   explicit GatherTask(const Pass& pass)
@@ -165,7 +201,8 @@ at::Tensor run_by_gathers(const SparseExpression& pass, at::TensorList operands,
   if (semiring != Semiring::Plain) {
     const at::Tensor empty =
         at::full_symint(rows, empty_sum(factors[0].scalar_type(), semiring), factors[0].options());
-    result = summed_in_semiring(empty, targets, terms_for(places), semiring);
+    result = by_winners(pass, factors, places, dense, empty, targets, semiring);
+    if (!result.defined()) result = summed_in_semiring(empty, targets, terms_for(places), semiring);
   } else {
     const auto width_of = [&](const Labels& term) {
       int64_t width = 1;

@@ -78,6 +78,9 @@ at::Tensor sparse_einsum(const SparseExpression& expression, at::TensorList give
   for (const at::Tensor& operand : given)
     operands.push_back(operand.is_conj() || operand.is_neg() ? operand.resolve_conj().resolve_neg()
                                                              : operand);
+  for (at::Tensor& indices : std::span(operands).subspan(expression.terms.size())) {
+    if (indices.dim() > 1) indices = indices.contiguous();
+  }
   return with_torchs_errors([&] {
     if (!learns || ranges::none_of(expression.terms, has_repeats))
       return compute(expression, operands, options, learns, before_long_work);

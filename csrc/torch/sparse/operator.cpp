@@ -71,17 +71,31 @@ at::Tensor compute_sparse_mapped(const SparseExpression& given, at::TensorList o
   SparseExpression expression = given;
   const int mapped = expression.label_count();
   Tensors unwrapped;
-  for (const at::Tensor& operand : operands) {
-    auto [tensor, axis] = at::functorch::unwrapTensorAtLevel(operand, layer->layerId());
-    if (axis && unwrapped.size() >= expression.terms.size())
-      throw Mistake("vmap cannot map over the indices of a sparse operand");
-    if (axis)
-      expression.terms[unwrapped.size()].insert(expression.terms[unwrapped.size()].begin() + *axis, mapped);
+  for (Labels& term : expression.terms) {
+    auto [tensor, axis] = at::functorch::unwrapTensorAtLevel(operands[unwrapped.size()], layer->layerId());
+    if (axis) term.insert(term.begin() + *axis, mapped);
     unwrapped.push_back(std::move(tensor));
+  }
+  for (Pattern& pattern : expression.patterns) {
+    const at::TensorList arrays = operands.slice(unwrapped.size(), pattern.arrays());
+    const bool is_mapped = at::functorch::isBatchedAtLevel(arrays, layer->layerId());
+    if (is_mapped && pattern.leading == 0)
+      throw Mistake("vmap cannot map over the indices of a sparse operand");
+    for (const at::Tensor& array : arrays) {
+      auto [tensor, axis] = at::functorch::unwrapTensorAtLevel(array, layer->layerId());
+      c10::SymDimVector shape = {layer->batchSize()};
+      shape.append(array.sym_sizes().begin(), array.sym_sizes().end());
+      unwrapped.push_back(axis ? tensor.movedim(*axis, 0) : is_mapped ? tensor.expand_symint(shape) : tensor);
+    }
+    if (!is_mapped) continue;
+    pattern.labels.insert(pattern.labels.begin(), mapped);
+    pattern.sizes.insert(pattern.sizes.begin(), 0);
+    ++pattern.leading;
   }
   // A pass writes the labels of its pattern outermost.
   const auto is_free = [&](int label) { return !given.is_in_patterns(label); };
-  const int64_t axis = ranges::find_if(given.output, is_free) - given.output.begin();
+  const int64_t axis =
+      expression.is_in_patterns(mapped) ? 0 : ranges::find_if(given.output, is_free) - given.output.begin();
   expression.output.insert(expression.output.begin() + axis, mapped);
   return at::functorch::makeBatched(call_sparse_operator(expression, unwrapped, options), axis,
                                     layer->layerId());

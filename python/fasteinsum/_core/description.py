@@ -20,6 +20,7 @@ class Outline(NamedTuple):
     start: int = -1  # the same number for operands that begin at one address, or -1
     sparse_axes: tuple[int, ...] = ()  # its first ones, in the order of its arrays of indices
     entries: int = 0  # about how many it stores
+    is_one_hot: bool = False
 
     @property
     def span(self) -> int:

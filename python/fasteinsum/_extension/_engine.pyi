@@ -58,7 +58,7 @@ def prepare(equation: str, shapes: Sequence[Sequence[int]], keywords: dict[str, 
 def prepare_sparse(
     terms: Sequence[Sequence[int]],
     output: Sequence[int],
-    patterns: Sequence[tuple[int, Sequence[int], Sequence[int], bool]],
+    patterns: Sequence[tuple[int, Sequence[int], Sequence[int], bool, int]],
     is_one_step: bool,
     /,
 ) -> object:

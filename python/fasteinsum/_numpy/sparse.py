@@ -1,8 +1,9 @@
-"""The sparse arrays of SciPy and of pydata's `sparse`. We import neither."""
+"""The sparse arrays of SciPy and of pydata's `sparse`. Only a new sparse result makes us import SciPy."""
 
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -14,7 +15,8 @@ from .._core.call import Call, Library
 from .._core.description import Outline
 from .._core.equation import EinsumError, Shape
 from .._extension import engine
-from .._sparse.library import Pattern, coordinates_of, rounded
+from .._order.sparse import rounded
+from .._sparse.library import Pattern, ascends, coordinates_of
 from .adapter import ARRAYS
 
 _COMPRESSED_AXES = {"csr": 0, "csc": 1}
@@ -71,6 +73,7 @@ def _without_repeats(array: Any) -> Any:
 
 class SparseArrays:
     dense: Library = ARRAYS
+    functions: Any = numpy
     on_engine = staticmethod(engine.sparse_einsum)
 
     def signature(self, operands: Sequence[Any]) -> Hashable:
@@ -122,7 +125,7 @@ class SparseArrays:
                 listed.data,
             )
         values = _in_native_order(values)
-        if not sums_repeats:
+        if not sums_repeats or ascends(pattern):
             return pattern, values
         coordinates = coordinates_of(self, pattern, operand.shape)
         order = numpy.lexsort(coordinates[::-1])
@@ -140,6 +143,22 @@ class SparseArrays:
 
     def can_look(self) -> bool:
         return True
+
+    def is_eager(self) -> bool:
+        return True
+
+    def like_for(self, places: Any, sizes: Shape, operand: Any) -> Any:
+        if operand is not None:
+            return operand
+        try:
+            return importlib.import_module("scipy.sparse").coo_array((1, 1))
+        except ImportError:
+            raise EinsumError(
+                "this result is sparse, which needs SciPy: install it, or pass dense=True"
+            ) from None
+
+    def one(self, dtype: str, semiring: str | None, like: Any) -> Any:
+        return numpy.array([not semiring], dtype)
 
     def trailing_axes(self, like: Any) -> bool:
         return False

@@ -1,7 +1,9 @@
-"""Takes sparse operands apart for the engine, and puts its result together."""
+"""Runs a call with sparse or one-hot operands, and puts its result together."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import operator
 from typing import Any
@@ -12,13 +14,17 @@ from .._core import dtypes, scaling, semirings
 from .._core.caches import cached, cached_by_hand
 from .._core.call import Call
 from .._core.description import Outline
-from .._core.equation import EinsumError, parse
+from .._core.equation import EinsumError, Shape, bind, parse
 from .._core.units import parse_bytes
 from .._dispatch import dispatch
 from .._extension import engine
+from . import joins
+from .assembly import Contraction, add_up, assemble
 from .descriptions import has_sparse
-from .forms import Form, form_of, outlook, prepared
-from .library import Pattern, SparseLibrary, coordinates_of
+from .forms import Form, Stored, Term, form_of, outlook, prepared
+from .library import Pattern, SparseLibrary, coordinates_of, outlines_of
+from .one_hot import OneHot, bare
+from .operands import converted, for_kernels, read, without_unread_rows
 
 
 @cached
@@ -35,33 +41,60 @@ _MOST_SHORTCUTS = 1024
 def contract(
     library: SparseLibrary, equation: str, operands: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
-    signature = None if options else library.signature(operands)
-    key = signature and (equation, signature)
+    signature = None if options else library.signature(bare(operands))
+    key = signature and (equation, signature, *[type(x) is OneHot and (x.size,) for x in operands])
     if known := _shortcuts.get(key):
         return _by_shortcut(library, operands, *known)
-    call = library.checked(Call(library.dense, equation, operands, **options))
-    outlines = tuple(map(library.outline, call.operands))
+    call = _checked(library, Call(library.dense, equation, operands, **options))
+    outlines = outlines_of(library, call.operands)
     if not has_sparse(outlines):  # they had no sparse axis
         return dispatch(call)
     if options:
         return _with_options(library, call, outlines)
-    is_as_given = all(map(operator.is_, operands, call.operands))
+    is_as_given = all(map(operator.is_, bare(operands), bare(call.operands)))
     return _run(
         library, call, outlines, _usual_dtype(library, equation, outlines), key if is_as_given else None
     )
 
 
+def _checked(library: SparseLibrary, call: Call) -> Call:
+    """The indices of one-hot operands count as dense operands."""
+    given = call.operands
+    checked = library.checked(call._replace(operands=bare(given))).operands
+    return call._replace(
+        operands=tuple(
+            OneHot(new, x.size) if type(x) is OneHot else new for x, new in zip(given, checked, strict=True)
+        )
+    )
+
+
 def _by_shortcut(library: SparseLibrary, operands: tuple[Any, ...], form: Form, expression: object) -> Any:
-    ((n, _, _),), factors = form.stored, list(operands)
-    pattern, factors[n] = library.read(operands[n], False)
-    result = library.on_engine(expression, (*factors, *pattern.indices), {})
-    return _on_pattern(library, form, operands[n], pattern, result) if form.owner else result
+    factors, arrays, one = list(operands), list[Any](), None
+    for stored in form.stored:
+        operand = operands[n := stored.operand]
+        if type(operand) is OneHot:
+            factors[n] = one = library.one(form.working, None, operand.indices) if one is None else one
+            arrays.append(for_kernels(library, operand.indices))
+        else:
+            pattern, factors[n] = library.read(operand, False)
+            arrays += pattern.indices
+    result = library.on_engine(expression, (*factors, *arrays), {})
+    return (
+        _on_pattern(library, form.owner.labels, form.shape, operand, pattern, result)
+        if form.owner
+        else result
+    )
 
 
 def _with_options(library: SparseLibrary, call: Call, outlines: tuple[Outline, ...]) -> Any:
     # The checks of `out` and of dtypes are those of a dense call on the stored values.
     values = (
-        library.stand_in(x) if its.sparse_axes else x for x, its in zip(call.operands, outlines, strict=True)
+        library.one(its.dtype, None, x.indices)
+        if its.is_one_hot
+        else library.stand_in(x)
+        if its.sparse_axes
+        else x
+        for x, its in zip(call.operands, outlines, strict=True)
     )
     on_values = library.dense.checked(call._replace(operands=tuple(values)))
     call = scaling.with_checked_factors(on_values._replace(operands=call.operands))
@@ -82,16 +115,27 @@ def _with_options(library: SparseLibrary, call: Call, outlines: tuple[Outline, .
 def _run(
     library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], dtype: str, shortcut: Any = None
 ) -> Any:
-    if all(x.sparse_axes for x in outlines) and (product := _by_own_product(library, call)) is not None:
+    are_sparse = all(x.sparse_axes and not x.is_one_hot for x in outlines)
+    if are_sparse and (product := _by_own_product(library, call)) is not None:
         return product
     form = form_of(call.equation, outlines, dtype, call.semiring, call.dense)
+    if len(form.stored) > 1:
+        may_join = call.memory_limit is None and library.is_eager()
+        joined = joins.operands_to_join(call.equation, form, outlines) if may_join else []
+        if joined or (not call.dense and not form.owner and _as_contraction(call).sparse_labels()):
+            return _in_pieces(library, call, outlines, form, joined)
+    values, patterns = read(library, call, outlines, form)
+    if converts := {form.dtype, *(x.dtype for x in outlines)} != {form.working}:
+        form = without_unread_rows(library, outlines, form, values, patterns)
     limit: Any = call.memory_limit
     keywords: dict[str, Any] = {"semiring": call.semiring}
     if limit is not None:
         keywords["memory_limit"] = min(
             limit - outlook(call.equation, form, outlines, limit).copied_bytes, engine.NO_LIMIT
         )
-    factors, patterns = _read_operands(library, call, outlines, form)
+    factors = (
+        converted(library, *x, form.working, call.semiring) for x in zip(values, outlines, strict=True)
+    )
     expression = prepared(form, tuple(x.is_compressed for x in patterns.values()))
     try:
         result = library.on_engine(
@@ -99,51 +143,69 @@ def _run(
         )
     except EinsumError as refusal:
         raise call.error(f"{str(refusal).rstrip('.')}.") from None
-    converts = {form.dtype, *(x.dtype for x in outlines)} != {form.working}
-    if shortcut and len(patterns) == 1 and form.shape and not converts and not form.diagonals:
+    has_fixed_form = len(patterns) == 1 or all(outlines[n].is_one_hot for n in patterns)
+    if shortcut and has_fixed_form and form.shape and not converts and not form.diagonals:
         if len(_shortcuts) >= _MOST_SHORTCUTS:
             _shortcuts.clear()
         _shortcuts[shortcut] = form, expression
     result = _finished(library, call, form, result)
     if form.owner:
-        return _on_pattern(
-            library, form, call.operands[form.owner.operand], patterns[form.owner.operand], result
-        )
+        n = form.owner.operand
+        return _on_pattern(library, form.owner.labels, form.shape, call.operands[n], patterns[n], result)
     return result if form.shape or library.dense.name == "torch" else result[()]
+
+
+def _as_contraction(call: Call) -> Contraction:
+    (terms, rank, _), sizes = bind(call.equation, call.shapes)
+    return Contraction(terms, tuple(range(rank)), call.operands, sizes)
+
+
+def _in_pieces(
+    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], form: Form, joined: list[Stored]
+) -> Any:
+    """Joins sparse operands, or makes a new pattern for the result, or both."""
+
+    def run(piece: Contraction) -> Any:
+        own = Call(library.dense, piece.equation, tuple(piece.operands), semiring=call.semiring, dense=True)
+        its = outlines_of(library, own.operands)
+        if not has_sparse(its):
+            return dispatch(own)
+        return _run(library, own, its, "int64" if all(x.is_one_hot for x in its) else form.working)
+
+    whole = _as_contraction(call)
+    if not joined and (call.memory_limit is not None or not library.is_eager()):
+        raise call.error(
+            "this result is sparse, which memory_limit, tracers and torch.func cannot have: pass dense=True."
+        )
+    pieces = iter([whole])
+    if joined:
+        values, patterns = read(library, call, outlines, form)
+        pieces = joins.pieces(library, whole, form, joined, patterns, values)
+    first = next(pieces)
+    if call.dense or not (labels := first.sparse_labels()):
+        axes = tuple(range(len(form.shape) + 1))
+
+        def add(total: Any, piece: Contraction) -> Any:
+            return run(Contraction([axes], axes[1:], [library.functions.stack([total, run(piece)])], ()))
+
+        result = _finished(library, call, form, functools.reduce(add, pieces, run(first)))
+        return result if form.shape or library.dense.name == "torch" else result[()]
+    listings = (assemble(library, piece, run) for piece in itertools.chain([first], pieces))
+    places, values = add_up(library, listings, run)
+    sizes = tuple(form.shape[label] for label in labels)
+    like = library.like_for(places, sizes, call.operands[joined[0].operand] if joined else None)
+    return _on_pattern(
+        library,
+        labels,
+        form.shape,
+        like,
+        Pattern(labels, tuple(places)),
+        _finished(library, call, form, values),
+    )
 
 
 def _as(library: SparseLibrary, array: Any, dtype: str) -> Any:
     return array if library.outline(array).dtype == dtype else library.dense.converted(array, dtype)
-
-
-def _read_operands(
-    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], form: Form
-) -> tuple[list[Any], dict[int, Pattern]]:
-    values, patterns = list(call.operands), dict[int, Pattern]()
-    for n, outline in enumerate(outlines):
-        if outline.sparse_axes:
-            # Repeated entries add up in ordinary arithmetic, and in their own dtype.
-            adds_otherwise = call.semiring or (outline.dtype != form.dtype and dtypes.is_exact(outline.dtype))
-            patterns[n], values[n] = library.read(values[n], sums_repeats=bool(adds_otherwise))
-        if outline.dtype == form.working:
-            continue
-        if call.semiring and dtypes.is_exact(outline.dtype):
-            values[n] = _widened(library, values[n], outline.dtype, form.working, call.semiring)
-        else:
-            values[n] = library.dense.converted(values[n], form.working)
-    for n, first, second in form.diagonals:
-        axes, coordinates = patterns[n].axes, coordinates_of(library, patterns[n], outlines[n].shape)
-        agree = coordinates[axes.index(first)] == coordinates[axes.index(second)]
-        patterns[n], values[n] = Pattern(axes, tuple(found[agree] for found in coordinates)), values[n][agree]
-    return values, patterns
-
-
-def _widened(library: SparseLibrary, integers: Any, dtype: str, wide: str, semiring: str) -> Any:
-    """The integer that stands for infinity becomes the wider dtype's."""
-    widened = library.dense.converted(integers, wide)
-    if dtype != "bool" and (infinity := semirings.zero_of(semiring, dtype)):
-        widened[integers == infinity] = semirings.zero_of(semiring, wide)
-    return widened
 
 
 def _finished(library: SparseLibrary, call: Call, form: Form, result: Any) -> Any:
@@ -157,17 +219,18 @@ def _finished(library: SparseLibrary, call: Call, form: Form, result: Any) -> An
     return _as(library, result, form.dtype)
 
 
-def _on_pattern(library: SparseLibrary, form: Form, like: Any, pattern: Pattern, values: Any) -> Any:
+def _on_pattern(
+    library: SparseLibrary, axes: Term, shape: Shape, like: Any, pattern: Pattern, values: Any
+) -> Any:
     """Dense axes become sparse ones too, unless they follow all of those and the kind can have them."""
-    assert form.owner
-    axes, shape = form.owner.labels, form.shape
+    pattern = pattern._replace(axes=axes)
     end = max(axes) + 1 if library.trailing_axes(like) else len(shape)
     spread = [axis for axis in range(end) if axis not in axes]
     if not spread:
-        return library.build(like, pattern._replace(axes=axes), values, shape)
+        return library.build(like, pattern, values, shape)
     repeats = math.prod(shape[axis] for axis in spread)
     places = library.count_to(len(values) * repeats, pattern.indices[0])
-    indices = [found[places // max(repeats, 1)] for found in coordinates_of(library, pattern, like.shape)]
+    indices = [found[places // max(repeats, 1)] for found in coordinates_of(library, pattern, shape)]
     for axis in spread:
         repeats //= max(shape[axis], 1)
         indices.append(places // max(repeats, 1) % max(shape[axis], 1))

@@ -17,7 +17,6 @@ from .._core.description import (
 )
 from .._core.equation import parse
 from .._order.dtypes import result_dtype
-from .._order.sparse import DENSE
 from .forms import Form, form_of, outlook
 
 _CYCLES_OF_ENTRY, _CYCLES_OF_FLOP = 4, 0.1  # roughly
@@ -33,14 +32,16 @@ class SparseProblem(Problem):
         steps, pairs = list[StepRow](), list[tuple[int, int]]()
         # For each value: its number in the path, and its term.
         numbers, terms = list(range(len(names))), list[Sequence[int]](form.terms)
-        for inputs, pattern, output in expected.steps:
+        for inputs, patterns, output in expected.steps:
+            one_hots = [x.operand for x in (form.stored[n] for n in patterns) if x.leading]
+            inputs = list(dict.fromkeys([*one_hots, *inputs]))  # the engine leaves their factors of 1 out
             number, *others = (numbers[n] for n in inputs)
             for other in others:
                 pairs.append((number, other))
                 number = len(names) + len(pairs) - 1
             numbers.append(number)
             terms.append(output)
-            steps += self._steps_of(form, [terms[n] for n in inputs], output, pattern)
+            steps += self._steps_of(form, [terms[n] for n in inputs], output, patterns)
         return Description(
             steps, pairs, form.dtype, contiguous_strides(form.shape), False, {}, expected.peak_bytes
         )
@@ -51,15 +52,16 @@ class SparseProblem(Problem):
         return result_dtype(self.equation, self.shapes, names, "auto")
 
     def _steps_of(
-        self, form: Form, terms: list[Sequence[int]], output: Sequence[int], pattern: int
+        self, form: Form, terms: list[Sequence[int]], output: Sequence[int], patterns: Sequence[int]
     ) -> list[StepRow]:
         names = parse(self.equation, self.shapes).names
         letters = label_letters([*names, *[".."] * (len(form.sizes) - len(names))])
         for stored in form.stored:
             letters[stored.entry] = "".join(letters[label] for label in stored.labels)
         *inputs, result = ("".join(letters[label] for label in term) for term in (*terms, output))
+        passed = [form.stored[n] for n in patterns]
         equation = f"{','.join(inputs)}->{result}"
-        if pattern == DENSE:
+        if not patterns:
             outlines = tuple(
                 contiguous([form.sizes[label] for label in term], form.working) for term in terms
             )
@@ -68,10 +70,9 @@ class SparseProblem(Problem):
                 .describe()
                 .steps
             )
-        operand, entry, indexed = form.stored[pattern]
-        entries, dense = (
-            self.outlines[operand].entries,
-            {label for term in terms for label in term} - {entry, *indexed},
+        entries = self.outlines[passed[0].operand].entries
+        dense = {label for term in terms for label in term}.difference(
+            *((x.entry, *x.labels) for x in passed)
         )
         width = math.prod(form.sizes[label] for label in dense)
         flops = entries * width * len(terms) * (4 if dtypes.is_complex(form.working) else 1)

@@ -22,7 +22,8 @@ class Stored(NamedTuple):
 
     operand: int
     entry: int  # the label that numbers its entries
-    labels: Term  # for each array of its indices
+    labels: Term  # the leading ones, and then one for each array of its indices
+    leading: int = 0  # how many, if it is one-hot
 
 
 class Form(NamedTuple):
@@ -30,7 +31,7 @@ class Form(NamedTuple):
 
     terms: tuple[Term, ...]  # a sparse operand's is that of its values
     output: Term
-    sizes: Shape  # by label, with 0 for the entries
+    sizes: Shape  # by label, with 0 for the entries of a sparse operand
     stored: tuple[Stored, ...]
     diagonals: tuple[tuple[int, int, int], ...]  # a sparse operand, and two of its axes that have to agree
     owner: Stored | None  # of the pattern that the result lies on, if it is sparse
@@ -41,7 +42,7 @@ class Form(NamedTuple):
     @property
     def is_one_pass(self) -> bool:
         """Whether there is no other order to consider, because no sum is within one of two operands."""
-        if len(self.stored) > 1 or len(self.terms) > 2:
+        if len(self.stored) > 1 or len(self.terms) > 2 or self.stored[0].leading:
             return False
         (stored,), kept = self.stored, set(range(len(self.shape)))
         own = {*self.terms[stored.operand], *stored.labels} - {stored.entry}
@@ -58,14 +59,20 @@ def _working_dtype(dtype: str, semiring: str | None) -> str:
 def form_of(
     equation: str, outlines: Sequence[Outline], dtype: str, semiring: str | None, dense: bool
 ) -> Form:
-    return _form_of(equation, tuple((x.shape, x.sparse_axes) for x in outlines), dtype, semiring, dense)
+    return _form_of(
+        equation, tuple((x.shape, x.sparse_axes, x.is_one_hot) for x in outlines), dtype, semiring, dense
+    )
 
 
 @cached
 def _form_of(
-    equation: str, operands: tuple[tuple[Shape, Term], ...], dtype: str, semiring: str | None, dense: bool
+    equation: str,
+    operands: tuple[tuple[Shape, Term, bool], ...],
+    dtype: str,
+    semiring: str | None,
+    dense: bool,
 ) -> Form:
-    shapes, working = tuple(shape for shape, _ in operands), _working_dtype(dtype, semiring)
+    shapes, working = tuple(x[0] for x in operands), _working_dtype(dtype, semiring)
     if len(shapes) > MOST_OPERANDS:
         raise error(
             f"with a sparse operand, there can be at most {MOST_OPERANDS} operands.", equation, shapes
@@ -74,7 +81,9 @@ def _form_of(
         raise error(f"sparse operands cannot have the dtype {dtype}.", equation, shapes)
     (given, rank, _), sizes = bind(equation, shapes)
     terms, stored, diagonals = list[Term](), list[Stored](), list[tuple[int, int, int]]()
-    for n, (term, (shape, sparse_axes)) in enumerate(zip(given, operands, strict=True)):
+    for n, (term, (shape, sparse_axes, is_one_hot)) in enumerate(zip(given, operands, strict=True)):
+        if is_one_hot and len(set(term)) < len(term):
+            raise error("a one-hot operand cannot have a label twice.", equation, shapes)
         labels = list(term)
         # An axis that broadcasts gets a label of its own, and so does the second of a sparse diagonal.
         for axis, (label, size) in enumerate(zip(term, shape, strict=True)):
@@ -84,11 +93,17 @@ def _form_of(
                 labels[axis] = len(sizes)
                 sizes.append(size)
         if sparse_axes:
-            stored.append(Stored(n, len(sizes), tuple(labels[axis] for axis in sparse_axes)))
+            stored.append(
+                Stored(
+                    n, len(sizes), tuple(labels[axis] for axis in sparse_axes), (len(shape) - 1) * is_one_hot
+                )
+            )
             labels[: len(sparse_axes)] = [len(sizes)]
-            sizes.append(0)
+            sizes.append(int(is_one_hot))
         terms.append(tuple(labels))
-    owner = next((x for x in stored if max(x.labels) < rank and not dense), None)
+    owner = next(
+        (x for x in stored if max(x.labels) < rank and not dense and not operands[x.operand][2]), None
+    )
     output = tuple(range(rank))
     if owner:
         output = owner.entry, *(label for label in output if label not in owner.labels)
@@ -108,7 +123,13 @@ def _form_of(
 @cached
 def prepared(form: Form, are_compressed: tuple[bool, ...]) -> object:
     patterns = [
-        (x.entry, x.labels, [form.sizes[label] for label in x.labels], is_compressed)
+        (
+            x.entry,
+            x.labels,
+            [0] * x.leading + [form.sizes[label] for label in x.labels[x.leading :]],
+            is_compressed,
+            x.leading,
+        )
         for x, is_compressed in zip(form.stored, are_compressed, strict=True)
     ]
     return engine.prepare_sparse(form.terms, form.output, patterns, form.is_one_pass)
@@ -127,7 +148,8 @@ def outlook(equation: str, form: Form, outlines: tuple[Outline, ...], limit: int
     """Raises if it cannot run the call."""
     sizes, item = list(form.sizes), dtypes.ITEM_BYTES[form.working]
     for stored in form.stored:
-        sizes[stored.entry] = engine.room_for(outlines[stored.operand].entries, limit is not None)
+        if not stored.leading:
+            sizes[stored.entry] = engine.room_for(outlines[stored.operand].entries, limit is not None)
     tensors = zip((*form.terms, form.output), (*(x.dtype for x in outlines), form.dtype), strict=True)
     copied = item * sum(
         math.prod(sizes[label] for label in term) for term, its in tensors if its != form.working
@@ -135,7 +157,7 @@ def outlook(equation: str, form: Form, outlines: tuple[Outline, ...], limit: int
 
     def order_within(most_bytes: float) -> Order:
         if form.is_one_pass:
-            return Order([OrderedStep(list(range(len(form.terms))), 0, form.output)], 0)
+            return Order([OrderedStep(list(range(len(form.terms))), (0,), form.output)], 0)
         return order_steps(form.terms, form.output, [x[1:] for x in form.stored], sizes, most_bytes / item)
 
     shapes = [x.shape for x in outlines]

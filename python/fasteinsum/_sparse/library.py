@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -9,6 +10,7 @@ from .._core.call import Call, Library
 from .._core.description import Outline
 from .._core.equation import EinsumError, Shape
 from .._extension import engine
+from .one_hot import OneHot, with_dtypes_of_others
 
 
 class Pattern(NamedTuple):
@@ -20,6 +22,8 @@ class Pattern(NamedTuple):
 
 
 class Indexing(Protocol):
+    functions: Any  # torch or numpy, for those that both have
+
     def can_look(self) -> bool:
         """Whether the course of a call may depend on values, which a tracer would not record."""
 
@@ -55,6 +59,15 @@ class SparseLibrary(Indexing, Protocol):
     def build(self, like: Any, pattern: Pattern, values: Any, shape: Shape) -> Any:
         """Of the same kind, as far as that can hold it. The pattern's axes are its first ones."""
 
+    def is_eager(self) -> bool:
+        """Whether no tracer and no transform such as vmap is at work."""
+
+    def like_for(self, places: Any, sizes: Shape, operand: Any) -> Any:
+        """What `build` needs for a new pattern, whose places are in order. The operand may be None."""
+
+    def one(self, dtype: str, semiring: str | None, like: Any) -> Any:
+        """An array with one element, the factor that changes nothing."""
+
     def trailing_axes(self, like: Any) -> bool:
         """Whether its kind can have dense axes."""
 
@@ -80,7 +93,27 @@ def coordinates_of(library: Indexing, pattern: Pattern, shape: Shape) -> list[An
     return coordinates
 
 
-def rounded(entries: int) -> int:
-    """Up, to four bits, so that patterns of about one size have one outline."""
-    spare = max(entries.bit_length() - 4, 0)
-    return -(-entries >> spare) << spare
+def ascends(pattern: Pattern) -> bool:
+    """Whether each entry comes after the one before it, so that none is repeated."""
+    *leading, last = pattern.indices
+    is_after = last[1:] > last[:-1]
+    if pattern.is_compressed:
+        pointers = leading[0]
+        is_after[pointers[(pointers > 0) & (pointers < len(last))] - 1] = True
+    else:
+        for row in reversed(leading):
+            is_after = (row[1:] > row[:-1]) | ((row[1:] == row[:-1]) & is_after)
+    return bool(is_after.all())
+
+
+def outline_of(library: SparseLibrary, operand: Any) -> Outline:
+    if type(operand) is not OneHot:
+        return library.outline(operand)
+    shape = library.outline(operand.indices).shape
+    return Outline(
+        (*shape, operand.size), (), "int64", False, -1, tuple(range(len(shape) + 1)), math.prod(shape), True
+    )
+
+
+def outlines_of(library: SparseLibrary, operands: Sequence[Any]) -> tuple[Outline, ...]:
+    return with_dtypes_of_others([outline_of(library, x) for x in operands])

@@ -12,10 +12,11 @@ from .._core import dtypes, scaling
 from .._core.call import Call
 from .._core.equation import LETTERS, tensordot_equation, without_repeats
 from .._order.paths import normalize
+from .._sparse.one_hot import OneHot
 from . import internals, pairwise
 from .adapter import TENSORS, dispatch_tensors, split_arguments
 from .binding import LOADED
-from .compiled_sparse import sparse_in_graph, take_apart
+from .compiled_sparse import can_trace_one_hots, one_hots_in_graph, sparse_in_graph, take_apart
 from .internals import original_einsum, size_hint
 
 _while_tracing = internals.while_tracing()
@@ -70,6 +71,19 @@ def trace(in_python: Callable[..., Any], args: tuple[Any, ...], /, **options: An
     _while_tracing(take_apart)
     if parts is not None and not needs_python and out is None:
         return sparse_in_graph(*parts, **options)
+    if any(one_hots := tuple([isinstance(x, OneHot) for x in args[1:]])) or isinstance(args[0], OneHot):
+        parts = [(x.indices, x.size) if isinstance(x, OneHot) else x for x in args[1:]]
+        if (
+            needs_python
+            or out is not None
+            or not isinstance(args[0], str)
+            or _has_array(parts)
+            or not can_trace_one_hots(
+                args[0], tuple([x.ndim for x in args[1:]]), one_hots, options.get("dense") is True
+            )
+        ):
+            return outside_graph(in_python, args, options)
+        return one_hots_in_graph(args[0], *parts, **options)
     if needs_python or _has_array(args) or (out is None and beta != 0):
         return outside_graph(in_python, args, options)
     is_usual = traced.get("out_dtype") is None and traced.get("semiring") is None

@@ -15,11 +15,13 @@ import torch
 from .._core.call import Call
 from .._core.description import Outline
 from .._core.equation import EinsumError, Shape, parse
+from .._order.sparse import rounded
 from .._sparse.calls import contract
-from .._sparse.library import Pattern, rounded
+from .._sparse.library import Pattern
+from .._sparse.one_hot import OneHot
 from . import internals
 from .entries import COO, CSC, CSR, sparse_axes
-from .sparse import SparseTensors
+from .sparse import SPARSE_TENSORS, SparseTensors
 
 _INDICES = {
     COO: ["_indices()"],
@@ -120,3 +122,26 @@ def sparse_in_graph(equation: str, *parts: Any, **options: Any) -> Any:
     """Dynamo records this as one call, and later stages trace it to our operator."""
     operands = tuple(_parts_from(*x) if isinstance(x, list | tuple) else x for x in parts)
     return contract(_TAKEN_APART, equation, operands, options)
+
+
+def can_trace_one_hots(
+    equation: str, ranks: tuple[int, ...], one_hots: tuple[bool, ...], dense: bool
+) -> bool:
+    """Whether the result is dense."""
+    try:
+        terms, rank, _ = parse(equation, [(2,) * x for x in ranks])
+    except EinsumError:
+        return False
+    return (
+        dense or len({term[-1] for term, x in zip(terms, one_hots, strict=True) if x and term[-1] < rank}) < 2
+    )
+
+
+internals.treat_as_constant(can_trace_one_hots)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def one_hots_in_graph(equation: str, *parts: Any, **options: Any) -> Any:
+    """The same for one-hot operands, each as its indices and its size."""
+    operands = tuple(OneHot(x[0], int(x[1])) if isinstance(x, list | tuple) else x for x in parts)
+    return contract(SPARSE_TENSORS, equation, operands, options)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from .._core.equation import EinsumError, Shape
-from .._sparse.library import Pattern, coordinates_of
+from .._sparse.library import Pattern, ascends, coordinates_of
+from .._sparse.places import numbered
 from . import internals
 from .binding import binding
-from .joins import numbered
 
 COO, CSR, CSC = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
 _SEEN = "fasteinsum has looked for constructors"
@@ -22,6 +22,8 @@ _NEEDS_DENSE = "torch has no sparse tensor {}. For a result, pass dense=True."
 
 class Indexing:
     """As much of a SparseLibrary as it takes to list coordinates."""
+
+    functions: Any = torch
 
     def can_look(self) -> bool:
         return not (binding.is_traced() and internals.is_recording())
@@ -33,7 +35,7 @@ class Indexing:
         return values.repeat_interleave(counts, output_size=total)
 
 
-_INDEXING = Indexing()
+INDEXING = Indexing()
 
 
 def learns(*tensors: torch.Tensor) -> bool:
@@ -68,7 +70,7 @@ def stored(tensor: torch.Tensor) -> tuple[Pattern, torch.Tensor]:
         ),
         True,
     )
-    lines, others = coordinates_of(_INDEXING, tall, (matrices * rows, tensor.shape[axes[-1]]))
+    lines, others = coordinates_of(INDEXING, tall, (matrices * rows, tensor.shape[axes[-1]]))
     places = (
         torch.unravel_index(lines, (*tensor.shape[:batch], rows)) if len(lines) else [lines] * (batch + 1)
     )
@@ -88,22 +90,15 @@ def sparse_axes(tensor: torch.Tensor) -> tuple[int, ...]:
 
 
 def by_axis(pattern: Pattern, shape: Shape) -> torch.Tensor:
-    coordinates = coordinates_of(_INDEXING, pattern, shape)
+    coordinates = coordinates_of(INDEXING, pattern, shape)
     return torch.stack([coordinates[pattern.axes.index(axis)].long() for axis in range(len(coordinates))])
 
 
 def _has_repeats(pattern: Pattern, shape: Shape) -> bool:
-    listed = torch.stack(coordinates_of(_INDEXING, pattern, shape))
-    return not ascend(listed) and numbered(listed.long())[0].shape != listed.shape
-
-
-def ascend(coordinates: torch.Tensor) -> bool:
-    """Whether each entry comes after the one before it. There is a row for each axis."""
-    *leading, last = coordinates.diff()
-    is_after = last > 0
-    for steps in reversed(leading):
-        is_after = (steps > 0) | ((steps == 0) & is_after)
-    return bool(is_after.all())
+    if ascends(pattern):
+        return False
+    listed = by_axis(pattern, shape)
+    return bool(numbered(INDEXING, listed)[0].shape != listed.shape)
 
 
 def _assemble(
@@ -241,7 +236,7 @@ def _values_at(tensor: torch.Tensor, pattern: Pattern) -> torch.Tensor:
     wanted, present = by_axis(pattern, shape), by_axis(its_pattern, shape)
     if not wanted.shape[1] or not present.shape[1]:
         return values.new_zeros(wanted.shape[1], *values.shape[1:])
-    distinct, places = numbered(torch.cat([wanted, present], 1))
+    distinct, places = numbered(INDEXING, torch.cat([wanted, present], 1))
     totals = values.new_zeros(distinct.shape[1], *values.shape[1:])
     return totals.index_put((places[wanted.shape[1] :],), values, accumulate=True)[places[: wanted.shape[1]]]
 
@@ -256,7 +251,7 @@ def read(operand: torch.Tensor, sums_repeats: bool) -> tuple[Pattern, torch.Tens
     is_learnt = learns(operand)
     # The gradient of a repeated entry would count once for each repeat.
     if operand.is_sparse and not operand.is_coalesced() and (sums_repeats or is_learnt):
-        coordinates_of(_INDEXING, stored(operand)[0], tuple(operand.shape))  # torch trusts them
+        coordinates_of(INDEXING, stored(operand)[0], tuple(operand.shape))  # torch trusts them
         widens = not sums_repeats and operand.dtype in (torch.float16, torch.bfloat16)  # as the kernels would
         operand = (operand.float() if widens else operand).coalesce()
     pattern, values = stored(operand)
@@ -264,7 +259,7 @@ def read(operand: torch.Tensor, sums_repeats: bool) -> tuple[Pattern, torch.Tens
         raise EinsumError(
             "torch forbids repeated entries in CSR and CSC. Here they would matter, so use COO."
         )
-    if is_learnt and not _INDEXING.can_look():  # a tracer would record only the Function's forward
+    if is_learnt and not INDEXING.can_look():  # a tracer would record only the Function's forward
         return pattern, operand.values().flatten(0, operand.values().ndim - values.ndim)
     return pattern, _Values.apply(operand, pattern, values) if is_learnt else values
 
@@ -276,7 +271,7 @@ def build(like: torch.Tensor, pattern: Pattern, values: torch.Tensor, shape: Sha
                 return build(like, pattern, values, shape)
         if internals.is_wrapped(values) and not like.is_sparse:
             raise EinsumError(_NEEDS_DENSE.format("but COO under torch.func"))
-    elif not learns(values) or not _INDEXING.can_look():  # a tracer would record only the Function's forward
+    elif not learns(values) or not INDEXING.can_look():  # a tracer would record only the Function's forward
         return _assemble(like, pattern, values, shape)
     result: torch.Tensor = _OnPattern.apply(values, like.detach(), pattern, shape, False)
     return result

@@ -11,13 +11,14 @@ import torch
 from .._core import dtypes
 from .._core.call import Call, Library
 from .._core.description import Outline
-from .._core.equation import EinsumError
+from .._core.equation import EinsumError, Shape
 from .._order.dtypes import result_dtype
-from .._sparse.library import Pattern, rounded
+from .._order.sparse import rounded
+from .._sparse.library import Pattern, ascends
 from . import entries, internals
 from .adapter import TENSORS
 from .binding import binding
-from .entries import COO, CSC, CSR, ascend, by_axis, learns, sparse_axes, stored
+from .entries import COO, CSC, CSR, by_axis, learns, sparse_axes, stored
 from .joins import join
 
 _SPARSE_LAYOUTS = {COO, CSR, CSC, torch.sparse_bsr, torch.sparse_bsc}
@@ -39,7 +40,7 @@ def _coalesced(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.coalesce()
     at, values = _listed(tensor)
     listed = torch.sparse_coo_tensor(
-        at, values, tensor.shape, is_coalesced=ascend(at), check_invariants=False
+        at, values, tensor.shape, is_coalesced=ascends(Pattern((), at.unbind())), check_invariants=False
     )
     return listed.coalesce()
 
@@ -104,6 +105,17 @@ class SparseTensors(entries.Indexing):
 
     def on_engine(self, prepared: object, operands: tuple[Any, ...], keywords: dict[str, Any], /) -> Any:
         return binding.sparse_einsum(prepared, operands, keywords)
+
+    def is_eager(self) -> bool:
+        return not binding.is_traced() and not internals.is_under_transform()
+
+    def like_for(self, places: torch.Tensor, sizes: Shape, operand: Any) -> torch.Tensor:
+        return torch.sparse_coo_tensor(
+            places.contiguous(), places[0], sizes, is_coalesced=True, check_invariants=False
+        )
+
+    def one(self, dtype: str, semiring: str | None, like: torch.Tensor) -> torch.Tensor:
+        return torch.full((1,), int(not semiring), dtype=getattr(torch, dtype), device=like.device)
 
     def trailing_axes(self, like: torch.Tensor) -> bool:
         return True

@@ -59,7 +59,7 @@ class Chunks {
     count = entry_ - first_;
     for (int axis = step_.is_compressed; axis < axes_ && is_valid; ++axis) read_coordinates(axis);
     if (!is_valid) return false;
-    is_whole_ = plan_.way != IndexedPlan::Scatter || range_.begin == INT64_MIN;
+    is_whole_ = plan_.way != IndexedPlan::Scatter;
     if (!is_whole_) keep_own_entries();
     for (size_t factor = 0; factor < lookups_.size(); ++factor)
       lookups_[factor] = look_up(step_.factors[factor], list(kOwnLists + axes_ + factor));
@@ -123,6 +123,7 @@ class Chunks {
   void read_coordinates(int axis) {
     const Coordinates from = step_.coordinates[axis];
     int64_t* const to = coordinates(axis);
+    if (from.is_counted) return count_coordinates(from, to);
     const int64_t whole = from.stride == 1 ? count / kLanes * kLanes : 0, start = first_, length = count;
     Indices signs = {};  // of each coordinate, and of its distance from the last that is allowed
     for (int64_t i = 0; i < whole; i += kLanes) {
@@ -141,6 +142,17 @@ class Chunks {
     }
     for (int lane = 0; lane < kLanes; ++lane) sign |= signs[lane];
     is_valid = sign >= 0;
+  }
+
+  void count_coordinates(const Coordinates from, int64_t* const to) const {
+    if (count == 0) return;
+    for (int64_t i = 0, length = count, index = from.of_entry(first_), within = first_ % from.stride;
+         i < length; ++i) {
+      to[i] = index;
+      if (++within < from.stride) continue;
+      within = 0;
+      index = index + 1 == from.size ? 0 : index + 1;
+    }
   }
 
   void keep_own_entries() {

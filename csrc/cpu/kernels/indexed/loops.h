@@ -16,8 +16,11 @@ class IndexedSums {
  public:
   static bool run(const IndexedJob& job) {
     const IndexedPlan& plan = job.plan;
-    if (plan.is_matrix_times_vector)
-      return plan.step.coordinates[1].is_wide ? multiply_vector<int64_t>(job) : multiply_vector<int32_t>(job);
+    const bool is_wide = plan.step.coordinates.back().is_wide;
+    if (plan.axis_of_vector >= 0 && plan.way == IndexedPlan::ByRows)
+      return is_wide ? multiply_vector<int64_t>(job) : multiply_vector<int32_t>(job);
+    if (plan.axis_of_vector >= 0 && plan.way == IndexedPlan::Apart)
+      return is_wide ? scatter_vector<int64_t>(job) : scatter_vector<int32_t>(job);
     Chunks chunks(job);
     IndexedSums sums(plan, chunks);
     int64_t turns = !ranges::count(plan.step.dense_sizes, 0);
@@ -95,6 +98,42 @@ class IndexedSums {
         if (!add_entry(sums[0], entry)) return false;
       }
       write(result + row, sums[0]);
+    }
+    return true;
+  }
+
+  // The same where the result's coordinate is not compressed.
+  template <class Index>
+  static bool scatter_vector(const IndexedJob& job) {
+    const IndexedStep& step = job.plan.step;
+    const Coordinates written = step.coordinates[job.plan.axis_of_vector],
+                      summed = step.coordinates[1 - job.plan.axis_of_vector];
+    const Item* const values = reinterpret_cast<Item*>(step.factors[0].data);
+    const Item* const vector = reinterpret_cast<Item*>(step.factors[1].data);
+    Item* const result = reinterpret_cast<Item*>(step.result.data);
+    const auto add_entry = [=](uint64_t entry, One factor) FE_INLINE_LAMBDA {
+      const uint64_t place = int64_t(reinterpret_cast<const Index*>(written.data)[entry]);
+      if (place >= uint64_t(written.size)) [[unlikely]]
+        return false;
+      write(result + place,
+            Ring::add(E::load_one(result + place), multiply(E::load_one(values + entry), factor)));
+      return true;
+    };
+    const Range range = job.range;
+    if (!step.is_compressed) {
+      for (int64_t entry = range.begin; entry < range.end; ++entry) {
+        const uint64_t place = int64_t(reinterpret_cast<const Index*>(summed.data)[entry]);
+        if (place >= uint64_t(summed.size) || !add_entry(entry, E::load_one(vector + place))) return false;
+      }
+      return true;
+    }
+    uint64_t entry = summed[range.begin];
+    for (int64_t line = range.begin, entries = step.entries; line < range.end; ++line) {
+      const uint64_t end = summed[line + 1];
+      if (end < entry || end > uint64_t(entries)) return false;
+      for (const One factor = E::load_one(vector + line); entry < end; ++entry) {
+        if (!add_entry(entry, factor)) return false;
+      }
     }
     return true;
   }

@@ -3,6 +3,8 @@
 #include <cmath>
 
 #include "cpu/costs.h"
+#include "cpu/scratch.h"
+#include "cpu/task.h"
 
 namespace fasteinsum::cpu {
 namespace {
@@ -11,6 +13,8 @@ namespace {
 constexpr double kEntry = 2.5, kIndexedVector = 1.5, kRow = 8;
 constexpr double kScannedEntry = 1.5;  // which in a scatter every thread pays for every entry
 constexpr double kIndexedGrain = 2e5;
+constexpr double kOwnResultByte = 0.25;  // to clear it, and to add it to the others
+constexpr int64_t kMostBytesApart = 32 << 20;
 
 // The longest dense dimension that is contiguous wherever it appears.
 int find_inner(const IndexedStep& step) {
@@ -46,7 +50,7 @@ Sizes bounds_of_key(const IndexedStep& step, int key, int parts) {
   const Coordinates& coordinates = step.coordinates[key];
   Sizes sample(parts * kSampledForPart), bounds = {0};
   for (int64_t i = 0; i < std::ssize(sample); ++i)
-    sample[i] = coordinates[step.entries * i / std::ssize(sample)];
+    sample[i] = coordinates.of_entry(step.entries * i / std::ssize(sample));
   ranges::sort(sample);
   for (int part = 1; part < parts; ++part) bounds.push_back(sample[part * kSampledForPart]);
   bounds.push_back(coordinates.size);
@@ -57,6 +61,35 @@ template <class Number>
 void fill(const IndexedStep& step, Range elements, Number value) {
   Number* const result = reinterpret_cast<Number*>(step.result.data);
   std::fill(result + elements.begin, result + elements.end, value);
+}
+
+int64_t bound_of_part(const IndexedStep& step, int64_t part, int64_t parts) {
+  return step.is_compressed ? first_row_of(step, part, parts) : start_of(part, step.entries, parts);
+}
+
+// Each of the `parts` scatters some of the entries into a result of its own, and those are added in order.
+bool scatter_apart(const IndexedStep& step, int parts, const Machine& machine, Watch* watch) {
+  const int64_t elements = step.result_elements, pitch = round_up(elements, kLineBytes),
+                item = bytes_of(step.type);
+  const Scratch results(Scratch::Blocks, parts * pitch * item);
+  std::atomic<bool> is_valid = true;
+  share(machine.pool, parts, parts, parts, [&](int64_t, int64_t part, int64_t) {
+    IndexedStep own = step;
+    own.result.data = results.data() + part * pitch * item;
+    clear_indexed_result(own, {0, elements});
+    IndexedPlan plan(own, machine);
+    plan.way = IndexedPlan::Apart;
+    if (!run_indexed_job(
+            {plan, {bound_of_part(step, part, parts), bound_of_part(step, part + 1, parts)}, watch},
+            machine.isa))
+      is_valid = false;
+  });
+  Step sum = {{{step.type, step.type, step.type}, {}, true, {}, step.semiring}, {}};
+  if (elements > 1) sum.dims.push_back({elements, {1, 0, 1}});
+  sum.dims.push_back({parts, {pitch, 0, 0}});
+  const Buffer all = {results.data()};
+  KernelTask(sum, machine, choose(sum, machine)).run(&all, {step.result.data}, {});
+  return is_valid;
 }
 
 }  // namespace
@@ -97,9 +130,16 @@ IndexedPlan::IndexedPlan(const IndexedStep& its_step, const Machine& machine)
     return tensor.along_entries == along_entries &&
            ranges::equal(tensor.along_coordinates, along_coordinates);
   };
-  is_matrix_times_vector = way == ByRows && step.dense_sizes.empty() && step.factors.size() == 2 &&
-                           lies(step.result, 0, {1, 0}) && lies(step.factors[0], 1, {0, 0}) &&
-                           lies(step.factors[1], 0, {0, 1}) && step.coordinates[1].stride == 1;
+  const auto is_plain = [&](int axis) {
+    return step.coordinates[axis].stride == 1 &&
+           step.coordinates[axis].is_wide == step.coordinates[1].is_wide;
+  };
+  for (const int axis : {0, 1}) {
+    if (step.dense_sizes.empty() && step.factors.size() == 2 && lies(step.result, 0, {1 - axis, axis}) &&
+        lies(step.factors[0], 1, {0, 0}) && lies(step.factors[1], 0, {axis, 1 - axis}) && is_plain(1) &&
+        (step.is_compressed || is_plain(0)))
+      axis_of_vector = axis;
+  }
 }
 
 void clear_indexed_result(const IndexedStep& step, Range elements) {
@@ -127,9 +167,17 @@ double price_indexed(const IndexedStep& step, const Machine& machine) {
 }
 
 bool run_indexed(const IndexedStep& step, const Machine& machine, Watch* watch) {
-  const IndexedPlan plan(step, machine);
+  const Coordinates& first = step.coordinates[0];
+  if (step.is_compressed && (first[0] != 0 || first[first.size] != step.entries)) return false;
+  IndexedPlan plan(step, machine);
   const double cycles = price_indexed(step, machine);
   int workers = machine.workers_for(cycles);
+  // Results of their own have to cost the threads less than scanning each other's entries would.
+  const int64_t bytes = step.result_elements * bytes_of(step.type);
+  if (plan.way == IndexedPlan::Scatter && workers > 1 && step.may_take_memory && bytes > 0 &&
+      workers * bytes <= kMostBytesApart &&
+      bytes * kOwnResultByte < (plan.key < 0 ? cycles / workers : step.entries * kScannedEntry))
+    return scatter_apart(step, workers, machine, watch);
   if (!plan.overwrites) {
     const int clearing = machine.workers_for(step.result_elements * bytes_of(step.type) * cost::kCachedByte);
     share(machine.pool, step.result_elements, clearing, clearing,
@@ -140,18 +188,15 @@ bool run_indexed(const IndexedStep& step, const Machine& machine, Watch* watch) 
                   ? 1
                   : std::clamp<double>(cycles / (step.entries * kScannedEntry * 2), 1, workers);
 
-  const bool shares_rows = step.is_compressed && plan.way != IndexedPlan::Scatter;
+  if (plan.way == IndexedPlan::Scatter && workers == 1) plan.way = IndexedPlan::Apart;
   const int64_t parts = plan.way == IndexedPlan::Scatter || workers == 1
                             ? workers
                             : workers * std::clamp<int64_t>(cycles / workers / kIndexedGrain, 1, 16);
-  const Sizes keys = plan.way == IndexedPlan::Scatter && workers > 1 ? bounds_of_key(step, plan.key, workers)
-                                                                     : Sizes{INT64_MIN, INT64_MAX};
+  const Sizes keys = plan.way == IndexedPlan::Scatter ? bounds_of_key(step, plan.key, workers) : Sizes();
   const auto bound = [&](int64_t part) {
-    if (plan.way == IndexedPlan::Scatter) return keys[part];
-    return shares_rows ? first_row_of(step, part, parts) : start_of(part, step.entries, parts);
+    return plan.way == IndexedPlan::Scatter ? keys[part] : bound_of_part(step, part, parts);
   };
-  const Coordinates& first = step.coordinates[0];
-  std::atomic<bool> is_valid = !step.is_compressed || (first[0] == 0 && first[first.size] == step.entries);
+  std::atomic<bool> is_valid = true;
   share(machine.pool, parts, workers, parts, [&](int64_t, int64_t begin, int64_t end) {
     if (is_valid && !run_indexed_job({plan, {bound(begin), bound(end)}, watch}, machine.isa))
       is_valid = false;

@@ -17,15 +17,17 @@ struct IndexedPlan {
   enum Way {
     ByRows,     // each compressed coordinate has outputs of its own
     ByEntries,  // each entry has
-    Scatter     // any entry may add to any output. Threads share the range of the coordinate `key`.
+    Scatter,    // any entry may add to any output. Threads share the range of the coordinate `key`.
+    Apart       // the same, but threads share the entries, and each has a result of its own
   } way = Scatter;
   int key = -1;
-  bool overwrites = false;              // every output is stored, so the result need not be cleared
-  bool fetches_ahead = false;           // since a tensor is too large for L2
-  bool is_matrix_times_vector = false;  // by rows, with everything contiguous
-  int inner = -1;                       // the dense dimension that vectors run along
-  std::vector<int> outer;               // the others
-  std::vector<int> scalars, vectors;    // the factors without `inner`, and those with it
+  bool overwrites = false;     // every output is stored, so the result need not be cleared
+  bool fetches_ahead = false;  // since a tensor is too large for L2
+  // Of a contiguous matrix times a vector, the axis that the result has. Otherwise -1.
+  int axis_of_vector = -1;
+  int inner = -1;                     // the dense dimension that vectors run along
+  std::vector<int> outer;             // the others
+  std::vector<int> scalars, vectors;  // the factors without `inner`, and those with it
 };
 
 // One thread's part: the rows, the entries, or the range of the key.

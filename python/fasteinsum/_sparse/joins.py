@@ -1,0 +1,112 @@
+"""Sparse operands that share a label, where no order of passes keeps to their entries.
+
+In "ij,jk,ik->i" with one matrix as ij and as ik, each two entries of a row make a *pair*. A piece of the
+pairs, z, is then a call on one-hot operands and values: "zi,zj,zk,z,z,jk->i".
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .._core.description import Outline
+from .._core.equation import EinsumError
+from .assembly import Contraction
+from .forms import Form, Stored, outlook
+from .library import Pattern, SparseLibrary, coordinates_of
+from .one_hot import OneHot
+from .places import matches
+
+_MOST_PAIRS = 1 << 18  # in one piece
+_LEAST_ELEMENTS, _ELEMENTS_OF_PAIR = 1 << 20, 8  # in an intermediate that a join is to avoid
+
+
+def operands_to_join(equation: str, form: Form, outlines: tuple[Outline, ...]) -> list[Stored]:
+    """Each shares a label with one before it. There are none if passes do well."""
+    sparse = [x for x in form.stored if not outlines[x.operand].is_one_hot]
+    joined = next(([a, b] for a, b in itertools.combinations(sparse, 2) if set(a.labels) & set(b.labels)), [])
+    if not joined or form.diagonals:
+        return []
+    for other in sparse * len(sparse):
+        if other not in joined and any(set(other.labels) & set(x.labels) for x in joined):
+            joined.append(other)
+    try:
+        steps = outlook(equation, form, outlines, None).steps
+    except EinsumError:
+        return joined
+    labels = [label for x in joined for label in x.labels]
+    pairs = math.prod(outlines[x.operand].entries for x in joined) * math.prod(
+        form.sizes[x] for x in set(labels)
+    )
+    pairs //= max(math.prod(form.sizes[x] for x in labels), 1)  # if the entries are spread evenly
+    largest = max(
+        (
+            math.prod(form.sizes[x] for x in step.output if x in labels)
+            for step in steps[:-1]
+            if len(set(step.output) & set(labels)) > 1
+        ),
+        default=0,
+    )
+    return joined if largest > max(_LEAST_ELEMENTS, _ELEMENTS_OF_PAIR * pairs) else []
+
+
+class _Joint(NamedTuple):
+    coordinates: dict[int, Any]  # by label
+    entries: list[Any]  # for each of its operands, which entry
+
+
+def pieces(
+    library: SparseLibrary,
+    call: Contraction,
+    form: Form,
+    joined: Sequence[Stored],
+    patterns: dict[int, Pattern],
+    values: Sequence[Any],
+) -> Iterator[Contraction]:
+    """The sum of their results is the call's. There is at least one."""
+
+    def alone(stored: Stored) -> _Joint:
+        found = coordinates_of(library, patterns[stored.operand], call.operands[stored.operand].shape)
+        wide = (library.dense.converted(x, "int64") for x in found)
+        return _Joint(
+            dict(zip(stored.labels, wide, strict=True)), [library.count_to(len(found[0]), found[0])]
+        )
+
+    # The form has labels beyond the call's, for axes that broadcast.
+    pair, taken = len(form.sizes), [x.operand for x in joined]
+    others = [n for n in range(len(call.terms)) if n not in taken]
+    first, *rest = map(alone, joined)
+    for joint in _joints(library, first, rest):
+        yield Contraction(
+            [
+                *((pair, label) for label in joint.coordinates),
+                *((pair, *form.terms[n][1:]) for n in taken),
+                *(call.terms[n] for n in others),
+            ],
+            call.output,
+            [
+                *(OneHot(found, form.sizes[label]) for label, found in joint.coordinates.items()),
+                *(values[n][entries] for n, entries in zip(taken, joint.entries, strict=True)),
+                *(call.operands[n] for n in others),
+            ],
+            [*form.sizes, len(joint.entries[0])],
+        )
+
+
+def _joints(library: SparseLibrary, left: _Joint, rest: Sequence[_Joint]) -> Iterator[_Joint]:
+    if not rest:
+        yield left
+        return
+    right = rest[0]
+    shared = [label for label in left.coordinates if label in right.coordinates]
+    keys = (library.functions.stack([x.coordinates[label] for label in shared]) for x in (left, right))
+    for in_left, in_right in matches(library, next(keys), next(keys), _MOST_PAIRS):
+        coordinates = {label: found[in_left] for label, found in left.coordinates.items()}
+        coordinates |= {
+            label: found[in_right] for label, found in right.coordinates.items() if label not in shared
+        }
+        yield from _joints(
+            library, _Joint(coordinates, [*(x[in_left] for x in left.entries), in_right]), rest[1:]
+        )

@@ -1,0 +1,234 @@
+"""one_hot operands, against the tensors that they stand for."""
+
+import math
+import pickle
+import random
+
+import numpy
+import pytest
+import torch
+from torch.nn import functional
+
+import fasteinsum
+from common import FUZZ, SEED, each
+from fasteinsum import EinsumError, einsum, one_hot
+
+# A term with a star is one-hot.
+EQUATIONS = [
+    "*en,*em,miu,ej,ijk,eu->nku", "*tke,tk,td,edf->tf", "*tke,tk,td,efd->ft", "*eai,eab,*ebj,j->i",
+    "*btv,bt,vd->bd", "*ng,ni,nj->gij", "*eai,eab,*ebj->ij", "*en,*em->nm", "*en,*fm,ef->nm",
+    "*en,*em,*er,md,rdf->nf", "*en->n", "*en,*fn->ef", "*en,*en,ed->nd", "*btv,vd->tdb", "*n,nd->d",
+    "*en,*em,nhd,mhd->eh", "*en,ed->end", "*en,*nm,md->ed", "*eai,eabd,*ebj,j->dij", "*abcn,bd,n->cd",
+    "*te,thd,ehdf->thf", "*en,*em,ed->enm", "*en->",
+]  # fmt: skip
+
+
+def draw(seed, dtype=torch.float64, equations=EQUATIONS, least=1):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    marked = equations[seed % len(equations)]
+    terms = marked.split("->")[0].split(",")
+    sizes = {label: rng.choice([least, 2, 3, 5, 17, 17]) for label in sorted(set(marked))}
+    for long in "et":
+        sizes[long] = rng.choice([least, 4, 90]) if "*tke" not in marked or long == "t" else 3
+    operands = []
+    for term in terms:
+        shape = [sizes[label] for label in term.lstrip("*")]
+        if term[0] == "*":
+            values = torch.randint(
+                max(shape[-1], 1), shape[:-1], dtype=rng.choice([torch.int64, torch.int32, torch.uint8])
+            )
+        else:
+            values = torch.randn(shape, dtype=dtype) if dtype != torch.int64 else torch.randint(-3, 4, shape)
+        if values.ndim > 1 and rng.random() < 0.3:
+            values = values.mT.contiguous().mT
+        operands.append(one_hot(values, max(shape[-1], 1)) if term[0] == "*" else values)
+    return marked.replace("*", ""), operands
+
+
+def is_one_hot(x):
+    return hasattr(x, "indices") and not isinstance(x, torch.Tensor)
+
+
+def written_out(operands, dtype=torch.float64, one=1, zero=0):
+    return [
+        torch.where(functional.one_hot(x.indices.long(), x.size) == 1, one, zero).to(dtype)
+        if is_one_hot(x)
+        else x
+        for x in operands
+    ]
+
+
+def as_arrays(operands):
+    return [one_hot(x.indices.numpy(), x.size) if is_one_hot(x) else x.numpy() for x in operands]
+
+
+def kernels_in(call):
+    with fasteinsum.profile() as recorded:
+        call()
+    return " ".join(record.kernel for record in recorded.records)
+
+
+@each("dtype", [torch.float64, torch.complex128, torch.int64])
+@each("least", [0, 1])
+def test_random_calls(dtype, least, threads):
+    for seed in range(SEED * 1000, SEED * 1000 + int(5 * len(EQUATIONS) * FUZZ)):
+        threads(1 + seed % 3)
+        equation, operands = draw(seed, dtype, least=least)
+        if any(0 in x.shape[-1:] for x in operands if not is_one_hot(x)) and least == 0:
+            continue
+        want = einsum(equation, *written_out(operands, dtype))
+        for got in einsum(equation, *operands).to_dense(), einsum(equation, *operands, dense=True):
+            torch.testing.assert_close(got.to(dtype), want, msg=f"{seed} {equation}")
+        got = einsum(equation, *as_arrays(operands), dense=True)
+        torch.testing.assert_close(torch.as_tensor(got).to(dtype), want, msg=f"{seed} {equation}")
+
+
+@each("semiring", [None, "max_plus", "min_plus", "log"])
+def test_random_derivatives(semiring):
+    zero = 0 if semiring is None else math.inf if semiring == "min_plus" else -math.inf
+    for seed in range(SEED * 1000, SEED * 1000 + int(3 * len(EQUATIONS) * FUZZ)):
+        equation, operands = draw(seed)
+        leaves = [x.requires_grad_() for x in operands if not is_one_hot(x)]
+        if not leaves:
+            continue
+
+        def derivatives(given, equation=equation, leaves=leaves):
+            result = einsum(equation, *given, semiring=semiring, dense=True)
+            loss = result.where(result.isfinite(), 0).sin().sum()
+            plain = torch.autograd.grad(loss, leaves, retain_graph=True)
+            first = torch.autograd.grad(loss, leaves, create_graph=True)
+            return result, plain, first, torch.autograd.grad(sum(x.square().sum() for x in first), leaves)
+
+        want = derivatives(written_out(operands, one=float(not semiring), zero=zero))
+        torch.testing.assert_close(
+            derivatives(operands), want, msg=lambda why, seed=seed: f"{seed}: {why}", rtol=1e-6, atol=1e-6
+        )
+
+
+@each("weights", ["edf", "efd"])
+@each("count", [1, 3])
+def test_rows_that_pick_one_matrix_are_one_product(weights, count, threads):
+    threads(count)
+    choice = torch.randint(9, (1500, 2)) * (
+        torch.rand(1500, 2) < 0.5
+    )  # one group of several pieces, and one empty
+    leaves = [
+        torch.randn(shape, dtype=torch.float64, requires_grad=True)
+        for shape in [(1500, 2), (1500, 40), (10, 40, 40)]
+    ]
+    equation, operands = f"tke,tk,td,{weights}->tf", [one_hot(choice, 10), *leaves]
+    assert "products by groups" in kernels_in(lambda: einsum(equation, *operands))
+    got, want = einsum(equation, *operands), torch.einsum(equation, *written_out(operands))
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sin().sum(), leaves) for x in (got, want)))
+
+
+@each("semiring", [None, "max_plus", "log"])
+@each("width", [(), (3,)])
+def test_threads_scatter_into_results_of_their_own(semiring, width, threads):
+    threads(3)
+    groups, values = torch.randint(49, (400_000,)), torch.randn(400_000, *width, dtype=torch.float64)
+    got = einsum("eg,e...->g...", one_hot(groups, 50), values, semiring=semiring)
+    total = {None: torch.sum, "max_plus": torch.amax, "log": torch.logsumexp}[semiring]
+    torch.testing.assert_close(got[:49], torch.stack([total(values[groups == g], 0) for g in range(49)]))
+    assert (got[49] == (-math.inf if semiring else 0)).all()
+    assert torch.equal(got, einsum("eg,e...->g...", one_hot(groups, 50), values, semiring=semiring))
+
+
+def test_two_scattered_labels_give_a_sparse_result():
+    corners, local = (
+        torch.randint(10**6, (200, 3)),
+        torch.randn(200, 3, 3, dtype=torch.float64, requires_grad=True),
+    )
+    at = one_hot(corners, 10**6)
+    got = einsum("eai,eab,ebj->ij", at, local, at)
+    places = torch.stack(torch.broadcast_tensors(corners[:, :, None], corners[:, None])).flatten(1)
+    want = torch.sparse_coo_tensor(places, local.flatten(), got.shape, check_invariants=True).coalesce()
+    assert got.is_coalesced() and torch.equal(got.indices(), want.indices())
+    torch.testing.assert_close(got.values(), want.values())
+    torch.testing.assert_close(*(torch.autograd.grad(x.values().square().sum(), local) for x in (got, want)))
+    pytest.importorskip("scipy")
+    arrays = einsum("eai,eab,ebj->ij", *as_arrays([at, local.detach(), at]))
+    numpy.testing.assert_allclose(arrays.data, want.values().detach())
+
+
+@each("equation", EQUATIONS)
+@each("index", [-1, 17, 2**40])
+def test_an_index_out_of_range(equation, index):
+    for seed in range(3):
+        plain, operands = draw(seed, equations=[equation], least=2)
+        indices = operands[0].indices.long().contiguous()
+        indices.view(-1)[-1] = index if index != 17 else operands[0].size
+        with pytest.raises(EinsumError, match="out of range"):
+            einsum(plain, one_hot(indices, operands[0].size), *operands[1:])
+
+
+def test_mistakes():
+    with pytest.raises(TypeError, match="integers"):
+        one_hot(torch.ones(3), 2)
+    with pytest.raises(EinsumError, match="size"):
+        one_hot([0], -1)
+    with pytest.raises(TypeError, match="among"):
+        einsum("en,n->e", one_hot([0], 2), torch.ones(2))
+    with pytest.raises(EinsumError, match="twice"):
+        einsum("nn->", one_hot([0, 1], 2))
+    with pytest.raises(EinsumError, match="size 2"):
+        einsum("en,n->e", one_hot([0], 2), numpy.ones(3))
+
+
+@each("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.int8])
+def test_it_has_no_dtype_of_its_own(dtype):
+    table, picks = torch.randint(9, (1000, 4)).to(dtype), torch.tensor([[5, 999], [0, 5]])
+    got = einsum("btv,vd->btd", one_hot(picks, 1000), table)
+    assert got.dtype == dtype and torch.equal(got, table[picks])
+    assert torch.equal(fasteinsum.tensordot(one_hot(picks, 1000), table, 1), got)
+
+
+def test_a_step_that_leaves_the_range():
+    at, large, small = one_hot(torch.tensor([1, 0, 1]), 2), torch.full((3, 4), 1e30), torch.full((2,), 1e-35)
+    torch.testing.assert_close(einsum("en,ed,ed,n->n", at, large, large, small), torch.tensor([4e25, 8e25]))
+
+
+def test_vmap_over_indices_and_values():
+    picks, table = torch.randint(7, (4, 5)), torch.randn(4, 7, 3)
+
+    def total(picks, table):
+        return einsum("en,em,nd->md", one_hot(picks, 7), one_hot(torch.arange(5), 5), table).square().sum()
+
+    for function in total, torch.func.grad(total, 1):
+        want = torch.stack(list(map(function, picks, table)))
+        torch.testing.assert_close(torch.vmap(function)(picks, table), want)
+
+
+def test_one_compiled_graph_serves_any_count_of_edges():
+    graphs = []
+
+    def layer(source, target, x, weights):
+        return einsum("en,em,md,df->nf", one_hot(target, 9), one_hot(source, 9), x, weights).relu()
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiled = torch.compile(layer, backend=counting, fullgraph=True, dynamic=True)
+    for edges in 20, 31, 57:
+        leaves = torch.randn(9, 4, requires_grad=True), torch.randn(4, 5, requires_grad=True)
+        given = *(torch.randint(9, (edges,)) for _ in range(2)), *leaves
+        got, want = compiled(*given), layer(*given)
+        torch.testing.assert_close(got, want)
+        torch.testing.assert_close(*(torch.autograd.grad(x.sum(), leaves) for x in (got, want)))
+    assert len(graphs) == 1
+
+
+@each("seed", range(6))
+def test_plans_and_limits(seed):
+    equation, operands = draw(seed, least=3)
+    want = einsum(equation, *operands)
+    planned = pickle.loads(pickle.dumps(fasteinsum.plan(equation, *operands)))
+    assert "indexed" in str(planned) or "groups" in str(planned)
+    torch.testing.assert_close(planned(*operands), want)
+    limit = planned.peak_bytes if "eai" in equation else 0  # its two passes need something between them
+    torch.testing.assert_close(einsum(equation, *operands, memory_limit=limit), want)
+    out = torch.ones_like(want)
+    torch.testing.assert_close(einsum(equation, *operands, out=out, alpha=2, beta=3), 2 * want + 3)
