@@ -100,7 +100,7 @@ test-aarch64: $(KERNEL_SOURCES:%.cpp=build/aarch64/%.o)
 	$(CROSS_CXX) $(KERNEL_FLAGS) -static $^ -o build/aarch64/check
 	qemu-aarch64 build/aarch64/check
 
-ON_DEVICES := tests/devices tests/core/test_options.py tests/core/test_semirings.py tests/engine/test_random.py tests/tensors/test_lowering.py tests/sparse/test_sparse_tensors.py
+ON_DEVICES := tests/devices tests/core/test_options.py tests/core/test_semirings.py tests/engine/test_random.py tests/tensors/test_lowering.py tests/sparse/test_sparse_tensors.py tests/sparse/test_one_hot.py
 
 # The device tests on a simulated GPU of each kind. CPU_TORCH has to install a torch that is built for none.
 build/simulated/created:

@@ -93,6 +93,7 @@ def einsum(*args: Any, **options: Any) -> Any:
     """einsum(equation, *operands): everything that torch.einsum takes, and the same result.
 
     NumPy arrays give an array, by NumPy's rules. Operands may be sparse: torch's, SciPy's or pydata's.
+    `one_hot` makes an operand that gathers or scatters.
 
     Other Parameters:
         optimize: The order of three or more operands. "auto" follows torch.backends.opt_einsum, and False

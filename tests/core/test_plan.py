@@ -63,6 +63,14 @@ def test_format_3_still_opens():
     assert (planned(*ops) == ops[0] @ ops[1] @ ops[2]).all()
 
 
+@falls_back  # attention, where the engine stands for a GPU
+def test_format_5_still_opens():
+    attending, picking = pickle.loads((ROOT / "tests/stored/plan_format_5.pickle").read_bytes())
+    x, picks = whole(4, 3), torch.tensor([3, 0])
+    same(attending(x, x, x), fasteinsum.attention("id,jd,je->ie", x, x, x, scale=0.5, causal=True))
+    same(picking(fasteinsum.one_hot(picks, 4), x), x[picks])
+
+
 def test_format_4_still_opens():
     planned = pickle.loads((ROOT / "tests/stored/plan_format_4.pickle").read_bytes())
     dense = whole(50, 8, dtype=torch.float64)

@@ -302,8 +302,9 @@ def test_no_operand_is_written_out_for_another():
     size, at = 10_000, np.arange(100) * 100
     cube = sp.coo_array((np.ones(100), (at, at, at % 7)), (size, size, 7))
     mask = sp.coo_array((np.ones(100), (at, at)), (size, size))
+    assert einsum("ijk,k,ij->ij", cube, np.ones(7), mask).nnz == 100
     with pytest.raises(EinsumError, match="sparse times sparse"):
-        einsum("ijk,k,ij->ij", cube, np.ones(7), mask)
+        einsum("ijk,k,ij->ij", cube, np.ones(7), mask, memory_limit="1GiB")
 
 
 @each("dtype", [bf16, torch.float16])

@@ -181,7 +181,7 @@ def test_a_tie_goes_to_the_first_term_as_in_a_dense_call(semiring):
 
 def test_the_operator_refuses_what_would_lead_outside_its_operands():
     values, at = torch.ones(2), torch.tensor([0, 3])
-    words = [1, 0, 1, 1, 1, 1, 1, 0, 1, 0, 1, 0, 4]  # e -> i, with i of size 4
+    words = [1, 0, 1, 1, 1, 1, 1, 0, 1, 0, 0, 1, 0, 4]  # e -> i, with i of size 4
     same(torch.ops.fasteinsum.sparse_einsum(words, [values, at], "", 1 << 40), torch.tensor([1.0, 0, 0, 1]))
     for wrong, operands in [
         (words[:-1], [values, at]),

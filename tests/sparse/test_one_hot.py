@@ -29,20 +29,20 @@ def draw(seed, dtype=torch.float64, equations=EQUATIONS, least=1):
     marked = equations[seed % len(equations)]
     terms = marked.split("->")[0].split(",")
     sizes = {label: rng.choice([least, 2, 3, 5, 17, 17]) for label in sorted(set(marked))}
-    for long in "et":
-        sizes[long] = rng.choice([least, 4, 90]) if "*tke" not in marked or long == "t" else 3
+    sizes |= {long: rng.choice([least, 4, 90]) for long in "et"}
+    sizes |= {term[-1]: max(sizes[term[-1]], 1) for term in terms if term[0] == "*"}
     operands = []
     for term in terms:
         shape = [sizes[label] for label in term.lstrip("*")]
         if term[0] == "*":
             values = torch.randint(
-                max(shape[-1], 1), shape[:-1], dtype=rng.choice([torch.int64, torch.int32, torch.uint8])
+                shape[-1], shape[:-1], dtype=rng.choice([torch.int64, torch.int32, torch.uint8])
             )
         else:
             values = torch.randn(shape, dtype=dtype) if dtype != torch.int64 else torch.randint(-3, 4, shape)
         if values.ndim > 1 and rng.random() < 0.3:
             values = values.mT.contiguous().mT
-        operands.append(one_hot(values, max(shape[-1], 1)) if term[0] == "*" else values)
+        operands.append(one_hot(values, shape[-1]) if term[0] == "*" else values)
     return marked.replace("*", ""), operands
 
 
@@ -70,13 +70,12 @@ def kernels_in(call):
 
 
 @each("dtype", [torch.float64, torch.complex128, torch.int64])
-@each("least", [0, 1])
-def test_random_calls(dtype, least, threads):
+@each("least, by_gathers", [(0, False), (1, False), (0, True)])
+def test_random_calls(dtype, least, by_gathers, threads, switch):
+    switch(aten_on_cpu=by_gathers)
     for seed in range(SEED * 1000, SEED * 1000 + int(5 * len(EQUATIONS) * FUZZ)):
         threads(1 + seed % 3)
         equation, operands = draw(seed, dtype, least=least)
-        if any(0 in x.shape[-1:] for x in operands if not is_one_hot(x)) and least == 0:
-            continue
         want = einsum(equation, *written_out(operands, dtype))
         for got in einsum(equation, *operands).to_dense(), einsum(equation, *operands, dense=True):
             torch.testing.assert_close(got.to(dtype), want, msg=f"{seed} {equation}")
@@ -232,3 +231,19 @@ def test_plans_and_limits(seed):
     torch.testing.assert_close(einsum(equation, *operands, memory_limit=limit), want)
     out = torch.ones_like(want)
     torch.testing.assert_close(einsum(equation, *operands, out=out, alpha=2, beta=3), 2 * want + 3)
+
+
+@each("seed", range(len(EQUATIONS)))
+def test_on_a_device(seed, device):
+    equation, operands = draw(seed, torch.float32, least=2)
+
+    def outcome(where):
+        given = [
+            one_hot(x.indices.to(where), x.size) if is_one_hot(x) else x.to(where).clone().requires_grad_()
+            for x in operands
+        ]
+        leaves, result = [x for x in given if not is_one_hot(x)], einsum(equation, *given, dense=True)
+        gradients = torch.autograd.grad(result, leaves, torch.ones_like(result)) if leaves else ()
+        return [x.cpu() for x in (result, *gradients)]
+
+    torch.testing.assert_close(outcome(device), outcome("cpu"), rtol=1e-4, atol=1e-4)

@@ -115,7 +115,7 @@ def test_sparse_times_sparse_is_scipys_or_is_refused():
         got = einsum(equation, a, a.tocsc())
         assert sp.issparse(got) and (dense(got) == np.einsum(equation, dense(a), dense(a))).all()
     with pytest.raises(EinsumError, match="sparse times sparse"):
-        einsum("ij,jk,j->ik", a, a, whole(9))
+        einsum("ij,kl->ijkl", a, a)
 
 
 @each("width", [1, 3, 40])

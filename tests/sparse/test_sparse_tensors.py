@@ -172,7 +172,7 @@ def test_what_does_not_work_is_refused_by_name():
     with pytest.raises(EinsumError, match="sparse_bsr"):
         einsum("ij->i", torch.eye(4).to_sparse_bsr((2, 2)))
     with pytest.raises(EinsumError, match="sparse times sparse"):
-        einsum("ij,jk,j->ik", a, a, torch.ones(4))
+        einsum("ij,kl->ijkl", a, a)
     same(einsum(MM, a, a).to_dense(), torch.eye(4))
 
 

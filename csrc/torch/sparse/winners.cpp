@@ -5,65 +5,72 @@
 namespace fasteinsum {
 namespace {
 
-// The `best` start as the empty sum. A NaN always wins.
-template <class Real, bool IsMaximum>
-void find_winners(std::span<const PickedRows> factors, const at::Tensor& targets, const at::Tensor& best,
-                  const at::Tensor& winners) {
+// The `best` start as the empty sum, and a NaN always wins. Gives the winners, as integers of Real's size.
+template <class Real, class Integer, bool IsMaximum>
+at::Tensor find_winners(std::span<const PickedRows> factors, const at::Tensor& targets,
+                        const at::Tensor& best) {
+  typedef Real Reals __attribute__((vector_size(16)));
+  typedef Integer Integers __attribute__((vector_size(16)));
+  constexpr int64_t kLanes = sizeof(Reals) / sizeof(Real);
+  Tensors matrices;
+  for (const PickedRows& factor : factors) matrices.push_back(factor.matrix.detach().contiguous());
+  const at::Tensor winners = at::zeros(best.sizes(), c10::CppTypeToScalarType<Integer>::value);
+  const int64_t width = best.size(1), *const target = targets.const_data_ptr<int64_t>();
+  Real* const all_best = best.data_ptr<Real>();
+  Integer* const all_winners = winners.data_ptr<Integer>();
+
   struct Source {
     const Real* first;
     const int64_t* rows;
-    int64_t width;
   };
-  Tensors held;
-  std::vector<Source> sources;
-  for (const PickedRows& factor : factors) {
-    const at::Tensor& matrix = held.emplace_back(factor.matrix.detach().contiguous());
-    sources.push_back({matrix.const_data_ptr<Real>(), factor.rows.const_data_ptr<int64_t>(), matrix.size(1)});
-  }
-  const int64_t width = best.size(1), *const target = targets.const_data_ptr<int64_t>();
-  Real* const all_best = best.data_ptr<Real>();
-  int32_t* const all_winners = winners.data_ptr<int32_t>();
-  std::vector<Real> terms(width);
-  for (int32_t entry = 0, entries = targets.numel(); entry < entries; ++entry) {
-    ranges::fill(terms, 0);
-    for (const Source& source : sources) {
-      const Real* const row = source.first + source.rows[entry] * source.width;
-      if (source.width == 1) {
-        for (const Real number = *row; Real& term : terms) term += number;
-      } else {
-        std::transform(terms.begin(), terms.end(), row, terms.begin(), std::plus());
+  std::vector<Source> narrow, wide;
+  for (size_t i = 0; i < factors.size(); ++i)
+    (matrices[i].size(1) < width ? narrow : wide)
+        .push_back({matrices[i].const_data_ptr<Real>(), factors[i].rows.const_data_ptr<int64_t>()});
+  for (Integer entry = 0, entries = targets.numel(); entry < entries; ++entry) {
+    Real weight = 0;
+    for (const Source& source : narrow) weight += source.first[source.rows[entry]];
+    const int64_t start = target[entry] * width;
+    // On numbers or on vectors.
+    const auto compete = [&](int64_t column, auto term, auto own) {
+      for (const Source& source : wide) {
+        decltype(term) part;
+        std::memcpy(&part, source.first + source.rows[entry] * width + column, sizeof part);
+        term += part;
       }
-    }
-    Real* const so_far = all_best + target[entry] * width;
-    int32_t* const winner = all_winners + target[entry] * width;
-    for (int64_t column = 0; column < width; ++column) {
-      const Real term = terms[column], old = so_far[column];
-      const bool wins = (IsMaximum ? term > old : term < old) | (term != term);
-      so_far[column] = wins ? term : old;
-      winner[column] +=
-          -int32_t(wins) & (entry - winner[column]);  // with no branch, so that it runs in vectors
-    }
+      decltype(term) old;
+      decltype(own) winner;
+      std::memcpy(&old, all_best + start + column, sizeof old);
+      std::memcpy(&winner, all_winners + start + column, sizeof winner);
+      const auto wins = (IsMaximum ? term > old : term < old) | (term != term);
+      old = wins ? term : old;
+      winner = wins ? own : winner;
+      std::memcpy(all_best + start + column, &old, sizeof old);
+      std::memcpy(all_winners + start + column, &winner, sizeof winner);
+    };
+    int64_t column = 0;
+    for (; column + kLanes <= width; column += kLanes) compete(column, Reals{} + weight, Integers{} + entry);
+    for (; column < width; ++column) compete(column, weight, entry);
   }
+  return winners;
 }
 
 }  // namespace
 
 at::Tensor best_sums(std::span<const PickedRows> factors, const at::Tensor& targets, const at::Tensor& empty,
                      bool is_maximum) {
-  const at::Tensor best = empty.clone(),
-                   winners = at::zeros(empty.sizes(), targets.options().dtype(at::kInt));
-  const bool is_float = empty.scalar_type() == at::kFloat;
-  (is_maximum ? (is_float ? find_winners<float, true> : find_winners<double, true>)
-              : (is_float ? find_winners<float, false> : find_winners<double, false>))(factors, targets, best,
-                                                                                       winners);
+  const auto find =
+      empty.scalar_type() == at::kFloat
+          ? (is_maximum ? find_winners<float, int32_t, true> : find_winners<float, int32_t, false>)
+          : (is_maximum ? find_winners<double, int64_t, true> : find_winners<double, int64_t, false>);
+  const at::Tensor best = empty.clone(), winners = find(factors, targets, best).to(at::kLong);
   at::Tensor sums;
   for (const auto& [matrix, rows] : factors) {
-    const at::Tensor picks = rows.index_select(0, winners.flatten());
-    const at::Tensor won = matrix.size(1) == 1 ? matrix.flatten().gather(0, picks).view_as(best)
-                                               : matrix.gather(0, picks.view_as(best));
+    const at::Tensor won = matrix.size(1) == 1 ? matrix.flatten().take(rows).take(winners)
+                                               : matrix.gather(0, rows.take(winners));
     sums = sums.defined() ? sums.add(won) : won;
   }
-  return sums.where(best.ne(empty).logical_and(best.eq(best)), best);
+  return sums.where(is_maximum ? best.gt(empty) : best.lt(empty), best);
 }
 
 }  // namespace fasteinsum

@@ -14,7 +14,7 @@ from .._core.equation import EinsumError, Shape
 
 
 class OneHot:
-    """What [`one_hot`][fasteinsum.one_hot] returns."""
+    """What `one_hot` returns."""
 
     def __init__(self, indices: Any, size: int) -> None:
         self.indices, self.size = indices, size
@@ -26,6 +26,10 @@ class OneHot:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def device(self) -> Any:
+        return self.indices.device
 
     def __repr__(self) -> str:
         return f"<one_hot of shape {self.shape}>"

@@ -12,6 +12,7 @@ import torch
 
 from .._core.call import Call, Trial
 from .._extension import engine
+from .._sparse.one_hot import OneHot
 from . import internals
 from .binding import binding
 
@@ -58,7 +59,7 @@ class Stopwatch:
 
     def try_original(self) -> Trial | None:
         call, operands = self._call, self._call.operands
-        if _is_capturing(self._device) or call.has_options:
+        if _is_capturing(self._device) or call.has_options or any(type(x) is OneHot for x in operands):
             return None
         original = call.original or functools.partial(internals.original_einsum, call.equation)
         learns = (

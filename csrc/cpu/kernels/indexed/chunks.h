@@ -184,12 +184,21 @@ class Chunks {
     return found;
   }
 
+  // By a glance. Each entry may then as well be a run of its own.
+  bool has_short_runs(const Lookup& outputs) const {
+    constexpr int64_t kSampled = 32;
+    int64_t changes = 0;
+    for (int64_t i = 1; i < std::min(count, kSampled); ++i) changes += outputs[i] != outputs[i - 1];
+    return changes > kSampled * 3 / 4;
+  }
+
   void find_runs() {
     int64_t *const ends = list(kEnds), *const places = list(kTargets), run = 0;
     const Lookup outputs = look_up(step_.result, places);
     first_new_run = plan_.overwrites ? 0 : kChunkRoom;
-    ends_ = plan_.way == IndexedPlan::ByEntries ? kInTurn.data() + 1 : ends;
-    if (plan_.way == IndexedPlan::ByEntries) {
+    const bool are_single = plan_.way == IndexedPlan::ByEntries || has_short_runs(outputs);
+    ends_ = are_single ? kInTurn.data() + 1 : ends;
+    if (are_single) {
       runs = count;
       targets = outputs;
       return;

@@ -11,7 +11,7 @@ class IndexedSums {
   using One = typename E::One;
   static constexpr int kParts = E::kParts, kLanes = E::kLanes;
   static constexpr Real kZero = Ring::template kZero<Real>;
-  static constexpr int64_t kEntriesAhead = 8;  // whose rows are fetched early
+  static constexpr int64_t kEntriesAhead = 8, kVectorsAhead = 48;  // how early rows are fetched, at least
 
  public:
   static bool run(const IndexedJob& job) {
@@ -289,6 +289,7 @@ class IndexedSums {
   __attribute__((noinline)) void add_rows_of(int64_t column, int64_t narrow_width) const {
     // An addition waits for the one before it, so the entries of a narrow run take turns in two sums.
     constexpr int kSums = Vectors <= 2 && IsSingle ? 2 : 1;
+    constexpr int64_t kAhead = std::max<int64_t>(kEntriesAhead, kVectorsAhead / Vectors);
     const int64_t *const ends = chunks_.ends(), runs = chunks_.runs, count = chunks_.count,
                          first_new = first_new_run_;
     const FirstWords narrow(narrow_width * sizeof(Item) / 4);
@@ -304,7 +305,7 @@ class IndexedSums {
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v) term[v] = load(first.of(entry), v);
       if (fetches) {
-        const Item* const later = first.of(std::min(entry + kEntriesAhead, count - 1));
+        const Item* const later = first.of(std::min(entry + kAhead, count - 1));
         FE_UNROLL
         for (size_t byte = 0; byte < sizeof term; byte += kLineBytes)
           __builtin_prefetch(later + byte / sizeof(Item));
@@ -338,10 +339,9 @@ class IndexedSums {
         if (run < first_new) sum = Ring::add(sum, load(to, v));
         IsNarrow ? narrow.write(to, sum) : E::store(to + v * kLanes, sum);
       }
-      if (run + kEntriesAhead < runs) {
+      if (run + kAhead < runs) {
         FE_UNROLL
-        for (int v = 0; v < Vectors; ++v)
-          prefetch_to_write(result + targets[run + kEntriesAhead] + v * kLanes);
+        for (int v = 0; v < Vectors; ++v) prefetch_to_write(result + targets[run + kAhead] + v * kLanes);
       }
     }
   }
