@@ -82,6 +82,4 @@ def forces_and_seconds(convolve: Callable[[], torch.Tensor]) -> tuple[torch.Tens
 torch.testing.assert_close(by_einsum(), by_e3nn(), rtol=1e-3, atol=1e-3)
 (theirs, slow), (ours, fast) = forces_and_seconds(by_e3nn), forces_and_seconds(by_einsum)
 torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3 * theirs.abs().max().item())
-print(
-    f"Forces from {len(source)} edges: e3nn {slow * 1e3:.0f} ms, einsum {fast * 1e3:.0f} ms, {slow / fast:.1f}x"
-)
+print(f"{len(source)} edges: e3nn {slow * 1e3:.0f} ms, einsum {fast * 1e3:.0f} ms, {slow / fast:.1f}x")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fasteinsum
-from common import ROOT
+from common import ROOT, falls_back
 from fasteinsum import EinsumError
 from helpers import (
     both_routes,

@@ -124,7 +124,7 @@ IndexedPlan::IndexedPlan(const IndexedStep& its_step, const Machine& machine)
         key = axis;
     }
   }
-  overwrites &= !ranges::count(step.dense_sizes, 0);
+  overwrites &= step.entries > 0 && !ranges::count(step.dense_sizes, 0);
   const auto lies = [](const IndexedTensor& tensor, int64_t along_entries,
                        std::array<int64_t, 2> along_coordinates) {
     return tensor.along_entries == along_entries &&
