@@ -5,6 +5,7 @@ That is the user's own torch, or those that `make wheel` fetches.
 FASTEINSUM_TORCHES  a folder of folders, each with a `torch` package in it, or "none" for NumPy alone
 FASTEINSUM_KERNELS  "all" for every instruction set, and not only this processor's best
 FASTEINSUM_WERROR   makes warnings errors
+MAX_JOBS            how many compilers run at once
 """
 
 import compileall
@@ -68,10 +69,12 @@ rule link
 
 def installed_torch() -> list[Path]:
     """The torch of the environment that is being installed into, which an isolated build hides."""
-    # pip isolates through these variables. uv makes an environment, and leaves the active one on the path.
+    # pip isolates through these variables. uv and pip's venv-isolation make an environment instead, and
+    # leave the active one on the path.
     environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
     folders = [f for f in os.get_exec_path() if Path(f) != Path(sys.executable).parent]
-    active = "UV" in os.environ and shutil.which("python", path=os.pathsep.join(folders))
+    is_apart = "UV" in os.environ or Path(sys.prefix).name.startswith("pip-build-env-")
+    active = is_apart and shutil.which("python", path=os.pathsep.join(folders))
     probe = "import importlib.util as u; found = u.find_spec('torch'); print(found.origin if found else '')"
     for python, env in (active, environment), (sys.executable, environment), (sys.executable, None):
         if python and (origin := subprocess.check_output([python, "-c", probe], env=env, text=True).strip()):
@@ -189,6 +192,11 @@ def parts_for(torches: list[Path]) -> list[Part]:
     return [arrays]
 
 
+def count_jobs() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return int(os.environ.get("MAX_JOBS") or cores or 1)
+
+
 def write_ninja_file(folder: Path, parts: list[Part], built: dict[str, Path], flags: list[str]) -> list[str]:
     """Returns the command that runs it."""
 
@@ -208,7 +216,7 @@ def write_ninja_file(folder: Path, parts: list[Part], built: dict[str, Path], fl
         lines += [f"build {built[part.name]}: link {objects}{needs}"]
         lines += ["  " + setting("libraries", part.link_flags(engine))]
     (folder / "build.ninja").write_text("\n".join(lines) + "\n")
-    return ["ninja", "-k0", "-f", str(folder / "build.ninja"), f"-j{os.cpu_count()}"]
+    return ["ninja", "-k0", "-f", str(folder / "build.ninja"), f"-j{count_jobs()}"]
 
 
 class Build(build_ext):

@@ -50,6 +50,8 @@ struct SparseExpression {
 // alone has, along which it is constant.
 SparseExpression gradient_expression(const SparseExpression& expression, int factor);
 
+constexpr Element working_type(Element of_factor) { return is_half(of_factor) ? Element::F32 : of_factor; }
+
 // One step of a sparse call.
 struct SparseStage {
   SparseExpression expression;
@@ -83,6 +85,6 @@ struct Pass {
 };
 
 inline constexpr char kIndexOutOfRange[] =
-    "a sparse operand has an index that is out of range, or row pointers that are out of order";
+    "a sparse or one-hot operand has an index that is out of range, or row pointers that are out of order";
 
 }  // namespace fasteinsum

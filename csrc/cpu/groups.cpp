@@ -20,8 +20,8 @@ constexpr double kGroupedEntry = 40;  // cycles to sort it, and to copy its two 
 // One of the two tensors that have a row for each entry, and its copy in a block.
 class GroupedRows {
  public:
-  GroupedRows(const IndexedStep& step, const IndexedTensor& tensor)
-      : step_(step), tensor_(tensor), item_(bytes_of(step.type)), in_block(step.dense_sizes.size()) {
+  GroupedRows(const IndexedStep& step, const IndexedTensor& tensor, Element type)
+      : step_(step), tensor_(tensor), item_(bytes_of(type)), in_block(step.dense_sizes.size()) {
     std::vector<int> dims(step.dense_sizes.size());
     std::iota(dims.begin(), dims.end(), 0);
     ranges::stable_sort(dims, std::less(), [&](int dim) { return std::abs(tensor.along_dense[dim]); });
@@ -83,12 +83,13 @@ class GroupedRows {
 
 class Groups {
  public:
-  Groups(const IndexedStep& step, int matrices)
+  Groups(const IndexedStep& step, int matrices, Element of_factors)
       : step_(step),
+        of_factors_(of_factors),
         writes_matrices_(matrices == 2),
         matrices_(writes_matrices_ ? step.result : step.factors[matrices]),
-        first_(step, step.factors[matrices == 0]),
-        second_(step, writes_matrices_ ? step.factors[1] : step.result),
+        first_(step, step.factors[matrices == 0], of_factors),
+        second_(step, writes_matrices_ ? step.factors[1] : step.result, step.type),
         axis_(0) {
     while (matrices_.along_coordinates[axis_] == 0 || step.coordinates[axis_].size == 1) ++axis_;
   }
@@ -172,7 +173,7 @@ class Groups {
   }
 
   Step product_of(const Piece& piece) const {
-    Step product = {{{step_.type, step_.type, step_.type}}, {}};
+    Step product = {{{of_factors_, of_factors_, step_.type}}, {}};
     product.scaled = piece.adds;
     const auto add = [&](int64_t size, int64_t in_first, int64_t in_second, int64_t in_matrix) {
       if (size > 1)
@@ -193,7 +194,7 @@ class Groups {
       std::memset(block + count * rows.row_bytes(), 0, (piece.rows() - count) * rows.row_bytes());
     };
     char* const matrix =
-        matrices_.data + piece.group * matrices_.along_coordinates[axis_] * bytes_of(step_.type);
+        matrices_.data + piece.group * matrices_.along_coordinates[axis_] * bytes_of(of_factors_);
     gather(first_, first);
     if (writes_matrices_) gather(second_, second);
     const Buffer operands[] = {{first}, {writes_matrices_ ? second : matrix}};
@@ -203,6 +204,7 @@ class Groups {
   }
 
   const IndexedStep& step_;
+  const Element of_factors_;  // the result's, if it holds the matrices
   const bool writes_matrices_;
   const IndexedTensor& matrices_;
   const GroupedRows first_, second_;  // the second is written, unless the matrices are
@@ -256,8 +258,9 @@ double price_groups(const IndexedStep& step, const Machine& machine) {
          step.result_elements * bytes_of(step.type) * cost::kCachedByte;
 }
 
-bool run_groups(const IndexedStep& step, int matrices, const Machine& machine, Watch* watch) {
-  Groups groups(step, matrices);
+bool run_groups(const IndexedStep& step, int matrices, Element of_factors, const Machine& machine,
+                Watch* watch) {
+  Groups groups(step, matrices, of_factors);
   if (!groups.sort()) return false;
   groups.run(machine, watch);
   return true;

@@ -14,7 +14,8 @@ std::optional<int> find_matrices(const Pass& pass);
 
 double price_groups(const IndexedStep& step, const Machine& machine);
 
-// As run_indexed.
-[[nodiscard]] bool run_groups(const IndexedStep& step, int matrices, const Machine& machine, Watch* watch);
+// As run_indexed, but the factors may have 16 bits.
+[[nodiscard]] bool run_groups(const IndexedStep& step, int matrices, Element of_factors,
+                              const Machine& machine, Watch* watch);
 
 }  // namespace fasteinsum::cpu

@@ -20,6 +20,7 @@ struct Coordinates {
       false;  // then there is no array, and the coordinate moves on after every `stride` entries
 
   int64_t of_entry(int64_t entry) const { return is_counted ? entry / stride % size : (*this)[entry]; }
+  // A counted first axis is compressed too, so there this gives where a coordinate's entries begin.
   int64_t operator[](int64_t place) const {
     if (is_counted) return place * stride;
     return is_wide ? reinterpret_cast<const int64_t*>(data)[place * stride]

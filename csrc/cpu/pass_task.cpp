@@ -141,7 +141,7 @@ void PassTask::run(const Buffer* operands, const Buffer& result, const Context& 
   }
   // A pass may read little of its factors, so its check goes by the processor's flags, and scans nothing.
   if (pass_.is_checked) platform::clear_float_faults();
-  if (!(matrices_ ? run_groups(step, *matrices_, machine_, context.watch)
+  if (!(matrices_ ? run_groups(step, *matrices_, pass_.factors[0].type, machine_, context.watch)
                   : run_indexed(step, machine_, context.watch)))
     throw Mistake(kIndexOutOfRange);
   if (!pass_.is_checked) return;

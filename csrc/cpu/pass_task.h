@@ -28,6 +28,7 @@ class PassTask final : public Task {
   std::optional<int> matrices_;  // see cpu/groups.h
   // The leading axes of the pattern that need coordinates, since some tensor has no one stride for the
   // entries.
+  // The first of them then runs as compressed rows of equal length.
   std::vector<int> counted_;
 };
 

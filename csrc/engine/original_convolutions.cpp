@@ -26,7 +26,7 @@ constexpr ConvolutionRates kUnfolding =        {.call = 23000,  .vector = 0.85, 
 constexpr ConvolutionRates kAmdUnfolding =     {.call = 23000,  .vector = 1.2,  .image_byte = 0.15, .weight_byte = 0.65, .group = 28000, .unfolded = 3.6};
 constexpr ConvolutionRates kUnfoldingHalves =  {.call = 23000,  .vector = 8,    .image_byte = 1.2,  .weight_byte = 2,   .group = 25000, .unfolded = 3.6};
 // clang-format on
-constexpr double kLoneSum = 3;
+constexpr double kLoneSum = 3;  // cycles for each vector of a sum that waits for itself
 // Estimates: for a matrix unit, and for Arm, where torch's libraries have not been measured.
 constexpr double kShareOfUnit = 0.2, kShareOnArm = 0.4;
 

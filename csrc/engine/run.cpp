@@ -94,6 +94,12 @@ void note_fallback(std::string_view reason) {
   if (takes_notes() && own_notes->fallback.empty()) own_notes->fallback = reason;
 }
 
+bool would_open_notes() { return is_profiled() && !own_notes && !stands_aside; }
+
+void note_passing_on(std::string_view reason) {
+  if (takes_notes()) own_notes->fallback = reason;
+}
+
 int64_t count_fallbacks() { return fallbacks; }
 void* observer() { return current_observer.load(std::memory_order_relaxed); }
 void set_observer(void* function) { current_observer = function; }

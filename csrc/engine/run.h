@@ -60,6 +60,9 @@ void note_kernel(std::string_view name);
 // For a call that the engine has run to its end. This also counts it as a hit or a miss.
 void note_call(const Plan& plan, const Spelling& spelling);
 void note_fallback(std::string_view reason);
+// For a product that the patch leaves to the original by choice, and which is no part of another call.
+bool would_open_notes();
+void note_passing_on(std::string_view reason);
 
 // In all threads, since the process began.
 int64_t count_fallbacks();

@@ -58,7 +58,7 @@ SparseCall::SparseCall(const Binding& binding, const SparseExpression& expressio
 void SparseCall::bind_sizes() {
   constexpr const char* kMisfit = "a sparse operand's indices and values do not fit each other, or its shape";
   require(operands_.size() == expression_.operand_count(), kMisfit);
-  require(cpu::has_indexed_kernel(operands_[0].type, request_.semiring),
+  require(cpu::has_indexed_kernel(working_type(operands_[0].type), request_.semiring),
           "the sparse kernels do not take this dtype");
   sizes_.assign(expression_.label_count(), -1);
   const auto bind = [&](int label, int64_t size) {
@@ -68,7 +68,12 @@ void SparseCall::bind_sizes() {
   const Operand* next = operands_.data();
   for (const Labels& term : expression_.terms) {
     const Operand& factor = *next++;
-    require(factor.type == operands_[0].type && factor.sizes.size() == term.size(), kMisfit);
+    require(
+        working_type(factor.type) == working_type(operands_[0].type) && factor.sizes.size() == term.size(),
+        kMisfit);
+    for (const Pattern& pattern : expression_.patterns)
+      require(!is_half(factor.type) || !ranges::count(term, pattern.entry),
+              "stored values need 32 bits or more");
     for (size_t axis = 0; axis < term.size(); ++axis) bind(term[axis], factor.sizes[axis]);
   }
   for (const Pattern& pattern : expression_.patterns) {

@@ -10,9 +10,9 @@ namespace fasteinsum {
 // The count of entries that a plan of several steps is made for. It serves smaller counts too.
 int64_t room_for(int64_t entries, bool has_memory_limit);
 
-// The factors have one type, which sums are kept in. Of the request, this heeds the device, the semiring, the
-// memory limit, `is_intermediate` and `in_stages`. With the last, the result of every stage is a result of
-// the program.
+// The factors have one type, which sums are kept in, except that 16-bit floats may stand beside float32. Of
+// the request, this heeds the device, the semiring, the memory limit, `is_intermediate` and `in_stages`. With
+// the last, the result of every stage is a result of the program.
 class SparseCall {
  public:
   // It throws a Mistake unless the operands fit the expression, so that no index in range leads outside them.

@@ -53,6 +53,7 @@ class SparseBuilder {
     std::vector<Placed> factors, indices;
     for (int operand : stage.operands)
       (factors.size() < step.terms.size() ? factors : indices).push_back(values[operand]);
+    widen(factors, step);
     const DenseOptions options = {is_checked ? RangeCheck::Both : RangeCheck::None};
     checks_range |= is_checked;
     if (step.patterns.empty())
@@ -106,12 +107,32 @@ class SparseBuilder {
     return sizes;
   }
 
+  // Only products by groups read 16-bit matrices as they are. Their rows are then rounded to bfloat16, as in
+  // a dense call. In float16 that could overflow.
+  void widen(std::vector<Placed>& factors, const SparseExpression& step) {
+    if (!step.patterns.empty() && device_->is_addressed()) {
+      const Pattern& pattern = step.patterns[0];
+      const Labels output = output_for_groups(factors, pattern, step.output).value_or(step.output);
+      if (const int matrices = cpu::find_matrices(pass_of(factors, {}, pattern, output, false)).value_or(2);
+          matrices < 2) {
+        Placed& rows = factors[1 - matrices];
+        if (factors[matrices].type == Element::BF16 && rows.type == Element::F32 && !has_repeats(rows.term) &&
+            !ranges::count(rows.strides, 0))
+          rows = converted(rows, Element::BF16, 0);
+        if (rows.type == factors[matrices].type) return;
+      }
+    }
+    for (Placed& factor : factors) {
+      if (is_half(factor.type)) factor = converted(factor, Element::F32, 0);
+    }
+  }
+
   Pass pass_of(const std::vector<Placed>& factors, const std::vector<Placed>& indices, const Pattern& pattern,
                const Labels& output, bool is_checked) const {
     return {pattern,
             {factors.begin(), factors.end()},
             {indices.begin(), indices.end()},
-            {output, {}, factors[0].type},
+            {output, {}, working_type(factors[0].type)},
             problem_.sizes,
             problem_.request.semiring,
             !has_limit(),
@@ -257,7 +278,8 @@ std::vector<SparseStage> sparse_stages(const Binding& binding, const SparseExpre
 
 SharedPlan plan_sparse(const Binding& binding, const SparseProblem& problem) {
   const int64_t limit = problem.request.memory_limit;
-  const double most_elements = limit == kNoLimit ? INFINITY : limit / bytes_of(problem.operands[0].type);
+  const double most_elements =
+      limit == kNoLimit ? INFINITY : limit / bytes_of(working_type(problem.operands[0].type));
   std::vector<SparseStage> stages = sparse_stages(binding, problem.expression, problem.sizes, most_elements);
   SparseBuilder builder(binding, problem);
   std::vector<int> more_results;

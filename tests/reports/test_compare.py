@@ -67,7 +67,7 @@ def test_the_estimate_adds_up(monkeypatch):
     """Each of our calls takes 1 s, and the original's 3 s, of a program that takes 10 s more."""
     now, trials = [0], iter([Sample(3, 0, 0.25)] * 2)
 
-    def tried(call, result, stopwatch):
+    def tried(call, result, stopwatch, early):
         now[0] += 3
         return next(trials, None)
 
@@ -122,3 +122,24 @@ def test_the_time_of_a_call_includes_all_that_the_patch_adds(monkeypatch):
     with fasteinsum.patch(numpy=True), fasteinsum.profile() as recorded:
         np.einsum(Slow(), [0], np.ones(2), [0])
     assert recorded.records[0].seconds == 1
+
+
+@falls_back
+def test_a_product_that_is_passed_on_has_a_row_with_its_reason():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 5), torch.nn.Conv1d(1, 1, 1))
+    with fasteinsum.patch(matmul=True), fasteinsum.profile(compare=True) as compared:
+        model(torch.ones(1, 2))
+    rows = [line for line in str(compared).splitlines() if "no clear gain" in line]
+    assert len(rows) == 3 and "TorchScript" not in str(compared)
+    assert all(any(f" by {shape}" in row for row in rows) for shape in ("2x3", "3x5", "1x1x1"))
+
+
+def test_later_trials_run_before_our_call(monkeypatch):
+    monkeypatch.setattr(comparison, "_MOST_SAMPLING", INF)
+    x, order = torch.ones(3), []
+    with fasteinsum.profile(compare=True):
+        for _ in range(8):
+            run = lambda: order.append("ours") or fasteinsum.einsum("i->", x)
+            original = lambda x: order.append("theirs") or x.sum()
+            entries._observe_native_call(entries._observer, "torch", "i->", [x], run, original)
+    assert order[:3] == ["ours", "theirs", "theirs"] and order[-2:] == ["theirs", "ours"]

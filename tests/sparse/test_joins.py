@@ -18,6 +18,7 @@ EQUATIONS = [
     "*ni,nd,*nj->jdi",
     "*ij,*ij,*ij->ij",
     "*ij,j,*jk->ik",
+    "*ij,*jk,*ki,*ij,*jk,*ki->",
 ]
 
 
@@ -51,7 +52,7 @@ def test_values_and_gradients(marked, density):
     equation, leaves, masks = draw(marked, density)
     got = einsum(equation, *(x if mask is None else sparse(x, mask) for x, mask in zip(leaves, masks)))
     want = torch.einsum(equation, *(x if mask is None else x * mask for x, mask in zip(leaves, masks)))
-    assert got.is_sparse == (got.ndim > 1)
+    assert (got.layout != torch.strided) == (got.ndim > 1)
     torch.testing.assert_close(got.to_dense(), want)
     gradients = (
         torch.autograd.grad(x.to_dense().square().sum(), leaves, materialize_grads=True) for x in (got, want)
@@ -79,3 +80,30 @@ def test_scipy(marked, kind, semiring):
     )
     if want.ndim == 2 and not semiring:
         torch.testing.assert_close(torch.as_tensor(einsum(equation, *arrays).toarray()), want)
+
+
+@each("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc], ids=str)
+@each("equation", ["ij,j,ij->i", "ij,jk,ik->i", "ni,n,nj->ij"])
+def test_one_leaf_used_twice(equation, layout):
+    dense = (torch.randn(12, 12, dtype=torch.float64) * (torch.rand(12, 12) < 0.3)).requires_grad_()
+    leaf, other = (
+        dense.detach().to_sparse(layout=layout).requires_grad_(),
+        torch.randn([12] * len(equation.split(",")[1])).double(),
+    )
+    got, want = einsum(equation, leaf, other, leaf, dense=True), torch.einsum(equation, dense, other, dense)
+    torch.testing.assert_close(got, want)
+    (ours,), (theirs,) = (
+        torch.autograd.grad(got.square().sum(), leaf),
+        torch.autograd.grad(want.square().sum(), dense),
+    )
+    torch.testing.assert_close(ours.to_dense(), theirs * (dense != 0))
+
+
+def test_repeats_of_an_operand_used_twice_add_up_first():
+    twice = torch.sparse_coo_tensor([[0, 0], [1, 1]], [1.0, 2.0], (2, 2), check_invariants=True)
+    assert einsum("ij,j,ij->i", twice, torch.ones(2), twice).tolist() == [9, 0]
+
+
+def test_a_join_breaks_a_compiled_graph():
+    a, d = torch.eye(3).to_sparse(), torch.arange(3.0)
+    assert torch.equal(torch.compile(lambda a, d: einsum("ij,j,ij->i", a, d, a), backend="eager")(a, d), d)

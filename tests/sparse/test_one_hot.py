@@ -200,11 +200,15 @@ def test_vmap_over_indices_and_values():
         torch.testing.assert_close(torch.vmap(function)(picks, table), want)
 
 
-def test_one_compiled_graph_serves_any_count_of_edges():
+@each("semiring", [None, "log", "max_plus"])
+def test_one_compiled_graph_serves_any_count_of_edges(semiring):
     graphs = []
+    torch.compiler.reset()
 
     def layer(source, target, x, weights):
-        return einsum("en,em,md,df->nf", one_hot(target, 9), one_hot(source, 9), x, weights).relu()
+        return einsum(
+            "en,em,md,df->nf", one_hot(target, 9), one_hot(source, 9), x, weights, semiring=semiring
+        ).relu()
 
     def counting(graph, inputs):
         graphs.append(graph)
@@ -247,3 +251,90 @@ def test_on_a_device(seed, device):
         return [x.cpu() for x in (result, *gradients)]
 
     torch.testing.assert_close(outcome(device), outcome("cpu"), rtol=1e-4, atol=1e-4)
+
+
+@each("semiring", ["max_plus", "min_plus", "log"])
+@each("size", [2, 50])
+def test_a_sparse_result_in_a_semiring(semiring, size):
+    operands = (
+        one_hot(torch.tensor([0, 0, 1, 1, 0]), size),
+        one_hot(torch.tensor([0, 0, 1, 1, 1]), size),
+        torch.randn(5),
+    )
+    got, want = (einsum("ei,ej,e->ij", *operands, semiring=semiring, dense=dense) for dense in (False, True))
+    assert torch.equal(got.indices(), want.isfinite().nonzero().T)
+    torch.testing.assert_close(got.values(), want[want.isfinite()])
+
+
+@each("size", [2, 50])
+def test_a_leading_axis_that_broadcasts(size):
+    operands = (
+        one_hot(torch.randint(size, (1, 5)), size),
+        one_hot(torch.randint(size, (1, 5)), size),
+        torch.randn(2, 5),
+    )
+    want = torch.einsum("bei,bej,be->bij", *written_out(operands, torch.float32))
+    torch.testing.assert_close(einsum("bei,bej,be->bij", *operands).to_dense(), want)
+
+
+@each("dtype", [torch.int64, torch.uint16])
+def test_single_indices(dtype):
+    picks, table = torch.tensor([4, 0, 4]), torch.randn(5, 2)
+    got = torch.vmap(lambda pick: einsum("n,nd->d", one_hot(pick, 5), table))(picks.to(dtype))
+    assert torch.equal(got, table[picks])
+    assert einsum("n,n,nd->", one_hot(picks[0], 5), one_hot(picks[2], 5), table) == table[4].sum()
+
+
+def test_the_winners_of_a_lazy_negative():
+    values, at = torch.randn(9, 5, requires_grad=True), one_hot(torch.arange(9) % 2, 2)
+    got = einsum("en,ed->nd", at, torch._neg_view(values), semiring="max_plus")
+    assert torch.equal(got, einsum("en,ed->nd", at, -values, semiring="max_plus"))
+
+
+@each("equation", ["en,e,nb->n", "en,eb,nb->n"])
+def test_an_empty_sum_in_a_semiring(equation):
+    operands = [torch.ones([dict(e=3, n=4, b=0)[x] for x in term]) for term in equation[3:-3].split(",")]
+    assert (einsum(equation, one_hot(torch.arange(3), 4), *operands, semiring="max_plus") == -math.inf).all()
+
+
+@each("dtype", [torch.bfloat16, torch.float16])
+def test_random_calls_in_16_bits(dtype):
+    for seed in range(SEED * 1000, SEED * 1000 + int(6 * len(EQUATIONS) * FUZZ)):
+        equation, operands = draw(seed, dtype)
+        exact = [x if is_one_hot(x) else x.double().requires_grad_() for x in operands]
+        leaves = [[x.requires_grad_() for x in given if not is_one_hot(x)] for given in (operands, exact)]
+        if not leaves[0]:
+            continue
+        got, want = (einsum(equation, *given, dense=True) for given in (operands, exact))
+        cotangent = torch.randn_like(got)
+        for ours, true in zip(
+            (got, *torch.autograd.grad(got, leaves[0], cotangent)),
+            (want, *torch.autograd.grad(want, leaves[1], cotangent.double())),
+        ):
+            assert ours.dtype == dtype and (ours - true).abs().max() <= 0.02 * max(true.abs().max(), 1), seed
+
+
+def test_two_tables_are_picked_from_in_different_steps():
+    operands = (
+        one_hot(torch.randint(16, (8,)), 16),
+        torch.randn(8, 64, 96),
+        torch.randn(16, 96, 8),
+        torch.randn(16, 8, 96),
+    )
+    planned = fasteinsum.plan("ba,bsd,adr,arf->bsf", *operands)
+    assert planned.flops < 3 * 2 * 8 * 64 * 96 * 8
+    torch.testing.assert_close(
+        planned(*operands),
+        torch.einsum(planned.equation, *written_out(operands, torch.float32)),
+        rtol=1e-4,
+        atol=1e-3,
+    )
+
+
+def test_gradients_in_a_semiring_under_vmap():
+    def total(picks, values):
+        return einsum("en,e->n", one_hot(picks, 2), values, semiring="log").sum()
+
+    given = torch.tensor([[0, 1, 1], [1, 0, 0]]), torch.randn(2, 3)
+    gradient = torch.func.grad(total, 1)
+    torch.testing.assert_close(torch.vmap(gradient)(*given), torch.stack(list(map(gradient, *given))))

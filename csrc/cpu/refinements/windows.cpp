@@ -8,7 +8,9 @@ namespace {
 
 constexpr double kLeastProductsInWindows = 1 << 23;  // beside which looking and planning cost little
 
-constexpr double kDoubt = 1.3;  // on its price, which was fitted apart from those of the other kernels
+constexpr double kScale = 0.85;  // from the price of a convolution to those of the other kernels
+
+constexpr double kWeightPasses = 2;  // its short runs of weights come from memory at half the rate
 
 struct Windows {
   Convolution node;
@@ -106,7 +108,7 @@ double price_winograd(const Step& step, const Machine& machine) {
   if (!windows) return INFINITY;
   const ConvolutionTask task(windows->node, machine, true);
   if (!task.is_winograd() || task.memory.scratch > machine.most_scratch) return INFINITY;
-  return kDoubt * task.cycles + step.bytes(Side(1 - windows->image)) * cost::kMemoryByte;
+  return kScale * task.cycles + kWeightPasses * step.bytes(Side(1 - windows->image)) * cost::kMemoryByte;
 }
 
 std::unique_ptr<const Task> by_winograd(std::unique_ptr<const Task> direct, const Step& step,

@@ -1,6 +1,7 @@
 #include "torch/devices/gathers.h"
 
 #include <ATen/ops/_assert_async.h>
+#include <ATen/ops/_is_all_true.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/repeat_interleave.h>
@@ -25,7 +26,7 @@ using Places = std::map<int, at::Tensor>;
 void require_all(const at::Tensor& conditions) {
   if (obstacle({conditions}))
     return at::_assert_async(conditions.all(), kIndexOutOfRange);  // a tracer records this
-  if (!conditions.all().item<bool>()) throw Mistake(kIndexOutOfRange);
+  if (!at::_is_all_true(conditions).item<bool>()) throw Mistake(kIndexOutOfRange);
 }
 
 Places checked_places(const Pattern& pattern, at::TensorList indices) {

@@ -77,6 +77,14 @@ class TorchsConvolution {
     return run(*plan, {image, gradient, map}) ? Answer(gradient) : std::nullopt;
   }
 
+  std::string equation() const {
+    const std::string positions = std::string("xyz", std::clamp<int64_t>(input_.dim() - 2, 0, 3)),
+                      taps = std::string("ijk", std::clamp<int64_t>(input_.dim() - 2, 0, 3)),
+                      group = groups_ > 1 ? "g" : "";
+    return "n" + group + "c" + positions + taps + "," + group + (sliding_.is_transposed ? "co" : "oc") +
+           taps + "->n" + group + "o" + positions;
+  }
+
   bool is_valid;
 
  private:
@@ -168,13 +176,6 @@ class TorchsConvolution {
     const auto strides = shape.size() == 4 ? c10::get_channels_last_strides_2d(shape)
                                            : c10::get_channels_last_strides_3d(shape);
     return {strides.begin(), strides.end()};
-  }
-
-  std::string equation() const {
-    const std::string positions = std::string("xyz", input_.dim() - 2),
-                      taps = std::string("ijk", input_.dim() - 2), group = groups_ > 1 ? "g" : "";
-    return "n" + group + "c" + positions + taps + "," + group + (sliding_.is_transposed ? "co" : "oc") +
-           taps + "->n" + group + "o" + positions;
   }
 
   // The plain convolution, from the image to the map of features.
@@ -272,9 +273,13 @@ at::Tensor aten_convolution(c10::DispatchKeySet keys, const at::Tensor& input, c
   const TorchsConvolution call(input, weights, bias,
                                {step, padding, dilation, is_transposed, output_padding, groups});
   if (const Answer result = call.is_valid ? call.output() : std::nullopt) return *result;
-  return Convolve::redispatch(after_backend_select(keys), input, weights, bias, step, padding, dilation,
-                              is_transposed, output_padding, groups, benchmark, deterministic, uses_cudnn,
-                              allows_tf32);
+  return pass_on(
+      convolutions.is_on(), input, weights, [&] { return call.equation(); },
+      [&] {
+        return Convolve::redispatch(after_backend_select(keys), input, weights, bias, step, padding, dilation,
+                                    is_transposed, output_padding, groups, benchmark, deterministic,
+                                    uses_cudnn, allows_tf32);
+      });
 }
 
 // torch computes whichever gradients we would not gain on.

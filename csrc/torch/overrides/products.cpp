@@ -127,6 +127,11 @@ Answer attempt_product(DispatchKeySet keys, Tensor a, Tensor b, const Sum* sum =
   return try_product(*expression, a, b, sum, out, decision);
 }
 
+template <class Function>
+at::Tensor passed_on(Tensor a, Tensor b, const Function& torchs) {
+  return pass_on(products.is_on(), a, b, [&] { return equation_of_product(a, b); }, torchs);
+}
+
 // The five forms of the product of operands with these ranks.
 template <int LeftRank, int RightRank, class Plain, class PlainOut, class Added, class AddedOut,
           class AddedInPlace>
@@ -153,30 +158,35 @@ struct Forms {
 
   static at::Tensor plain(DispatchKeySet keys, Tensor a, Tensor b) {
     if (Answer result = attempt(keys, a, b, nullptr, nullptr)) return *std::move(result);
-    return Plain::redispatch(after_backend_select(keys), a, b);
+    return passed_on(a, b, [&] { return Plain::redispatch(after_backend_select(keys), a, b); });
   }
   static at::Tensor& plain_out(DispatchKeySet keys, Tensor a, Tensor b, at::Tensor& out) {
-    return attempt(keys, a, b, nullptr, &out) ? out
-                                              : PlainOut::redispatch(after_backend_select(keys), a, b, out);
+    if (!attempt(keys, a, b, nullptr, &out))
+      passed_on(a, b, [&] { return PlainOut::redispatch(after_backend_select(keys), a, b, out); });
+    return out;
   }
   static at::Tensor added(DispatchKeySet keys, Tensor addend, Tensor a, Tensor b, Factor beta, Factor alpha) {
     const Sum sum = {addend, beta, alpha};
     if (Answer result = attempt(keys, a, b, &sum, nullptr)) return *std::move(result);
-    return Added::redispatch(after_backend_select(keys), addend, a, b, beta, alpha);
+    return passed_on(
+        a, b, [&] { return Added::redispatch(after_backend_select(keys), addend, a, b, beta, alpha); });
   }
   static at::Tensor& added_out(DispatchKeySet keys, Tensor addend, Tensor a, Tensor b, Factor beta,
                                Factor alpha, at::Tensor& out) {
     const Sum sum = {addend, beta, alpha};
-    return attempt(keys, a, b, &sum, &out)
-               ? out
-               : AddedOut::redispatch(after_backend_select(keys), addend, a, b, beta, alpha, out);
+    if (!attempt(keys, a, b, &sum, &out))
+      passed_on(a, b, [&] {
+        return AddedOut::redispatch(after_backend_select(keys), addend, a, b, beta, alpha, out);
+      });
+    return out;
   }
   static at::Tensor& added_in_place(DispatchKeySet keys, at::Tensor& out, Tensor a, Tensor b, Factor beta,
                                     Factor alpha) {
     const Sum sum = {out, beta, alpha};
-    return attempt(keys, a, b, &sum, &out)
-               ? out
-               : AddedInPlace::redispatch(after_backend_select(keys), out, a, b, beta, alpha);
+    if (!attempt(keys, a, b, &sum, &out))
+      passed_on(a, b,
+                [&] { return AddedInPlace::redispatch(after_backend_select(keys), out, a, b, beta, alpha); });
+    return out;
   }
 };
 
@@ -192,8 +202,10 @@ at::Tensor aten_addmm_activation(DispatchKeySet keys, Tensor addend, Tensor a, T
   Answer result =
       a.is_complex() ? std::nullopt : attempt_product<2, 2, op::_addmm_activation>(keys, a, b, &sum);
   if (!result)
-    return op::_addmm_activation::redispatch(after_backend_select(keys), addend, a, b, beta, alpha,
-                                             uses_gelu);
+    return passed_on(a, b, [&] {
+      return op::_addmm_activation::redispatch(after_backend_select(keys), addend, a, b, beta, alpha,
+                                               uses_gelu);
+    });
   return uses_gelu ? op::gelu_::call(*result, "none") : result->relu_();
 }
 

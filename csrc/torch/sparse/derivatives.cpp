@@ -138,10 +138,11 @@ void sparse_gradients(Backward& backward) {
 // Each stage is made of operators that have derivatives of their own.
 at::Tensor sparse_einsum_in_semiring(const SparseExpression& expression, at::TensorList operands,
                                      Semiring semiring) {
+  constexpr int64_t kLikelySize = 256;  // for a symbolic one, since asking would tie the graph to it
   Sizes sizes;
   for (const c10::SymInt& size :
        expression.is_one_step ? c10::SymDimVector() : label_sizes(expression, operands))
-    sizes.push_back(size.guard_int(__FILE__, __LINE__));
+    sizes.push_back(size.maybe_as_int().value_or(kLikelySize));
   Tensors values(operands.begin(), operands.end());
   for (const auto& [step, sources, strides] : sparse_stages(tensor_binding(), expression, sizes)) {
     Tensors own;

@@ -2,6 +2,7 @@
 // see. It is planned where it runs, so a traced graph keeps the checks of its indices and of its range.
 #include "torch/sparse/entry.h"
 
+#include <ATen/OpMathType.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/functorch/DynamicLayer.h>
 #include <ATen/functorch/PlumbingHelper.h>
@@ -38,7 +39,7 @@ at::Tensor give_sparse_shape(const SparseExpression& expression, at::TensorList 
   const c10::SymDimVector sizes = label_sizes(expression, operands);
   c10::SymDimVector shape;
   for (int label : expression.output) shape.push_back(sizes[label]);
-  return operands[0].new_empty_symint(shape);
+  return operands[0].new_empty_symint(shape, at::toOpMathType(operands[0].scalar_type()));
 }
 
 at::Tensor compute_sparse_with_derivatives(const SparseExpression& given, at::TensorList as_given,

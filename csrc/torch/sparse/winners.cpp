@@ -13,7 +13,8 @@ at::Tensor find_winners(std::span<const PickedRows> factors, const at::Tensor& t
   typedef Integer Integers __attribute__((vector_size(16)));
   constexpr int64_t kLanes = sizeof(Reals) / sizeof(Real);
   Tensors matrices;
-  for (const PickedRows& factor : factors) matrices.push_back(factor.matrix.detach().contiguous());
+  for (const PickedRows& factor : factors)
+    matrices.push_back(factor.matrix.detach().resolve_neg().contiguous());
   const at::Tensor winners = at::zeros(best.sizes(), c10::CppTypeToScalarType<Integer>::value);
   const int64_t width = best.size(1), *const target = targets.const_data_ptr<int64_t>();
   Real* const all_best = best.data_ptr<Real>();

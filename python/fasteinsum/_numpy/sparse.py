@@ -160,6 +160,9 @@ class SparseArrays:
     def one(self, dtype: str, semiring: str | None, like: Any) -> Any:
         return numpy.array([not semiring], dtype)
 
+    def widens_itself(self, dtype: str, like: Any) -> bool:
+        return False
+
     def trailing_axes(self, like: Any) -> bool:
         return False
 

@@ -24,6 +24,8 @@ _ENTRY, _GATHERED_ELEMENT = 4, 0.15
 _CACHED_ELEMENTS, _UNCACHED_ELEMENT = 1 << 18, 0.8
 _TURN, _GATHERED_VECTOR, _LANES = 3, 1.2, 16  # of one-hot passes, whose entries often have several axes
 _GROUPED_ENTRY = 40
+# The bounds of csrc/cpu/groups.cpp, which has the last word.
+_LEAST_MATRIX, _LEAST_SIDE, _LEAST_GROUP, _LEAST_MATRIX_FOR_ONE_ROW = 128, 4, 4, 4096
 
 
 class Indexed(NamedTuple):
@@ -122,6 +124,8 @@ class _Search:
 
     def _summed_alone(self, factor: _Value, chosen: int) -> _Value:
         kept = self._kept(chosen)
+        if not self._volume(factor.labels):  # only a pass knows a semiring's empty sum
+            return factor
         if self._volume(factor.labels - kept) == 1:
             return factor._replace(labels=kept)
         return self._step(chosen, _Value(kept, (factor,)), 0)
@@ -131,8 +135,8 @@ class _Search:
         for left, right in _splits(chosen):
             if left < right and left in self._dense and right in self._dense:
                 parts = self._dense[left], self._dense[right]
-                products = self._volume(parts[0].labels | parts[1].labels)
-                dense.append(self._step(chosen, _Value(kept, parts), products * _DENSE_PRODUCT))
+                if products := self._volume(parts[0].labels | parts[1].labels):
+                    dense.append(self._step(chosen, _Value(kept, parts), products * _DENSE_PRODUCT))
         for pattern, factors in enumerate(own):
             if (chosen & ~self._one_hots) >> pattern & 1:
                 options = [factors] if chosen == 1 << pattern else self._extended(chosen, pattern)
@@ -176,20 +180,20 @@ class _Search:
                 self._picking(leading, picked, factors, kept),
             )
             for factors in self._apart[chosen ^ together]
+            if factors or own[numbers[0]]
         ]
 
     def _picking(self, leading: Term, picked: Term, factors: _Factors, kept: Labels) -> float:
         entries, indexed = self._volume(frozenset(leading)), frozenset([*leading, *picked])
         dense = _labels_of(factors) - indexed
         width, inner = self._volume(dense), max([1, *(self._sizes[label] for label in dense)])
-        # As in csrc/cpu/groups.cpp.
-        if len(factors) == 2 and width >= 128:
+        if len(factors) == 2 and width >= _LEAST_MATRIX:
             *rows, matrix = sorted(
                 [kept, *(x.labels for x in factors)], key=lambda x: self._volume(x & dense)
             )
             sides, picks = [self._volume(x & dense) for x in rows], matrix & indexed
-            is_worth = entries >= 4 * self._volume(picks) or width >= 4096
-            if is_worth and len(picks) == 1 and picks <= set(picked) and 4 * max(sides) <= width:
+            is_worth = entries >= _LEAST_GROUP * self._volume(picks) or width >= _LEAST_MATRIX_FOR_ONE_ROW
+            if is_worth and len(picks) == 1 and picks <= set(picked) and _LEAST_SIDE * max(sides) <= width:
                 return entries * (_GROUPED_ENTRY + sum(sides) * _ELEMENT + width * _DENSE_PRODUCT)
         turn = _TURN * (inner > 1) + len(factors) * math.ceil(inner / _LANES) * _GATHERED_VECTOR
         return entries * (_ENTRY + width / inner * turn)
@@ -288,7 +292,8 @@ def _order_steps(
             order_steps(terms, output, patterns, sizes, math.inf)  # which raises if no limit would do
             raise EinsumError("memory_limit is too low for these sparse operands.")
         raise EinsumError(
-            "sparse times sparse is not supported here. Multiply those two first, or make one dense."
+            "sparse times sparse is not supported here: it needs a shared label, and then no tracer, "
+            "transform, plan or memory_limit. Multiply those two first, or make one dense."
         )
     steps: list[OrderedStep] = []
     # A pass reads best where the labels of one-hot patterns are outermost, and the leading ones in order.

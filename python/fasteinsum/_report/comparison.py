@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
+import weakref
 from typing import Any, NamedTuple
 
 import numpy
 
-from .._core.call import Call, Stopwatch
+from .._core.call import Call, Stopwatch, Trial
 from .._core.units import format_seconds
-from .profile import Profile, Record, elapsed_in, identify, seconds_of
+from .profile import Key, Profile, Record, elapsed_in, identify, seconds_of
 
 _MOST_SAMPLING = 0.25  # of the program's own time, beyond the first call of each site
+# From this call of a record on, the original runs before us. After us, it would find its operands in the
+# cache. But each such trial leaves them there for us, which would flatter a record with few calls.
+_FIRST_EARLY_TRIAL = 8
 
 
 def _extrapolate(samples: list[float], count: int) -> float:
@@ -46,19 +51,26 @@ def _difference(ours: Any, theirs: Any, stopwatch: Stopwatch) -> float:
     return gap / (scale or 1) if math.isfinite(gap) else math.inf
 
 
-def try_original(call: Call, ours: Any, stopwatch: Stopwatch) -> Sample | None:
-    """None if there is no original, or it cannot run the call."""
-    try:
-        with numpy.errstate(all="ignore"):
-            if (trial := stopwatch.try_original()) is None:
-                return None
-            # An `out` may have overwritten an operand.
-            is_comparable = call.out is None and not call.is_scaled
-            ours = ours.detach() if hasattr(ours, "detach") else ours
-            difference = _difference(ours, trial.result, stopwatch) if is_comparable else None
-            return Sample(trial.seconds, trial.backward_seconds, difference)
-    except (MemoryError, RuntimeError, TypeError, ValueError):
+_REFUSALS = MemoryError, RuntimeError, TypeError, ValueError
+
+
+def _trial_of(stopwatch: Stopwatch) -> Trial | None:
+    with contextlib.suppress(*_REFUSALS), numpy.errstate(all="ignore"):
+        return stopwatch.try_original()
+    return None
+
+
+def try_original(call: Call, ours: Any, stopwatch: Stopwatch, trial: Trial | None = None) -> Sample | None:
+    """It runs a trial unless it is given one. None if there is no original, or it cannot run the call."""
+    if (trial := trial or _trial_of(stopwatch)) is None:
         return None
+    # An `out` may have overwritten an operand.
+    is_comparable = call.out is None and not call.is_scaled
+    with contextlib.suppress(*_REFUSALS), numpy.errstate(all="ignore"):
+        ours = ours.detach() if hasattr(ours, "detach") else ours
+        difference = _difference(ours, trial.result, stopwatch) if is_comparable else None
+        return Sample(trial.seconds, trial.backward_seconds, difference)
+    return None
 
 
 class Comparison(Profile):
@@ -70,10 +82,22 @@ class Comparison(Profile):
         self._next_sample: dict[Record, int] = {}
         self._sampled_sites: set[tuple[str, str]] = set()
         self._sampling_seconds = 0.0
+        self._early = weakref.WeakKeyDictionary[Stopwatch, Trial | None]()
+
+    def _is_due(self, record: Record, count: int) -> bool:
+        has_time = self._sampling_seconds <= _MOST_SAMPLING * self._wall_seconds()
+        return count >= self._next_sample.get(record, 0) and has_time
+
+    def _before(self, key: Key, stopwatch: Stopwatch) -> None:
+        record = self._records.get(key)
+        if record and record.count + 1 >= _FIRST_EARLY_TRIAL and self._is_due(record, record.count + 1):
+            start = time.perf_counter()
+            self._early[stopwatch] = _trial_of(stopwatch)
+            self._sampling_seconds += time.perf_counter() - start
 
     def _after(self, record: Record, call: Call, result: Any, stopwatch: Stopwatch) -> None:
-        has_time = self._sampling_seconds <= _MOST_SAMPLING * self._wall_seconds()
-        is_due = record.count >= self._next_sample.get(record, 0) and has_time
+        early = self._early.pop(stopwatch, None)
+        is_due = early is not None or self._is_due(record, record.count)
         if record.fallback or not (is_due or record._site not in self._sampled_sites):
             return
         self._sampled_sites.add(record._site)
@@ -81,7 +105,7 @@ class Comparison(Profile):
         start = time.perf_counter()
         # A first trial alone would stand for every later call, page faults and all.
         for _ in range(1 if record in self._trials else 2):
-            if trial := try_original(call, result, stopwatch):
+            if trial := try_original(call, result, stopwatch, early):
                 self._trials.setdefault(record, []).append(trial)
         self._sampling_seconds += time.perf_counter() - start
 

@@ -13,7 +13,7 @@ from .._core.equation import Shapes
 from .._core.units import format_equation, format_seconds, format_shapes, printable
 from .._extension import engine
 from .hints import find_attention
-from .sources import Source, find_source
+from .sources import Source, find_source, has_weights
 from .tables import Report
 
 if TYPE_CHECKING:
@@ -23,10 +23,12 @@ _MOST_ROWS_PRINTED = 40
 _NO_CALL = [
     "No call reached fasteinsum. The usual reasons:",
     "- Other libraries' calls do so only under fasteinsum.patch(), and NumPy's only with numpy=True.",
-    "- Linear layers and `@` need matmul=True, and are taken only where that promises a clear gain.",
+    "- Linear layers, convolutions, attention and `@` need matmul=True, and tensors on the CPU.",
     "- The work ran in worker processes. `fasteinsum run` patches those, but a profile sees only its own.",
 ]
 
+
+Key = tuple[Any, ...]  # of a record
 
 _lock = threading.Lock()
 _active: list[Profile] = []
@@ -45,8 +47,10 @@ class Record:
         self.backward_count, self.backward_seconds = 0, 0.0
         self._attention: str | None = None  # the equation of one that ends with this call
         self._overlap = 0.0  # the part of `seconds` that calls in other threads account for
-        # Code that nobody wrote has no lines of its own, so there the equation tells its sites apart.
-        self._site = printable(str(source)), equation if source.through else ""
+        # A whole model may run from one line, so there the equation and the weights tell its sites apart.
+        weights = f" by {format_shapes(shapes[1:])}" if has_weights(equation, shapes) else ""
+        self._site = printable(str(source)), equation + weights if source.through or weights else ""
+        self._label = format_equation(equation, 40) + weights
 
     def _add_backward(self, seconds: float, is_first: bool) -> None:
         with _lock:
@@ -69,8 +73,7 @@ def _first_of(texts: list[str]) -> str:
 
 
 def identify(site: list[Record]) -> dict[str, str]:
-    equations = [format_equation(record.equation, 40) for record in site]
-    return {"source": site[0]._site[0], "equation": _first_of(equations)}
+    return {"source": site[0]._site[0], "equation": _first_of([record._label for record in site])}
 
 
 def _hints(sites: list[list[Record]]) -> list[str]:
@@ -88,7 +91,7 @@ class Profile:
     """What fasteinsum.profile() gives. Print it, or leave it as the last line of a notebook's cell."""
 
     def __init__(self) -> None:
-        self._records: dict[tuple[Any, ...], Record] = {}
+        self._records: dict[Key, Record] = {}
         self._opened: float | None = None
         self._seconds = 0.0  # while it was open before, less the time of recording
 
@@ -154,6 +157,9 @@ class Profile:
         share = f"{seconds / wall:.1%} of {format_seconds(wall)}"
         return f"Total: {format_seconds(seconds)} in {calls} call(s), {share}"
 
+    def _before(self, key: Key, stopwatch: Stopwatch) -> None:
+        """What a subclass does before a call. The key is its record's, if we run it."""
+
     def _after(self, record: Record, call: Call, result: Any, stopwatch: Stopwatch) -> None:
         """What a subclass does once a call has been recorded. Its time counts as that of recording."""
 
@@ -173,6 +179,10 @@ def _observe(
     _observed_threads.add(thread)
     try:
         stopwatch, company = call.library.stopwatch(call), len(_observed_threads)
+        began = time.perf_counter()
+        source = find_source(call.equation, by_dispatcher and call.library.name == "torch")
+        for active in set(_active):
+            active._before(_key_of(call, source, None), stopwatch)
         engine.open_notes()
         start = stopwatch.now()
         try:
@@ -183,20 +193,16 @@ def _observe(
         if result is not None:  # or else the dispatcher's call has failed, or goes on to torch
             notes["has_run"] |= by_dispatcher
             own_share = 2 / (company + len(_observed_threads))
-            _record(
-                call,
-                result,
-                stopwatch,
-                notes,
-                end - start,
-                own_share,
-                find_source(call.equation, by_dispatcher and call.library.name == "torch"),
-            )
+            _record(call, result, stopwatch, notes, end - start, own_share, source)
             for active in set(_active):
-                active._seconds -= (time.perf_counter() - end) * own_share
+                active._seconds -= (start - began + time.perf_counter() - end) * own_share
         return result
     finally:
         _observed_threads.discard(thread)
+
+
+def _key_of(call: Call, source: Source, fallback: str | None) -> Key:
+    return source, call.equation, call.shapes, getattr(call.operands[0], "dtype", None), fallback
 
 
 def _record(
@@ -212,7 +218,7 @@ def _record(
     fallback = notes["fallback"] or (None if is_ours else "a mode, a subclass or an unusual form")
     kernels = " + ".join(dict.fromkeys(notes["kernels"])) or "none"
     kernel, shapes = f"{call.library.name}.einsum" if fallback else kernels, call.shapes
-    key = source, call.equation, shapes, getattr(call.operands[0], "dtype", None), fallback
+    key = _key_of(call, source, fallback)
     attention = find_attention(call, result, looks=any(key not in active._records for active in _active))
     for active in set(_active):
         with _lock:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._core.caches import cached
+from .._core.equation import Shapes
 
 # These only pass on someone else's contraction, wherever they are installed from.
 _CARRIERS = re.compile(r"(fasteinsum|torch|numpy)(\.|$)")
@@ -21,6 +22,7 @@ _WRAPPER_NAMES = re.compile(r"_*(einsum|tensordot|contract|wrapper|wrapped)")
 _MOST_WRAPPERS = 4
 _OF_MATMUL = "...ij,...jk->...ik", "j,...jk->...k", "...ij,jk->...ik", "...j,j->..."
 _DISPATCHING = "torch.functional", "torch._ops", "torch.nn.modules.linear"
+_CONVOLUTION_OR_ATTENTION = re.compile(r"ng?cx[a-z]+,.*|[A-Z]*id,[A-Z]*jd,.*")  # as the patch spells them
 _TYPED_IN = "<stdin", "<ipython", "<python-input"
 
 
@@ -65,8 +67,16 @@ def _called_from(module: str, equation: str) -> str:
     """What made a call that came through torch's dispatcher, by the last Python before it."""
     if module.startswith("torch.autograd"):
         return "backward"
-    is_plain = module in _DISPATCHING or equation in _OF_MATMUL
+    is_plain = (
+        module in _DISPATCHING or equation in _OF_MATMUL or _CONVOLUTION_OR_ATTENTION.fullmatch(equation)
+    )
     return "" if is_plain else "TorchScript"
+
+
+def has_weights(equation: str, shapes: Shapes) -> bool:
+    """Whether it may be a linear layer or a convolution, whose second operand has a fixed shape."""
+    is_layer = equation == "...ij,jk->...ik" or _CONVOLUTION_OR_ATTENTION.fullmatch(equation)
+    return bool(is_layer) and len(shapes) == 2
 
 
 def _line(frame: types.FrameType) -> str:

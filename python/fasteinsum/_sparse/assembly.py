@@ -22,6 +22,7 @@ class Contraction(NamedTuple):
     output: Term
     operands: Sequence[Any]
     sizes: Sequence[int]  # by label
+    is_count: bool = False  # in plain integers, whatever the semiring
 
     @property
     def equation(self) -> str:
@@ -58,7 +59,10 @@ def assemble(library: SparseLibrary, call: Contraction, run: Run) -> Listing:
     if math.prod(sizes[label] for label in labels) <= math.prod(sizes[label] for label in leading):
         # Counting at every place is cheaper than sorting the entries.
         terms, operands = ([given[n] for n in scattering] for given in (call.terms, call.operands))
-        places = library.functions.argwhere(run(Contraction(terms, labels, operands, sizes))).T
+        counts = run(Contraction(terms, labels, operands, sizes, is_count=True))
+        places = library.functions.argwhere(
+            library.functions.broadcast_to(counts, [sizes[x] for x in labels])
+        ).T
         return Listing(places, run(call._replace(output=(*labels, *others)))[tuple(places)])
 
     # One operand takes over the scattering, to the numbers of the places.

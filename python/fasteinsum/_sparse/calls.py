@@ -14,17 +14,17 @@ from .._core import dtypes, scaling, semirings
 from .._core.caches import cached, cached_by_hand
 from .._core.call import Call
 from .._core.description import Outline
-from .._core.equation import EinsumError, Shape, bind, parse
+from .._core.equation import EinsumError, Shape, bind, parse, spell
 from .._core.units import parse_bytes
 from .._dispatch import dispatch
 from .._extension import engine
 from . import joins
 from .assembly import Contraction, add_up, assemble
 from .descriptions import has_sparse
-from .forms import Form, Stored, Term, form_of, outlook, prepared
+from .forms import Form, Stored, Term, form_of, outlook, prepared, with_twins
 from .library import Pattern, SparseLibrary, coordinates_of, outlines_of
 from .one_hot import OneHot, bare
-from .operands import converted, for_kernels, read, without_unread_rows
+from .operands import converted, factors_of, for_kernels, read, without_unread_rows
 
 
 @cached
@@ -69,16 +69,16 @@ def _checked(library: SparseLibrary, call: Call) -> Call:
 
 
 def _by_shortcut(library: SparseLibrary, operands: tuple[Any, ...], form: Form, expression: object) -> Any:
-    factors, arrays, one = list(operands), list[Any](), None
-    for stored in form.stored:
-        operand = operands[n := stored.operand]
-        if type(operand) is OneHot:
-            factors[n] = one = library.one(form.working, None, operand.indices) if one is None else one
-            arrays.append(for_kernels(library, operand.indices))
-        else:
-            pattern, factors[n] = library.read(operand, False)
-            arrays += pattern.indices
-    result = library.on_engine(expression, (*factors, *arrays), {})
+    """There is one sparse operand, or else there are only one-hot ones."""
+    factors, operand = list(operands), operands[n := form.stored[0].operand]
+    if type(operand) is OneHot:
+        one = library.one(form.working, None, operand.indices)
+        for stored in form.stored:
+            factors[stored.operand] = one
+            factors.append(for_kernels(library, operands[stored.operand].indices))
+        return library.on_engine(expression, tuple(factors), {})
+    pattern, factors[n] = library.read(operand, False)
+    result = library.on_engine(expression, (*factors, *pattern.indices), {})
     return (
         _on_pattern(library, form.owner.labels, form.shape, operand, pattern, result)
         if form.owner
@@ -119,13 +119,18 @@ def _run(
     if are_sparse and (product := _by_own_product(library, call)) is not None:
         return product
     form = form_of(call.equation, outlines, dtype, call.semiring, call.dense)
+    if len(form.stored) > 1 and library.is_eager():
+        form = with_twins(form, call.operands)
     if len(form.stored) > 1:
         may_join = call.memory_limit is None and library.is_eager()
         joined = joins.operands_to_join(call.equation, form, outlines) if may_join else []
+        if len(joined) == 2 and (product := _by_scaled_product(library, call, form)) is not None:
+            return product
         if joined or (not call.dense and not form.owner and _as_contraction(call).sparse_labels()):
             return _in_pieces(library, call, outlines, form, joined)
     values, patterns = read(library, call, outlines, form)
-    if converts := {form.dtype, *(x.dtype for x in outlines)} != {form.working}:
+    converts = {form.dtype, *(x.dtype for x in outlines)} != {form.working}
+    if converts and library.is_eager() and not form.diagonals:
         form = without_unread_rows(library, outlines, form, values, patterns)
     limit: Any = call.memory_limit
     keywords: dict[str, Any] = {"semiring": call.semiring}
@@ -133,17 +138,16 @@ def _run(
         keywords["memory_limit"] = min(
             limit - outlook(call.equation, form, outlines, limit).copied_bytes, engine.NO_LIMIT
         )
-    factors = (
-        converted(library, *x, form.working, call.semiring) for x in zip(values, outlines, strict=True)
-    )
-    expression = prepared(form, tuple(x.is_compressed for x in patterns.values()))
+    factors = factors_of(library, outlines, form, values, call.semiring)
+    listed = [patterns[x.operand] for x in form.stored]
+    expression = prepared(form, tuple(x.is_compressed for x in listed))
     try:
         result = library.on_engine(
-            expression, (*factors, *(x for its in patterns.values() for x in its.indices)), keywords
+            expression, (*factors, *(x for its in listed for x in its.indices)), keywords
         )
     except EinsumError as refusal:
         raise call.error(f"{str(refusal).rstrip('.')}.") from None
-    has_fixed_form = len(patterns) == 1 or all(outlines[n].is_one_hot for n in patterns)
+    has_fixed_form = sum(bool(x.sparse_axes) for x in outlines) == 1 or all(x.leading for x in form.stored)
     if shortcut and has_fixed_form and form.shape and not converts and not form.diagonals:
         if len(_shortcuts) >= _MOST_SHORTCUTS:
             _shortcuts.clear()
@@ -152,7 +156,7 @@ def _run(
     if form.owner:
         n = form.owner.operand
         return _on_pattern(library, form.owner.labels, form.shape, call.operands[n], patterns[n], result)
-    return result if form.shape or library.dense.name == "torch" else result[()]
+    return result
 
 
 def _as_contraction(call: Call) -> Contraction:
@@ -166,11 +170,15 @@ def _in_pieces(
     """Joins sparse operands, or makes a new pattern for the result, or both."""
 
     def run(piece: Contraction) -> Any:
-        own = Call(library.dense, piece.equation, tuple(piece.operands), semiring=call.semiring, dense=True)
+        semiring = None if piece.is_count else call.semiring
+        own = Call(library.dense, piece.equation, tuple(piece.operands), semiring=semiring, dense=True)
         its = outlines_of(library, own.operands)
         if not has_sparse(its):
-            return dispatch(own)
-        return _run(library, own, its, "int64" if all(x.is_one_hot for x in its) else form.working)
+            widened = (
+                converted(library, *x, form.working, semiring) for x in zip(own.operands, its, strict=True)
+            )
+            return dispatch(own._replace(operands=tuple(widened)))
+        return _run(library, own, its, "int64" if piece.is_count else form.working)
 
     whole = _as_contraction(call)
     if not joined and (call.memory_limit is not None or not library.is_eager()):
@@ -179,6 +187,8 @@ def _in_pieces(
         )
     pieces = iter([whole])
     if joined:
+        form = form_of(call.equation, outlines, form.dtype, call.semiring, call.dense)  # without twins
+        joined = joins.sharing_labels(form)
         values, patterns = read(library, call, outlines, form)
         pieces = joins.pieces(library, whole, form, joined, patterns, values)
     first = next(pieces)
@@ -188,8 +198,7 @@ def _in_pieces(
         def add(total: Any, piece: Contraction) -> Any:
             return run(Contraction([axes], axes[1:], [library.functions.stack([total, run(piece)])], ()))
 
-        result = _finished(library, call, form, functools.reduce(add, pieces, run(first)))
-        return result if form.shape or library.dense.name == "torch" else result[()]
+        return _finished(library, call, form, functools.reduce(add, pieces, run(first)))
     listings = (assemble(library, piece, run) for piece in itertools.chain([first], pieces))
     places, values = add_up(library, listings, run)
     sizes = tuple(form.shape[label] for label in labels)
@@ -210,13 +219,18 @@ def _as(library: SparseLibrary, array: Any, dtype: str) -> Any:
 
 def _finished(library: SparseLibrary, call: Call, form: Form, result: Any) -> Any:
     if call.alpha != 1 and not scaling.can_hold(form.dtype, call.alpha):
-        return library.dense.times(_as(library, result, form.dtype), call.alpha)
+        return _as_scalar(library, library.dense.times(_as(library, result, form.dtype), call.alpha))
     if call.alpha != 1:
         result = library.dense.times(result, call.alpha)
     if call.semiring and dtypes.is_exact(form.dtype) and form.dtype != form.working:
         limits = numpy.iinfo(form.dtype)
         result = result.clip(limits.min, limits.max)
-    return _as(library, result, form.dtype)
+    return _as_scalar(library, _as(library, result, form.dtype))
+
+
+def _as_scalar(library: SparseLibrary, result: Any) -> Any:
+    """NumPy gives one in place of an array without axes."""
+    return result if result.ndim or library.dense.name == "torch" else result[()]
 
 
 def _on_pattern(
@@ -236,6 +250,40 @@ def _on_pattern(
         indices.append(places // max(repeats, 1) % max(shape[axis], 1))
     return library.build(
         like, Pattern((*axes, *spread), tuple(indices)), values.reshape(len(places), *shape[end:]), shape
+    )
+
+
+def _by_scaled_product(library: SparseLibrary, call: Call, form: Form) -> Any:
+    """For two sparse matrices and the dense factors of the first, as in "ni,n,nj->ij". Otherwise None."""
+    terms, output, operands, *_ = _as_contraction(call)
+    left, right, *more = (x.operand for x in form.stored)
+    own = [n for n in range(len(terms)) if n != right]
+    is_product = len(output) == 2 == len(terms[left]) == len(terms[right]) and set(terms[left]) ^ set(
+        terms[right]
+    ) == set(output)
+    if (
+        more
+        or form.twins
+        or not is_product
+        or call.has_options
+        or call.is_scaled
+        or len(own) == 1
+        or form.dtype != form.working
+    ):
+        return None
+    if not all(set(terms[n]) <= set(terms[left]) for n in own) or any(
+        1 in x.shape or len(x.shape) != len(its.labels)
+        for x, its in zip((operands[left], operands[right]), form.stored, strict=True)
+    ):
+        return None
+    scaled = contract(
+        library, spell([terms[n] for n in own], terms[left]), tuple(operands[n] for n in own), {}
+    )
+    return _by_own_product(
+        library,
+        call._replace(
+            equation=spell([terms[left], terms[right]], output), operands=(scaled, operands[right])
+        ),
     )
 
 

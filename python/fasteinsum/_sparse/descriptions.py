@@ -33,7 +33,11 @@ class SparseProblem(Problem):
         # For each value: its number in the path, and its term.
         numbers, terms = list(range(len(names))), list[Sequence[int]](form.terms)
         for inputs, patterns, output in expected.steps:
-            one_hots = [x.operand for x in (form.stored[n] for n in patterns) if x.leading]
+            one_hots = [
+                x.operand
+                for x in (form.stored[n] for n in patterns)
+                if x.leading and x.entry in form.terms[x.operand]
+            ]
             inputs = list(dict.fromkeys([*one_hots, *inputs]))  # the engine leaves their factors of 1 out
             number, *others = (numbers[n] for n in inputs)
             for other in others:

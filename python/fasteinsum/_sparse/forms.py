@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from .._extension import engine
 from .._order.sparse import MOST_OPERANDS, Order, OrderedStep, order_steps
 
 Term = tuple[int, ...]
+_MOST_SPLIT_MEMBERS = 7  # beyond which the search for an order takes too long
 
 
 class Stored(NamedTuple):
@@ -38,11 +40,12 @@ class Form(NamedTuple):
     shape: Shape  # of the result
     dtype: str
     working: str  # the dtype that the kernels compute in
+    twins: tuple[tuple[int, int], ...] = ()  # an operand that is an earlier one again, on the same labels
 
     @property
     def is_one_pass(self) -> bool:
         """Whether there is no other order to consider, because no sum is within one of two operands."""
-        if len(self.stored) > 1 or len(self.terms) > 2 or self.stored[0].leading:
+        if len(self.stored) > 1 or self.twins or len(self.terms) > 2 or self.stored[0].leading:
             return False
         (stored,), kept = self.stored, set(range(len(self.shape)))
         own = {*self.terms[stored.operand], *stored.labels} - {stored.entry}
@@ -93,17 +96,16 @@ def _form_of(
                 labels[axis] = len(sizes)
                 sizes.append(size)
         if sparse_axes:
-            stored.append(
-                Stored(
-                    n, len(sizes), tuple(labels[axis] for axis in sparse_axes), (len(shape) - 1) * is_one_hot
-                )
-            )
+            indexed = tuple(labels[axis] for axis in sparse_axes)
+            if is_one_hot and len(shape) == 1:  # a single index gets a leading axis
+                indexed = len(sizes), *indexed
+                sizes.append(1)
+            stored.append(Stored(n, len(sizes), indexed, (len(indexed) - 1) * is_one_hot))
             labels[: len(sparse_axes)] = [len(sizes)]
             sizes.append(int(is_one_hot))
         terms.append(tuple(labels))
-    owner = next(
-        (x for x in stored if max(x.labels) < rank and not dense and not operands[x.operand][2]), None
-    )
+    _split_picked_labels(terms, stored, sizes, rank)
+    owner = next((x for x in stored if max(x.labels) < rank and not dense and not x.leading), None)
     output = tuple(range(rank))
     if owner:
         output = owner.entry, *(label for label in output if label not in owner.labels)
@@ -118,6 +120,37 @@ def _form_of(
         dtype,
         working,
     )
+
+
+def _split_picked_labels(terms: list[Term], stored: list[Stored], sizes: list[int], rank: int) -> None:
+    """Gives each table that a one-hot operand picks from a label and a pattern of its own.
+
+    In "ba,bsd,adr,arf->bsf" the two tables can then be picked from in different steps.
+    """
+    for one_hot in [x for x in stored if x.leading]:
+        *leading, label = one_hot.labels
+        is_private = label >= rank and sum(label in x.labels for x in stored) == 1
+        tables = [n for n, term in enumerate(terms) if label in term]
+        members = len(terms) + len(stored) - len({x.operand for x in stored})
+        for n in tables[1:] if is_private and members + len(tables) - 1 <= _MOST_SPLIT_MEMBERS else ():
+            terms[n] = tuple(len(sizes) if x == label else x for x in terms[n])
+            stored.append(one_hot._replace(entry=len(sizes) + 1, labels=(*leading, len(sizes))))
+            sizes += sizes[label], 1
+
+
+def with_twins(form: Form, operands: Sequence[object]) -> Form:
+    """A sparse operand that is given twice with the same labels is two factors on one pattern."""
+    for first, second in itertools.combinations(form.stored, 2):
+        is_same = operands[first.operand] is operands[second.operand] and first.labels == second.labels
+        if is_same and not first.leading and not form.diagonals:
+            terms = list(form.terms)
+            terms[second.operand] = first.entry, *terms[second.operand][1:]
+            stored, twins = (
+                tuple(x for x in form.stored if x != second),
+                (*form.twins, (second.operand, first.operand)),
+            )
+            return with_twins(form._replace(terms=tuple(terms), stored=stored, twins=twins), operands)
+    return form
 
 
 @cached

@@ -23,15 +23,20 @@ _MOST_PAIRS = 1 << 18  # in one piece
 _LEAST_ELEMENTS, _ELEMENTS_OF_PAIR = 1 << 20, 8  # in an intermediate that a join is to avoid
 
 
-def operands_to_join(equation: str, form: Form, outlines: tuple[Outline, ...]) -> list[Stored]:
-    """Each shares a label with one before it. There are none if passes do well."""
-    sparse = [x for x in form.stored if not outlines[x.operand].is_one_hot]
+def sharing_labels(form: Form) -> list[Stored]:
+    """Sparse operands of which each shares a label with one before it."""
+    sparse = [x for x in form.stored if not x.leading]
     joined = next(([a, b] for a, b in itertools.combinations(sparse, 2) if set(a.labels) & set(b.labels)), [])
-    if not joined or form.diagonals:
-        return []
     for other in sparse * len(sparse):
         if other not in joined and any(set(other.labels) & set(x.labels) for x in joined):
             joined.append(other)
+    return joined
+
+
+def operands_to_join(equation: str, form: Form, outlines: tuple[Outline, ...]) -> list[Stored]:
+    """There are none if passes do well."""
+    if form.diagonals or not (joined := sharing_labels(form)):
+        return []
     try:
         steps = outlook(equation, form, outlines, None).steps
     except EinsumError:
@@ -78,16 +83,18 @@ def pieces(
     pair, taken = len(form.sizes), [x.operand for x in joined]
     others = [n for n in range(len(call.terms)) if n not in taken]
     first, *rest = map(alone, joined)
+    needed = set(call.output).union(*(call.terms[n] for n in others), *(form.terms[n] for n in taken))
     for joint in _joints(library, first, rest):
+        coordinates = {label: found for label, found in joint.coordinates.items() if label in needed}
         yield Contraction(
             [
-                *((pair, label) for label in joint.coordinates),
+                *((pair, label) for label in coordinates),
                 *((pair, *form.terms[n][1:]) for n in taken),
                 *(call.terms[n] for n in others),
             ],
             call.output,
             [
-                *(OneHot(found, form.sizes[label]) for label, found in joint.coordinates.items()),
+                *(OneHot(found, form.sizes[label]) for label, found in coordinates.items()),
                 *(values[n][entries] for n, entries in zip(taken, joint.entries, strict=True)),
                 *(call.operands[n] for n in others),
             ],

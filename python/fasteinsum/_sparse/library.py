@@ -68,6 +68,9 @@ class SparseLibrary(Indexing, Protocol):
     def one(self, dtype: str, semiring: str | None, like: Any) -> Any:
         """An array with one element, the factor that changes nothing."""
 
+    def widens_itself(self, dtype: str, like: Any) -> bool:
+        """Whether the engine takes a factor of this narrow dtype, for a plain call in float32."""
+
     def trailing_axes(self, like: Any) -> bool:
         """Whether its kind can have dense axes."""
 

@@ -46,6 +46,8 @@ def one_hot(indices: Any, size: int) -> OneHot:
         indices = numpy.asarray(indices)
     if "int" not in str(indices.dtype) and getattr(indices.dtype, "kind", "") not in ("i", "u"):
         raise TypeError(f"one_hot takes integers, not {indices.dtype}")
+    if str(indices.dtype) in ("torch.uint16", "torch.uint32", "torch.uint64"):  # which torch can hardly use
+        indices = indices.long()
     size = operator.index(size)
     if not 0 <= size < 1 << 58:
         raise EinsumError(f"one_hot takes a size from 0 to 2^58, not {size}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,15 +21,20 @@ def read(
 ) -> tuple[list[Any], Patterns]:
     """The values keep their dtypes."""
     values, patterns = list(call.operands), Patterns()
+    twins = dict(form.twins)
     for n, outline in enumerate(outlines):
-        if outline.is_one_hot:
+        if n in twins:
+            values[n] = values[twins[n]]
+        elif outline.is_one_hot:
             indices = values[n].indices
             patterns[n] = Pattern((len(indices.shape),), (for_kernels(library, indices),))
             values[n] = library.one(form.working, call.semiring, indices)
         elif outline.sparse_axes:
             # Repeated entries add up in ordinary arithmetic, and in their own dtype.
             adds_otherwise = call.semiring or (outline.dtype != form.dtype and dtypes.is_exact(outline.dtype))
-            patterns[n], values[n] = library.read(values[n], sums_repeats=bool(adds_otherwise))
+            patterns[n], values[n] = library.read(
+                values[n], sums_repeats=bool(adds_otherwise) or n in twins.values()
+            )
     for n, first, second in form.diagonals:
         axes, coordinates = patterns[n].axes, coordinates_of(library, patterns[n], outlines[n].shape)
         agree = coordinates[axes.index(first)] == coordinates[axes.index(second)]
@@ -46,30 +52,35 @@ def for_kernels(library: SparseLibrary, indices: Any) -> Any:
 def without_unread_rows(
     library: SparseLibrary, outlines: Sequence[Outline], form: Form, values: list[Any], patterns: Patterns
 ) -> Form:
-    """Where few entries pick from a table that has to be converted, it shrinks to one row for each."""
-    for stored in form.stored:
-        n, arrays = stored.operand, list(patterns[stored.operand].indices)
-        for axis, label in enumerate(stored.labels[stored.leading :]):
-            tables = [m for m, term in enumerate(form.terms) if label in term]
-            if (
-                all(outlines[m].dtype == form.working for m in tables)
-                or (axis == 0 and patterns[n].is_compressed)
-                or label < len(form.shape)
-                or sum(label in x.labels for x in form.stored) > 1
-                or any(form.terms[m].count(label) > 1 for m in tables)
-                or not library.is_eager()
-                or not 0 < 2 * (count := math.prod(arrays[axis].shape)) < form.sizes[label]
-            ):
-                continue
-            (rows,) = coordinates_of(
-                library, Pattern((0,), (arrays[axis].reshape(-1),)), (form.sizes[label],)
+    """Where few entries pick from a table that has to be converted, it shrinks to what they pick."""
+    terms, taken = list(form.terms), {x.operand for x in form.stored} | dict(form.twins).keys()
+    for stored, n in itertools.product(form.stored, range(len(terms))):
+        term, pattern = terms[n], patterns[stored.operand]
+        picked = [label for label in term if label in stored.labels]
+        if n in taken or outlines[n].dtype == form.working or len(set(term)) < len(term):
+            continue
+        if not 0 < 2 * math.prod(pattern.indices[-1].shape) < math.prod(form.sizes[x] for x in picked):
+            continue
+        if set(picked) <= set(leading := stored.labels[: stored.leading]):
+            continue
+        if stored.leading:
+            shape = pattern.indices[0].shape
+            flat = Pattern((0,), (pattern.indices[0].reshape(-1),))
+            (picks,) = coordinates_of(library, flat, (form.sizes[stored.labels[-1]],))
+            counts = (
+                library.count_to(size, picks).reshape(-1, *[1] * (len(shape) - axis - 1))
+                for axis, size in enumerate(shape)
             )
-            for m in tables:
-                values[m] = values[m][(slice(None),) * form.terms[m].index(label) + (rows,)]
-            arrays[axis] = library.count_to(count, rows).reshape(arrays[axis].shape)
-            form = form._replace(sizes=(*form.sizes[:label], count, *form.sizes[label + 1 :]))
-        patterns[n] = patterns[n]._replace(indices=tuple(arrays))
-    return form
+            found = [*counts, picks.reshape(shape)]
+        else:
+            found = coordinates_of(library, pattern, outlines[stored.operand].shape)
+        table = library.functions.moveaxis(
+            values[n], tuple(map(term.index, picked)), tuple(range(len(picked)))
+        )
+        values[n] = table[tuple(found[stored.labels.index(label)] for label in picked)]
+        terms[n] = *(leading or (stored.entry,)), *(label for label in term if label not in picked)
+        taken.add(n)
+    return form._replace(terms=tuple(terms))
 
 
 def converted(library: SparseLibrary, values: Any, outline: Outline, wide: str, semiring: str | None) -> Any:
@@ -80,3 +91,20 @@ def converted(library: SparseLibrary, values: Any, outline: Outline, wide: str, 
     if semiring and "int" in outline.dtype and (infinity := semirings.zero_of(semiring, outline.dtype)):
         widened[values == infinity] = semirings.zero_of(semiring, wide)
     return widened
+
+
+def factors_of(
+    library: SparseLibrary,
+    outlines: Sequence[Outline],
+    form: Form,
+    values: Sequence[Any],
+    semiring: str | None,
+) -> list[Any]:
+    """The engine may widen 16-bit floats itself, but not along entries, whose count its plans do not know."""
+    entries, is_plain = {x.entry for x in form.stored}, form.working == "float32" and not semiring
+    return [
+        x
+        if is_plain and entries.isdisjoint(term) and library.widens_itself(its.dtype, x)
+        else converted(library, x, its, form.working, semiring)
+        for x, its, term in zip(values, outlines, form.terms, strict=True)
+    ]

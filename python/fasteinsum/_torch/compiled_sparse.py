@@ -17,6 +17,8 @@ from .._core.description import Outline
 from .._core.equation import EinsumError, Shape, parse
 from .._order.sparse import rounded
 from .._sparse.calls import contract
+from .._sparse.forms import form_of
+from .._sparse.joins import operands_to_join
 from .._sparse.library import Pattern
 from .._sparse.one_hot import OneHot
 from . import internals
@@ -51,6 +53,15 @@ def _can_take_apart(tensor: torch.Tensor, term: Sequence[int], rank: int, dense:
     return is_plain and (dense or max(labels) >= rank)
 
 
+def _needs_entries(equation: str, operands: Sequence[torch.Tensor]) -> bool:
+    """As a join does."""
+    try:
+        outlines = tuple(map(SPARSE_TENSORS.outline, operands))
+        return bool(operands_to_join(equation, form_of(equation, outlines, "float32", None, True), outlines))
+    except (EinsumError, KeyError):
+        return True
+
+
 def take_apart(context: Any) -> None:
     """Dynamo calls this while it traces `trace`. If all is usual, it sets that frame's `parts`."""
     if not torch.compiler.is_exporting():
@@ -68,6 +79,8 @@ def _take_apart(frame: internals.TracedFrame) -> None:
     try:
         terms, rank, _ = parse(equation, tuple(map(internals.likely_shape, operands)))
     except EinsumError:
+        return
+    if len(sparse) > 1 and _needs_entries(equation, operands):
         return
     if all(_can_take_apart(x, terms[n], rank, options.get("dense") is True) for n, x in sparse.items()):
         frame.fetch("parts", "args", {n + 1: _fetches(x) for n, x in sparse.items()})

@@ -79,6 +79,12 @@ class SparseTensors(entries.Indexing):
                 )
             if x.device != operands[0].device:
                 raise call.error(f"the operands are on {operands[0].device} and on {x.device}.")
+        # torch cannot add two gradients of such a leaf, but it can those of a copy.
+        for x in operands:
+            if x.layout in (CSR, CSC) and sum(x is y for y in operands) > 1 and x.is_leaf and learns(x):
+                pattern, values = self.read(x, False)
+                copy = self.build(x, pattern, values, tuple(x.shape))
+                return self.checked(call._replace(operands=tuple(copy if y is x else y for y in operands)))
         if any(x.is_sparse and not x.sparse_dim() for x in operands):
             return call._replace(
                 operands=tuple(x.to_dense() if x.is_sparse and not x.sparse_dim() else x for x in operands)
@@ -116,6 +122,9 @@ class SparseTensors(entries.Indexing):
 
     def one(self, dtype: str, semiring: str | None, like: torch.Tensor) -> torch.Tensor:
         return torch.full((1,), int(not semiring), dtype=getattr(torch, dtype), device=like.device)
+
+    def widens_itself(self, dtype: str, like: torch.Tensor) -> bool:
+        return dtype in ("float16", "bfloat16") and like.is_cpu and self.is_eager()
 
     def trailing_axes(self, like: torch.Tensor) -> bool:
         return True

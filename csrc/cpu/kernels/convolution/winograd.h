@@ -49,7 +49,7 @@ class Winograd {
       for (int64_t filter = item.filters.begin; filter < item.filters.end; filter += kWinogradFilters) {
         const Range filters = {filter, std::min(filter + kWinogradFilters, item.filters.end)};
         transform_weights(item.groups.begin, filters, channels);
-        if (lopsided_count_ > kFewLopsided + filters.size() * channels.size() / kShareOfLopsided)
+        if (lopsided_count_ > kFewLopsided + filters.size() * channels.size() / kKernelsForLopsided)
           *patches_.job.is_in_doubt = true;
         if (*patches_.job.is_in_doubt) return;
         const Block<Real> results = results_.from((filter - item.filters.begin) * kWinogradPoints);
@@ -74,7 +74,7 @@ class Winograd {
   static constexpr int64_t kWeightRows = kWinogradFilters + 1;
   // Of normally distributed kernels, 1 in 300 is lopsided by this measure.
   static constexpr Real kLeastShareOfTap = 0x1p-12;
-  static constexpr int64_t kFewLopsided = 4, kShareOfLopsided = 10;
+  static constexpr int64_t kFewLopsided = 4, kKernelsForLopsided = 10;
 
   struct Lopsided {
     int32_t filter, channel;  // among those that are transformed at once
