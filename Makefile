@@ -12,7 +12,7 @@ PYTEST := $(BIN)/python -m pytest --device $(DEVICE) --numprocesses 2 --dist wor
 SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP_FILES := $(SOURCES) $(wildcard tests/*/*.cpp bench/*.cpp)
 
-.PHONY: demo test test-slow docs test-isa test-sanitize test-races test-aarch64 test-macos test-windows test-simulated test-without-torch test-newest test-integration lint format torches wheel bench scoreboard programs chart clean
+.PHONY: demo test test-slow docs test-isa test-sanitize test-races test-aarch64 test-macos test-windows test-simulated test-without-torch test-newest test-oldest test-integration lint format torches wheel bench scoreboard programs chart clean
 
 demo: $(VENV)/built
 	$(BIN)/python examples/attention.py
@@ -154,6 +154,9 @@ torches: $(TORCHES:%=build/torches/%/torch)
 
 build/torches/%/torch:
 	$(PYTHON) -m pip install --quiet --no-deps --no-compile --only-binary :all: --python-version 3.12 --target $(@D) 'torch==$*.*'
+
+test-oldest: $(VENV)/built build/torches/$(firstword $(TORCHES))/torch
+	$(BIN)/python tests/platforms/cross_compile.py torch $(lastword $^)
 
 build/tools/created:
 	$(PYTHON) -m venv $(@D)

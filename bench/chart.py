@@ -1,4 +1,4 @@
-"""Draws the README's chart from the suites' table in docs/performance.md, so that each figure stands once."""
+"""Draws the chart of the suites from their table in docs/performance.md, so that each figure stands once."""
 
 from pathlib import Path
 

@@ -2,6 +2,7 @@
 
     python tests/platforms/cross_compile.py macos FOLDER_OF_A_MAC_TORCH    # with a NumPy beside it
     python tests/platforms/cross_compile.py windows FOLDER_OF_A_WINDOWS_PYTHON
+    python tests/platforms/cross_compile.py torch FOLDER_OF_ANOTHER_TORCH    # only compiles
 
 Run it from the project's root. For macOS it checks that every symbol but Python's own resolves. For Windows
 it leaves a package in build/windows that Wine can run.
@@ -44,6 +45,14 @@ def for_macos(torch):
     print(f"Every unit compiles for macOS, and only {len(missing)} of Python's symbols are left to resolve.")
 
 
+def for_torch(torch):
+    binding = setup.TorchBinding(torch)
+    (unit,) = binding.units.values()
+    source = setup.joined(torch.parent / "binding.cpp", unit)
+    flags = *setup.FLAGS, *setup.STRICT_FLAGS, *binding.compile_flags()
+    sys.exit(subprocess.run([*setup.COMPILER, *flags, "-fsyntax-only", source]).returncode)
+
+
 def for_windows(python):
     setup.PLATFORM, setup.COMPILER = "win32", setup.ZIG_FOR_WINDOWS
     (module,) = setup.parts_for([])
@@ -58,4 +67,4 @@ def for_windows(python):
 
 
 if __name__ == "__main__":
-    {"macos": for_macos, "windows": for_windows}[sys.argv[1]](Path(sys.argv[2]).resolve())
+    {"macos": for_macos, "windows": for_windows, "torch": for_torch}[sys.argv[1]](Path(sys.argv[2]).resolve())
