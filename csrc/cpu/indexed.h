@@ -45,8 +45,8 @@ struct IndexedStep {
   Sizes dense_sizes;
   std::vector<IndexedTensor> factors;
   IndexedTensor result;
-  int64_t result_elements;  // which lie without gaps
-  bool may_take_memory;     // for each thread to scatter into a result of its own
+  int64_t result_elements;       // which lie without gaps
+  bool may_take_memory = false;  // for each thread to scatter into a result of its own
 };
 
 constexpr bool has_indexed_kernel(Element type, Semiring semiring) {

@@ -65,7 +65,8 @@ bool check_indexed(int seed, const cpu::Machine& machine) {
        pitch * (kept == kEntries),
        {pitch * (kept == kRows), pitch * (kept == kColumns)},
        {keeps_width}},
-      lines * pitch};
+      lines * pitch,
+      seed % 3 == 0};
   return cpu::run_indexed(step, machine, nullptr) ? !is_broken && got == want : is_broken;
 }
 
@@ -93,4 +94,39 @@ bool check_zeros(int seed, cpu::Machine machine) {
   const Buffer operands[] = {{bytes(table)}, {bytes(other)}};
   cpu::Processor(machine).compile(step)->run(operands, {bytes(got)}, {nullptr, nullptr, &findings});
   return findings.skipped_zeros && got == want;
+}
+
+// "tke,td,edf->tkf" with a one-hot tke, or the gradient of its matrices.
+bool check_one_hot(int seed, const cpu::Machine& machine) {
+  enum Label { kToken, kSlot, kExpert, kInner, kOuter, kEntry };
+  std::mt19937 generator(seed);
+  const auto up_to = [&](int64_t most) { return 1 + int64_t(generator() % most); };
+  const int64_t tokens = up_to(300), slots = up_to(3), experts = up_to(5), inner = up_to(30),
+                outer = up_to(30);
+  const bool is_gradient = generator() % 2;
+  std::vector<int32_t> picks(tokens * slots);
+  for (int32_t& pick : picks) pick = generator() % experts;
+  std::vector<float> rows = small_numbers(tokens * inner, generator),
+                     matrices = small_numbers(experts * inner * outer, generator),
+                     products = small_numbers(tokens * slots * outer, generator);
+  std::vector<float>&got = is_gradient ? matrices : products, want(got.size());
+  for (int64_t entry = 0; entry < tokens * slots; ++entry) {
+    for (int64_t within = 0; within < inner * outer; ++within) {
+      const int64_t in_matrices = picks[entry] * inner * outer + within,
+                    in_products = entry * outer + within % outer;
+      want[is_gradient ? in_matrices : in_products] +=
+          rows[entry / slots * inner + within / outer] *
+          (is_gradient ? products[in_products] : matrices[in_matrices]);
+    }
+  }
+  const Layout of_matrices = {{kExpert, kInner, kOuter}, {inner * outer, outer, 1}, Element::F32},
+               of_products = {{kToken, kSlot, kOuter}, {slots * outer, outer, 1}, Element::F32};
+  Pass pass = {{kEntry, {kToken, kSlot, kExpert}, {0, 0, experts}, false, 2},
+               {{{kToken, kInner}, {inner, 1}, Element::F32}, is_gradient ? of_products : of_matrices},
+               {{{}, {slots, 1}, Element::I32}},
+               is_gradient ? of_matrices : of_products,
+               {tokens, slots, experts, inner, outer, 1}};
+  const Buffer operands[] = {{bytes(rows)}, {bytes(is_gradient ? products : matrices)}, {bytes(picks)}};
+  cpu::Processor(machine).compile_pass(pass)->run(operands, {bytes(got)}, {.sizes = pass.sizes.data()});
+  return got == want;
 }

@@ -23,6 +23,7 @@
 
 // In check_indexed.cpp.
 bool check_indexed(int seed, const fasteinsum::cpu::Machine& machine);
+bool check_one_hot(int seed, const cpu::Machine& machine);
 bool check_zeros(int seed, fasteinsum::cpu::Machine machine);
 
 namespace {
@@ -434,7 +435,8 @@ int main(int count, char** words) {
         seed % 2 ? cpu::Caches{1 << 10, 4 << 10, 16 << 10} : cpu::Caches{32 << 10, 512 << 10, 8 << 20};
     for (cpu::Isa isa : sets) {
       const cpu::Machine machine = machine_with(isa, caches);
-      bool right = check_indexed(seed, machine) && (seed % 100 > 3 || check_zeros(seed, machine));
+      bool right = check_indexed(seed, machine) && (seed % 100 > 3 || check_zeros(seed, machine)) &&
+                   (seed % 20 > 0 || check_one_hot(seed, machine));
       if (!right) std::printf("wrong: seed %d, %s, indexed\n", seed, cpu::kInstructionSets[int(isa)].name);
       for (const cpu::KernelRow* forced : choices) {
         if (check(problem, blank, want, machine, forced)) continue;
