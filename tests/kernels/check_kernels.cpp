@@ -23,7 +23,7 @@
 
 // In check_indexed.cpp.
 bool check_indexed(int seed, const fasteinsum::cpu::Machine& machine);
-bool check_one_hot(int seed, const cpu::Machine& machine);
+bool check_one_hot(int seed, const fasteinsum::cpu::Machine& machine);
 bool check_zeros(int seed, fasteinsum::cpu::Machine machine);
 
 namespace {

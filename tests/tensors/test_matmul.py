@@ -47,7 +47,7 @@ def every_product(switch, _native):
 def is_taken(call):
     with fasteinsum.profile() as recorded:
         call()
-    return bool(recorded.records)
+    return any(not record.fallback for record in recorded.records)
 
 
 def poses():
