@@ -158,7 +158,7 @@ void release_spare_pages() { PagePool::instance().release_spare(); }
 void note_new_plan() {
   // A trim takes longer than many small calls, and those leave little behind.
   constexpr int kPlansBetweenTrims = 256;
-  constexpr std::chrono::milliseconds kTimeBetweenTrims(250);
+  constexpr std::chrono::milliseconds kTimeBetweenTrims(25);
   static std::atomic<int64_t> plans = 0;
   static std::atomic<std::chrono::steady_clock::time_point> next;
   if (++plans % kPlansBetweenTrims != 0 || std::chrono::steady_clock::now() < next.load()) return;
