@@ -18,7 +18,7 @@ def calls(switch, monkeypatch):
     seen, torchs = [], torch.nn.functional.scaled_dot_product_attention
     monkeypatch.setattr(
         torch.nn.functional,
-        torchs.__name__,
+        "scaled_dot_product_attention",
         lambda *given, **options: seen.append(given) or torchs(*given, **options),
     )
     return seen
