@@ -3,6 +3,7 @@ TORCH ?= torch
 CPU_TORCH ?= torch==2.13.0
 VENV ?= .venv
 DEVICE ?= cpu
+PROCESSOR ?= $(shell uname -m)
 TORCHES ?= 2.11 2.12 2.13 2.14 2.15 2.16
 
 BIN := $(abspath $(VENV))/bin
@@ -12,7 +13,7 @@ PYTEST := $(BIN)/python -m pytest --device $(DEVICE) --numprocesses 2 --dist wor
 SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP_FILES := $(SOURCES) $(wildcard tests/*/*.cpp bench/*.cpp)
 
-.PHONY: demo test test-slow docs test-isa test-sanitize test-races test-aarch64 test-macos test-windows test-simulated test-without-torch test-newest test-oldest test-integration lint format torches wheel bench scoreboard programs chart clean
+.PHONY: demo test test-slow docs test-isa test-sanitize test-races test-aarch64 test-macos test-windows test-simulated test-without-torch test-newest test-oldest test-integration lint format torches wheel bench scoreboard programs figures clean
 
 demo: $(VENV)/built
 	$(BIN)/python examples/attention.py
@@ -148,12 +149,13 @@ format: $(VENV)/with-lint
 docs: $(VENV)/with-docs
 	$(BIN)/mkdocs build --strict --site-dir build/site
 
-# Only their headers and the names of their libraries are used, so any Python's copy will do. Not every
-# release has one for the Python that builds.
+# Only their headers and the names of three libraries are used, so any Python's copy will do, and the rest of it is
+# removed. Not every release has one for the Python that builds.
 torches: $(TORCHES:%=build/torches/%/torch)
 
 build/torches/%/torch:
 	$(PYTHON) -m pip install --quiet --no-deps --no-compile --only-binary :all: --python-version 3.12 --target $(@D) 'torch==$*.*'
+	find $(@D) -type f ! -path '*/torch/include/*' ! -path '*/torch/version.py' ! -name 'libc10.*' ! -name 'libtorch_cpu.*' ! -name 'libtorch_python.*' -delete
 
 test-oldest: $(VENV)/built build/torches/$(firstword $(TORCHES))/torch
 	$(BIN)/python tests/platforms/cross_compile.py torch $(lastword $^)
@@ -170,7 +172,7 @@ wheel: torches build/tools/created
 	auditwheel repair --exclude 'libtorch*' --exclude 'libc10*' --wheel-dir dist build/wheel/*.whl
 
 bench: $(VENV)/built
-	$(BIN)/python -m pytest bench --device $(DEVICE) $(BENCH)
+	$(BIN)/python -m pytest bench --ignore bench/checks --device $(DEVICE) $(BENCH)
 
 scoreboard: $(VENV)/built
 	$(BIN)/python bench/scoreboard.py seeds tiny tccg models reported dtypes weak --device $(DEVICE)
@@ -178,8 +180,8 @@ scoreboard: $(VENV)/built
 programs: $(VENV)/with-programs
 	$(BIN)/python bench/programs.py
 
-chart: $(VENV)/built
-	$(BIN)/python bench/chart.py
+figures: $(VENV)/with-programs $(VENV)/with-peers $(VENV)/with-runtimes
+	$(BIN)/python bench/figures.py --processor '$(PROCESSOR)' $(TABLES)
 
 clean:
 	rm -rf build $(VENV) python/*.egg-info python/fasteinsum/_extension/*.so python/fasteinsum/_extension/torch_* dist

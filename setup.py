@@ -208,10 +208,12 @@ def write_ninja_file(folder: Path, parts: list[Part], built: dict[str, Path], fl
     flags = [*FLAGS, *flags, *(STRICT_FLAGS if os.environ.get("FASTEINSUM_WERROR") else [])]
     lines = [f"builddir = {folder}", setting("compiler", COMPILER), setting("flags", flags), RULES]
     for part in reversed(parts):  # the slowest first
+        # The engine has no Python in it, so builds for several Pythons share its objects.
+        suffix = ".o" if isinstance(part, Engine) else f".{sys.implementation.cache_tag}.o"
         for unit, files in part.units.items():
-            lines += [f"build {folder / unit}.o: compile {joined(folder / f'{unit}.cpp', files)}"]
+            lines += [f"build {folder / unit}{suffix}: compile {joined(folder / f'{unit}.cpp', files)}"]
             lines += ["  " + setting("own_flags", part.compile_flags())]
-        objects = " ".join(f"{folder / unit}.o" for unit in part.units)
+        objects = " ".join(f"{folder / unit}{suffix}" for unit in part.units)
         needs = "" if isinstance(part, Engine) or PLATFORM == "win32" else f" | {engine}"
         lines += [f"build {built[part.name]}: link {objects}{needs}"]
         lines += ["  " + setting("libraries", part.link_flags(engine))]
@@ -224,7 +226,7 @@ class Build(build_ext):
 
     def build_extensions(self) -> None:
         sets = instruction_sets()
-        folder = Path("build", sys.implementation.cache_tag + ("-native" if sets else ""))
+        folder = Path("build", "native" if sets else "every-set")
         folder.mkdir(parents=True, exist_ok=True)
         built = {
             part.name: folder / Path(self.get_ext_filename(part.name)).relative_to("fasteinsum")

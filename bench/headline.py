@@ -1,12 +1,8 @@
 #!/usr/bin/env python3
-"""Print the README's table: einsums that many people know, beside torch.einsum.
+"""Time einsums that many people know, beside torch.einsum. These are the rows of the README's table."""
 
-It runs a second time under as_on_intel, for the last column.
-"""
-
+import argparse
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import torch
@@ -38,15 +34,12 @@ def seconds_of_both(equation, shapes, dtype):
 
 
 if __name__ == "__main__":
-    times = [seconds_of_both(*workload) for workload in WORKLOADS.values()]
-    if sys.argv[1:] == ["--json"]:
-        sys.exit(print(json.dumps(times)))
-    command = [Path(__file__).with_name("as_on_intel"), sys.executable, __file__, "--json"]
-    fair = json.loads(subprocess.check_output(command))
-    print("| Work | Equation | `torch.einsum` | `fasteinsum.einsum` | Speed-up | With MKL at its best |")
-    print("|---|---|--:|--:|--:|--:|")
-    for (name, (equation, *_)), (theirs, ours), (best, again) in zip(
-        WORKLOADS.items(), times, fair, strict=True
-    ):
-        cells = format_seconds(theirs), format_seconds(ours), f"{theirs / ours:.1f}", f"{best / again:.1f}"
-        print(f"| {name} | `{equation}` | {' | '.join(cells)} |")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, help="write each equation, torch's seconds and ours here")
+    args, found = parser.parse_args(), {}
+    for name, (equation, shapes, dtype) in WORKLOADS.items():
+        theirs, ours = seconds_of_both(equation, shapes, dtype)
+        found[name] = equation, theirs, ours
+        print(f"  {name:34} {format_seconds(theirs):>10} {format_seconds(ours):>10} {theirs / ours:6.2f}x")
+    if args.json:
+        args.json.write_text(json.dumps(found))

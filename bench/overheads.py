@@ -7,10 +7,12 @@ Calls that are passed on to the original count too: their cost is what the patch
 """
 
 import argparse
+import json
 import statistics
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import numpy
 import torch
@@ -101,6 +103,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("words", nargs="*", default=[""])
     parser.add_argument("--worst", type=float, default=0, help="least single ratio")
+    parser.add_argument("--json", type=Path, help="write the ratios here")
     args, ratios = parser.parse_args(), {}
     for name, call in calls().items():
         if any(word in name for word in args.words):
@@ -119,6 +122,8 @@ def main():
         f"{len(ratios)} spellings: {statistics.geometric_mean(ratios.values()):.2f}x; "
         f"{sum(r < 0.9 for r in ratios.values())} under 0.9, worst {ratios[worst]:.2f} {worst}"
     )
+    if args.json:
+        args.json.write_text(json.dumps(ratios))
     return ratios[worst] < args.worst
 
 

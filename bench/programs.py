@@ -4,12 +4,13 @@
     python bench/programs.py                  # all of them
     python bench/programs.py dmrg pyscf       # those whose names contain a word
 
-The programs are in workloads.py. Each runs in two processes, one
-plain and one patched, whose results must agree. They take short turns, each stopped while the other runs, so
-that both meet the same noise. A figure is the median of plain time over patched time, with its quartiles.
+The programs are in workloads.py and models.py. Each runs in two processes, one plain and one patched, whose
+results must agree. They take short turns, each stopped while the other runs, so that both meet the same
+noise. A figure is the median of plain time over patched time, with its quartiles.
 """
 
 import argparse
+import json
 import multiprocessing
 import os
 import signal
@@ -17,6 +18,7 @@ import statistics
 import sys
 import time
 import warnings
+from pathlib import Path
 
 import numpy
 import torch
@@ -108,6 +110,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3, help="pairs of processes")
     parser.add_argument("--need", type=float, default=0, help="least geometric mean")
     parser.add_argument("--worst", type=float, default=0, help="least single ratio")
+    parser.add_argument("--json", type=Path, help="write the ratios here")
     args = parser.parse_args()
     ratios = {}
     for name in (name for name in PROGRAMS if any(word in name for word in args.words)):
@@ -119,6 +122,8 @@ def main():
         print(f"  {name:34} {times} {ratios[name]:6.2f}x  ({low:.2f}-{high:.2f}){share}", flush=True)
     mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
     print(f"{len(ratios)} programs: {mean:.2f}x (worst {ratios[worst]:.2f} {worst})")
+    if args.json:
+        args.json.write_text(json.dumps(ratios))
     return mean < args.need or ratios[worst] < args.worst
 
 

@@ -1,6 +1,6 @@
-"""The programs that bench/programs.py times. No model is downloaded, except by those named `pretrained`.
+"""The programs that bench/programs.py times. Those that download a model are in models.py.
 
-Each prepares its data and returns the step to time. Those that can be small are also tests.
+Each prepares its data and returns the step to time. Those that can be small are also run by checks/.
 """
 
 import string
@@ -8,6 +8,8 @@ import string
 import numpy
 import torch
 from torch.func import grad, jacrev, vmap
+
+import models
 
 
 def circuit(apply, qubits=20):
@@ -489,91 +491,8 @@ def program_science_sweep_with_qr():
     return step
 
 
-def load(kind, name, dtype=torch.float32):
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return getattr(transformers, kind).from_pretrained(name, dtype=dtype).eval()
-
-
-def token_ids(*shape):
-    return torch.randint(1000, 5000, shape)
-
-
-def encoding(model, *inputs):
-    return torch.no_grad()(lambda: model(*inputs)[0])
-
-
-def decoding(model, batch, steps, key="input_ids", **fixed):
-    """One token at a time. The tokens are given, so that a last bit cannot change what follows."""
-    given = token_ids(steps, batch, 1)
-
-    def step():
-        cache = None
-        for token in given:
-            output = model(**{key: token}, past_key_values=cache, use_cache=True, **fixed)
-            cache = output.past_key_values
-        return output.logits
-
-    return torch.no_grad()(step)
-
-
-def fine_tuning(model, **inputs):
-    """The gradient of the first layer's weights, which has passed through all the others."""
-    first = next(module.weight for module in model.modules() if isinstance(module, torch.nn.Linear))
-
-    def step():
-        model.zero_grad()
-        model(**inputs).loss.backward()
-        return first.grad
-
-    return step
-
-
-MINILM, GPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
-
-
-def program_pretrained_float32_embeddings():
-    return encoding(load("AutoModel", MINILM), token_ids(8, 64))
-
-
-def program_pretrained_float32_one_query():
-    return encoding(load("AutoModel", MINILM), token_ids(1, 16))
-
-
-def program_pretrained_float32_bert():
-    return encoding(load("AutoModel", "google-bert/bert-base-uncased"), token_ids(1, 96))
-
-
-def program_pretrained_float32_gpt2_decoding():
-    return decoding(load("AutoModelForCausalLM", GPT2), 1, 4)
-
-
-def program_pretrained_float32_gpt2_batch():
-    return decoding(load("AutoModelForCausalLM", GPT2), 8, 3)
-
-
-def program_pretrained_float32_t5_training():
-    return fine_tuning(
-        load("AutoModelForSeq2SeqLM", "google-t5/t5-small"),
-        input_ids=token_ids(2, 32),
-        labels=token_ids(2, 16),
-    )
-
-
-def program_pretrained_half_embeddings():
-    return encoding(load("AutoModel", MINILM, torch.float16), token_ids(4, 48))
-
-
-def program_pretrained_half_gpt2_decoding():
-    return decoding(load("AutoModelForCausalLM", GPT2, torch.float16), 1, 3)
-
-
-def program_pretrained_half_bfloat16_embeddings():
-    return encoding(load("AutoModel", MINILM, torch.bfloat16), token_ids(4, 48))
-
-
 PROGRAMS = {
-    name.removeprefix("program_"): x for name, x in list(globals().items()) if name.startswith("program_")
+    name.removeprefix("program_"): function
+    for name, function in (globals() | vars(models)).items()
+    if name.startswith("program_")
 }

@@ -91,6 +91,23 @@ void warn_like_original(PyArrayObject* a, PyArrayObject* b, PyObject* original) 
   owned(try_calling(original, one_element_like(a), one_element_like(b)));
 }
 
+// Has NumPy run a product that we do not take, where the open profile sees it.
+py::object show_passing_on(const Product& product, PyObject* left, PyObject* right, PyObject* original) {
+  PyArrayObject *const a = as_array(left), *const b = as_array(right);
+  if (product.kind == Product::Kron || !is_usual(a) || !is_usual(b) || !would_open_notes()) return {};
+  const Matrices matrices(product, a, b);
+  if (!matrices.is_valid) return {};
+  py::object result;
+  const auto run = [&] {
+    note_passing_on(kNoClearGain);
+    const StandingAside from_own_products;
+    return result = owned(try_calling(original, py::handle(left), py::handle(right)));
+  };
+  observe("numpy", spell_product(product, matrices, a, b).equation,
+          py::cast(std::vector<py::handle>{left, right}), run, original);
+  return result;
+}
+
 py::object run_product(const Product& product, Objects operands, PyObject* out, PyObject* original,
                        Decision& decision) {
   PyArrayObject *const a = as_array(operands[0]), *const b = as_array(operands[1]);
@@ -177,7 +194,7 @@ py::object try_product(const Product& product, PyObject* a, PyObject* b, PyObjec
   if (elements < kFewElements && product.kind != Product::Kron && !switches().takes_every_matmul) return {};
   py::object result = decide_and_run(product, a, b, out, original);
   if (!result && elements >= kLeastElementsForBlasThreads) platform::let_own_threads_sleep();
-  return result;
+  return result || out || !is_profiled() ? result : show_passing_on(product, a, b, original);
 }
 
 }  // namespace fasteinsum::arrays

@@ -63,6 +63,7 @@ void note_fallback(std::string_view reason);
 // For a product that the patch leaves to the original by choice, and which is no part of another call.
 bool would_open_notes();
 void note_passing_on(std::string_view reason);
+constexpr const char* kNoClearGain = "no clear gain, or an unusual call";
 
 // In all threads, since the process began.
 int64_t count_fallbacks();

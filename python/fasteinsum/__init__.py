@@ -14,7 +14,7 @@ from ._sparse.one_hot import one_hot
 from ._tensordot import tensordot, transpose
 from ._tune import tune
 
-__version__ = "0.1.0"
+__version__ = "1.0.0"
 __all__ = [
     "EinsumError",
     "Plan",

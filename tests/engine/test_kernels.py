@@ -32,7 +32,6 @@ from helpers import (
     whole,
 )
 from random_problems import random_tensor
-from threads import PROCESSORS
 
 PATTERNS = [
     ("bij,bjk->bik", dict(b=3, i=29, j=70, k=37)),
@@ -216,15 +215,6 @@ def test_native_results_do_not_depend_on_the_split(count, threads):
     ]:
         ops = [whole(*shape, top=1) for shape in shapes_of(eq, sizes)]
         same(einsum(eq, *ops, optimize=False), oracle(eq, *ops))
-
-
-@each("processor", PROCESSORS)
-def test_native_scratch_does_not_grow_with_the_operands(processor, switch):
-    """Axes are cut into even blocks, and at these sizes the blocks fill their room."""
-    switch(aten_on_cpu=False, processor=PROCESSORS[processor])
-    for eq in ["bji,bkj->bik", "ijb,kjb->bik"]:
-        small, large = (steps_of(eq, *[meta(n, n, n, dtype=f16)] * 2)[0].scratch_bytes for n in (8192, 16384))
-        assert large <= min(1.2 * small, 12 * 2**20 * torch.get_num_threads())
 
 
 def test_native_expanded_axes_cost_no_work():

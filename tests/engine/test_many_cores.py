@@ -1,4 +1,4 @@
-"""How plans share their work among more threads than a test machine has."""
+"""Calls on more threads than a test machine has."""
 
 import pytest
 import torch
@@ -7,29 +7,11 @@ import fasteinsum
 from common import each, on_engine
 from fasteinsum import einsum
 from helpers import MM, close, rand
-from suites import SUITES, Case, load
-from threads import PROCESSORS, THREADS, model, steps_on
 
 
 @pytest.fixture(autouse=True)
 def _native(switch):
     switch(aten_on_cpu=False)
-
-
-@each("processor", PROCESSORS)
-@each("count", THREADS)
-def test_large_cases_are_shared_evenly(count, processor):
-    found = {case.name: model(case, processor, count) for suite in SUITES for case in load(suite)}
-    large = {name: sharing for name, sharing in found.items() if sharing.is_large}
-    assert len(large) >= 20
-    assert {name: s for name, s in large.items() if s.busiest > 1.25 or s.repacking > 0.3} == {}
-
-
-@each("count", THREADS)
-def test_small_cases_take_few_threads(count):
-    assert model(Case("", MM, [[16, 16], [16, 16]], "float32"), "Zen 3", count).threads == 1
-    few = model(Case("", MM, [[96, 96], [96, 96]], "float32"), "Zen 3", count)
-    assert 1 < few.threads < 16 and few.busiest >= count / few.threads
 
 
 @each("count", [3, 16, 37])
@@ -50,17 +32,6 @@ def test_a_plain_complex_product_is_right_whoever_runs_it(transposed):
     close(einsum("ij,jk->ki", a, b), (a @ b).T)
     close(einsum(MM, a, b.conj()), a @ b.conj())
     close(einsum(MM, a, b, out=total.clone().T, alpha=2j, beta=0.5), 2j * a @ b + 0.5 * total.T)
-
-
-def test_a_short_product_wakes_only_the_threads_that_pay():
-    assert 8 < model(Case("", MM, [[256, 256], [256, 256]], "float32"), "Zen 4", 128).threads <= 32
-
-
-@each("dtype", ["float32", "bfloat16", "complex128"])
-@each("processor", PROCESSORS)
-def test_scratch_does_not_grow_with_the_threads(processor, dtype):
-    (step,) = steps_on(processor, 128, Case("", MM, [[3072, 3072], [3072, 3072]], dtype))
-    assert step.scratch_bytes <= 56 * 2**20 and step.threads >= 64
 
 
 def test_under_a_limit_fewer_threads_come_before_slices(threads):

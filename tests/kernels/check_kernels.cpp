@@ -95,6 +95,9 @@ bool agrees(Element type, Semiring semiring, Number got, Number want) {
   return std::abs(got - want) <= (is_half(type) ? std::abs(want) / 256 : 0);
 }
 
+// In order, the first label is the innermost. Otherwise axes are shuffled, padded and reversed at random.
+enum class Axes { InOrder, Random, RandomOrExpanded };
+
 struct Tensor {
   Labels labels;
   Sizes sizes, strides;
@@ -102,20 +105,21 @@ struct Tensor {
   std::vector<char> memory;
   int64_t first = 0;  // where in it the indices are all 0
 
-  Tensor(Labels term, const Sizes& all_sizes, Element element, bool may_expand)
+  Tensor(Labels term, const Sizes& all_sizes, Element element, Axes axes)
       : labels(term), strides(term.size()), type(element) {
     std::vector<int> order(labels.size());
     std::iota(order.begin(), order.end(), 0);
-    if (between(0, 1)) std::shuffle(order.begin(), order.end(), generator);
+    const bool is_random = axes != Axes::InOrder;
+    if (is_random && between(0, 1)) std::shuffle(order.begin(), order.end(), generator);
     for (int label : labels) sizes.push_back(all_sizes[label]);
     int64_t stride = 1, span = 1;
     for (int axis : order) {
-      stride += between(0, 7) == 0;
-      strides[axis] = may_expand && between(0, 19) == 0 ? 0 : stride;
+      stride += is_random && between(0, 7) == 0;
+      strides[axis] = axes == Axes::RandomOrExpanded && between(0, 19) == 0 ? 0 : stride;
       stride *= strides[axis] ? sizes[axis] : 1;
       span += (sizes[axis] - 1) * strides[axis];
     }
-    for (size_t axis = 0; axis < labels.size(); ++axis) {
+    for (size_t axis = 0; is_random && axis < labels.size(); ++axis) {
       if (between(0, 9) != 0) continue;
       first += (sizes[axis] - 1) * strides[axis];
       strides[axis] *= -1;
@@ -133,6 +137,33 @@ struct Tensor {
   Number at(int64_t offset) const { return decode(type, &memory[offset * bytes_of(type)]); }
 };
 
+// The result has the first `rank` labels.
+struct Example {
+  std::vector<Labels> terms;
+  int rank;
+  Sizes sizes;
+  Element stored = Element::F32, type = stored;
+  Semiring semiring = Semiring::Plain;
+  bool is_gram = false;
+};
+
+// Between them they reach every kernel, whatever the random cases happen to be with this standard library.
+const Example kExamples[] = {
+    {{{0, 2}, {2, 1}}, 2, {40, 6, 70}},
+    {{{2, 0}, {2, 1}}, 2, {40, 6, 70}},
+    {{{2, 0}, {1, 2}}, 2, {6, 40, 70}},
+    {{{2, 0}, {2, 1}}, 2, {32, 32, 64}, Element::BF16},  // on the matrix unit
+    {{{0, 3, 1}, {0, 3, 2}}, 3, {16, 12, 12, 20}},       // grouped
+    {{{2, 0}, {2, 1}}, 2, {8, 8, 4000}},                 // with a split sum
+    {{{0}, {0}}, 0, {100000}},
+    {{{0, 2}, {1, 2}}, 2, {48, 48, 128}, Element::F32, Element::F32, Semiring::Plain, true},  // symmetric
+    {{{2, 1}, {3, 2}, {0, 3}}, 2, {2, 2000, 2, 24}},                                          // sliced
+    {{{1, 0}}, 2, {40, 40}},                                                                  // copies
+    {{{1, 0}}, 2, {400, 3}, Element::U8},
+    {{{0}}, 1, {100}, Element::I8, Element::F64},
+    {{{0, 2}, {2, 1}}, 2, {9, 6, 7}, Element::I32, Element::I32, Semiring::MaxPlus},
+};
+
 struct Problem {
   Expression expression;
   Sizes sizes;
@@ -143,6 +174,22 @@ struct Problem {
   Semiring semiring = Semiring::Plain;
   std::optional<Scaling> scaling;
   std::optional<Tensor> addend;
+
+  explicit Problem(const Example& example)
+      : sizes(example.sizes), type(example.type), semiring(example.semiring) {
+    expression.terms.assign(example.terms.begin(), example.terms.end());
+    expression.rank = example.rank;
+    expression.label_count = sizes.size();
+    for (const Labels& term : expression.terms) {
+      const Tensor& input = inputs.emplace_back(term, sizes, example.stored, Axes::InOrder);
+      operands.push_back({{input.type}, input.sizes, input.strides});
+    }
+    if (example.is_gram) {
+      inputs[1].memory = inputs[0].memory;
+      operands[1].twin = 0;
+    }
+    go_left_to_right();
+  }
 
   Problem() {
     const Element stored = Element(between(0, 11));
@@ -163,7 +210,17 @@ struct Problem {
     if (semiring == Semiring::Plain && type != Element::Bool && !is_gram && expression.rank > 0 &&
         between(0, 2) == 0)
       draw_addend();
-    for (int i = 1; i < count; ++i) path.push_back({i == 1 ? 0 : count + i - 2, i});
+    go_left_to_right();
+  }
+
+  void go_left_to_right() {
+    for (int i = 1, count = inputs.size(); i < count; ++i) path.push_back({i == 1 ? 0 : count + i - 2, i});
+  }
+
+  Tensor blank_result(Axes axes) const {
+    Labels output(expression.rank);
+    std::iota(output.begin(), output.end(), 0);
+    return Tensor(output, sizes, type, axes);
   }
 
   enum class Kind { Any, Product, Copy };
@@ -210,7 +267,8 @@ struct Problem {
   void draw_operands(Element stored, bool are_twins) {
     for (const Labels& term : expression.terms) {
       const bool is_real = is_complex(stored) && !are_twins && !inputs.empty() && between(0, 3) == 0;
-      inputs.emplace_back(term, sizes, is_real ? real_of(stored) : stored, !is_half(type));
+      inputs.emplace_back(term, sizes, is_real ? real_of(stored) : stored,
+                          is_half(type) ? Axes::Random : Axes::RandomOrExpanded);
     }
     if (are_twins) {
       inputs[1] = inputs[0];
@@ -238,9 +296,7 @@ struct Problem {
 
   // It often lacks all rows, or all columns.
   void draw_addend() {
-    Labels output(expression.rank);
-    std::iota(output.begin(), output.end(), 0);
-    addend.emplace(output, sizes, type, true);
+    addend = blank_result(Axes::RandomOrExpanded);
     const size_t lacking = between(0, expression.terms.size());
     for (int label : lacking < expression.terms.size() ? expression.terms[lacking] : Labels()) {
       if (label < expression.rank) addend->strides[label] = 0;
@@ -347,6 +403,55 @@ cpu::Machine machine_with(cpu::Isa isa, const cpu::Caches& caches) {
   return machine;
 }
 
+// Tiny caches make small problems cross every block boundary.
+constexpr cpu::Caches kCaches[] = {{32 << 10, 512 << 10, 8 << 20}, {1 << 10, 4 << 10, 16 << 10}};
+
+// With the kernel that the planner chooses, and then with each of the table's.
+bool check_all_kernels(const Problem& problem, const Tensor& blank, const std::vector<Number>& want,
+                       const cpu::Machine& machine, const std::string& name) {
+  std::vector<const cpu::KernelRow*> choices = {nullptr};
+  for (const cpu::KernelRow& row : cpu::kKernels) choices.push_back(&row);
+  bool is_right = true;
+  for (const cpu::KernelRow* forced : choices) {
+    if (check(problem, blank, want, machine, forced)) continue;
+    std::printf("wrong: %s, %s, kernel %s, type %d\n", name.c_str(),
+                cpu::kInstructionSets[int(machine.isa)].name, forced ? forced->name : "chosen",
+                int(problem.type));
+    is_right = false;
+  }
+  return is_right;
+}
+
+// Returns the count of failures, of which a kernel that they miss is one.
+int check_examples(const std::vector<cpu::Isa>& sets) {
+  int failed = 0;
+  for (const Example& example : kExamples) {
+    const Problem problem(example);
+    const Tensor blank = problem.blank_result(Axes::InOrder);
+    const std::vector<Number> want = problem.expected(blank);
+    for (cpu::Isa isa : sets) {
+      for (const cpu::Caches& caches : kCaches) {
+        cpu::Machine machine = machine_with(isa, caches);
+        machine.threads = 3;
+        failed += !check_all_kernels(problem, blank, want, machine,
+                                     "example " + std::to_string(&example - kExamples));
+      }
+    }
+  }
+  std::vector<std::string> expected = {"gemm, grouped", "scalar, split sum", "gemm, split sum",
+                                       "gemm, symmetric", "sliced"};
+  for (const cpu::KernelRow& row : cpu::kKernels) {
+    if (!row.variant.on_matrix_unit || cpu::is_built(cpu::Isa::Wide))
+      expected.push_back(std::string("forced ") + row.name);
+  }
+  for (const std::string& kernel : expected) {
+    if (kernels_seen.contains(kernel)) continue;
+    std::printf("never reached: %s\n", kernel.c_str());
+    ++failed;
+  }
+  return failed;
+}
+
 // A team that keeps its caller waiting is soon left alone, and the work is still done, once.
 bool leaves_a_stalled_team() {
   static int calls = 0;
@@ -414,43 +519,20 @@ int main(int count, char** words) {
   if (__builtin_cpu_supports("avx512vl")) sets.push_back(cpu::Isa::Avx512);
 #endif
   std::erase_if(sets, std::not_fn(cpu::is_built));
-  std::vector<const cpu::KernelRow*> choices = {nullptr};
-  std::vector<std::string> expected = {"gemm, grouped", "scalar, split sum", "gemm, split sum",
-                                       "gemm, symmetric", "sliced"};
-  for (const cpu::KernelRow& row : cpu::kKernels) {
-    choices.push_back(&row);
-    if (!row.variant.on_matrix_unit || cpu::is_built(cpu::Isa::Wide))
-      expected.push_back(std::string("forced ") + row.name);
-  }
-  int passed = 0, failed = 0;
+  int passed = 0, failed = check_examples(sets);
   for (int seed = 0, seeds = count > 1 ? std::atoi(words[1]) : 1200; seed < seeds; ++seed) {
     generator.seed(seed);
     const Problem problem;
-    Labels output(problem.expression.rank);
-    std::iota(output.begin(), output.end(), 0);
-    const Tensor blank(output, problem.sizes, problem.type, false);
+    const Tensor blank = problem.blank_result(Axes::Random);
     const std::vector<Number> want = problem.expected(blank);
-    // Tiny caches make small problems cross every block boundary.
-    const cpu::Caches caches =
-        seed % 2 ? cpu::Caches{1 << 10, 4 << 10, 16 << 10} : cpu::Caches{32 << 10, 512 << 10, 8 << 20};
     for (cpu::Isa isa : sets) {
-      const cpu::Machine machine = machine_with(isa, caches);
+      const cpu::Machine machine = machine_with(isa, kCaches[seed % 2]);
       bool right = check_indexed(seed, machine) && (seed % 100 > 3 || check_zeros(seed, machine)) &&
                    (seed % 20 > 0 || check_one_hot(seed, machine));
       if (!right) std::printf("wrong: seed %d, %s, indexed\n", seed, cpu::kInstructionSets[int(isa)].name);
-      for (const cpu::KernelRow* forced : choices) {
-        if (check(problem, blank, want, machine, forced)) continue;
-        std::printf("wrong: seed %d, %s, kernel %s, type %d\n", seed, cpu::kInstructionSets[int(isa)].name,
-                    forced ? forced->name : "chosen", int(problem.type));
-        right = false;
-      }
+      right &= check_all_kernels(problem, blank, want, machine, "seed " + std::to_string(seed));
       ++(right ? passed : failed);
     }
-  }
-  for (const std::string& kernel : expected) {
-    if (kernels_seen.contains(kernel)) continue;
-    std::printf("never reached: %s\n", kernel.c_str());
-    ++failed;
   }
   for (const auto& [check, fault] : {std::pair(&leaves_a_stalled_team, "kept waiting for a stalled team"),
                                      std::pair(&threads_keep_their_shares, "a share moved to another thread"),

@@ -84,3 +84,9 @@ def test_only_one_folder_knows_the_operating_system():
         file.parts[-2] for file in (ROOT / "csrc").rglob("*.*") if re.search(headers, file.read_text())
     }
     assert knowing == {"platform"}
+
+
+def test_the_tests_import_nothing_from_the_benchmarks():
+    text = "".join(file.read_text() for file in (ROOT / "tests").rglob("*.py"))
+    imported = set(re.findall(r"^\s*(?:from|import) (\w+)", text, re.MULTILINE))
+    assert "helpers" in imported and not imported & {file.stem for file in (ROOT / "bench").glob("*.py")}

@@ -1,5 +1,6 @@
 """fasteinsum run --compare."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,9 +13,8 @@ from common import calls_so_far, each, falls_back, python, slow
 from fasteinsum._core import entries
 from fasteinsum._core.call import Call
 from fasteinsum._numpy.adapter import ARRAYS
-from fasteinsum._report import comparison
+from fasteinsum._report import comparison, profile
 from fasteinsum._report.comparison import Sample, try_original
-from fasteinsum._report.profile import elapsed_in, seconds_of
 from fasteinsum._torch.adapter import TENSORS
 from helpers import INF, MM, NAN, operands
 
@@ -101,12 +101,26 @@ def test_the_difference(library, ours, theirs, difference):
     )
 
 
-def test_calls_in_several_threads_count_as_the_time_that_passed():
-    a, start = np.ones((500, 500)), time.perf_counter()
-    with fasteinsum.patch(numpy=True), comparison.Comparison(0) as compared, ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda _: np.tensordot(a, a, 1).sum(), range(80)))
-    passed = time.perf_counter() - start
-    assert elapsed_in(compared.records) < passed < seconds_of(compared.records)
+def test_calls_in_several_threads_count_as_the_time_that_passed(monkeypatch):
+    """Four threads are in their calls during the same second."""
+    now, x = [0], torch.ones(2)
+    all_inside = threading.Barrier(4, action=lambda: now.insert(0, now[0] + 1))
+    all_outside = threading.Barrier(4)
+    record = profile._record
+
+    def run():
+        all_inside.wait()
+        return fasteinsum.einsum("i->", x)
+
+    def call(_):
+        entries._observe_native_call(entries._observer, "torch", "i->", [x], run, torch.sum)
+
+    monkeypatch.setattr(time, "perf_counter", lambda: 1 + now[0])
+    monkeypatch.setattr(profile, "_record", lambda *given: (record(*given), all_outside.wait()))
+    with fasteinsum.profile() as recorded, ThreadPoolExecutor(4) as pool:
+        list(pool.map(call, range(4)))
+    # A thread that came early counts the company that it had then, so its share is above a quarter.
+    assert profile.seconds_of(recorded.records) == 4 and 1 <= profile.elapsed_in(recorded.records) < 1.3
 
 
 @falls_back
@@ -143,3 +157,14 @@ def test_later_trials_run_before_our_call(monkeypatch):
             original = lambda x: order.append("theirs") or x.sum()
             entries._observe_native_call(entries._observer, "torch", "i->", [x], run, original)
     assert order[:3] == ["ours", "theirs", "theirs"] and order[-2:] == ["theirs", "ours"]
+
+
+@falls_back
+def test_so_have_an_attention_and_a_product_of_arrays():
+    query, square = torch.ones(1, 1, 1, 2), np.ones((300, 300))
+    with fasteinsum.patch(numpy=True, matmul=True), fasteinsum.profile(compare=True) as compared:
+        torch.nn.functional.scaled_dot_product_attention(query, query, query, scale=-1)
+        results = square @ square, square.dot(square), np.inner(square, square)
+    assert all((result == 300).all() for result in results)
+    assert all("no clear gain" in record.fallback for record in compared.records)
+    assert sorted(len(record.shapes) for record in compared.records) == [2, 2, 2, 3]

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from common import SEED, each, falls_back, python
-from copies import count_work
 from fasteinsum import EinsumError, einsum
 from helpers import (
     KINDS,
@@ -27,8 +26,8 @@ from helpers import (
     warm,
     whole,
 )
+from launches import count_work
 from random_problems import random_problem, random_tensor
-from suites import load
 
 
 @pytest.fixture(autouse=True)
@@ -156,13 +155,6 @@ def test_other_devices_lowerings_are_right(lowering, switch):
         eq, shapes, explicit, _ = random_problem(rng, 100_000)
         ops = [random_tensor(rng, shape, c128, True)[0] for shape in shapes]
         same(einsum(eq, *ops), by_numpy(explicit, *ops))
-
-
-def test_never_copies_more_than_torch():
-    for case in load("tiny") + load("reported") + load("dtypes")[:5]:
-        ops = case.operands("cpu")
-        theirs = count_work(lambda: oracle(case.equation, *ops))
-        assert launched(case.equation, *ops).copied_bytes <= theirs.copied_bytes, case.name
 
 
 @each("eq", KINDS + VIEWS)

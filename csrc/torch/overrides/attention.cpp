@@ -261,7 +261,14 @@ std::tuple<at::Tensor, at::Tensor> aten_flash(c10::DispatchKeySet keys, const at
     attention->place(Attention::kLogSum, log_sums);
     if (attention->run(output, original_attention(is_causal, scale, true))) return {output, log_sums};
   }
-  return Flash::redispatch(after_backend_select(keys), query, key, value, dropout, is_causal, mask, scale);
+  std::tuple<at::Tensor, at::Tensor> results;
+  const auto torchs = [&] {
+    results =
+        Flash::redispatch(after_backend_select(keys), query, key, value, dropout, is_causal, mask, scale);
+    return std::get<0>(results);
+  };
+  pass_on(attentions.is_on(), [] { return "ABid,ABjd,ABje->ABie"; }, torchs, query, key, value);
+  return results;
 }
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor> aten_flash_backward(

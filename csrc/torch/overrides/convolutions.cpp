@@ -274,12 +274,13 @@ at::Tensor aten_convolution(c10::DispatchKeySet keys, const at::Tensor& input, c
                                {step, padding, dilation, is_transposed, output_padding, groups});
   if (const Answer result = call.is_valid ? call.output() : std::nullopt) return *result;
   return pass_on(
-      convolutions.is_on(), input, weights, [&] { return call.equation(); },
+      convolutions.is_on(), [&] { return call.equation(); },
       [&] {
         return Convolve::redispatch(after_backend_select(keys), input, weights, bias, step, padding, dilation,
                                     is_transposed, output_padding, groups, benchmark, deterministic,
                                     uses_cudnn, allows_tf32);
-      });
+      },
+      input, weights);
 }
 
 // torch computes whichever gradients we would not gain on.

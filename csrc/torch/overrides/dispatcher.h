@@ -32,18 +32,17 @@ Answer observe(std::string_view equation, at::TensorList operands, c10::function
                Original original);
 
 // Has torch run a call that we do not take. An open profile shows it, with the reason.
-template <class Spell, class Function>
-at::Tensor pass_on(bool is_patched, const at::Tensor& a, const at::Tensor& b, const Spell& equation,
-                   const Function& torchs) {
-  if (!is_profiled() || !is_patched || !would_open_notes() || !may_wait_for_python() || !is_plain_on_cpu(a) ||
-      !is_plain_on_cpu(b))
+template <class Spell, class Function, class... Operands>
+at::Tensor pass_on(bool is_patched, const Spell& equation, const Function& torchs,
+                   const Operands&... operands) {
+  if (!is_profiled() || !is_patched || !would_open_notes() || !may_wait_for_python() ||
+      !(is_plain_on_cpu(operands) && ...))
     return torchs();
   const auto call = [&]() -> Answer {
-    note_passing_on(is_usual({a, b}) ? "no clear gain on these shapes and dtypes"
-                                     : "autocast, a hook or a transform");
+    note_passing_on(is_usual({operands...}) ? kNoClearGain : "autocast, a hook or a transform");
     return torchs();
   };
-  return *observe(equation(), {a, b}, call, nullptr);
+  return *observe(equation(), {operands...}, call, nullptr);
 }
 
 template <class Function>

@@ -129,7 +129,7 @@ Answer attempt_product(DispatchKeySet keys, Tensor a, Tensor b, const Sum* sum =
 
 template <class Function>
 at::Tensor passed_on(Tensor a, Tensor b, const Function& torchs) {
-  return pass_on(products.is_on(), a, b, [&] { return equation_of_product(a, b); }, torchs);
+  return pass_on(products.is_on(), [&] { return equation_of_product(a, b); }, torchs, a, b);
 }
 
 // The five forms of the product of operands with these ranks.

@@ -11,6 +11,7 @@ from common import each, falls_back, slow
 from fasteinsum import einsum
 from fasteinsum._extension import engine
 from helpers import oracle
+from launches import count_work
 from suites import load
 
 pytestmark = slow
@@ -107,3 +108,11 @@ def test_never_more_launches_more_copies_or_shorter_sides(lowering, backward, sw
         if is_worse and not (lowering == "mps" and theirs.needs_guard):
             worse.append(f"{case.name} {case.equation} {case.dtype}: {ours}, and by torch {theirs}")
     assert by_us > 20 and not worse, "\n".join(worse)
+
+
+def test_never_copies_more_than_torch_on_the_cpu(switch):
+    switch(aten_on_cpu=True)
+    for case in load("tiny") + load("reported") + load("dtypes")[:5]:
+        ops = case.operands("cpu")
+        ours, theirs = (count_work(lambda: function(case.equation, *ops)) for function in (einsum, oracle))
+        assert ours.copied_bytes <= theirs.copied_bytes, case.name
