@@ -90,16 +90,29 @@ def assert_same(call, least=1, note=None):
         assert outcome(call) == want, note
 
 
+def is_usual(name, a, b):
+    """Whether the engine has to run the call."""
+    if not all(type(x) is np.ndarray and x.size > 1 and x.dtype.isnative for x in (a, b)):
+        return False
+    if name == "vecmat" and (np.iscomplexobj(a) or np.iscomplexobj(b)):
+        return False
+    if name == "kron" and not (a.flags.c_contiguous and b.flags.c_contiguous):
+        return False
+    return outcome(lambda: getattr(np, name)(a, b))[0] not in (TypeError, ValueError)
+
+
 @each("name", NAMES)
 def test_random_calls(name, every_product):
-    count = int(600 * FUZZ)
-    with on_engine(count // 5):
-        for seed in range(SEED * count, (SEED + 1) * count):
-            rng = random.Random(seed)
-            dtypes = rng.choices(DTYPES, k=2) if seed % 3 == 0 else [rng.choice(DTYPES)] * 2
-            can_wrap = np.result_type(*dtypes).kind in "iu"
-            a, b = (draw_operand(rng, *pair, can_wrap) for pair in zip(draw_shapes(rng, name), dtypes))
-            assert_same(lambda: getattr(np, name)(a, b), 0, seed)
+    count, usual = int(600 * FUZZ), 0
+    for seed in range(SEED * count, (SEED + 1) * count):
+        rng = random.Random(seed)
+        dtypes = rng.choices(DTYPES, k=2) if seed % 3 == 0 else [rng.choice(DTYPES)] * 2
+        can_wrap = np.result_type(*dtypes).kind in "iu"
+        a, b = (draw_operand(rng, *pair, can_wrap) for pair in zip(draw_shapes(rng, name), dtypes))
+        is_ours = is_usual(name, a, b)
+        assert_same(lambda: getattr(np, name)(a, b), is_ours, seed)
+        usual += is_ours
+    assert usual > count // 5
 
 
 @each(

@@ -59,7 +59,7 @@ def differs(seed, special):
 def test_random_calls(special, switch):
     switch(aten_on_cpu=False, takes_every_matmul=True)
     count = int(2000 * FUZZ)
-    with on_engine(count // 2), np.errstate(all="ignore"):
+    with on_engine(0.65 * count), np.errstate(all="ignore"):
         assert not [seed for seed in range(SEED * count, (SEED + 1) * count) if differs(seed, special)]
 
 

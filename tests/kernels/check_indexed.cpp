@@ -80,7 +80,7 @@ bool check_zeros(int seed, cpu::Machine machine) {
             column = {kColumns, {0, turns_other ? kTerms : 1, turns_result ? kRows : 1}};
   std::vector<float> table(kRows * kTerms), other = small_numbers(kTerms * kColumns, generator),
                                             got(kRows * kColumns, 99), want(got.size());
-  for (int entry = 0; entry < 100; ++entry) {
+  for (int entry = 0, entries = seed / 100 % 2 ? 0 : 100; entry < entries; ++entry) {
     const int64_t i = generator() % kRows, j = generator() % kTerms;
     ++table[i * kTerms + j];
     for (int64_t k = 0; k < kColumns; ++k)

@@ -128,7 +128,7 @@ def test_tensors(device, pytestconfig):
     if pytestconfig.getoption("--simulate"):
         pytest.skip("a simulated device has no sparse tensors")
     count, answered = int(600 * FUZZ), 0
-    with on_engine(count // 2):
+    with on_engine(4 * count):
         for seed in range(SEED * count, (SEED + 1) * count):
             try:
                 answered += check_tensors(seed, device)

@@ -6,6 +6,7 @@ import torch
 import fasteinsum
 from common import each
 from fasteinsum import einsum
+from fasteinsum._extension import engine
 from helpers import NAN, bf16, by_numpy, c64, c128, f16, f32, f64, same, shapes_of, whole
 
 SIZES = dict(b=2, o=403, p=3, k=390, n=1013)
@@ -32,11 +33,13 @@ def skips(call):
     "equation",
     ["ok,kn->on", "ok,nk->no", "ko,kn->on", "bok,bkn->bno", "okp,pkn->on", "kop,kn->pno", "ok,pkn->pon"],
 )
-def test_zeros_are_skipped(equation, dtype):
+def test_zeros_are_skipped(equation, dtype, switch):
+    # Described by its vectors and caches alone, it has no bfloat16 instructions that could outrun skipping.
+    switch(aten_on_cpu=False, processor=engine.machine())
     table, other = operands(equation, dtype)
     got, has_skipped = skips(lambda: einsum(equation, table, other))
     same(got, by_numpy(equation, table, other).to(got.dtype))
-    assert has_skipped or (dtype == bf16 and "n->" in equation) or "p" in equation.partition(",")[0]
+    assert has_skipped
 
 
 def test_under_the_patch_on_either_side():
@@ -66,9 +69,14 @@ def test_a_change_in_place_is_seen():
         assert torch.equal(got, table @ other) and has_skipped == (rows == slice(1))
 
 
-def test_all_zeros():
-    table, other = operands("ok,nk->no", share=0)
-    same(einsum("ok,nk->no", -table, other), torch.zeros(1013, 403))
+@each("equation", ["ok,kn->on", "ok,nk->no", "bok,bkn->bon"])
+def test_a_matrix_of_nothing_but_zeros(equation):
+    table, other = operands(equation)
+    table.view(-1, 403, 390)[-1] = -0.0
+    want = by_numpy(equation, table, other).float()
+    got, has_skipped = skips(lambda: einsum(equation, table, other, out=torch.full(want.shape, NAN)))
+    same(got, want)
+    assert has_skipped and not got[got == 0].signbit().any()
 
 
 def test_the_gradient_is_dense():

@@ -177,7 +177,7 @@ def test_a_vast_window_stays_torchs():
 @each("spoilt", [None, 0, math.inf])
 def test_einsum_on_windows_runs_by_winograd(library, equation, spoilt):
     weights_first = equation[0] == "o"
-    images, weights = torch.randn(2, 64, 40, 40), torch.randn(64, 64, 3, 3)
+    images, weights = torch.randn(2, 64, 40, 40), torch.randn(128, 64, 3, 3)
     if spoilt is not None:
         weights[40:, 8:, 1, 2] = spoilt
     if "xyc" in equation:

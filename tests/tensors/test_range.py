@@ -106,7 +106,7 @@ def test_random_scales_on_tensors(dtype):
 @each("dtype", [f16, f32, f64, c64], ids=str)
 def test_random_scales_on_arrays(dtype):
     count, tolerance, compared = int(150 * FUZZ), 4 * torch.finfo(dtype).eps, 0
-    with on_engine(count // 4), np.errstate(all="ignore"):
+    with on_engine(count), np.errstate(all="ignore"):
         for seed in range(SEED * count, (SEED + 1) * count):
             rng, equation, shapes, numbers, exponents, _ = draw_problem(seed, dtype)
             unit = oracle(equation, *(wide(x).expand(shape) for x, shape in zip(numbers[:-1], shapes)))

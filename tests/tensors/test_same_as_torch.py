@@ -225,7 +225,7 @@ def outcome_with_dtypes(seed, patch):
 @falls_back  # where integers might wrap
 def test_random_dtypes_and_modes():
     count = int(3000 * FUZZ)
-    with on_engine(count // 3):
+    with on_engine(0.6 * count):
         for seed in range(SEED * count, (SEED + 1) * count):
             try:
                 want = outcome_with_dtypes(seed, contextlib.nullcontext)

@@ -55,7 +55,7 @@ def differs(seed, special):
 def test_random_calls(special, switch):
     switch(aten_on_cpu=False, takes_every_matmul=True)
     count = int(2000 * FUZZ)
-    with on_engine(count // 2):
+    with on_engine(0.8 * count):
         assert not [seed for seed in range(SEED * count, (SEED + 1) * count) if differs(seed, special)]
 
 
@@ -98,7 +98,10 @@ def test_an_addend_may_cancel_a_sum_that_is_out_of_range(add, rows, terms, dtype
     call = lambda: add(torch.full((rows, rows), -0.9 * most, dtype=dtype), a, a.T.clone())
     want = call()
     with fasteinsum.patch(matmul=True):
-        torch.testing.assert_close(call(), want, equal_nan=True)
+        got = call()
+    # MKL overflows in some of its tiles and not in others. Where it does, the true value is right too.
+    want = torch.where(got.isfinite() & ~want.isfinite(), torch.full_like(want, 0.6 * most), want)
+    torch.testing.assert_close(got, want, equal_nan=True)
 
 
 def test_the_sums_before_a_last_product_may_take_another_order(switch):

@@ -180,6 +180,12 @@ class SkippingTask final : public Task {
                             room);
     });
     if (room < 0) return std::nullopt;
+    // A pass without any entry clears its result as one block, and a slice of ours has gaps.
+    static constexpr char kZero[16] = {};
+    if (room == roles.most_entries) {
+      parts[0].push_back({0, 0, kZero});
+      --room;
+    }
 
     const int64_t entries = roles.most_entries - room;
     Nonzeros sorted = {std::vector<int32_t>(volume(roles.rows) + 2), std::vector<int32_t>(entries),
@@ -195,7 +201,7 @@ class SkippingTask final : public Task {
         std::memcpy(&sorted.values[place * item], entry.value, item);
       }
     }
-    if (wide_ != type_ && entries > 0) {
+    if (wide_ != type_) {
       std::vector<char> widened(entries * bytes_of(wide_));
       Dims dims;
       if (entries > 1) dims.push_back({entries, {1, 0, 1}});
