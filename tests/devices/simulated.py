@@ -35,12 +35,12 @@ def simulate(device):
     _library.simulate(device.encode())
     for module in torch.cuda, torch.xpu:
         module._lazy_init = lambda: None
-    if device == "mps":
+    if device != "cuda":
         torch.nn.functional.scaled_dot_product_attention = unfused_attention
 
 
 def unfused_attention(query, key, value, attn_mask=None, **options):
-    """A torch that is built without MPS fails while it looks for a fused kernel there."""
+    """A torch that is built without MPS or XPU fails while it looks for a fused kernel there."""
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = query.new_zeros(attn_mask.shape).masked_fill(~attn_mask, -torch.inf)
     return torch.ops.aten._scaled_dot_product_attention_math(query, key, value, attn_mask, **options)[0]

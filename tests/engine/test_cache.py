@@ -127,11 +127,14 @@ def test_neither_a_repeat_nor_a_new_size_of_two_operands_runs_python():
 @slow
 @linux
 def test_cache_clear_returns_every_threads_scratch():
+    """Scratch memory follows the size of L2, so that is given."""
     script = """
 import torch, fasteinsum
 def mebibytes():
     return int(next(line for line in open("/proc/self/status") if line.startswith("VmRSS")).split()[1]) >> 10
 torch.set_num_threads(64)
+engine = fasteinsum._extension.engine
+engine.set_switches(aten_on_cpu=False, processor=engine.machine() | {"l2": 1 << 20})
 w = torch.ones(512, 512, 64, dtype=torch.bfloat16)
 before = mebibytes()
 fasteinsum.einsum("ikd,jkd->ijd", w, w)

@@ -45,8 +45,9 @@ def test_the_program_is_not_disturbed():
     assert header.split()[:5] == ["original", "ours", "gain", "difference", "share"]
     assert last.startswith("Whole program") and last.endswith("x")
     assert "saved-tensor hooks" in next(row for row in rows if "<string>:9 " in row)
+    ours = [row for row in rows if row.split()[0] != "-"]  # the others are calls that were passed on
     for line in 10, 11, 13:
-        cells = next(row for row in rows if f"<string>:{line} " in row).split()
+        cells = next(row for row in ours if f"<string>:{line} " in row).split()
         assert float(cells[5]) < 1e-4 and int(cells[8]) > 0  # the difference, and the samples
 
 

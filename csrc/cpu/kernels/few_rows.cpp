@@ -173,7 +173,7 @@ Side side_of_matrix(const Step& step) { return step.bytes(kLeft) > step.bytes(kR
 
 // With the matrix on the right.
 FewRowsPlan find_roles(const Step& step) {
-  FewRowsPlan plan;
+  FewRowsPlan plan = {};
   const Side matrix = side_of_matrix(step);
   for (Dim dim : step.dims) {
     if (matrix == kLeft) std::swap(dim.stride[kLeft], dim.stride[kRight]);
