@@ -3,7 +3,6 @@ TORCH ?= torch
 CPU_TORCH ?= torch==2.13.0
 VENV ?= .venv
 DEVICE ?= cpu
-PROCESSOR ?= $(shell uname -m)
 TORCHES ?= 2.11 2.12 2.13 2.14 2.15 2.16
 
 BIN := $(abspath $(VENV))/bin
@@ -181,7 +180,7 @@ programs: $(VENV)/with-programs
 	$(BIN)/python bench/programs.py
 
 figures: $(VENV)/with-programs $(VENV)/with-peers $(VENV)/with-runtimes
-	$(BIN)/python bench/figures.py --processor '$(PROCESSOR)' $(TABLES)
+	$(BIN)/python bench/figures.py --processor '$(or $(PROCESSOR),$(error Name the processor, as in PROCESSOR="AMD Zen 5"))' $(TABLES)
 
 clean:
 	rm -rf build $(VENV) python/*.egg-info python/fasteinsum/_extension/*.so python/fasteinsum/_extension/torch_* dist

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import numpy
 import torch
@@ -82,34 +82,23 @@ def headline():
         yield name, f"`{equation}`", *times, rounded(theirs / ours), rounded(best / again)
 
 
-def speedups(cases, rivals):
-    """Over the fastest of those that can run each case."""
-    return [
-        min(theirs) / times["fasteinsum"]
-        for times in cases.values()
-        if (theirs := [times[rival] for rival in rivals if rival in times])
-    ]
+def speedups(cases, rival):
+    """On the cases that it can run."""
+    return {name: times[rival] / times["fasteinsum"] for name, times in cases.items() if rival in times}
 
 
 def suites():
     shipped = measure("scoreboard.py", *SUITES, "--peers", ",".join(RIVALS))
     at_best = measure("scoreboard.py", *SUITES, at_best=True)
-    yield (
-        "Suite",
-        "Cases",
-        "torch",
-        "torch, MKL at its best",
-        *list(RIVALS.values())[1:],
-        "The fastest of all",
-    )
-    bars = {}
+    torch_name, *others = RIVALS.values()
+    header, bars = (torch_name, "torch, MKL at its best", *others, "The fastest of all"), {}
+    yield "Suite", "Cases", *header
     for suite, cases in shipped.items():
-        by_rival = [speedups(cases, [rival]) for rival in RIVALS]
-        fair, best = speedups(at_best[suite], ["torch"]), speedups(cases, RIVALS)
-        columns = by_rival[0], fair, *by_rival[1:], best
-        yield f"`{suite}`", str(len(cases)), *map(mean_and_worst, columns)
-        shown = {"torch": by_rival[0], "torch, MKL at its best": fair, "fastest of four libraries": best}
-        bars[suite] = {label: geometric_mean(ratios) for label, ratios in shown.items()}
+        columns = [speedups(cases, rival) for rival in RIVALS]
+        columns.insert(1, speedups(at_best[suite], "torch"))
+        columns.append({name: min(column[name] for column in columns if name in column) for name in cases})
+        yield f"`{suite}`", str(len(cases)), *(mean_and_worst(column.values()) for column in columns)
+        bars[suite] = {header[n]: geometric_mean(columns[n].values()) for n in (0, 1, -1)}
     draw_speedups(bars, "Speed-up by suite (geometric mean)", CHART)
 
 
@@ -129,7 +118,7 @@ def programs(*prefixes):
     yield "Program", SHIPPED, AT_BEST
     for name in runs[0]:
         yield f"`{name}`", *(rounded(run[name]) for run in runs)
-    yield "**Mean**", *(f"**{rounded(geometric_mean(run.values()))}**" for run in runs)
+    yield "**Median**", *(f"**{rounded(median(run.values()))}**" for run in runs)
 
 
 def runtimes():
@@ -145,7 +134,8 @@ TABLES = {
     "headline": headline,
     "suites": suites,
     "kinds": kinds,
-    "pretrained": lambda: programs("pretrained", "language"),
+    "pretrained": lambda: programs("pretrained"),
+    "language": lambda: programs("language"),
     "diffusion": lambda: programs("diffusion"),
     "runtimes": runtimes,
     "tensor programs": lambda: programs(

@@ -25,6 +25,8 @@ import torch
 
 from workloads import PROGRAMS
 
+SLOW_SECONDS = 1  # a step that takes longer runs once in a turn
+
 
 def einsum_share(step):
     """Of the unpatched time: aten::einsum, and the backward nodes that its parts created."""
@@ -61,13 +63,17 @@ def serve(name, patched, pipe):
 
         fasteinsum.patch(numpy=True, matmul=True)
     step = PROGRAMS[name]()
-    result = [step() for _ in range(3)][-1]
+    end = time.perf_counter() + SLOW_SECONDS
+    for _ in range(3):  # to warm up
+        result = step()
+        if time.perf_counter() > end:
+            break
     result = torch.as_tensor(result[0] if isinstance(result, list) else result).detach()
     is_half = result.dtype in (torch.float16, torch.bfloat16)
     pipe.send((result.float().numpy(), 5e-2) if is_half else (result.numpy(), 1e-3))
     while pipe.recv():
         times = []
-        while len(times) < 2 or sum(times) < 0.1:
+        while sum(times) < (SLOW_SECONDS if len(times) < 2 else 0.1):
             start = time.perf_counter()
             step()
             times.append(time.perf_counter() - start)

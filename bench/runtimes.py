@@ -21,7 +21,7 @@ PATCHED = "torch, patched"
 
 def runtimes():
     """Each is a function from the model's inputs to its last hidden state."""
-    os.environ["CI"] = "true"  # which turns off OpenVINO's telemetry
+    os.environ.update(CI="true", ORT_DISABLE_TELEMETRY="1")  # so that neither reports its use to its maker
     import huggingface_hub
     import onnxruntime
     import openvino

@@ -80,8 +80,12 @@ Spelt spell_product(const Product& product, const Matrices& of, PyArrayObject* a
   return {spell(tensordot_expression(PyArray_NDIM(a), PyArray_NDIM(b), left_axis, right_axis).value())};
 }
 
-// From NumPy 2.6 on, dot warns of a stack on its right. The original says whatever it has to say of such
-// ranks when it is given one element of each.
+// From NumPy 2.6 on, dot warns of a stack on its right.
+bool may_warn_of_ranks(const Product& product, const Matrices& of, PyArrayObject* b) {
+  return product.kind == Product::Dot && of.right_axes == 2 && PyArray_NDIM(b) > 2;
+}
+
+// The original says whatever it has to say of such ranks when it is given one element of each.
 void warn_like_original(PyArrayObject* a, PyArrayObject* b, PyObject* original) {
   const auto one_element_like = [](PyArrayObject* array) {
     const std::vector<npy_intp> ones(PyArray_NDIM(array), 1);
@@ -96,7 +100,8 @@ py::object show_passing_on(const Product& product, PyObject* left, PyObject* rig
   PyArrayObject *const a = as_array(left), *const b = as_array(right);
   if (product.kind == Product::Kron || !is_usual(a) || !is_usual(b) || !would_open_notes()) return {};
   const Matrices matrices(product, a, b);
-  if (!matrices.is_valid) return {};
+  // A warning would name the profile's line, and Python hides a deprecation there.
+  if (!matrices.is_valid || may_warn_of_ranks(product, matrices, b)) return {};
   py::object result;
   const auto run = [&] {
     note_passing_on(kNoClearGain);
@@ -123,7 +128,7 @@ py::object run_product(const Product& product, Objects operands, PyObject* out, 
       switches().takes_every_matmul ? Estimate{INFINITY, false} : estimate(product, matrices, a, b);
   if (!decision.allow(numpys.most_cycles)) return {};
 
-  const bool may_warn = product.kind == Product::Dot && matrices.right_axes == 2 && PyArray_NDIM(b) > 2;
+  const bool may_warn = may_warn_of_ranks(product, matrices, b);
   if (may_warn && out) return {};  // as an error, the warning would come after `out` has been written
 
   const Spelt spelt = spell_product(product, matrices, a, b);

@@ -80,7 +80,7 @@ def _in_python(equation: str, operands: tuple[Any, ...], scale: Any, causal: boo
     if not isinstance(equation, str):
         raise TypeError(f"attention takes an equation first, not {type(equation).__name__}")
     if getattr(scale, "requires_grad", False):
-        raise TypeError("the scale gets no gradient. To learn it, multiply the query by it and pass scale=1.")
+        raise TypeError("the scale gets no gradient. To train it, multiply the query by it and pass scale=1.")
     scale = None if scale is None else float(scale)
     if all(map(is_for_torch, operands)):
         return _on_tensors()(equation, operands, scale, causal)

@@ -105,8 +105,8 @@ def test_the_difference(library, ours, theirs, difference):
 def test_calls_in_several_threads_count_as_the_time_that_passed(monkeypatch):
     """Four threads are in their calls during the same second."""
     now, x = [0], torch.ones(2)
-    all_inside = threading.Barrier(4, action=lambda: now.insert(0, now[0] + 1))
-    all_outside = threading.Barrier(4)
+    all_inside = threading.Barrier(4, action=lambda: now.insert(0, now[0] + 1), timeout=60)
+    all_outside = threading.Barrier(4, timeout=60)
     record = profile._record
 
     def run():

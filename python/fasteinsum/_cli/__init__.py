@@ -11,7 +11,7 @@ from .arguments import Parser, UsageError
 
 _COMMANDS = {
     "explain": "Show the steps, copies, memory and likely time of a contraction, without running it.",
-    "bench": "Check and time a contraction, or a built-in set, beside the peers that are installed.",
+    "bench": "Check and time a contraction, or a built-in set, beside the libraries that are installed.",
     "run": "Run an unchanged Python program with the contractions of torch and NumPy patched.",
     "info": "Print what a bug report needs.",
 }

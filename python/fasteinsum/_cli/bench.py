@@ -60,7 +60,7 @@ def _table(results: list[dict[str, Any]], names: list[str]) -> str:
         rows, ["equation", "shapes", "kernel", "check", *names], disable_numparse=True, colalign=alignment
     )
     return (
-        f"{table}\nRatios are the peer's time over ours: above 1, we are faster. '-': it cannot run this.\n"
+        f"{table}\nRatios are each library's time over ours: above 1, we are faster. '-': it cannot run this.\n"
         "In brackets is the spread: how much longer the median timing took than the best."
     )
 
@@ -100,7 +100,7 @@ def _plot(results: list[dict[str, Any]], arguments: argparse.Namespace) -> None:
         }
         for result in results
     }
-    title = f"Speed-up of fasteinsum over each peer ({arguments.dtype}, {arguments.device})"
+    title = f"Speed-up of fasteinsum over each library ({arguments.dtype}, {arguments.device})"
     draw_speedups(speedups, title, arguments.plot)
 
 
