@@ -60,7 +60,8 @@ def _table(results: list[dict[str, Any]], names: list[str]) -> str:
         rows, ["equation", "shapes", "kernel", "check", *names], disable_numparse=True, colalign=alignment
     )
     return (
-        f"{table}\nRatios are each library's time over ours: above 1, we are faster. '-': it cannot run this.\n"
+        f"{table}\n"
+        "Ratios are each library's time over ours: above 1, we are faster. '-': it cannot run this.\n"
         "In brackets is the spread: how much longer the median timing took than the best."
     )
 
