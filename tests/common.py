@@ -20,6 +20,11 @@ falls_back = pytest.mark.falls_back
 slow = pytest.mark.slow
 
 
+def slow_cases(*values):
+    """The part of a sweep that is left to `make test-slow`."""
+    return [pytest.param(value, marks=slow) for value in values]
+
+
 def python(*words, check=True, **options):
     """Runs a new interpreter."""
     options["env"] = os.environ | options.get("env", {})

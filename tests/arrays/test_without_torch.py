@@ -4,7 +4,7 @@ import importlib.util
 
 import pytest
 
-from common import ROOT, each, python
+from common import ROOT, each, python, slow
 
 NO_TORCH = "import sys; sys.modules['torch'] = None\n"  # importing it then fails, and find_spec gives None
 
@@ -56,6 +56,7 @@ def test_the_command_line(words, expected):
     assert expected in python("-c", hidden + "from fasteinsum._cli import main; main()", *words).stdout
 
 
+@slow
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 def test_torch_may_come_after_the_patch():
     script = """

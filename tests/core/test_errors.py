@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fasteinsum
-from common import each, falls_back, linux
+from common import each, falls_back, linux, slow
 from fasteinsum import EinsumError, einsum
 from helpers import MM, both_routes, close, in_child, operands, oracle, rand, warm
 
@@ -165,6 +165,7 @@ def test_ctrl_c_ends_a_long_contraction():
     in_child(body, seconds=20)
 
 
+@slow
 @linux
 @each("backward", [False, True])
 def test_ctrl_c_ends_a_chain_of_small_results_under_autograd(backward):

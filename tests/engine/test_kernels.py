@@ -8,7 +8,7 @@ import random
 import pytest
 import torch
 
-from common import SEED, each, linux, python
+from common import SEED, each, linux, python, slow
 from fasteinsum import einsum
 from fasteinsum._extension import engine
 from helpers import (
@@ -153,6 +153,7 @@ def test_native_rounding_is_the_same_for_every_output(kernel, dtype, switch):
     assert (runs > 0) == takes(kernel, dtype)
 
 
+@slow
 @each("dtype", [bf16, f32, f64, c64], ids=str)
 @each("terms", [7, 2500])
 def test_native_products_of_every_width_count_each_column_once(terms, dtype):
@@ -247,6 +248,7 @@ def test_native_long_sums_are_as_accurate_as_torch(eq, shapes):
     assert ours <= max(1.2 * theirs, torch.finfo(f32).eps)
 
 
+@slow
 @each("capability, name", [("default", "portable"), ("avx2", "avx2")])
 def test_instruction_set_follows_torch(capability, name):
     if capability == "avx2" and engine.machine()["instruction_set"] == "portable":

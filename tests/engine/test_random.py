@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 
-from common import FUZZ, SEED, each, on_engine
+from common import FUZZ, SEED, each, on_engine, slow_cases
 from fasteinsum import einsum
 from fasteinsum._extension import engine
 from helpers import (
@@ -110,7 +110,7 @@ def check_random_case(seed, notes, device="cpu"):
         assert torch.equal(buffer.view(torch.uint8), snapshot.view(torch.uint8)), "input changed"
 
 
-@each("batch", range(12))
+@each("batch", [*range(3), *slow_cases(*range(3, 12))])
 @pytest.mark.learns_on_device
 def test_random_equations(batch, device):
     for n in range(int(150 * FUZZ)):
@@ -125,7 +125,7 @@ SWEPT = [MM, "ij,kj->ik", "ji,jk->ik", "ji,kj->ki", "ij,j->i", "ji,j->i", "ij,ij
 SWEPT += ["ij,ji->", "i,j->ij", "ij->i", "ij->j", "bij,bjk->bik", "ijb,jkb->ikb", "ibj,kjb->kbi"]
 
 
-@each("dtype", [f32, f64, c64], ids=str)
+@each("dtype", [f32, *slow_cases(f64, c64)], ids=str)
 @each("eq", SWEPT)
 def test_every_size_up_to_70_and_some_long_ones(eq, dtype):
     """Each of i, j and k takes every size once, and also crosses usual cache block sizes."""

@@ -108,6 +108,7 @@ call()
     python("-c", script)
 
 
+@slow
 @linux
 def test_our_threads_use_every_core_when_openmp_binds_its_own():
     if len(os.sched_getaffinity(0)) < 2:

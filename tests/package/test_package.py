@@ -80,6 +80,7 @@ print(fasteinsum._extension._C.__file__, fasteinsum.plan("i", (2,)))
         assert done.stdout.startswith(str(folder_of_ours.with_name(folder)))
 
 
+@slow
 def test_a_narrower_processor_runs_our_kernels_or_warns(monkeypatch):
     monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
     script = """

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fasteinsum
-from common import FUZZ, SEED, each, falls_back, on_engine, python, slow
+from common import FUZZ, SEED, each, falls_back, on_engine, python, slow, slow_cases
 from fasteinsum import EinsumError, einsum
 from fasteinsum._sparse.forms import form_of, prepared
 from fasteinsum._torch import sparse
@@ -85,7 +85,7 @@ def test_random_equations_with_batch_and_dense_axes(layout, lowering):
 
 
 @each("equation", [MM, "ij,ik->jk", "ij,ik,jk->ij", "ij,ik,jk,jh->ih", "ii,ik->k"])
-@each("dtype", [f64, c128], ids=str)
+@each("dtype", [f64, *slow_cases(c128)], ids=str)
 def test_gradients_to_second_order(equation, dtype, lowering):
     pattern = thinned(rand(5, 5), torch.sparse_csr).to(dtype)
     stored, values = sparse.SPARSE_TENSORS.read(pattern, False)

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 import fasteinsum
-from common import FUZZ, SEED, calls_so_far, each, falls_back, on_engine
+from common import FUZZ, SEED, calls_so_far, each, falls_back, on_engine, slow
 from random_attention import assert_near, laid_out
 
 patch = functools.partial(fasteinsum.patch, matmul=True)
@@ -220,6 +220,7 @@ def test_mistakes_get_torchs_errors():
         assert str(ours.value) == str(theirs.value)
 
 
+@slow
 @falls_back
 @each("name", [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)])
 def test_torchs_opinfo_samples(name):

@@ -56,6 +56,7 @@ def test_no_handler_sees_an_update_half_done(alarm, every_product):
     assert seen == {0}
 
 
+@slow
 @linux
 @each("name", CALLS)
 def test_no_handler_runs_within_a_patched_call(name, alarm, every_product):

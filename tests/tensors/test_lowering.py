@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from common import SEED, each, falls_back, python
+from common import SEED, each, falls_back, python, slow
 from fasteinsum import EinsumError, einsum
 from helpers import (
     KINDS,
@@ -177,6 +177,7 @@ def test_cuda_graph_captures_a_cached_plan(device, pytestconfig):
     same(out, oracle(eq, *ops))
 
 
+@slow
 def test_environment_variable_selects_the_route():
     script = "import torch, fasteinsum; print(fasteinsum.plan('ij,jk', (64, 64), (64, 64)))"
     assert " mm " in python("-c", script, env={"FASTEINSUM_ENGINE": "aten"}).stdout

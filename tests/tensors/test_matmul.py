@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 import fasteinsum
-from common import calls_so_far, each, falls_back, on_engine, python, slow
+from common import calls_so_far, each, falls_back, on_engine, python, slow, slow_cases
 from helpers import (
     NAN,
     SCALING_KERNELS,
@@ -134,7 +134,7 @@ def test_a_linear_layer_and_both_its_gradients_are_ours(every_product):
     assert got[0].grad_fn.name() == want[0].grad_fn.name()
 
 
-@each("dtype", [f32, f64, f16, bf16, c64], ids=str)
+@each("dtype", [f32, *slow_cases(f64, f16, bf16, c64)], ids=str)
 @each("kernel", [None, "aten", *(kernel for kernel in SCALING_KERNELS if "by operand" not in kernel)])
 def test_every_kernel_adds_a_bias(kernel, dtype, switch):
     """A GEMM "by operand" is for a result whose rows are not contiguous, and that gets no bias."""
@@ -225,7 +225,7 @@ def test_torch_keeps_float32_whose_precision_is_lowered():
         torch.set_float32_matmul_precision("highest")
 
 
-@each("dtype", [f32, f64, c128, bf16, torch.int32], ids=str)
+@each("dtype", [f32, *slow_cases(f64, c128, bf16, torch.int32)], ids=str)
 @each("name", ["matmul", "bmm", "baddbmm", "__rmatmul__", "mm", "addmm", "mv", "addmv", "linear", "bilinear"])
 def test_torch_opinfo_samples(name, dtype, every_product):
     from torch.testing._internal.common_methods_invocations import op_db

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import fasteinsum
-from common import FUZZ, SEED, each, falls_back, on_engine
+from common import FUZZ, SEED, each, falls_back, on_engine, slow, slow_cases
 from fasteinsum import einsum
 from helpers import bf16, both_routes, c64, close, f16, f32, f64, numpy_oracle, oracle, steps_of, wide
 
@@ -80,7 +80,7 @@ def is_accurate(got, exact, tolerance):
 
 
 @both_routes
-@each("dtype", [f16, bf16, f32, f64, c64], ids=str)
+@each("dtype", [f32, *slow_cases(f16, bf16, f64, c64)], ids=str)
 def test_random_scales_on_tensors(dtype):
     count, tolerance, compared = int(120 * FUZZ), 4 * torch.finfo(dtype).eps, 0
     with on_engine(count):
@@ -102,6 +102,7 @@ def test_random_scales_on_tensors(dtype):
     assert compared > count
 
 
+@slow
 @falls_back  # once a step has left the range
 @each("dtype", [f16, f32, f64, c64], ids=str)
 def test_random_scales_on_arrays(dtype):

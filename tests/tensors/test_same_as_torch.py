@@ -222,6 +222,7 @@ def outcome_with_dtypes(seed, patch):
     }
 
 
+@slow
 @falls_back  # where integers might wrap
 def test_random_dtypes_and_modes():
     count = int(3000 * FUZZ)

@@ -7,7 +7,7 @@ import torch
 import torch.autograd.forward_ad as forward_ad
 
 import fasteinsum
-from common import FUZZ, SEED, each, falls_back, on_engine
+from common import FUZZ, SEED, each, falls_back, on_engine, slow
 from fasteinsum import einsum
 from fasteinsum._extension import engine
 from helpers import (
@@ -134,6 +134,7 @@ def test_tensordot_under_a_transform(name, switch):
         close(twice() if name in MAPS_GRADIENTS else without_torchs_products(twice, trapped), want)
 
 
+@slow
 def test_random_equations_under_transforms():
     for seed in range(int(250 * FUZZ)):
         rng = random.Random(SEED * 1_000_000 + seed)
