@@ -15,6 +15,12 @@ def own_case(text):
     return Case(text, equation, parse_shapes(words), dtype)
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Whoever names einsums to time wants those alone."""
+    names_einsums = config.getoption("--case") or config.getoption("--suite")
+    return True if names_einsums and collection_path.name == "test_attention_peers.py" else None
+
+
 def pytest_generate_tests(metafunc):
     if "case" not in metafunc.fixturenames:
         return

@@ -37,6 +37,8 @@ constexpr Rates kAmdComplexGemv = {.product = 0.49, .left_byte = 0.06, .right_by
 // oneDNN, for 16-bit floats
 constexpr Rates kOneDnnGemm =     {.call = 46000, .matrix = 670, .row = 4.2, .output = 0.26, .vector = 0.21, .left_byte = 0.28, .right_byte = 0.26, .is_threaded = true};
 constexpr Rates kOneDnnGemv =     {.call = 36000, .row = 3.4, .output = 5, .vector = 0.5, .left_byte = 0.067, .right_byte = 0.043, .is_threaded = true};
+// With AVX-512 BF16, on matrices in rows. This one is a fit to 15 large products.
+constexpr Rates kOneDnnRowsGemm = {.call = 46000, .matrix = 670, .output = 0.05, .vector = 0.25, .right_byte = 0.25, .is_threaded = true};
 // torch's own loops
 constexpr Rates kHalfLoop =       {.call = 500, .output = 7.6, .product = 0.8, .vector = 6.2};
 constexpr Rates kHalfDots =       {.call = 800, .output = 35, .product = 0.33, .is_threaded = true};
@@ -119,6 +121,15 @@ bool has_one_dnn(Element type) {
   return !has.has_avx2 || (is_wide && (type == Element::BF16 || has.has_float16));
 }
 
+// It reads the left matrix in place, which we pack. But it is slow to transpose any but a small right one.
+bool one_dnn_leads(Blas blas, const Stack& of) {
+  constexpr int64_t kLeastPairedSide = 32, kMostTransposed = 1 << 16;
+  const bool suits =
+      of.left_runs_along_sum && (!of.right_runs_along_sum || double(of.k) * of.n <= kMostTransposed);
+  return blas == Blas::Mkl && of.type == Element::BF16 && host_machine().pairs_bfloat16 &&
+         has_one_dnn(of.type) && suits && std::min({of.m, of.k, of.n}) >= kLeastPairedSide;
+}
+
 const Rates& rates_of_torchs_halves(const Stack& of) {
   if (has_one_dnn(of.type) && of.products() > kLeastForOneDnn)
     return of.is_thin() && of.batch == 1 ? kOneDnnGemv : kOneDnnGemm;
@@ -185,6 +196,7 @@ double cycles_at(const Rates& rates, const Stack& stack) {
 }
 
 double cycles_where_leading(Blas blas, const Stack& stack) {
+  if (one_dnn_leads(blas, stack)) return kOneDnnRowsGemm.call + cycles_at(kOneDnnRowsGemm, stack);
   const double m = stack.m, k = stack.k, n = stack.n, bytes = ((m + n) * k + m * n) * bytes_of(stack.type);
   return stack.products() * leading_rate(blas, stack.type) * (1 + kEdge / std::min({m, k, n})) +
          stack.batch * (kLeadingMatrix + bytes * kLeadingByte);
@@ -195,6 +207,7 @@ double cycles_where_leading(Blas blas, const Stack& stack) {
 bool is_held_back(Blas blas) { return blas == Blas::Mkl && vendor_for_mkl() == Vendor::Amd; }
 
 bool blas_leads(Blas blas, const Stack& stack) {
+  if (one_dnn_leads(blas, stack)) return true;
   const bool is_far_ahead = stack.type == Element::BF16 || stack.type == Element::C128;
   const int64_t least = blas == Blas::Accelerate ? kLeastAppleSide
                         : is_far_ahead           ? kLeastSide

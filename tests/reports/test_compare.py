@@ -1,5 +1,6 @@
 """fasteinsum run --compare."""
 
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -169,3 +170,38 @@ def test_so_have_an_attention_and_a_product_of_arrays():
     assert all((result == 300).all() for result in results)
     assert all("no clear gain" in record.fallback for record in compared.records)
     assert sorted(len(record.shapes) for record in compared.records) == [2, 2, 2, 3]
+
+
+LAYERS = {
+    "convolution": (torch.nn.functional.conv2d, [(2, 16, 12, 12), (16, 16, 3, 3)]),
+    "attention": (torch.nn.functional.scaled_dot_product_attention, [(2, 2, 40, 16)] * 3),
+}
+
+
+def backward_of_layer(layer):
+    """Its record, and its row in the report."""
+    function, shapes = LAYERS[layer]
+    leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    want = torch.autograd.grad(function(*leaves).square().sum(), leaves)
+    with fasteinsum.patch(matmul=True):
+        loss = function(*leaves).square().sum()
+        with fasteinsum.profile(compare=True) as compared:
+            got = torch.autograd.grad(loss, leaves)
+    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-2)
+    (record,), (row,) = compared.records, [line for line in str(compared).splitlines() if layer in line]
+    assert "(backward)" in row and record.count == 1
+    return record, row
+
+
+@each("layer", LAYERS)
+def test_the_backward_pass_of_a_layer_is_compared(layer, switch):
+    switch(aten_on_cpu=False, takes_every_matmul=True)
+    record, row = backward_of_layer(layer)
+    assert record.fallback is None and float(re.search(r"x +(\S+e-\d+)", row)[1]) < 1e-4
+
+
+@each("layer", LAYERS)
+def test_so_is_one_that_is_left_to_torch_shown(layer, switch):
+    switch(aten_on_cpu=True)
+    record, _ = backward_of_layer(layer)
+    assert record.kernel == "torch" and "no clear gain" in record.fallback

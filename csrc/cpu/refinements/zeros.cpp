@@ -17,7 +17,8 @@ namespace {
 
 // Measured on Zen 5.
 constexpr double kLeastCycles = 4e5;  // of the dense product, beside which a glance costs under 1%
-constexpr double kScannedByte = 0.1, kListedEntry = 25, kNonzeroVector = 2, kTransposedByte = 0.15;
+constexpr double kScannedByte = 0.1, kListedEntry = 60, kNonzeroVector = 2, kTransposedByte = 0.15;
+constexpr double kListedRow = 20;
 constexpr double kMostOfDense = 0.6, kMostScanning = 0.25;  // shares of its cycles
 constexpr int64_t kBlockVectors = 4;                        // of the columns that are copied at once
 constexpr int64_t kMostEntries = 1 << 18, kMostBlockBytes = 8 << 20;
@@ -139,17 +140,22 @@ class SkippingTask final : public Task {
     const char* value;
   };
 
-  // Stops early once there are too many.
+  // Stops early once there are too many. The threads share `room`, so each takes from it only now and then.
   template <int64_t Item>
-  void scan(const TableRoles& roles, const char* table, Range lines, std::vector<Found>& found,
-            std::atomic<int64_t>& room) const {
+  std::vector<Found> scan(const TableRoles& roles, const char* table, Range lines,
+                          std::atomic<int64_t>& room) const {
     constexpr int64_t kAtOnce = kLineBytes / Item;
+    constexpr size_t kTakenAtOnce = 256;
+    std::vector<Found> found;
+    size_t taken = 0;
+    const int64_t first_lines = (lines.end - lines.begin) / 8;
+    const double most_in_first_lines = kTakenAtOnce / 8 + double(roles.most_entries) * first_lines *
+                                                              roles.table[0].size / volume(roles.table);
     const Dim along = roles.table[0];
     const uint64_t bits = magnitude_bits(type_);
     Odometer line(DimSpan(roles.table).subspan(1), lines.begin);
     for (int64_t done = lines.begin; done < lines.end && room >= 0; ++done, line.advance()) {
       const char* const start = table + line.offset[kLeft] * Item;
-      const size_t before = found.size();
       for (int64_t first = 0; first < along.size; first += kAtOnce) {
         if (first + kAtOnce <= along.size && !has_nonzero<kLineBytes>(start + first * Item, bits)) continue;
         for (int64_t i = first; i < std::min(first + kAtOnce, along.size); ++i) {
@@ -159,8 +165,12 @@ class SkippingTask final : public Task {
         }
         if (std::ssize(found) > roles.most_entries) break;
       }
-      if (found.size() > before) room -= found.size() - before;
+      if (found.size() >= taken + kTakenAtOnce) room -= found.size() - std::exchange(taken, found.size());
+      // A sample cannot tell one entry in 100 from one in 300, but the first lines can.
+      if (done + 1 == lines.begin + first_lines && std::ssize(found) > most_in_first_lines) room = -1;
     }
+    room -= found.size() - taken;
+    return found;
   }
 
   std::optional<Nonzeros> find_nonzeros(const TableRoles& roles, const char* table) const {
@@ -175,9 +185,8 @@ class SkippingTask final : public Task {
     std::atomic<int64_t> room = roles.most_entries;
     share(machine_.pool, workers, workers, workers, [&](int64_t, int64_t begin, int64_t end) {
       for (int64_t part = begin; part < end; ++part)
-        (this->*scan_lines)(roles, table,
-                            {start_of(part, lines, workers), start_of(part + 1, lines, workers)}, parts[part],
-                            room);
+        parts[part] = (this->*scan_lines)(
+            roles, table, {start_of(part, lines, workers), start_of(part + 1, lines, workers)}, room);
     });
     if (room < 0) return std::nullopt;
     // A pass without any entry clears its result as one block, and a slice of ours has gaps.
@@ -335,9 +344,9 @@ int64_t most_entries(const TableRoles& roles, const Step& step, double dense_cyc
   const auto moving = [&](bool is_in_place) {
     return columns * item * (cost::kCachedByte + (is_in_place ? 0 : kTransposedByte));
   };
-  const double fixed = scanning +
-                       terms * (moving(roles.reads_in_place()) + columns * item * cost::kCachedByte) +
-                       rows * moving(roles.writes_in_place());
+  const double fixed =
+      scanning + terms * (moving(roles.reads_in_place()) + columns * item * cost::kCachedByte) +
+      rows * (kListedRow + moving(roles.writes_in_place() && !is_half(step.element[kResult])));
   const double entry = kListedEntry + columns / lanes * kNonzeroVector * (is_complex(type) ? 2 : 1);
   // Beyond this share, a promise of gain says more about the price of the dense kernel than about zeros.
   constexpr double kMostShare = 0.125;

@@ -116,6 +116,9 @@ class Store {
   FE_INLINE void vectors(const Real* sums, int64_t pitch, int64_t count, const Targets& targets) const {
     if (type_ == Type) return vectors_as<Type>(sums, pitch, count, targets);
     if (type_ == kWide) return vectors_as<kWide>(sums, pitch, count, targets);
+    if constexpr (Type == Element::F32) {
+      if (is_half(type_)) return vectors_as_halves(sums, pitch, count, targets);
+    }
     for (int64_t i = 0; i < count; ++i) elements(sums + i * pitch, Wide::kLanes, {targets[i], kInOrder});
   }
 
@@ -147,6 +150,13 @@ class Store {
       E::store(result + targets[i],
                factors.reads ? product + factors.beta.times(E::load(result + targets[i])) : product);
     }
+  }
+
+  // Not inlined, since few steps in float32 end in 16 bits.
+  [[gnu::noinline]] void vectors_as_halves(const Real* sums, int64_t pitch, int64_t count,
+                                           const Targets targets) const {
+    if (type_ == Element::F16) return vectors_as<Element::F16>(sums, pitch, count, targets);
+    vectors_as<Element::BF16>(sums, pitch, count, targets);
   }
 
   void* result_;

@@ -22,8 +22,13 @@ double price(const Step& step) {
   const int64_t longest = census.products;  // that any side could be
   if (!blas_leads(torchs_blas(), {step.element[kResult], 1, longest, longest, longest})) return INFINITY;
   const MatmulPlan plan = plan_matmul(step, traits_of(c10::kCPU));
-  const Stack stack = {plan.operand_type, double(plan.batch.size) * volume(plan.loops), plan.rows.size,
-                       plan.sum.size, plan.columns.size};
+  const Stack stack = {plan.operand_type,
+                       double(plan.batch.size) * volume(plan.loops),
+                       plan.rows.size,
+                       plan.sum.size,
+                       plan.columns.size,
+                       plan.sum.stride[kLeft] == 1,
+                       plan.sum.stride[kRight] == 1};
   if (!blas_leads(torchs_blas(), stack)) return INFINITY;
   // ATen resolves a lazy conjugate in a copy.
   const int64_t copied = plan.copied_bytes + step.conjugated[kLeft] * step.bytes(kLeft) +

@@ -99,8 +99,8 @@ class TorchsAttention {
         return call.run(placed_->tensors, spellings::kProduct, poll_signals) ? Answer(result) : std::nullopt;
       });
     };
-    const bool is_shown = is_profiled() && may_wait_for_python() && !placed_->node.is_backward();
-    return is_shown ? observe(equation(), operands, attempt, original) : attempt();
+    return is_profiled() && may_wait_for_python() ? observe(equation(), operands, attempt, original)
+                                                  : attempt();
   }
 
   std::string equation() const {
@@ -241,6 +241,8 @@ std::optional<TorchsAttention> as_flash(const at::Tensor& query, const at::Tenso
   return attention;
 }
 
+const char* flash_equation() { return "ABid,ABjd,ABje->ABie"; }
+
 // Of this shape, with the heads inside the positions.
 at::Tensor with_heads_inside(at::IntArrayRef shape, Element type) {
   Sizes swapped = shape.vec();
@@ -267,14 +269,18 @@ std::tuple<at::Tensor, at::Tensor> aten_flash(c10::DispatchKeySet keys, const at
         Flash::redispatch(after_backend_select(keys), query, key, value, dropout, is_causal, mask, scale);
     return std::get<0>(results);
   };
-  pass_on(attentions.is_on(), [] { return "ABid,ABjd,ABje->ABie"; }, torchs, query, key, value);
+  pass_on(attentions.is_on(), flash_equation, torchs, query, key, value);
   return results;
 }
 
-std::tuple<at::Tensor, at::Tensor, at::Tensor> aten_flash_backward(
-    c10::DispatchKeySet keys, const at::Tensor& cotangent, const at::Tensor& query, const at::Tensor& key,
-    const at::Tensor& value, const at::Tensor& output, const at::Tensor& log_sums, double dropout,
-    bool is_causal, Mask mask, std::optional<double> scale) {
+Gradients aten_flash_backward(c10::DispatchKeySet keys, const at::Tensor& cotangent, const at::Tensor& query,
+                              const at::Tensor& key, const at::Tensor& value, const at::Tensor& output,
+                              const at::Tensor& log_sums, double dropout, bool is_causal, Mask mask,
+                              std::optional<double> scale) {
+  const auto torchs = [&] {
+    return FlashBackward::redispatch(after_backend_select(keys), cotangent, query, key, value, output,
+                                     log_sums, dropout, is_causal, mask, scale);
+  };
   auto attention =
       cotangent.defined() ? as_flash(query, key, value, mask, dropout, is_causal, scale) : std::nullopt;
   const auto fits = [&](const at::Tensor& x, int axes, Element type) {
@@ -290,10 +296,10 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> aten_flash_backward(
     at::Tensor gradients[3];
     for (const Attention::Tensor of : {Attention::kQuery, Attention::kKey, Attention::kValue})
       attention->place_gradient(of, gradients[of] = with_heads_inside(attention->operands[of].sizes(), type));
-    if (attention->run(gradients[0], Original())) return {gradients[0], gradients[1], gradients[2]};
+    if (attention->run(gradients[0], [&](at::TensorList) { return first_of(torchs()); }))
+      return {gradients[0], gradients[1], gradients[2]};
   }
-  return FlashBackward::redispatch(after_backend_select(keys), cotangent, query, key, value, output, log_sums,
-                                   dropout, is_causal, mask, scale);
+  return pass_on_backward(attentions.is_on(), flash_equation, torchs, query, key, value);
 }
 
 // The fast path of MultiheadAttention and TransformerEncoderLayer, where a mask is true for what it hides.

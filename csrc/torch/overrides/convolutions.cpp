@@ -56,7 +56,11 @@ class TorchsConvolution {
                                          sliding.dilation, sliding.is_transposed, sliding.output_padding,
                                          sliding.groups);
     };
-    const auto attempt = [&] { return convolve(input_, output_shape_, sliding_.is_transposed, bias); };
+    return observed([&] { return convolve(input_, output_shape_, sliding_.is_transposed, bias); }, original);
+  }
+
+  template <class Attempt, class Function>
+  Answer observed(const Attempt& attempt, const Function& original) const {
     return is_profiled() && may_wait_for_python() ? observe(equation(), {input_, weights_}, attempt, original)
                                                   : attempt();
   }
@@ -284,29 +288,38 @@ at::Tensor aten_convolution(c10::DispatchKeySet keys, const at::Tensor& input, c
 }
 
 // torch computes whichever gradients we would not gain on.
-std::tuple<at::Tensor, at::Tensor, at::Tensor> aten_convolution_backward(
-    c10::DispatchKeySet keys, const at::Tensor& cotangent, const at::Tensor& input, const at::Tensor& weights,
-    at::OptionalSymIntArrayRef bias_shape, c10::SymIntArrayRef step, c10::SymIntArrayRef padding,
-    c10::SymIntArrayRef dilation, bool is_transposed, c10::SymIntArrayRef output_padding, c10::SymInt groups,
-    std::array<bool, 3> wanted) {
+Gradients aten_convolution_backward(c10::DispatchKeySet keys, const at::Tensor& cotangent,
+                                    const at::Tensor& input, const at::Tensor& weights,
+                                    at::OptionalSymIntArrayRef bias_shape, c10::SymIntArrayRef step,
+                                    c10::SymIntArrayRef padding, c10::SymIntArrayRef dilation,
+                                    bool is_transposed, c10::SymIntArrayRef output_padding,
+                                    c10::SymInt groups, std::array<bool, 3> wanted) {
   const TorchsConvolution call(input, weights, std::nullopt,
                                {step, padding, dilation, is_transposed, output_padding, groups});
-  Answer ours[3];
-  if (call.is_valid && call.fits_output(cotangent)) {
+  const auto torchs = [&](std::array<bool, 3> asked) {
+    return ConvolveBackward::redispatch(after_backend_select(keys), cotangent, input, weights, bias_shape,
+                                        step, padding, dilation, is_transposed, output_padding, groups,
+                                        asked);
+  };
+  Gradients gradients;
+  const auto attempt = [&]() -> Answer {
+    Answer ours[3];
     if (wanted[0]) ours[0] = call.input_gradient(cotangent);
     if (wanted[1]) ours[1] = call.weights_gradient(cotangent);
+    if (!ours[0] && !ours[1]) return std::nullopt;
     at::DimVector summed = {0, 2, 3, 4};
     summed.resize(input.dim() - 1);
     if (wanted[2] && (wanted[1] ? ours[1] : ours[0])) ours[2] = cotangent.sum(summed);
-    for (int i = 0; i < 3; ++i) wanted[i] &= !ours[i];
-  }
-  std::tuple<at::Tensor, at::Tensor, at::Tensor> theirs;
-  if (ranges::count(wanted, true) > 0 || !(ours[0] || ours[1]))
-    theirs =
-        ConvolveBackward::redispatch(after_backend_select(keys), cotangent, input, weights, bias_shape, step,
-                                     padding, dilation, is_transposed, output_padding, groups, wanted);
-  return {ours[0].value_or(std::get<0>(theirs)), ours[1].value_or(std::get<1>(theirs)),
-          ours[2].value_or(std::get<2>(theirs))};
+    const std::array<bool, 3> rest = {wanted[0] && !ours[0], wanted[1] && !ours[1], wanted[2] && !ours[2]};
+    const auto [of_input, of_weights, of_bias] = ranges::count(rest, true) > 0 ? torchs(rest) : Gradients();
+    gradients = {ours[0].value_or(of_input), ours[1].value_or(of_weights), ours[2].value_or(of_bias)};
+    return first_of(gradients);
+  };
+  if (call.is_valid && call.fits_output(cotangent) &&
+      call.observed(attempt, [&](at::TensorList) { return first_of(torchs(wanted)); }))
+    return gradients;
+  return pass_on_backward(
+      convolutions.is_on(), [&] { return call.equation(); }, [&] { return torchs(wanted); }, input, weights);
 }
 
 void register_convolutions(torch::Library& library) {

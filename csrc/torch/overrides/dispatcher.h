@@ -27,6 +27,14 @@ inline bool is_usual(at::TensorList operands) {
 // What torch would have run, as a function of the operands.
 using Original = std::function<at::Tensor(at::TensorList)>;
 
+// Of a convolution or an attention. One that is not wanted is undefined.
+using Gradients = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
+
+inline at::Tensor first_of(const Gradients& gradients) {
+  const auto& [first, second, third] = gradients;
+  return first.defined() ? first : second.defined() ? second : third;
+}
+
 // Shows an open profile a call that has come through torch's dispatcher, which Python has not seen.
 Answer observe(std::string_view equation, at::TensorList operands, c10::function_ref<Answer()> call,
                Original original);
@@ -43,6 +51,15 @@ at::Tensor pass_on(bool is_patched, const Spell& equation, const Function& torch
     return torchs();
   };
   return *observe(equation(), {operands...}, call, nullptr);
+}
+
+// The same for a backward pass, with the operands of its forward one. The profile sees its first gradient.
+template <class Spell, class Function, class... Operands>
+Gradients pass_on_backward(bool is_patched, const Spell& equation, const Function& torchs,
+                           const Operands&... operands) {
+  Gradients gradients;
+  pass_on(is_patched, equation, [&] { return first_of(gradients = torchs()); }, operands...);
+  return gradients;
 }
 
 template <class Function>

@@ -13,7 +13,7 @@ from .._core.equation import Shapes
 from .._core.units import format_equation, format_seconds, format_shapes, printable
 from .._extension import engine
 from .hints import find_attention
-from .sources import Source, find_source, has_weights
+from .sources import Source, find_source, has_weights, kind_of_layer
 from .tables import Report
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Record:
         # A whole model may run from one line, so there the equation and the weights tell its sites apart.
         weights = f" by {format_shapes(shapes[1:])}" if has_weights(equation, shapes) else ""
         self._site = printable(str(source)), equation + weights if source.through or weights else ""
-        self._label = format_equation(equation, 40) + weights
+        self._label = f"{kind_of_layer(equation)} {format_equation(equation, 40)}{weights}".lstrip()
 
     def _add_backward(self, seconds: float, is_first: bool) -> None:
         with _lock:
@@ -191,9 +191,8 @@ def _observe(
         finally:
             notes = engine.close_notes()
         if result is not None:  # or else the dispatcher's call has failed, or goes on to torch
-            notes["has_run"] |= by_dispatcher
             own_share = 2 / (company + len(_observed_threads))
-            _record(call, result, stopwatch, notes, end - start, own_share, source)
+            _record(call, result, stopwatch, notes, end - start, own_share, source, by_dispatcher)
             for active in set(_active):
                 active._seconds -= (start - began + time.perf_counter() - end) * own_share
         return result
@@ -213,11 +212,13 @@ def _record(
     seconds: float,
     own_share: float,
     source: Source,
+    by_dispatcher: bool,
 ) -> None:
-    is_ours = notes["has_run"] or call.semiring is not None
+    is_ours = notes["has_run"] or by_dispatcher or call.semiring is not None
     fallback = notes["fallback"] or (None if is_ours else "a mode, a subclass or an unusual form")
     kernels = " + ".join(dict.fromkeys(notes["kernels"])) or "none"
-    kernel, shapes = f"{call.library.name}.einsum" if fallback else kernels, call.shapes
+    original = call.library.name if by_dispatcher else f"{call.library.name}.einsum"
+    kernel, shapes = original if fallback else kernels, call.shapes
     key = _key_of(call, source, fallback)
     attention = find_attention(call, result, looks=any(key not in active._records for active in _active))
     for active in set(_active):

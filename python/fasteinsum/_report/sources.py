@@ -22,7 +22,8 @@ _WRAPPER_NAMES = re.compile(r"_*(einsum|tensordot|contract|wrapper|wrapped)")
 _MOST_WRAPPERS = 4
 _OF_MATMUL = "...ij,...jk->...ik", "j,...jk->...k", "...ij,jk->...ik", "...j,j->..."
 _DISPATCHING = "torch.functional", "torch._ops", "torch.nn.modules.linear"
-_CONVOLUTION_OR_ATTENTION = re.compile(r"ng?cx[a-z]+,.*|[A-Z]*id,[A-Z]*jd,.*")  # as the patch spells them
+# As the patch spells them.
+_LAYERS = re.compile(r"(?P<convolution>ng?cx[a-z]+,.*)|(?P<attention>[A-Z]*id,[A-Z]*jd,[A-Z]*je.*)")
 _TYPED_IN = "<stdin", "<ipython", "<python-input"
 
 
@@ -63,20 +64,23 @@ def _frames_of_main_thread() -> Iterator[types.FrameType]:
         yield from _callers(sys._current_frames().get(threading.main_thread().ident or 0))
 
 
+def kind_of_layer(equation: str) -> str:
+    found = _LAYERS.fullmatch(equation)
+    return str(found.lastgroup) if found else ""
+
+
 def _called_from(module: str, equation: str) -> str:
     """What made a call that came through torch's dispatcher, by the last Python before it."""
     if module.startswith("torch.autograd"):
         return "backward"
-    is_plain = (
-        module in _DISPATCHING or equation in _OF_MATMUL or _CONVOLUTION_OR_ATTENTION.fullmatch(equation)
-    )
+    is_plain = module in _DISPATCHING or equation in _OF_MATMUL or kind_of_layer(equation)
     return "" if is_plain else "TorchScript"
 
 
 def has_weights(equation: str, shapes: Shapes) -> bool:
     """Whether it may be a linear layer or a convolution, whose second operand has a fixed shape."""
-    is_layer = equation == "...ij,jk->...ik" or _CONVOLUTION_OR_ATTENTION.fullmatch(equation)
-    return bool(is_layer) and len(shapes) == 2
+    is_layer = equation == "...ij,jk->...ik" or kind_of_layer(equation) == "convolution"
+    return is_layer and len(shapes) == 2
 
 
 def _line(frame: types.FrameType) -> str:
