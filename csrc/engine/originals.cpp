@@ -121,11 +121,12 @@ bool has_one_dnn(Element type) {
   return !has.has_avx2 || (is_wide && (type == Element::BF16 || has.has_float16));
 }
 
-// It reads the left matrix in place, which we pack. But it is slow to transpose any but a small right one.
+// oneDNN, which torch has wherever it has MKL, reads the left matrix in place, where we pack it. But it is
+// slow to transpose any but a small right one.
 bool one_dnn_leads(Blas blas, const Stack& of) {
-  constexpr int64_t kLeastPairedSide = 32, kMostTransposed = 1 << 16;
+  constexpr int64_t kLeastPairedSide = 32, kMostTransposedElements = 1 << 16;
   const bool suits =
-      of.left_runs_along_sum && (!of.right_runs_along_sum || double(of.k) * of.n <= kMostTransposed);
+      of.left_runs_along_sum && (!of.right_runs_along_sum || double(of.k) * of.n <= kMostTransposedElements);
   return blas == Blas::Mkl && of.type == Element::BF16 && host_machine().pairs_bfloat16 &&
          has_one_dnn(of.type) && suits && std::min({of.m, of.k, of.n}) >= kLeastPairedSide;
 }
@@ -196,7 +197,7 @@ double cycles_at(const Rates& rates, const Stack& stack) {
 }
 
 double cycles_where_leading(Blas blas, const Stack& stack) {
-  if (one_dnn_leads(blas, stack)) return kOneDnnRowsGemm.call + cycles_at(kOneDnnRowsGemm, stack);
+  if (one_dnn_leads(blas, stack)) return cycles_at(kOneDnnRowsGemm, stack);
   const double m = stack.m, k = stack.k, n = stack.n, bytes = ((m + n) * k + m * n) * bytes_of(stack.type);
   return stack.products() * leading_rate(blas, stack.type) * (1 + kEdge / std::min({m, k, n})) +
          stack.batch * (kLeadingMatrix + bytes * kLeadingByte);
@@ -227,7 +228,8 @@ Effort effort_of(Route route, Blas blas, const Stack& stack) {
 }
 
 double price_blas(Blas blas, const Stack& stack) {
-  if (blas_leads(blas, stack)) return cycles_where_leading(blas, stack);
+  if (blas_leads(blas, stack))
+    return cycles_where_leading(blas, stack) + (one_dnn_leads(blas, stack) ? kOneDnnRowsGemm.call : 0);
   return cycles_at(rates_of(blas == Blas::OpenBlas ? Route::NumpyGemm : Route::Gemm, blas, stack), stack);
 }
 

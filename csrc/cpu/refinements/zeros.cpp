@@ -148,9 +148,10 @@ class SkippingTask final : public Task {
     constexpr size_t kTakenAtOnce = 256;
     std::vector<Found> found;
     size_t taken = 0;
-    const int64_t first_lines = (lines.end - lines.begin) / 8;
-    const double most_in_first_lines = kTakenAtOnce / 8 + double(roles.most_entries) * first_lines *
-                                                              roles.table[0].size / volume(roles.table);
+    constexpr int64_t kLinesPerFirstLine = 8, kChanceEntries = 32;
+    const int64_t first_lines = (lines.end - lines.begin) / kLinesPerFirstLine;
+    const double most_in_first_lines =
+        kChanceEntries + double(roles.most_entries) * first_lines * roles.table[0].size / volume(roles.table);
     const Dim along = roles.table[0];
     const uint64_t bits = magnitude_bits(type_);
     Odometer line(DimSpan(roles.table).subspan(1), lines.begin);

@@ -13,6 +13,13 @@ constexpr double kCall = 20e3, kCopiedByte = 0.6;
 constexpr double kCyclesOfPart = 5e8;        // on each thread, for which Ctrl-C has to wait
 constexpr int64_t kLeastProducts = 1 << 20;  // below which the call alone costs more than could be saved
 
+// Our kernels round a result of 16 bits once, and nothing before it.
+bool rounds_more(const Step& step, const MatmulPlan& plan) {
+  const bool scales_afterwards = !step.repeats.once() || (step.scaled && plan.copied[kResult]);
+  return step.element[kLeft] != step.element[kResult] || scales_afterwards ||
+         ranges::any_of(plan.loops, &Dim::is_summed);
+}
+
 double price(const Step& step) {
   if (step.unary || step.semiring != Semiring::Plain) return INFINITY;
   const cpu::Census census(step);
@@ -22,6 +29,8 @@ double price(const Step& step) {
   const int64_t longest = census.products;  // that any side could be
   if (!blas_leads(torchs_blas(), {step.element[kResult], 1, longest, longest, longest})) return INFINITY;
   const MatmulPlan plan = plan_matmul(step, traits_of(c10::kCPU));
+  if (is_half(step.element[kResult]) && (rounds_more(step, plan) || !at::globalContext().userEnabledMkldnn()))
+    return INFINITY;
   const Stack stack = {plan.operand_type,
                        double(plan.batch.size) * volume(plan.loops),
                        plan.rows.size,

@@ -39,7 +39,13 @@ class Record:
     """One distinct call: the same line, equation, shapes and dtype, by the same route."""
 
     def __init__(
-        self, source: Source, equation: str, shapes: Shapes, kernel: str, fallback: str | None
+        self,
+        source: Source,
+        equation: str,
+        shapes: Shapes,
+        kernel: str,
+        fallback: str | None,
+        layer: str = "",
     ) -> None:
         self.source, self.equation, self.shapes = source.line, equation, shapes
         self.kernel, self.fallback = kernel, fallback
@@ -50,7 +56,7 @@ class Record:
         # A whole model may run from one line, so there the equation and the weights tell its sites apart.
         weights = f" by {format_shapes(shapes[1:])}" if has_weights(equation, shapes) else ""
         self._site = printable(str(source)), equation + weights if source.through or weights else ""
-        self._label = f"{kind_of_layer(equation)} {format_equation(equation, 40)}{weights}".lstrip()
+        self._label = f"{layer} {format_equation(equation, 40)}{weights}".lstrip()
 
     def _add_backward(self, seconds: float, is_first: bool) -> None:
         with _lock:
@@ -219,12 +225,12 @@ def _record(
     kernels = " + ".join(dict.fromkeys(notes["kernels"])) or "none"
     original = call.library.name if by_dispatcher else f"{call.library.name}.einsum"
     kernel, shapes = original if fallback else kernels, call.shapes
-    key = _key_of(call, source, fallback)
+    key, layer = _key_of(call, source, fallback), kind_of_layer(call.equation) if by_dispatcher else ""
     attention = find_attention(call, result, looks=any(key not in active._records for active in _active))
     for active in set(_active):
         with _lock:
             if key not in active._records:
-                active._records[key] = Record(source, call.equation, shapes, kernel, fallback)
+                active._records[key] = Record(source, call.equation, shapes, kernel, fallback, layer)
             record = active._records[key]
             record._attention = record._attention or attention
             record.count += 1
