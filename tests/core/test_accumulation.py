@@ -217,8 +217,8 @@ def test_keywords_that_pyscf_ignores_are_not_applied(monkeypatch):
 
 def test_an_early_sum_of_bfloat16_is_not_rounded_for_a_large_product():
     """Such a product may go to torch's mm, which would round its operands."""
-    terms = torch.ones(4096, 128, 2, dtype=torch.bfloat16)
+    terms = torch.ones(256, 128, 2, dtype=torch.bfloat16)
     terms[:, ::2, 1], terms[:, 1::2, 1] = 2**-10, 0
-    signs = torch.ones(128, 64, dtype=torch.bfloat16)
+    signs = torch.ones(128, 256, dtype=torch.bfloat16)
     signs[1::2] = -1
     assert (einsum("ijl,jkl->ik", terms, signs[..., None].expand(-1, -1, 2)) == 64 * 2**-10).all()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fasteinsum
-from common import each, falls_back, linux, slow
+from common import each, falls_back, linux
 from fasteinsum import EinsumError, einsum
 from helpers import MM, both_routes, close, in_child, operands, oracle, rand, warm
 
@@ -165,7 +165,7 @@ def test_ctrl_c_ends_a_long_contraction():
     in_child(body, seconds=20)
 
 
-@slow
+# Not among the slow tests, since some of those leave autograd unable to run in a forked child.
 @linux
 @each("backward", [False, True])
 def test_ctrl_c_ends_a_chain_of_small_results_under_autograd(backward):
