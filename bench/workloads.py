@@ -116,11 +116,9 @@ def program_numpy_fock():
     return step
 
 
-def program_e3nn_scripted():
-    import e3nn
+def program_e3nn_tensor_product():
     from e3nn import o3
 
-    e3nn.set_optimization_defaults(jit_mode="script")
     features, harmonics = o3.Irreps("32x0e+32x1o+32x2e"), o3.Irreps.spherical_harmonics(2)
     paths = [
         (i, j, c)
