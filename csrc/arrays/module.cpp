@@ -12,6 +12,7 @@
 #include "engine/pages.h"
 #include "engine/run.h"
 #include "engine/sparse.h"
+#include "platform/float_state.h"
 #include "python/planner.h"
 
 namespace fasteinsum {
@@ -219,6 +220,12 @@ void define_state(py::module_& module) {
   module.def("open_notes", open_notes);
   module.def("close_notes", closed_notes);
   module.def("note_fallback", note_fallback);
+  module.def("take_float_faults", [] {
+    const int raised = platform::float_faults();
+    platform::clear_float_faults();
+    return raised;
+  });
+  module.attr("UNDERFLOW") = platform::kUnderflow;
   module.def("count_fallbacks", count_fallbacks);
   module.def("set_switches", set_switches, "aten_on_cpu"_a, "kernel"_a = py::none(),
              "lower_as"_a = py::none(), "aten_leads"_a = false, "takes_every_matmul"_a = false,

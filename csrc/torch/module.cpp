@@ -19,6 +19,7 @@
 #include "torch/overrides/choice.h"
 #include "torch/overrides/dispatcher.h"
 #include "torch/sparse/entry.h"
+#include "torch/sparse/matrix_product.h"
 
 namespace fasteinsum {
 namespace {
@@ -218,6 +219,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("describe", torch::wrap_pybind_function(describe_on));
   module.def("semiring_step", torch::wrap_pybind_function(semiring_step));
   module.def("sparse_einsum", torch::wrap_pybind_function(sparse_from_python));
+  module.def("pattern_of_product", torch::wrap_pybind_function_no_gil(pattern_of_product));
+  module.def("missing_values", torch::wrap_pybind_function_no_gil(missing_values));
   module.def("obstacle", [](const py::tuple& operands) { return python_obstacle(items_of(operands.ptr())); });
   module.def("is_traced", [] { return obstacle({}) != nullptr; });
   module.def("is_transformed",

@@ -236,6 +236,48 @@ bool is_transformed(at::TensorList tensors) {
   return is_under_transform() || ranges::any_of(tensors, is_special);
 }
 
+namespace {
+
+template <class Word>
+bool holds_bits(const Word* first, std::span<const std::array<int64_t, 2>> axes, Word ignored, Word wanted) {
+  const auto [stride, size] = axes.back();
+  Word is_found = 0;
+  if (axes.size() > 1) {
+    for (int64_t i = 0; i < size && !is_found; ++i)
+      is_found = holds_bits(first + i * stride, axes.first(axes.size() - 1), ignored, wanted);
+  } else if (stride == 1) {  // apart, so that it is vectorised
+    for (int64_t i = 0; i < size; ++i) is_found |= (first[i] | ignored) == wanted;
+  } else {
+    for (int64_t i = 0; i < size; ++i) is_found |= (first[i * stride] | ignored) == wanted;
+  }
+  return is_found;
+}
+
+}  // namespace
+
+bool holds_zero(const at::Tensor& tensor, Zero kind) {
+  check_storage(tensor);
+  const int64_t parts = tensor.is_complex() ? 2 : 1;
+  c10::SmallVector<std::array<int64_t, 2>, 6> axes;  // strides and sizes
+  for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
+    if (tensor.size(axis) > 1 && tensor.stride(axis) > 0)
+      axes.push_back({tensor.stride(axis) * parts, tensor.size(axis)});
+  }
+  ranges::sort(axes);
+  if (!axes.empty() && axes[0][0] == parts) {
+    axes[0] = {1, axes[0][1] * parts};
+  } else if (axes.empty() || parts > 1) {
+    axes.insert(axes.begin(), {1, parts});
+  }
+  const auto search = [&]<class Word>(Word) {
+    constexpr Word kSign = Word(1) << (8 * sizeof(Word) - 1);
+    return holds_bits<Word>(static_cast<const Word*>(tensor.const_data_ptr()), axes,
+                            kind == Zero::Any ? kSign : 0, kSign);
+  };
+  const int64_t bytes = tensor.itemsize() / parts;
+  return bytes == 2 ? search(uint16_t()) : bytes == 4 ? search(uint32_t()) : search(uint64_t());
+}
+
 void check_storage(const at::Tensor& tensor) {
   if (tensor.numel() == 0) return;
   const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();

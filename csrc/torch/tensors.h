@@ -57,6 +57,10 @@ const char* obstacle_to_call(at::TensorList tensors);
 bool is_transformed(at::TensorList tensors);
 bool has_tangent(const at::Tensor& tensor);
 
+// Of a plain tensor of floats on the CPU. The parts of a complex number count on their own.
+enum class Zero { Any, Negative };
+bool holds_zero(const at::Tensor& tensor, Zero kind);
+
 // Raises if the storage is too small for the tensor, as after FSDP has freed it.
 void check_storage(const at::Tensor& tensor);
 bool needs_gradient(at::TensorList tensors);

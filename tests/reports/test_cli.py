@@ -258,6 +258,13 @@ def test_run_finds_the_programs_own_module_first(module, tmp_path):
     assert python("-m", "fasteinsum", "run", "--compare", tmp_path / "main.py").stdout == "program\n"
 
 
+@each("module", ["dataclasses", "argparse"])
+def test_a_module_in_the_working_folder_does_not_stand_in_for_ours(module, tmp_path):
+    (tmp_path / f"{module}.py").write_text("OWNER = 'program'")
+    (tmp_path / "main.py").write_text(f"import {module}; print({module}.OWNER)")
+    assert python("-m", "fasteinsum", "run", "--compare", "main.py", cwd=tmp_path).stdout == "program\n"
+
+
 WORKERS = """
 import multiprocessing, sys, numpy
 

@@ -328,3 +328,79 @@ def test_a_product_takes_no_memory_for_empty_rows():
 def test_a_product_of_diagonals_may_be_empty():
     a = sp.dia_array(np.array([[0.0, 1], [0, 0]]))
     assert einsum("ij,jk->ik", a, a).nnz == 0
+
+
+@each("as_arrays", [False, True])
+def test_repeats_add_up_before_they_meet_an_infinity(as_arrays):
+    places, values, vector = [[0, 0, 1], [1, 1, 0]], [2.0, -1.0, 3.0], [1.0, np.inf]
+    if as_arrays:
+        operands = sp.coo_array((values, places)), np.array(vector)
+    else:
+        operands = torch.sparse_coo_tensor(places, values, check_invariants=True), torch.tensor(vector)
+    for options in ({}, {}, {"alpha": 1.0}):  # the second call takes a shortcut
+        assert einsum("ij,j->i", *operands, **options).tolist() == [np.inf, 3]
+
+
+@each("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
+def test_a_product_of_wide_matrices_on_several_threads(layout, monkeypatch):
+    monkeypatch.setattr("fasteinsum._torch.sparse.join", None)
+    rng = np.random.default_rng(0)
+    a, b = (sp.random_array(shape, density=2e-3, rng=rng) for shape in ((3000, 2000), (2000, 9000)))
+    left, right = (
+        torch.sparse_coo_tensor(np.stack(x.coords), x.data, x.shape, check_invariants=True)
+        .coalesce()
+        .requires_grad_()
+        for x in (a, b)
+    )
+    got = einsum("ij,jk->ik", left if layout == torch.sparse_coo else left.to_sparse(layout=layout), right)
+    want = (a @ b).tocsr().sorted_indices()
+    columns = got.indices()[1] if got.is_sparse else got.col_indices()
+    assert np.array_equal(columns, want.indices)
+    np.testing.assert_allclose(got.values().detach(), want.data)
+    (gradient,) = torch.autograd.grad(got.values().sum(), right)
+    np.testing.assert_allclose(gradient.values(), a.sum(0)[gradient.indices()[0]])
+
+
+@each("dtype, sizes", [(torch.int8, (100, 100, 1)), (f32, (1e30, 1e30, 1e-30)), (f32, (1e-30, 1e-30, 1e30))])
+def test_a_scaled_product_keeps_its_dtype_and_its_range(dtype, sizes):
+    left, weights = (torch.eye(3) * sizes[0]).to(dtype), torch.full((3,), sizes[1], dtype=dtype)
+    got = einsum("ij,j,jk->ik", left.to_sparse(), weights, (torch.eye(3) * sizes[2]).to_sparse())
+    torch.testing.assert_close(got.to_dense(), torch.eye(3) * np.prod(sizes), rtol=1e-5, atol=0)
+
+
+@each(
+    "values, equation, alpha",
+    [([True, True], "i->i", 2), ([3e38, -1e38], "i,i->", 1)],
+    ids=["bool", "overflow"],
+)
+def test_repeats_add_up_before_any_factor(values, equation, alpha):
+    operand, others = torch.sparse_coo_tensor([[0, 0]], values, check_invariants=True), [torch.tensor([1.5])]
+    got, want = (
+        einsum(equation, x, *others[: equation.count(",")], alpha=alpha)
+        for x in (operand, operand.to_dense())
+    )
+    same(got.to_dense(), want)
+
+
+@falls_back
+@each("equation, semiring", [("ij,jk->ik", "max_plus"), ("ij,ij->ij", None)])
+def test_a_graph_that_was_traced_without_repeats_adds_them_up(equation, semiring):
+    repeated, x = (
+        torch.sparse_coo_tensor([[0, 0], [0, 0]], [1.0, 2], (2, 2), check_invariants=True),
+        torch.ones(2, 2),
+    )
+    call = lambda graph: einsum(equation, graph, x, semiring=semiring)
+    got = make_fx(call)(torch.eye(2).to_sparse())(repeated)
+    assert (got.coalesce().values() if got.is_sparse else got).flatten()[0] == (4 if semiring else 3)
+
+
+@falls_back
+@each("equation", ["ii,ij->j", "ij,jk->ikj", "bij,jk->bik", "ij,jk->ik"])
+def test_export_refuses_what_needs_the_count_of_entries(equation):
+    class Model(torch.nn.Module):
+        def forward(self, graph):
+            return einsum(equation, graph, graph if equation == "ij,jk->ik" else torch.ones(3, 3))
+
+    graph = torch.ones((2, 3, 3) if "b" in equation else (3, 3)).to_sparse_csr()
+    with pytest.raises(EinsumError, match="cannot be exported"):
+        torch.export.export(Model(), (graph,), strict=False)

@@ -183,6 +183,31 @@ def test_another_librarys_kernel_runs_while_it_is_registered(operator, call, mod
                 same(call(a), want)
 
 
+@each(
+    "operator, dtype",
+    [
+        ("mkldnn_convolution", torch.float32),
+        ("_slow_conv2d_forward", torch.float64),
+        ("bmm", torch.float32),
+        ("_safe_softmax", torch.float32),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*verriding a previously registered kernel")
+def test_a_kernel_within_a_layer_runs_too(operator, dtype, switch):
+    def kernel(*_, **__):
+        raise LookupError("the other library's")
+
+    switch(aten_on_cpu=False, takes_every_matmul=True)
+    image, heads = torch.ones(2, 16, 32, 32, dtype=dtype), torch.ones(2, 2, 2, 64, 8)
+    with fasteinsum.patch(matmul=True), torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(operator, kernel, "CPU")
+        with pytest.raises(LookupError):
+            if "conv" in operator:
+                torch.conv2d(image, torch.ones(16, 16, 3, 3, dtype=dtype))
+            else:
+                torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+
+
 @slow
 def test_a_kernel_from_before_the_patch_runs_too():
     script = """

@@ -119,3 +119,52 @@ def test_the_sums_before_a_last_product_may_take_another_order(switch):
         engine.count_progress_in(None)
     assert torch.equal(got.signbit(), want.signbit())
     assert reordered < done.cycles / 4  # by the model of costs, so there was no product of matrices
+
+
+@each("dtype", [torch.float32, torch.float64, torch.complex128])
+@each("size, is_bias", [(8, False), (64, True), (300, False), (300, True)])
+def test_an_addend_of_negative_zero_fares_as_in_torch(size, is_bias, dtype, switch):
+    switch(aten_on_cpu=False, takes_every_matmul=True)
+    a, b = torch.zeros(size, size, dtype=dtype), -torch.ones(size, size, dtype=dtype)
+    addend = -torch.zeros((size,) if is_bias else (size, size), dtype=dtype)
+    signs = lambda: [torch.addmm(addend, a, x).real.signbit().tolist() for x in (b, b.T)]
+    want = signs()
+    with fasteinsum.patch(matmul=True):
+        assert signs() == want
+        with on_engine():
+            torch.addmm(addend, b, b)
+            torch.addmm(addend + 1, a, b)
+
+
+@each("dtype", [torch.float32, torch.float64])
+@each("groups", [1, 8])
+def test_a_bias_of_negative_zero_fares_as_in_torch(groups, dtype, switch):
+    switch(aten_on_cpu=False, takes_every_matmul=True)
+    image, weights = torch.zeros(2, 8, 20, 20, dtype=dtype), -torch.ones(8, 8 // groups, 3, 3, dtype=dtype)
+    signs = lambda: torch.conv2d(image, weights, -torch.zeros(8, dtype=dtype), groups=groups).signbit()
+    want = signs()
+    with fasteinsum.patch(matmul=True):
+        assert signs().equal(want)
+
+
+def test_a_layer_that_ends_in_bare_products_keeps_their_signs(switch):
+    switch(aten_on_cpu=False, takes_every_matmul=True)
+    image, query, value = -torch.zeros(1, 4, 5, 5).double(), torch.ones(4, 2, 40), -torch.zeros(4, 1, 40)
+    signs = lambda: [
+        torch.conv2d(image, torch.ones(64, 1, 1, 1).double(), padding=2, groups=4).signbit().tolist(),
+        torch.nn.functional.scaled_dot_product_attention(query, query[:, :1], value).signbit().tolist(),
+    ]
+    want = signs()
+    with fasteinsum.patch(matmul=True):
+        assert signs() == want
+
+
+def test_an_infinity_past_the_last_causal_query_fares_as_in_torch():
+    query, key, value = torch.randn(3, 2, 3, 130, 40)
+    value[..., -1, 0] = math.inf
+    call = lambda: torch.nn.functional.scaled_dot_product_attention(
+        query[:, :, :64], key, value, is_causal=True
+    )
+    want = call()
+    with fasteinsum.patch(matmul=True):
+        torch.testing.assert_close(call(), want, equal_nan=True)

@@ -33,6 +33,21 @@ struct Sum {
            at::is_expandable_to(addend.sizes(), shape);
   }
 
+  // BLAS may start from the addend, and so keep a -0 to which every product is -0. Our sums start from +0.
+  bool may_keep_negative_zero(const at::Tensor& a, const at::Tensor& b) const {
+    if (beta.equal(0)) return false;
+    const auto is_in_addend = [&] {
+      return holds_zero(addend, addend.is_conj() || addend.is_neg() ? Zero::Any : Zero::Negative);
+    };
+    const auto is_in_first_terms = [&] {
+      return holds_zero(a.select(-1, 0), Zero::Any) ||
+             holds_zero(b.select(b.dim() > 1 ? -2 : 0, 0), Zero::Any);
+    };
+    constexpr int64_t kElementsAsDearAsViews = 1 << 14;
+    return addend.numel() <= kElementsAsDearAsViews ? is_in_addend() && is_in_first_terms()
+                                                    : is_in_first_terms() && is_in_addend();
+  }
+
   // For a result of this rank, along whose other axes it repeats.
   at::DimVector strides_in(size_t rank) const {
     at::DimVector strides(rank - addend.dim());

@@ -5,10 +5,14 @@
 #include <ATen/SDPBackend.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <ATen/ops/_native_multi_head_attention_ops.h>
+#include <ATen/ops/_safe_softmax_ops.h>
+#include <ATen/ops/_scaled_dot_product_attention_math_ops.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward_ops.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_ops.h>
+#include <ATen/ops/_softmax_ops.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/linear.h>
+#include <ATen/ops/matmul_ops.h>
 #include <ATen/ops/scaled_dot_product_attention_native.h>
 #include <ATen/ops/scaled_dot_product_attention_ops.h>
 
@@ -42,6 +46,8 @@ class TorchsAttention {
       : operands({query, key, value}) {
     if (mask && mask->defined()) operands.push_back(*mask);
     if (!has_usual_tensors() || !(scale.value_or(1) > 0) || !bind(may_share_heads)) return;
+    // With one key, torch's last step is a bare product, which keeps a -0.
+    if (key.size(-2) == 1 && holds_zero(value, Zero::Negative)) return;
     options = {
         .scale = scale,
         .causal = is_causal ? expression.rank - 2 : -1,
@@ -92,15 +98,14 @@ class TorchsAttention {
   template <class Function>
   Answer run(const at::Tensor& result, const Function& original) const {
     const AttentionCall call = placed_->call(limit_of_patch);
-    if (call.cycles() > most_cycles()) return std::nullopt;
+    if (call.cycles() > most_cycles() || !hidden_values_are_finite()) return std::nullopt;
     const Uninterrupted like_original(true);
     const auto attempt = [&] {
       return with_torchs_errors([&] {
         return call.run(placed_->tensors, spellings::kProduct, poll_signals) ? Answer(result) : std::nullopt;
       });
     };
-    return is_profiled() && may_wait_for_python() ? observe(equation(), operands, attempt, original)
-                                                  : attempt();
+    return observe_if_profiled([&] { return equation(); }, operands, attempt, original);
   }
 
   std::string equation() const {
@@ -130,6 +135,16 @@ class TorchsAttention {
            operands[1].dtype() == type && operands[2].dtype() == type &&
            (of_mask == type || of_mask == at::kBool || of_mask == at::kFloat) && is_usual(operands) &&
            !has_lowered_precision(type);
+  }
+
+  // Past the last causal query, torch's fused kernel still multiplies a whole block of values by 0.
+  bool hidden_values_are_finite() const {
+    constexpr int64_t kTorchsBlock = 512;
+    const int64_t queries = operands[0].size(-2),
+                  end = std::min(operands[2].size(-2), round_up(queries, kTorchsBlock));
+    if (options.causal < 0 || end <= queries) return true;
+    const at::Tensor hidden = operands[2].narrow(-2, queries, end - queries);
+    return cpu::exponents_of(scanned(hidden), on_torchs_threads(host_machine())).is_finite;
   }
 
   // False unless the sizes agree. Only the query and the key may broadcast the scores.
@@ -172,6 +187,13 @@ class TorchsAttention {
 
 bool wants_attention() { return attentions.is_on() && !has_rival<Composite, Flash, FlashBackward>(); }
 
+// Among the operators that torch calls where it writes out the scores.
+bool unfused_steps_have_rival() {
+  using namespace at::_ops;
+  return einsum_has_rival() ||
+         has_rival<_scaled_dot_product_attention_math, matmul, _safe_softmax, _softmax>();
+}
+
 // For a profile's comparison.
 auto original_attention(bool is_causal, std::optional<double> scale, bool shares_heads) {
   return [=](at::TensorList given) {
@@ -210,7 +232,8 @@ Answer try_attention(const at::Tensor& query, const at::Tensor& key, const at::T
                                                              enable_gqa) != int64_t(at::SDPBackend::math);
   if (torch_fuses && query.dim() != 4) return std::nullopt;
   // Unfused, a NaN counts even in a key past the last query, which we never read.
-  if (!torch_fuses && is_causal && key.size(-2) > query.size(-2)) return std::nullopt;
+  if (!torch_fuses && ((is_causal && key.size(-2) > query.size(-2)) || unfused_steps_have_rival()))
+    return std::nullopt;
   if (needs_gradient(attention.operands)) return torch_fuses ? std::nullopt : with_gradients(attention);
   const at::Tensor output = attention.new_output(torch_fuses);
   attention.place(Attention::kOutput, output);
@@ -263,14 +286,10 @@ std::tuple<at::Tensor, at::Tensor> aten_flash(c10::DispatchKeySet keys, const at
     attention->place(Attention::kLogSum, log_sums);
     if (attention->run(output, original_attention(is_causal, scale, true))) return {output, log_sums};
   }
-  std::tuple<at::Tensor, at::Tensor> results;
   const auto torchs = [&] {
-    results =
-        Flash::redispatch(after_backend_select(keys), query, key, value, dropout, is_causal, mask, scale);
-    return std::get<0>(results);
+    return Flash::redispatch(after_backend_select(keys), query, key, value, dropout, is_causal, mask, scale);
   };
-  pass_on(attentions.is_on(), flash_equation, torchs, query, key, value);
-  return results;
+  return pass_on_with_results(attentions.is_on(), flash_equation, torchs, query, key, value);
 }
 
 Gradients aten_flash_backward(c10::DispatchKeySet keys, const at::Tensor& cotangent, const at::Tensor& query,
@@ -299,7 +318,7 @@ Gradients aten_flash_backward(c10::DispatchKeySet keys, const at::Tensor& cotang
     if (attention->run(gradients[0], [&](at::TensorList) { return first_of(torchs()); }))
       return {gradients[0], gradients[1], gradients[2]};
   }
-  return pass_on_backward(attentions.is_on(), flash_equation, torchs, query, key, value);
+  return pass_on_with_results(attentions.is_on(), flash_equation, torchs, query, key, value);
 }
 
 // The fast path of MultiheadAttention and TransformerEncoderLayer, where a mask is true for what it hides.
@@ -347,7 +366,8 @@ std::tuple<at::Tensor, at::Tensor> aten_multi_head(c10::DispatchKeySet keys, con
                                                    bool needs_weights, bool averages,
                                                    std::optional<int64_t> mask_type) {
   if (attentions.is_on() && !needs_weights && query.is_same(key) && query.is_same(value) &&
-      is_plain_on_cpu(query) && query.dim() == 3 && query.size(2) == width && !has_rival<MultiHead>()) {
+      is_plain_on_cpu(query) && query.dim() == 3 && query.size(2) == width && !has_rival<MultiHead>() &&
+      !unfused_steps_have_rival()) {
     if (Answer result =
             try_self_attention(query, heads, {weights, biases, last_weights, last_biases}, mask, mask_type))
       return {*result, at::Tensor()};

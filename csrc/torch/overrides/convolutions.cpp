@@ -3,8 +3,16 @@
 #include <ATen/Context.h>
 #include <ATen/native/ConvUtils.h>
 #include <ATen/ops/_convolution_ops.h>
+#include <ATen/ops/_slow_conv2d_backward_ops.h>
+#include <ATen/ops/_slow_conv2d_forward_ops.h>
 #include <ATen/ops/convolution_backward_ops.h>
 #include <ATen/ops/convolution_ops.h>
+#include <ATen/ops/mkldnn_convolution_ops.h>
+#include <ATen/ops/slow_conv3d_forward_ops.h>
+#include <ATen/ops/slow_conv_dilated2d_ops.h>
+#include <ATen/ops/slow_conv_dilated3d_ops.h>
+#include <ATen/ops/slow_conv_transpose2d_ops.h>
+#include <ATen/ops/slow_conv_transpose3d_ops.h>
 
 #include "cpu/convolution_task.h"
 #include "engine/convolution.h"
@@ -42,7 +50,7 @@ class TorchsConvolution {
                     const Sliding& sliding)
       : input_(input), weights_(weights), sliding_(sliding), bias_(bias.value_or(at::Tensor())) {
     is_valid = convolutions.is_on() && has_usual_tensors() && !is_tiny() && find_shape() && find_backend() &&
-               !has_rival<Convolve, ConvolveBackward, at::_ops::convolution>();
+               !has_rival<Convolve, ConvolveBackward, at::_ops::convolution>() && !backend_has_rival();
   }
 
   bool fits_output(const at::Tensor& tensor) const {
@@ -61,8 +69,7 @@ class TorchsConvolution {
 
   template <class Attempt, class Function>
   Answer observed(const Attempt& attempt, const Function& original) const {
-    return is_profiled() && may_wait_for_python() ? observe(equation(), {input_, weights_}, attempt, original)
-                                                  : attempt();
+    return observe_if_profiled([&] { return equation(); }, {input_, weights_}, attempt, original);
   }
 
   Answer input_gradient(const at::Tensor& cotangent) const {
@@ -173,6 +180,13 @@ class TorchsConvolution {
     // Without oneDNN, torch joins the groups' results by rules of cat's own.
     return format_ == at::MemoryFormat::Contiguous || groups_ == 1 || is_one_dnn();
   }
+  bool backend_has_rival() const {
+    using namespace at::_ops;
+    return is_one_dnn() ? has_rival<mkldnn_convolution>()
+                        : has_rival<_slow_conv2d_forward, _slow_conv2d_backward_output_mask,
+                                    slow_conv3d_forward, slow_conv_dilated2d, slow_conv_dilated3d,
+                                    slow_conv_transpose2d, slow_conv_transpose3d>();
+  }
   bool is_one_dnn() const { return backend_ == Backend::Mkldnn || backend_ == Backend::MkldnnTranspose; }
 
   Sizes strides_of(at::IntArrayRef shape) const {
@@ -226,7 +240,9 @@ class TorchsConvolution {
     const SharedPlan plan = plan_if_gaining(
         node, goes_backwards,
         cpu::weights_suit_winograd(node, static_cast<const char*>(weights_.const_data_ptr())));
-    if (!plan) return std::nullopt;
+    // torch keeps a -0 where its sums start from the bias, and where BLAS has just one term.
+    const bool is_bare_product = !is_one_dnn() && !goes_backwards && node.input_channels * node.taps() == 1;
+    if (!plan || is_bare_product || (node.has_bias && holds_zero(bias, Zero::Negative))) return std::nullopt;
     const at::Tensor result = allocate(shape, strides, node.type, c10::kCPU);
     return run(*plan, {from, weights_, result, bias}) ? Answer(result) : std::nullopt;
   }
@@ -318,7 +334,7 @@ Gradients aten_convolution_backward(c10::DispatchKeySet keys, const at::Tensor& 
   if (call.is_valid && call.fits_output(cotangent) &&
       call.observed(attempt, [&](at::TensorList) { return first_of(torchs(wanted)); }))
     return gradients;
-  return pass_on_backward(
+  return pass_on_with_results(
       convolutions.is_on(), [&] { return call.equation(); }, [&] { return torchs(wanted); }, input, weights);
 }
 

@@ -30,14 +30,24 @@ using Original = std::function<at::Tensor(at::TensorList)>;
 // Of a convolution or an attention. One that is not wanted is undefined.
 using Gradients = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 
-inline at::Tensor first_of(const Gradients& gradients) {
-  const auto& [first, second, third] = gradients;
-  return first.defined() ? first : second.defined() ? second : third;
+// That is defined.
+template <class... Results>
+at::Tensor first_of(const std::tuple<Results...>& results) {
+  at::Tensor first;
+  std::apply([&](const auto&... each) { return ((first = each).defined() || ...); }, results);
+  return first;
 }
 
 // Shows an open profile a call that has come through torch's dispatcher, which Python has not seen.
 Answer observe(std::string_view equation, at::TensorList operands, c10::function_ref<Answer()> call,
                Original original);
+
+template <class Spell, class Attempt, class Function>
+Answer observe_if_profiled(const Spell& equation, at::TensorList operands, const Attempt& attempt,
+                           const Function& original) {
+  return is_profiled() && may_wait_for_python() ? observe(equation(), operands, attempt, original)
+                                                : attempt();
+}
 
 // Has torch run a call that we do not take. An open profile shows it, with the reason.
 template <class Spell, class Function, class... Operands>
@@ -53,13 +63,13 @@ at::Tensor pass_on(bool is_patched, const Spell& equation, const Function& torch
   return *observe(equation(), {operands...}, call, nullptr);
 }
 
-// The same for a backward pass, with the operands of its forward one. The profile sees its first gradient.
+// The same for a tuple of results. The profile sees the first, and for a backward pass the forward operands.
 template <class Spell, class Function, class... Operands>
-Gradients pass_on_backward(bool is_patched, const Spell& equation, const Function& torchs,
-                           const Operands&... operands) {
-  Gradients gradients;
-  pass_on(is_patched, equation, [&] { return first_of(gradients = torchs()); }, operands...);
-  return gradients;
+auto pass_on_with_results(bool is_patched, const Spell& equation, const Function& torchs,
+                          const Operands&... operands) {
+  decltype(torchs()) results;
+  pass_on(is_patched, equation, [&] { return first_of(results = torchs()); }, operands...);
+  return results;
 }
 
 template <class Function>
@@ -67,7 +77,7 @@ Answer observed_einsum(std::string_view equation, at::TensorList operands, const
                        const Function& original) {
   Tensors tensors(operands.begin(), operands.end());
   const auto call = [&] { return einsum(equation, tensors, options); };
-  return is_profiled() && may_wait_for_python() ? observe(equation, operands, call, original) : call();
+  return observe_if_profiled([&] { return equation; }, operands, call, original);
 }
 
 // The same for a call whose mistakes torch is to report.

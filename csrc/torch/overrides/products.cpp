@@ -79,7 +79,7 @@ Answer try_product(const std::shared_ptr<const Expression>& expression, Tensor a
 
   Sizes shape(a.sizes().begin(), a.sizes().end() - 1);
   if (b.dim() > 1) shape.push_back(b.size(-1));
-  if (sum && !sum->suits(a, shape)) return std::nullopt;
+  if (sum && (!sum->suits(a, shape) || sum->may_keep_negative_zero(a, b))) return std::nullopt;
   const bool is_in_place = sum && given && given->is_same(sum->addend);
   if (given && (given->sizes() != shape || given->dtype() != a.dtype() || !may_write_into(*given, {a, b}) ||
                 (sum && !is_in_place && !may_write_into(*given, {sum->addend}))))

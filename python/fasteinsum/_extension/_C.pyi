@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+CompressedRows = tuple[torch.Tensor, torch.Tensor]
+
 SUITS_PROCESSOR: bool  # whether there are kernels for the instruction set that torch uses
 ENTRY: object  # for _engine.set_tensor_entry
 
@@ -25,6 +27,10 @@ def semiring_step(
 
 def sparse_einsum(
     prepared: object, operands: tuple[Any, ...], keywords: dict[str, Any], /
+) -> torch.Tensor: ...
+def pattern_of_product(left: CompressedRows, right: CompressedRows, columns: int, /) -> CompressedRows: ...
+def missing_values(
+    patterns: Sequence[CompressedRows], values: Sequence[torch.Tensor | None], columns: int, /
 ) -> torch.Tensor: ...
 def obstacle(operands: tuple[Any, ...], /) -> str | None:
     """Why torch has to run a call on these operands itself."""

@@ -65,6 +65,12 @@ def prepare_sparse(
     """The fields of a SparseExpression, in csrc/core/pass.h."""
 
 def sparse_einsum(prepared: object, operands: tuple[Any, ...], keywords: dict[str, Any], /) -> Any: ...
+
+UNDERFLOW: int
+
+def take_float_faults() -> int:
+    """The flags for overflow, underflow and invalid that this thread and its kernels have raised since."""
+
 def room_for(entries: int, has_memory_limit: bool, /) -> int:
     """The count of entries that a plan of several steps is made for."""
 

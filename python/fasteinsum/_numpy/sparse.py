@@ -144,6 +144,9 @@ class SparseArrays:
     def can_look(self) -> bool:
         return True
 
+    def need_counts(self, purpose: str) -> None:
+        pass
+
     def is_eager(self) -> bool:
         return True
 

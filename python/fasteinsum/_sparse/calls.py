@@ -22,7 +22,7 @@ from . import joins
 from .assembly import Contraction, add_up, assemble
 from .descriptions import has_sparse
 from .forms import Form, Stored, Term, form_of, outlook, prepared, with_twins
-from .library import Pattern, SparseLibrary, coordinates_of, outlines_of
+from .library import Pattern, SparseLibrary, ascends, check_indices, coordinates_of, outlines_of
 from .one_hot import OneHot, bare
 from .operands import converted, factors_of, for_kernels, read, without_unread_rows
 
@@ -43,8 +43,8 @@ def contract(
 ) -> Any:
     signature = None if options else library.signature(bare(operands))
     key = signature and (equation, signature, *[type(x) is OneHot and (x.size,) for x in operands])
-    if known := _shortcuts.get(key):
-        return _by_shortcut(library, operands, *known)
+    if (known := _shortcuts.get(key)) and (result := _by_shortcut(library, operands, *known)) is not None:
+        return result
     call = _checked(library, Call(library.dense, equation, operands, **options))
     outlines = outlines_of(library, call.operands)
     if not has_sparse(outlines):  # they had no sparse axis
@@ -69,7 +69,7 @@ def _checked(library: SparseLibrary, call: Call) -> Call:
 
 
 def _by_shortcut(library: SparseLibrary, operands: tuple[Any, ...], form: Form, expression: object) -> Any:
-    """There is one sparse operand, or else there are only one-hot ones."""
+    """There is one sparse operand, or else there are only one-hot ones. None leaves the call to `_run`."""
     factors, operand = list(operands), operands[n := form.stored[0].operand]
     if type(operand) is OneHot:
         one = library.one(form.working, None, operand.indices)
@@ -79,11 +79,19 @@ def _by_shortcut(library: SparseLibrary, operands: tuple[Any, ...], form: Form, 
         return library.on_engine(expression, tuple(factors), {})
     pattern, factors[n] = library.read(operand, False)
     result = library.on_engine(expression, (*factors, *pattern.indices), {})
+    if _may_be_spoilt_by_repeats(library, result):
+        return None
     return (
         _on_pattern(library, form.owner.labels, form.shape, operand, pattern, result)
         if form.owner
         else result
     )
+
+
+def _may_be_spoilt_by_repeats(library: SparseLibrary, result: Any) -> bool:
+    """Entries of 2 and -1 at one place make a NaN of an infinity, where their sum would not."""
+    is_suspect = engine.take_float_faults() & ~engine.UNDERFLOW
+    return bool(is_suspect and library.is_eager() and not library.functions.isfinite(result).all())
 
 
 def _with_options(library: SparseLibrary, call: Call, outlines: tuple[Outline, ...]) -> Any:
@@ -113,7 +121,12 @@ def _with_options(library: SparseLibrary, call: Call, outlines: tuple[Outline, .
 
 
 def _run(
-    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], dtype: str, shortcut: Any = None
+    library: SparseLibrary,
+    call: Call,
+    outlines: tuple[Outline, ...],
+    dtype: str,
+    shortcut: Any = None,
+    sums_repeats: bool = False,
 ) -> Any:
     are_sparse = all(x.sparse_axes and not x.is_one_hot for x in outlines)
     if are_sparse and (product := _by_own_product(library, call)) is not None:
@@ -128,7 +141,7 @@ def _run(
             return product
         if joined or (not call.dense and not form.owner and _as_contraction(call).sparse_labels()):
             return _in_pieces(library, call, outlines, form, joined)
-    values, patterns = read(library, call, outlines, form)
+    values, patterns = read(library, call, outlines, form, sums_repeats)
     converts = {form.dtype, *(x.dtype for x in outlines)} != {form.working}
     if converts and library.is_eager() and not form.diagonals:
         form = without_unread_rows(library, outlines, form, values, patterns)
@@ -141,12 +154,20 @@ def _run(
     factors = factors_of(library, outlines, form, values, call.semiring)
     listed = [patterns[x.operand] for x in form.stored]
     expression = prepared(form, tuple(x.is_compressed for x in listed))
+    engine.take_float_faults()  # of earlier work
     try:
         result = library.on_engine(
             expression, (*factors, *(x for its in listed for x in its.indices)), keywords
         )
     except EinsumError as refusal:
         raise call.error(f"{str(refusal).rstrip('.')}.") from None
+    may_repeat = not (sums_repeats or call.semiring or all(x.leading for x in form.stored))
+    if (
+        may_repeat
+        and _may_be_spoilt_by_repeats(library, result)
+        and not all(ascends(patterns[x.operand]) for x in form.stored if not x.leading)
+    ):
+        return _run(library, call, outlines, dtype, sums_repeats=True)
     has_fixed_form = sum(bool(x.sparse_axes) for x in outlines) == 1 or all(x.leading for x in form.stored)
     if shortcut and has_fixed_form and form.shape and not converts and not form.diagonals:
         if len(_shortcuts) >= _MOST_SHORTCUTS:
@@ -242,6 +263,7 @@ def _on_pattern(
     spread = [axis for axis in range(end) if axis not in axes]
     if not spread:
         return library.build(like, pattern, values, shape)
+    library.need_counts("a sparse result with a dense axis before a sparse one")
     repeats = math.prod(shape[axis] for axis in spread)
     places = library.count_to(len(values) * repeats, pattern.indices[0])
     indices = [found[places // max(repeats, 1)] for found in coordinates_of(library, pattern, shape)]
@@ -261,24 +283,21 @@ def _by_scaled_product(library: SparseLibrary, call: Call, form: Form) -> Any:
     is_product = len(output) == 2 == len(terms[left]) == len(terms[right]) and set(terms[left]) ^ set(
         terms[right]
     ) == set(output)
-    if (
-        more
-        or form.twins
-        or not is_product
-        or call.has_options
-        or call.is_scaled
-        or len(own) == 1
-        or form.dtype != form.working
-    ):
+    if more or form.twins or not is_product or call.has_options or call.is_scaled or len(own) == 1:
+        return None
+    # Only on the CPU can we tell that the scaled matrix has stayed in range.
+    is_on_cpu = library.dense.device_of(library.stand_in(operands[left])) == "cpu"
+    if not is_on_cpu or any(library.outline(x).dtype != form.working for x in operands):
         return None
     if not all(set(terms[n]) <= set(terms[left]) for n in own) or any(
         1 in x.shape or len(x.shape) != len(its.labels)
         for x, its in zip((operands[left], operands[right]), form.stored, strict=True)
     ):
         return None
-    scaled = contract(
-        library, spell([terms[n] for n in own], terms[left]), tuple(operands[n] for n in own), {}
-    )
+    first = Call(library.dense, spell([terms[n] for n in own], terms[left]), tuple(operands[n] for n in own))
+    scaled = _run(library, first, outlines_of(library, first.operands), form.working, sums_repeats=True)
+    if engine.take_float_faults():
+        return None
     return _by_own_product(
         library,
         call._replace(
@@ -302,7 +321,8 @@ def _by_own_product(library: SparseLibrary, call: Call) -> Any:
             return None
     else:
         return None
-    for operand in a, b:
-        coordinates_of(library, library.read(operand, False)[0], operand.shape)  # the library trusts them
+    library.need_counts("sparse times sparse")
+    for operand in (a, b) if library.can_look() else ():
+        check_indices(library.read(operand, False)[0], operand.shape)  # the library trusts them
     product = library.own_product(*pair, is_elementwise)
     return library.to_dense(product) if call.dense else product

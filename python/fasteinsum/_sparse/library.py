@@ -27,6 +27,9 @@ class Indexing(Protocol):
     def can_look(self) -> bool:
         """Whether the course of a call may depend on values, which a tracer would not record."""
 
+    def need_counts(self, purpose: str) -> None:
+        """Raises if a tracer does not know how many entries there are."""
+
     def count_to(self, end: int, like: Any) -> Any: ...
     def repeat(self, values: Any, counts: Any, total: int) -> Any: ...
 
@@ -79,21 +82,26 @@ class SparseLibrary(Indexing, Protocol):
     def to_dense(self, operand: Any) -> Any: ...
 
 
+def check_indices(pattern: Pattern, shape: Shape) -> None:
+    listed = list(zip(pattern.axes, pattern.indices, strict=True))
+    if pattern.is_compressed:
+        axis, pointers = listed.pop(0)
+        is_whole = len(pointers) == shape[axis] + 1 and pointers[0] == 0 and pointers[-1] == len(listed[0][1])
+        if not is_whole or (pointers[1:] < pointers[:-1]).any():
+            raise EinsumError(engine.INDEX_OUT_OF_RANGE)
+    if any(len(found) and not (found.min() >= 0 and found.max() < shape[axis]) for axis, found in listed):
+        raise EinsumError(engine.INDEX_OUT_OF_RANGE)
+
+
 def coordinates_of(library: Indexing, pattern: Pattern, shape: Shape) -> list[Any]:
     """Each entry's index along each of the pattern's axes, checked."""
-    coordinates, checks = list(pattern.indices), library.can_look()
-    if pattern.is_compressed:
-        pointers, rows = coordinates[0], shape[pattern.axes[0]]
-        counts = pointers[1:] - pointers[:-1]
-        if len(counts) != rows or (
-            checks and (pointers[0] != 0 or pointers[-1] != len(coordinates[1]) or (counts < 0).any())
-        ):
-            raise EinsumError(engine.INDEX_OUT_OF_RANGE)
-        coordinates[0] = library.repeat(library.count_to(rows, pointers), counts, len(coordinates[1]))
-    for axis, found in zip(pattern.axes, coordinates, strict=True):
-        if checks and len(found) and not (found.min() >= 0 and found.max() < shape[axis]):
-            raise EinsumError(engine.INDEX_OUT_OF_RANGE)
-    return coordinates
+    if library.can_look():
+        check_indices(pattern, shape)
+    if not pattern.is_compressed:
+        return list(pattern.indices)
+    pointers, others = pattern.indices
+    rows = library.count_to(shape[pattern.axes[0]], pointers)
+    return [library.repeat(rows, pointers[1:] - pointers[:-1], len(others)), others]
 
 
 def ascends(pattern: Pattern) -> bool:

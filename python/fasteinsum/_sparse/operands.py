@@ -17,7 +17,7 @@ Patterns = dict[int, Pattern]  # by operand
 
 
 def read(
-    library: SparseLibrary, call: Call, outlines: Sequence[Outline], form: Form
+    library: SparseLibrary, call: Call, outlines: Sequence[Outline], form: Form, sums_repeats: bool = False
 ) -> tuple[list[Any], Patterns]:
     """The values keep their dtypes."""
     values, patterns = list(call.operands), Patterns()
@@ -31,11 +31,14 @@ def read(
             values[n] = library.one(form.working, call.semiring, indices)
         elif outline.sparse_axes:
             # Repeated entries add up in ordinary arithmetic, and in their own dtype.
-            adds_otherwise = call.semiring or (outline.dtype != form.dtype and dtypes.is_exact(outline.dtype))
+            is_widened = outline.dtype != form.dtype or call.alpha != 1
+            adds_otherwise = call.semiring or (is_widened and dtypes.is_exact(outline.dtype))
             patterns[n], values[n] = library.read(
-                values[n], sums_repeats=bool(adds_otherwise) or n in twins.values()
+                values[n], sums_repeats or bool(adds_otherwise) or n in twins.values()
             )
     for n, first, second in form.diagonals:
+        if patterns[n].is_compressed:
+            library.need_counts("a diagonal in CSR or CSC")
         axes, coordinates = patterns[n].axes, coordinates_of(library, patterns[n], outlines[n].shape)
         agree = coordinates[axes.index(first)] == coordinates[axes.index(second)]
         patterns[n], values[n] = Pattern(axes, tuple(found[agree] for found in coordinates)), values[n][agree]

@@ -28,11 +28,15 @@ class Indexing:
     def can_look(self) -> bool:
         return not (binding.is_traced() and internals.is_recording())
 
+    def need_counts(self, purpose: str) -> None:
+        if binding.is_traced() and internals.is_faking():
+            raise EinsumError(f"{purpose} cannot be exported, since torch hides how many entries there are")
+
     def count_to(self, end: int, like: torch.Tensor) -> torch.Tensor:
         return torch.arange(end, device=like.device)
 
     def repeat(self, values: torch.Tensor, counts: torch.Tensor, total: int) -> torch.Tensor:
-        return values.repeat_interleave(counts, output_size=total)
+        return values.repeat_interleave(counts, output_size=total if self.can_look() else None)
 
 
 INDEXING = Indexing()
@@ -55,6 +59,7 @@ def stored(tensor: torch.Tensor) -> tuple[Pattern, torch.Tensor]:
     )
     if not (batch := pointers.ndim - 1):
         return Pattern((0, 1) if by_rows else (1, 0), (pointers, others), True), values
+    INDEXING.need_counts("a batch in CSR or CSC")
     axes = sparse_axes(tensor)
     matrices, entries, rows = math.prod(others.shape[:-1]), others.shape[-1], pointers.shape[-1] - 1
     # As one tall matrix.
@@ -127,7 +132,8 @@ def _assemble(
             device=values.device,
             check_invariants=False,
         )
-    is_coalesced = like.layout == COO and pattern.axes == own and like.is_coalesced()
+    # A traced graph may get an operand that is not coalesced.
+    is_coalesced = like.layout == COO and pattern.axes == own and like.is_coalesced() and INDEXING.can_look()
     return torch.sparse_coo_tensor(
         like._indices().clone() if is_coalesced else by_axis(pattern, shape),
         values.contiguous(),
@@ -249,13 +255,23 @@ def read(operand: torch.Tensor, sums_repeats: bool) -> tuple[Pattern, torch.Tens
         if internals.is_mapped(operand):
             raise EinsumError("vmap cannot map over a sparse operand: give its mapped axis a label instead")
     is_learnt = learns(operand)
+    if sums_repeats and operand.is_sparse and not is_learnt and not INDEXING.can_look():
+        # A traced graph may get an operand that is not coalesced.
+        operand = torch.sparse_coo_tensor(
+            operand._indices(), operand._values(), operand.shape, is_coalesced=False, check_invariants=False
+        )
     # The gradient of a repeated entry would count once for each repeat.
     if operand.is_sparse and not operand.is_coalesced() and (sums_repeats or is_learnt):
         coordinates_of(INDEXING, stored(operand)[0], tuple(operand.shape))  # torch trusts them
         widens = not sums_repeats and operand.dtype in (torch.float16, torch.bfloat16)  # as the kernels would
         operand = (operand.float() if widens else operand).coalesce()
     pattern, values = stored(operand)
-    if sums_repeats and not operand.is_sparse and _has_repeats(pattern, tuple(operand.shape)):
+    if (
+        sums_repeats
+        and not operand.is_sparse
+        and INDEXING.can_look()
+        and _has_repeats(pattern, tuple(operand.shape))
+    ):
         raise EinsumError(
             "torch forbids repeated entries in CSR and CSC. Here they would matter, so use COO."
         )

@@ -163,6 +163,10 @@ def is_recording() -> bool:
     return any(map(torch._C._get_dispatch_mode, keys.__members__.values())) or bool(is_early())
 
 
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def is_jit_tracing() -> bool:
     return torch._C._get_tracing_state() is not None
 

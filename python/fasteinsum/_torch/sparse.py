@@ -15,15 +15,15 @@ from .._core.equation import EinsumError, Shape
 from .._order.dtypes import result_dtype
 from .._order.sparse import rounded
 from .._sparse.library import Pattern, ascends
-from . import entries, internals
+from . import entries, internals, matrix_product
 from .adapter import TENSORS
 from .binding import binding
 from .entries import COO, CSC, CSR, by_axis, learns, sparse_axes, stored
 from .joins import join
 
 _SPARSE_LAYOUTS = {COO, CSR, CSC, torch.sparse_bsr, torch.sparse_bsc}
-_DTYPES_OF_TORCHS_PRODUCT = "float32", "float64", "complex64", "complex128"
-_MOST_ROWS_FOR_ENTRY = 16  # in torch's product, which takes memory for every row and column
+_DTYPES_WITH_KERNELS = "float32", "float64", "complex64", "complex128"
+_MOST_ROWS_FOR_ENTRY = 16  # in a product by rows, which takes memory for every row and column
 _DENSE_AXES = "sparse times sparse is not supported with these dense axes: make one dense"
 _NAMES = {getattr(torch, name): name for name in dtypes.ITEM_BYTES}
 
@@ -36,11 +36,12 @@ def _listed(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _coalesced(tensor: torch.Tensor) -> torch.Tensor:
     """In COO. torch trusts a compressed tensor to be in order, but makes some that are not."""
-    if tensor.is_sparse:
+    if tensor.is_sparse and entries.INDEXING.can_look():
         return tensor.coalesce()
     at, values = _listed(tensor)
+    is_coalesced = tensor.is_sparse or (entries.INDEXING.can_look() and ascends(Pattern((), at.unbind())))
     listed = torch.sparse_coo_tensor(
-        at, values, tensor.shape, is_coalesced=ascends(Pattern((), at.unbind())), check_invariants=False
+        at, values, tensor.shape, is_coalesced=is_coalesced, check_invariants=False
     )
     return listed.coalesce()
 
@@ -133,22 +134,38 @@ class SparseTensors(entries.Indexing):
         """torch's own are wrong for some formats, and in second derivatives. So we mostly avoid them."""
         if left.dense_dim() != right.dense_dim() or (left.dense_dim() and not is_elementwise):
             raise EinsumError(_DENSE_AXES)
+        shape = tuple(left.shape) if is_elementwise else (left.shape[0], right.shape[1])
+        pattern, values = self._product(left, right, is_elementwise)
         is_compressed = not left.is_sparse and left.ndim == 2
-        has_kernel = left.dtype == right.dtype and _NAMES[left.dtype] in _DTYPES_OF_TORCHS_PRODUCT
-        suits_it = is_elementwise or max(*left.shape, *right.shape) <= _MOST_ROWS_FOR_ENTRY * (
-            left._nnz() + right._nnz()
-        )
-        if has_kernel and suits_it and not learns(left, right):
+        if is_compressed and pattern.is_compressed:
+            pointers, columns = pattern.indices
+            like = torch.sparse_csr_tensor(pointers, columns, values.detach(), shape, check_invariants=False)
+        else:
+            like = torch.sparse_coo_tensor(
+                by_axis(pattern, shape), values.detach(), shape, is_coalesced=True, check_invariants=False
+            )
+            like = like.to_sparse_csr() if is_compressed else like
+        return self.build(like, stored(like)[0], values, shape) if learns(values) else like
+
+    def _product(
+        self, left: torch.Tensor, right: torch.Tensor, is_elementwise: bool
+    ) -> tuple[Pattern, torch.Tensor]:
+        """Its entries are in order, and none is repeated."""
+        dtype, count = torch.promote_types(left.dtype, right.dtype), left._nnz() + right._nnz()
+        suits_rows = not is_elementwise and max(*left.shape, *right.shape) <= _MOST_ROWS_FOR_ENTRY * count
+        working = dtypes.for_sums(_NAMES[dtype])
+        if suits_rows and working in _DTYPES_WITH_KERNELS and left.is_cpu and self.is_eager():
+            pattern, values = matrix_product.multiply(left, right, getattr(torch, working))
+            return pattern, values.to(dtype)
+        has_kernel = left.dtype == right.dtype and _NAMES[dtype] in _DTYPES_WITH_KERNELS
+        if has_kernel and (is_elementwise or suits_rows) and not learns(left, right):
             multiply = torch.mul if is_elementwise else torch.sparse.mm
             with torch.autocast(left.device.type, enabled=False):
                 product = multiply(_coalesced(left), _coalesced(right)).coalesce()
-            at, values = product.indices().contiguous(), product.values()
+            at, values = product.indices(), product.values()
         else:
             at, values = join(_listed(left), _listed(right), is_elementwise)
-        shape = tuple(left.shape) if is_elementwise else (left.shape[0], right.shape[1])
-        like = torch.sparse_coo_tensor(at, values.detach(), shape, is_coalesced=True, check_invariants=False)
-        like = like.to_sparse_csr() if is_compressed else like
-        return self.build(like, stored(like)[0], values, shape) if learns(values) else like
+        return Pattern(tuple(range(len(at))), at.unbind()), values
 
     def transposed(self, matrix: torch.Tensor) -> Any:
         if matrix.dense_dim():
