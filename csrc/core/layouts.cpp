@@ -102,7 +102,7 @@ double price_copy(const Tree& tree, int copy, int kept, const Pricing& pricing) 
 
 // Tries a copy of one of the node's inputs, in the order of its partner and in that of the node.
 void rearrange_input(Tree& tree, int node, int Node::* side, const Pricing& pricing) {
-  constexpr int64_t kLeastReuse = 3, kLeastProducts = 4096;
+  constexpr int64_t kLeastReuse = 3, kHeavyReuse = 16, kLeastProducts = 4096;
   constexpr int64_t kLeastBytesReadOnce = 128 << 10;  // a smaller one is quick to read in any order
   const int input = tree.nodes[node].*side;
   const int partner = tree.nodes[node].left + tree.nodes[node].right - input;
@@ -110,9 +110,11 @@ void rearrange_input(Tree& tree, int node, int Node::* side, const Pricing& pric
   const bool is_reused = volume(step.dims) >= kLeastReuse * tree.elements(input);
   if (volume(step.dims) < kLeastProducts || !(is_reused || tree.bytes(input) >= kLeastBytesReadOnce)) return;
 
-  // Prices are less exact beyond the cache.
-  const bool is_cached = pricing.device.price_keeping(tree.bytes(input)) == 0;
-  double least = pricing.price(step) / (is_cached ? kLeastGain : kLeastUncachedGain);
+  // Prices are less exact beyond the cache, but the copy of what is read many times is a small part of the
+  // work.
+  const bool risks_little = pricing.device.price_keeping(tree.bytes(input)) == 0 ||
+                            volume(step.dims) >= kHeavyReuse * tree.elements(input);
+  double least = pricing.price(step) / (risks_little ? kLeastGain : kLeastUncachedGain);
   std::vector<Axis> best;
   const int copy = tree.add({{tree.nodes[input].type}, tree.nodes[input].axes, input});
   tree.nodes[node].*side = copy;

@@ -28,6 +28,9 @@ struct Rates {
 constexpr Rates kGemm =           {.call = 1000, .row = 3.3, .output = 0.15, .vector = 0.56, .left_byte = 0.12, .right_byte = 0.04, .is_threaded = true};
 constexpr Rates kStackedGemm =    {.call = 4600, .matrix = 150, .row = 2.2, .output = 0.18, .vector = 0.57, .left_byte = 0.13, .right_byte = 0.024, .is_threaded = true};
 constexpr Rates kGemv =           {.call = 500, .row = 1, .output = 0.28, .vector = 0.24, .left_byte = 0.04, .right_byte = 0.03, .is_threaded = true};
+// A few rows times a transposed matrix, as in a linear layer. These are rounded down from 80 such layers.
+constexpr Rates kOneRowLayer =    {.call = 500, .output = 0.28, .vector = 0.24, .right_byte = 0.1, .is_threaded = true};
+constexpr Rates kFewRowsLayer =   {.call = 1000, .output = 0.15, .vector = 0.56, .right_byte = 0.2, .is_threaded = true};
 // On AMD's processors MKL packs even small matrices, and multiplies by a vector on one thread.
 constexpr Rates kAmdGemm =        {.call = 2000, .row = 6, .output = 0.39, .vector = 0.63, .left_byte = 0.28, .right_byte = 0.24, .is_threaded = true, .leaves_avx512_unused = true};
 constexpr Rates kAmdStackedGemm = {.call = 4600, .matrix = 100, .row = 5.6, .output = 0.45, .vector = 0.62, .left_byte = 0.3, .right_byte = 0.066, .is_threaded = true, .leaves_avx512_unused = true};
@@ -37,8 +40,6 @@ constexpr Rates kAmdComplexGemv = {.product = 0.49, .left_byte = 0.06, .right_by
 // oneDNN, for 16-bit floats
 constexpr Rates kOneDnnGemm =     {.call = 46000, .matrix = 670, .row = 4.2, .output = 0.26, .vector = 0.21, .left_byte = 0.28, .right_byte = 0.26, .is_threaded = true};
 constexpr Rates kOneDnnGemv =     {.call = 36000, .row = 3.4, .output = 5, .vector = 0.5, .left_byte = 0.067, .right_byte = 0.043, .is_threaded = true};
-// With AVX-512 BF16, on matrices in rows. This one is a fit to 15 large products.
-constexpr Rates kOneDnnRowsGemm = {.call = 46000, .matrix = 670, .output = 0.05, .vector = 0.25, .right_byte = 0.25, .is_threaded = true};
 // torch's own loops
 constexpr Rates kHalfLoop =       {.call = 500, .output = 7.6, .product = 0.8, .vector = 6.2};
 constexpr Rates kHalfDots =       {.call = 800, .output = 35, .product = 0.33, .is_threaded = true};
@@ -121,16 +122,6 @@ bool has_one_dnn(Element type) {
   return !has.has_avx2 || (is_wide && (type == Element::BF16 || has.has_float16));
 }
 
-// oneDNN, which torch has wherever it has MKL, reads the left matrix in place, where we pack it. But it is
-// slow to transpose any but a small right one.
-bool one_dnn_leads(Blas blas, const Stack& of) {
-  constexpr int64_t kLeastPairedSide = 32, kMostTransposedElements = 1 << 16;
-  const bool suits =
-      of.left_runs_along_sum && (!of.right_runs_along_sum || double(of.k) * of.n <= kMostTransposedElements);
-  return blas == Blas::Mkl && of.type == Element::BF16 && host_machine().pairs_bfloat16 &&
-         has_one_dnn(of.type) && suits && std::min({of.m, of.k, of.n}) >= kLeastPairedSide;
-}
-
 const Rates& rates_of_torchs_halves(const Stack& of) {
   if (has_one_dnn(of.type) && of.products() > kLeastForOneDnn)
     return of.is_thin() && of.batch == 1 ? kOneDnnGemv : kOneDnnGemm;
@@ -140,6 +131,12 @@ const Rates& rates_of_torchs_halves(const Stack& of) {
 
 const Rates& rates_of_blas(Route route, Blas blas, const Stack& of) {
   const bool is_gemv = route == Route::Gemv || (of.is_thin() && !is_complex(of.type));
+  constexpr int64_t kLeastFewRows = 4, kMostFewRows = 48, kLeastLayerSide = 128;
+  const bool is_layer = blas == Blas::Mkl && route == Route::Gemm && of.batch == 1 &&
+                        of.type == Element::F32 && of.left_runs_along_sum && of.right_runs_along_sum &&
+                        std::min(of.k, of.n) >= kLeastLayerSide;
+  if (is_layer && !is_held_back(blas) && of.m == 1) return kOneRowLayer;
+  if (is_layer && !is_held_back(blas) && of.m >= kLeastFewRows && of.m <= kMostFewRows) return kFewRowsLayer;
   if (!is_held_back(blas)) return of.batch > 1 ? kStackedGemm : is_gemv ? kGemv : kGemm;
   if (of.batch > 1) return is_gemv ? kAmdStackedGemv : kAmdStackedGemm;
   if (!of.is_thin()) return kAmdGemm;
@@ -197,7 +194,6 @@ double cycles_at(const Rates& rates, const Stack& stack) {
 }
 
 double cycles_where_leading(Blas blas, const Stack& stack) {
-  if (one_dnn_leads(blas, stack)) return cycles_at(kOneDnnRowsGemm, stack);
   const double m = stack.m, k = stack.k, n = stack.n, bytes = ((m + n) * k + m * n) * bytes_of(stack.type);
   return stack.products() * leading_rate(blas, stack.type) * (1 + kEdge / std::min({m, k, n})) +
          stack.batch * (kLeadingMatrix + bytes * kLeadingByte);
@@ -208,7 +204,6 @@ double cycles_where_leading(Blas blas, const Stack& stack) {
 bool is_held_back(Blas blas) { return blas == Blas::Mkl && vendor_for_mkl() == Vendor::Amd; }
 
 bool blas_leads(Blas blas, const Stack& stack) {
-  if (one_dnn_leads(blas, stack)) return true;
   const bool is_far_ahead = stack.type == Element::BF16 || stack.type == Element::C128;
   const int64_t least = blas == Blas::Accelerate ? kLeastAppleSide
                         : is_far_ahead           ? kLeastSide
@@ -228,8 +223,7 @@ Effort effort_of(Route route, Blas blas, const Stack& stack) {
 }
 
 double price_blas(Blas blas, const Stack& stack) {
-  if (blas_leads(blas, stack))
-    return cycles_where_leading(blas, stack) + (one_dnn_leads(blas, stack) ? kOneDnnRowsGemm.call : 0);
+  if (blas_leads(blas, stack)) return cycles_where_leading(blas, stack);
   return cycles_at(rates_of(blas == Blas::OpenBlas ? Route::NumpyGemm : Route::Gemm, blas, stack), stack);
 }
 
@@ -239,7 +233,8 @@ double most_cycles_to_win(const Race& race, const cpu::Machine& machine) {
   const int workers = machine.workers_for(shared);
   const double theirs = race.original.serial + (shared > 0 ? 0 : streaming) + shared / workers +
                         (workers > 1 ? kWakingThreads : 0);
-  const double planning = kPlanning + kColdPlanning * std::min(race.bytes / (2 * machine.caches.l2), 1.0);
+  const double planning =
+      race.will_recur ? 0 : kPlanning + kColdPlanning * std::min(race.bytes / (2 * machine.caches.l2), 1.0);
   const double may_wait = (theirs - planning) / kLeastGainOnOriginal - race.our_call;
   // Our threads would share the most work that they can finish in that time.
   const double together = (may_wait - kWakingThreads) * machine.threads;

@@ -63,8 +63,9 @@ bool blas_leads(Blas blas, const Stack& stack);
 struct Race {
   Effort original;
   Stack stack;
-  double our_call;  // from the caller to the kernel and back
-  double bytes;     // of the operands and the result
+  double our_call;          // from the caller to the kernel and back
+  double bytes;             // of the operands and the result
+  bool will_recur = false;  // so that planning it once does not count
 };
 
 // How many cycles our program may take on all its threads together, if the caller is to gain even on a shape

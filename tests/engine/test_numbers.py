@@ -81,3 +81,17 @@ def test_conversions(source, switch):
     ):
         if source != target and np.can_cast(source, target):
             assert np.array_equal(einsum("ij->ij", view, out_dtype=target), view.astype(target))
+
+
+@each("dtype, wide", [(torch.bfloat16, f32), (torch.int8, torch.int32)], ids=str)
+@each("kernel, rows", [("gemm", 5), ("gemm", 70), ("gemm swapped", 70), ("dot tiles", 37)])
+@each("terms", [36, 66, 2100])
+@each("is_transposed", [False, True])
+def test_terms_that_share_a_word_in_memory(is_transposed, terms, kernel, rows, dtype, wide, switch):
+    if kernel == "dot tiles" and not (is_transposed and dtype.is_floating_point):
+        pytest.skip("that kernel is for floats that run along the sum")
+    switch(aten_on_cpu=False, kernel=kernel)
+    # Rows that begin at odd elements, with other numbers beside them.
+    numbers = lambda m, n: torch.randint(-128, 128, (m, n + 3)).clamp(-128 if wide != f32 else -9, 9).to(dtype)[:, 1:-2]
+    a, b = numbers(rows, terms), numbers(101, terms).T if is_transposed else numbers(terms, 101)
+    assert einsum(MM, a, b, out_dtype=wide).double().equal(a.double() @ b.double())

@@ -21,6 +21,16 @@ class DotTiles {
   }
 
  private:
+  struct Tile {
+    std::array<const Item*, kDotRows> strip = {};  // past the end, the last row again
+    const Item* right = nullptr;
+    int64_t pitch, terms;
+    // The tiles of a strip each fetch some rows of the strip that lies ahead, so that memory is never idle.
+    int64_t ahead;
+    Range fetched = {};
+    Real* totals = nullptr;
+  };
+
   static void run_block(const DotTilePlan& plan, const Job& job, const Store<Type>& store, int64_t block) {
     const Dim &rows = plan.rows, &columns = plan.columns;
     Offsets origin = {};
@@ -34,80 +44,105 @@ class DotTiles {
     const Item* right = static_cast<const Item*>(job.right) + origin[kRight];
 
     Real totals[kMostDotColumns][kDotBlockRows * E::kParts];
+    Tile tile = {.pitch = columns.stride[kRight], .terms = plan.terms, .ahead = plan.ahead};
     for (int64_t row = 0; row < count; row += kDotRows) {
-      const Item* strip[kDotRows];  // past the end, the last row again
-      for (int i = 0; i < kDotRows; ++i) strip[i] = left + std::min(row + i, count - 1) * rows.stride[kLeft];
-      for (int64_t column = 0, width; column < columns.size; column += width) {
-        width = dot_tile_width(Type, columns.size - column);
-        auto tile = multiply<2>;
-        if constexpr (!is_complex(Type))
-          tile = width == 3 ? multiply<3> : width == 2 ? multiply<2> : multiply<1>;
-        tile(strip, right + column * columns.stride[kRight], columns.stride[kRight], plan.terms,
-             column == 0 ? plan.ahead : 0, &totals[column][row * E::kParts]);
+      for (int i = 0; i < kDotRows; ++i)
+        tile.strip[i] = left + std::min(row + i, count - 1) * rows.stride[kLeft];
+      tile.fetched = {};
+      for (int64_t pass = 0, column = 0; pass < plan.passes; ++pass) {
+        const int64_t width = start_of(pass + 1, columns.size, plan.passes) - column;
+        tile.right = right + column * tile.pitch;
+        tile.totals = &totals[column][row * E::kParts];
+        if (plan.ahead != 0) tile.fetched = {tile.fetched.end, ceil_div((pass + 1) * kDotRows, plan.passes)};
+        multiply_with<is_complex(Type) ? 2 : widest_dot_tile(kGeometry, Type)>(tile, width, plan.in_pairs);
+        column += width;
       }
     }
+    const int64_t whole = rows.stride[kResult] == 1 ? count / E::kLanes * E::kLanes : 0;
     for (int64_t column = 0; column < columns.size; ++column) {
       const int64_t at = origin[kResult] + first * rows.stride[kResult] + column * columns.stride[kResult];
-      store.elements(totals[column], count, {at, plan.result_rows.data()});
+      store.vectors(totals[column], kWidth<Real>, whole / E::kLanes,
+                    {at, plan.result_rows.data(), E::kLanes});
+      if (whole < count)
+        store.elements(totals[column] + whole * E::kParts, count - whole,
+                       {at, plan.result_rows.data() + whole});
     }
   }
 
-  // It fetches the strip that lies `ahead`, unless that is 0. A complex column counts as two real ones, whose
-  // dots are the two parts of the result.
   template <int Columns>
-  static void multiply(const Item* const* strip, const Item* right, int64_t pitch, int64_t terms,
-                       int64_t ahead, Real* totals) {
-    const Item* left[kDotRows];
-    V sum[Columns][kDotRows];
-    FE_UNROLL
-    for (int n = 0; n < Columns * kDotRows; ++n) {
-      sum[n / kDotRows][n % kDotRows] = V{};
-      left[n % kDotRows] = strip[n % kDotRows];
+  static FE_INLINE void multiply_with(const Tile& tile, int64_t width, bool in_pairs) {
+    if constexpr (Columns > 1 && !is_complex(Type)) {
+      if (width < Columns) return multiply_with<Columns - 1>(tile, width, in_pairs);
     }
+    if constexpr (Type == Element::BF16 && kHasWideVectors) {
+      if (in_pairs) return multiply<Columns, true>(tile);
+    }
+    multiply<Columns, false>(tile);
+  }
+
+  // A complex column counts as two real ones, whose dots are the two parts of the result.
+  template <int Columns, bool InPairs>
+  static __attribute__((noinline)) void multiply(const Tile& tile) {
+    constexpr int64_t kStep = InPairs ? 2 * E::kLanes : E::kLanes, kLineItems = kLineBytes / sizeof(Item);
+    constexpr int kSums = std::bit_ceil<unsigned>(Columns * kDotRows);
+    const auto left = tile.strip;
+    const Item* const right = tile.right;
+    const int64_t pitch = tile.pitch, terms = tile.terms, ahead = tile.ahead;
+    const Range fetched = tile.fetched;
+    V sums[kSums] = {};
+    const auto load = [](const Item* from)
+                          FE_INLINE_LAMBDA { return InPairs ? read<V>(from) : E::load(from); };
     const auto add_terms = [&](int64_t at, auto mask) FE_INLINE_LAMBDA {
       V factors[Columns];
       if constexpr (is_complex(Type)) {
-        const V column = mask(E::load(right + at));
+        const V column = mask(load(right + at));
         factors[0] = conjugate(column);
         factors[1] = shuffle<SwappedPairs>(column, column);
       } else {
         FE_UNROLL
         for (int column = 0; column < Columns; ++column)
-          factors[column] = mask(E::load(right + column * pitch + at));
+          factors[column] = mask(load(right + column * pitch + at));
       }
       FE_UNROLL
       for (int row = 0; row < kDotRows; ++row) {
-        V value = mask(E::load(left[row] + at));
+        V value = mask(load(left[row] + at));
         keep_in_register(value);
         FE_UNROLL
-        for (int column = 0; column < Columns; ++column) sum[column][row] += value * factors[column];
+        for (int column = 0; column < Columns; ++column) {
+          V& sum = sums[is_complex(Type) ? 2 * row + column : column * kDotRows + row];
+          if constexpr (InPairs)
+            sum = add_bfloat16_pairs(sum, value, factors[column]);
+          else
+            sum += value * factors[column];
+        }
       }
     };
     const auto all = [](V v) FE_INLINE_LAMBDA { return v; };
     int64_t at = 0;
-    for (; at + 2 * E::kLanes <= terms; at += 2 * E::kLanes) {
-      for (size_t line = 0; ahead != 0 && line < 2 * E::kLanes; line += kLineBytes / sizeof(Item)) {
+    for (; at + 2 * kStep <= terms; at += 2 * kStep) {
+      for (int64_t row = fetched.begin; row < fetched.end; ++row) {
         FE_UNROLL
-        for (int row = 0; row < kDotRows; ++row) prefetch_to_l2(left[row] + at + line + ahead);
+        for (int64_t line = 0; line < 2 * kStep; line += kLineItems)
+          prefetch_to_l2(tile.strip[row] + at + line + ahead);
       }
       add_terms(at, all);
-      add_terms(at + E::kLanes, all);
+      add_terms(at + kStep, all);
     }
-    if (at + E::kLanes <= terms) {
+    if (at + kStep <= terms) {
       add_terms(at, all);
-      at += E::kLanes;
+      at += kStep;
     }
     if (at < terms) {  // the last vector moves back
-      const auto fresh = lane_positions<V, E::kParts>() >= repeat<V>(Real(at + E::kLanes - terms));
-      add_terms(terms - E::kLanes, [&](V v) FE_INLINE_LAMBDA { return fresh ? v : V{}; });
+      const int64_t repeated = (at + kStep - terms) * E::kLanes / kStep;
+      const auto fresh = lane_positions<V, E::kParts>() >= repeat<V>(Real(repeated));
+      add_terms(terms - kStep, [&](V v) FE_INLINE_LAMBDA { return fresh ? v : V{}; });
     }
+    Real dots[kSums];
+    add_across<Arithmetic, 1, kSums>(sums, dots);
     FE_UNROLL
-    for (int column = 0; column < Columns; ++column) {
-      Real dots[kDotRows];
-      add_across<Arithmetic, 1, kDotRows>(sum[column], dots);
-      for (int row = 0; row < kDotRows; ++row)
-        totals[is_complex(Type) ? 2 * row + column : column * kDotBlockRows + row] = dots[row];
-    }
+    for (int column = 0; column < Columns / E::kParts; ++column)
+      std::memcpy(tile.totals + column * kDotBlockRows, dots + column * kDotRows,
+                  kDotRows * E::kParts * sizeof(Real));
   }
 };
 
@@ -116,6 +151,8 @@ void run_dot_tiles(const DotTilePlan& plan, const Job& job) {
 }
 
 #else  // the plan
+#include <bit>
+#include <cstring>
 #include <vector>
 
 #include "cpu/costs.h"
@@ -124,20 +161,24 @@ void run_dot_tiles(const DotTilePlan& plan, const Job& job) {
 namespace fasteinsum::cpu {
 namespace {
 
-constexpr int kDotRows = 4;  // by at most three columns, which with their operands fill 16 registers
-constexpr int64_t kDotBlockRows = 32, kMostDotColumns = 15;
+constexpr int kDotRows = 4;
+constexpr int64_t kDotBlockRows = 32, kMostDotColumns = 64;
+constexpr double kTileOutput = 2;            // cycles to add across and to store, measured on Zen 5
 constexpr int64_t kBytesAhead = 32 << 10;    // on Zen 4, one short strip ahead gives half the bandwidth
 constexpr int64_t kMostVectorsInASum = 512;  // more would round worse than BLAS
 
 constexpr bool has_dot_tiles(Element type) { return !is_integer(type); }
-constexpr int64_t dot_tile_width(Element type, int64_t remaining) {
-  return is_complex(type) ? 1 : remaining == 4 ? 2 : std::min<int64_t>(remaining, 3);
+// With their operands, three columns fill 16 registers. Four make a whole vector of sums to add across.
+constexpr int64_t widest_dot_tile(const Geometry& geometry, Element type) {
+  return is_complex(type) ? 1 : geometry.tile_vectors > 2 ? 4 : 3;
 }
 
 struct DotTilePlan {
   Dim rows, columns = {1, {}};
   std::vector<Dim> outer;
   int64_t terms, row_blocks, ahead = 0;
+  int64_t passes;  // over a strip, each with a tile of columns
+  bool in_pairs;   // of bfloat16, as they lie in memory
   std::array<int64_t, kDotBlockRows> result_rows;
 };
 
@@ -163,6 +204,11 @@ Side side_of_rows(const Step& step) {
   return longest_of(step, kLeft).size >= longest_of(step, kRight).size ? kLeft : kRight;
 }
 
+bool multiplies_in_pairs(Element type, int64_t terms, const Machine& machine) {
+  return type == Element::BF16 && machine.pairs_bfloat16 && terms % 2 == 0 &&
+         terms >= 2 * machine.geometry().lanes(type);
+}
+
 bool applies(const Step& step, const Census& census, const Machine& machine, Variant) {
   const Element type = step.element[kLeft];
   if (step.unary || census.summed != 1 || !has_dot_tiles(type) || step.semiring != Semiring::Plain ||
@@ -179,23 +225,21 @@ double price(const Step& step, const Machine& machine, Variant) {
   const Element type = step.element[kLeft];
   const Side side = side_of_rows(step);
   const int64_t rows = longest_of(step, side).size, columns = longest_of(step, Side(1 - side)).size;
+  const Geometry& geometry = machine.geometry();
   const int64_t terms = ranges::find_if(step.dims, &Dim::is_summed)->size,
-                lanes = machine.geometry().lanes(type);
-  double strip = 0;
-  for (int64_t rest = columns, width; rest > 0; rest -= width) {
-    width = dot_tile_width(type, rest);
-    const double load =
-        is_complex(type) ? cost::kLoad : cost::vector_term(machine.geometry(), type, cost::kLoad);
-    const double term =
-        std::max({kDotRows * (is_complex(type) ? 2 : width) * cost::multiply_add(machine.geometry(), type),
-                  (kDotRows + width) * load, 4.0});
-    strip += ceil_div(terms, lanes) * term + cost::kDotTile + kDotRows * width * cost::kDotOutput;
-  }
+                passes = ceil_div(columns, widest_dot_tile(geometry, type));
+  const bool in_pairs = multiplies_in_pairs(type, terms, machine);
+  const int64_t vectors = ceil_div(terms, geometry.lanes(type) * (in_pairs ? 2 : 1));
+  const double width = double(columns) / passes, load = is_complex(type) || in_pairs
+                                                            ? cost::kLoad
+                                                            : cost::vector_term(geometry, type, cost::kLoad);
+  const double term =
+      std::max({kDotRows * (is_complex(type) ? 2 : width) * cost::multiply_add(geometry, type),
+                (kDotRows + width) * load, 4.0});
+  double strip = passes * (vectors * term + cost::kDotTile) + kDotRows * columns * kTileOutput;
   // Each further tile reads the strip and its own columns again.
-  if (columns > dot_tile_width(type, columns) &&
-      (kDotRows + columns) * terms * bytes_of(type) > machine.caches.l1)
-    strip += ceil_div(columns, dot_tile_width(type, columns)) * kDotRows * ceil_div(terms, lanes) * 2 *
-             cost::kReload;
+  if (passes > 1 && (kDotRows + columns) * terms * bytes_of(type) > machine.caches.l1)
+    strip += passes * kDotRows * vectors * cost::kReload;
   const double matrices = volume(step.dims) / (rows * columns * terms);
   return with_idle_threads(matrices * (ceil_div(rows, kDotRows) * strip + cost::kGemmShare),
                            matrices * ceil_div(rows, kDotBlockRows), machine);
@@ -221,6 +265,8 @@ std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
     const int64_t strips = ceil_div(kBytesAhead, kDotRows * plan.terms * bytes_of(step.element[kLeft]));
     plan.ahead = strips * kDotRows * plan.rows.stride[kLeft];
   }
+  plan.passes = ceil_div(plan.columns.size, widest_dot_tile(machine.geometry(), step.element[kLeft]));
+  plan.in_pairs = multiplies_in_pairs(step.element[kLeft], plan.terms, machine);
   plan.row_blocks = ceil_div(plan.rows.size, kDotBlockRows);
   for (int64_t row = 0; row < kDotBlockRows; ++row) plan.result_rows[row] = row * plan.rows.stride[kResult];
   kernel->name = "dot tiles";

@@ -17,6 +17,7 @@ constexpr double kOurCall = 5300, kAddendCall = 1900, kOurAddendCall = 3500, kMa
 constexpr double kCopiedByte = 0.2, kTransposedElement = 3, kAddedByte = 0.1;
 constexpr double kRangeCheck = 6000, kUpdatedByte = 0.1;  // of an update in place: see RescaledSum
 constexpr int64_t kFewElements = 256;                     // with fewer, a call is all overhead
+constexpr int64_t kMostRecurringRows = 64;  // with no more, a layer soon has a plan for each count
 // The C library maps a block of this size afresh for each call, and we keep such pages.
 constexpr double kMappedBytes = 32 << 20, kFaultedByte = 1;
 
@@ -108,6 +109,9 @@ struct TorchsMatmul {
 
 double bytes_in(const at::Tensor& tensor) { return double(tensor.numel()) * tensor.itemsize(); }
 
+// The weights of a layer keep their shape.
+bool is_learnt(const at::Tensor& matrix) { return matrix.dim() == 2 && matrix.requires_grad(); }
+
 // That our program may take. With gradients, it stands for the three products of forward and backward.
 double most_cycles(const at::Tensor& left, const at::Tensor& right, const Circumstances& with) {
   constexpr double kMostProducts = 0x1p50;
@@ -133,6 +137,7 @@ double most_cycles(const at::Tensor& left, const at::Tensor& right, const Circum
                result_bytes = outputs * bytes_of(product.type);
   Race race = {effort_of(product.route(with.is_packed), aten::torchs_blas(), product.stack()),
                product.stack(), kOurCall, bytes_in(left) + bytes_in(right) + result_bytes};
+  race.will_recur = is_learnt(right) && product.m <= kMostRecurringRows;
   double& work = race.original.shared > 0 ? race.original.shared : race.original.serial;
   work += copies + product.allocating(outputs) +
           (with.addend && !with.is_in_place ? result_bytes * kAddedByte : 0);
@@ -188,7 +193,7 @@ std::shared_ptr<const Expression> expression_of_product(int left_rank, int right
 bool may_gain_on_torch(Decision& decision, const at::Tensor& left, const at::Tensor& right,
                        const Circumstances& with) {
   const int circumstances = with.spelling.is_below_autograd | with.has_backward << 1 | with.is_packed << 2 |
-                            with.is_scaled << 3 | with.is_in_place << 4;
+                            with.is_scaled << 3 | with.is_in_place << 4 | is_learnt(right) << 5;
   return begin_deciding(decision, circumstances, {&left, &right, with.addend, with.out}) &&
          decision.allow(most_cycles(left, right, with)) && !has_lowered_precision(left.scalar_type());
 }

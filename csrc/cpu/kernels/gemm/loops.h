@@ -12,6 +12,7 @@
 #include "cpu/kernels/gemm/pack.h"
 
 #include "cpu/kernels/gemm/addend.h"
+#include "cpu/kernels/gemm/adjacent_terms.h"
 #include "cpu/kernels/gemm/lookahead.h"
 #include "cpu/kernels/gemm/tile_store.h"
 
@@ -177,6 +178,12 @@ class Gemm {
   }
 
   FE_INLINE void pack_left() {
+    if constexpr (may_have_adjacent_terms(Type)) {
+      if (plan_.has_adjacent_terms)
+        return WordPacker<Type>::pack_left(
+            job_.left, origin(kLeft, 0), rows_[kLeft],
+            {packed_left_, rows_[kLeft].count, plan_.left_pitch, sums_[kLeft].count});
+    }
     pack(kLeft, rows_[kLeft], sums_[kLeft], plan_.left_block,
          {packed_left_, plan_.left_pitch, kParts * kTileColumns, false, {}});
     for (int64_t member = 0; member < members_; ++member)
@@ -185,6 +192,12 @@ class Gemm {
   }
 
   FE_INLINE void pack_right() {
+    if constexpr (may_have_adjacent_terms(Type)) {
+      if (plan_.has_adjacent_terms)
+        return WordPacker<Type>::pack_right(
+            job_.right, origin(kRight, 0), plan_.sums[0].stride[kRight], columns_[kRight],
+            {packed_right_, columns_[kRight].count, plan_.panel, sums_[kRight].count});
+    }
     Packing<Real> packing = {packed_right_, kParts * kParts * kTileColumns, plan_.panel, true,
                              job_.types.conjugated};
     if constexpr (has_words(Type) && Type != Element::Bool) {

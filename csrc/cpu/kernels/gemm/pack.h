@@ -120,6 +120,12 @@ class Packer {
     return std::max(columns.runs[0], columns.runs[second_run]) >= kLanes;
   }
 
+  static FE_INLINE V fetch(const Item* row, const Item* ahead, const Line& columns, int64_t column) {
+    __builtin_prefetch(ahead + columns.offsets[column]);
+    return columns.runs[column] >= kLanes ? E::load(row + columns.offsets[column])
+                                          : E::gather(row, columns.offsets + column);
+  }
+
   // Does in one pass what by_rows and narrow_right do in two.
   static void pack_pairs(const Item* from, const Line rows, const Line columns, const Packing<Real> packing) {
     const int64_t words = ceil_div(rows.count, 2);
@@ -150,12 +156,6 @@ class Packer {
       }
     }
     write(to, v);
-  }
-
-  static FE_INLINE V fetch(const Item* row, const Item* ahead, const Line& columns, int64_t column) {
-    __builtin_prefetch(ahead + columns.offsets[column]);
-    return columns.runs[column] >= kLanes ? E::load(row + columns.offsets[column])
-                                          : E::gather(row, columns.offsets + column);
   }
 
   static void by_rows(const Item* from, const Line rows, const Line columns, const Packing<Real> packing) {

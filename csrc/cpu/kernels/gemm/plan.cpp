@@ -115,16 +115,29 @@ bool reads_right_in_place(const Step& step, const Geometry& geometry, const Role
          volume(roles.rows) <= std::clamp(kReuseTimesPitch / pitch, kLeastReuseInPlace, kMostReuseInPlace);
 }
 
+// Whether words can be packed as they lie in the left operand.
+bool suits_adjacent_terms(const Step& step, const Machine& machine, const Roles& roles,
+                          const GemmBlocks& blocks) {
+  const Element type = step.element[kLeft];
+  const bool suits_right = roles.sums[0].stride[kRight] == 1 ||
+                           leading_run(roles.columns, kRight) >= machine.geometry().lanes(type);
+  const bool has_instruction =
+      type == Element::BF16 ? machine.pairs_bfloat16 : type == Element::I8 && machine.has_vnni;
+  return has_instruction && blocks.k >= kLeastPairedSide && blocks.group == 1 && roles.sums.size() == 1 &&
+         roles.sums[0].stride[kLeft] == 1 && suits_right && blocks.k * bytes_of(type) % sizeof(int32_t) == 0;
+}
+
 Method method_for(const Step& step, const Machine& machine, const GemmBlocks& blocks, Variant variant) {
   const Element type = step.element[kLeft];
   const int64_t shortest = std::min({blocks.m, blocks.n, blocks.k});
   if (variant.on_matrix_unit) return Method::MatrixUnit;
   if (step.semiring == Semiring::Log) return Method::Exponentials;
   if (type == Element::I64 && shortest >= kLeastSideInDoubles && blocks.group == 1) return Method::Doubles;
-  if (type == Element::I8 && machine.has_vnni && shortest >= kLeastPairedSide) return Method::Bytes;
+  const bool repays = blocks.has_adjacent_terms || shortest >= kLeastPairedSide;
+  if (type == Element::I8 && machine.has_vnni && repays) return Method::Bytes;
   const bool has_instruction =
       type == Element::BF16 ? machine.pairs_bfloat16 : type == Element::Bool || machine.isa != Isa::Portable;
-  return has_words(type) && has_instruction && shortest >= kLeastPairedSide ? Method::Words : Method::Direct;
+  return has_words(type) && has_instruction && repays ? Method::Words : Method::Direct;
 }
 
 int64_t tile_height(const Geometry& geometry, Variant variant) {
@@ -143,6 +156,8 @@ class Blocking {
     blocks_.triangular =
         step.triangular && roles.rows[0].distance(kResult) > roles.columns[0].distance(kResult);
     group_matrices();
+    blocks_.has_adjacent_terms =
+        !variant.on_matrix_unit && suits_adjacent_terms(step, machine, roles, blocks_);
     blocks_.method = method_for(step, machine, blocks_, variant);
     blocks_.right_in_place = blocks_.group == 1 && reads_right_in_place(step, machine.geometry(), roles);
     cut_sum();
@@ -165,7 +180,11 @@ class Blocking {
   int64_t right_room() const {
     return room() * narrowing() / (blocks_.right_in_place ? 4 : 2) / (bytes_ * parts_);
   }
-  int64_t narrowing() const { return blocks_.method == Method::Bytes && blocks_.group == 1 ? 4 : 1; }
+  int64_t narrowing() const {
+    const bool is_narrow =
+        blocks_.has_adjacent_terms || (blocks_.method == Method::Bytes && blocks_.group == 1);
+    return is_narrow ? terms_in_word(type_, blocks_.method) : 1;
+  }
 
   void group_matrices() {
     const Dims& batch = roles_.batch;
@@ -188,7 +207,8 @@ class Blocking {
     // Where a group's blocks have to shrink, a short sum leaves room for columns enough to share evenly.
     const double share = std::pow(machine_.block_share, blocks_.group > 1 ? 2 : 1);
     const int64_t strip_sum = std::max<int64_t>(kShortestSum, share * strip_bytes / (tile_rows_ * bytes_));
-    const int64_t longer = blocks_.method == Method::Bytes ? 2 : 1;  // as integers do not round
+    // An instruction that adds several terms rounds as one term would.
+    const int64_t longer = blocks_.has_adjacent_terms ? narrowing() : blocks_.method == Method::Bytes ? 2 : 1;
     const int64_t fitting = std::max(strip_sum * longer, right_room() / round_up(blocks_.n, tile_columns_));
     return even_piece(blocks_.k, std::min(kLongestSum * longer / parts_, fitting), kSumMultiple);
   }
@@ -232,7 +252,8 @@ class Blocking {
     if (blocks_.right_in_place && run < blocks_.n && roles_.sums[0].distance(kRight) == run)
       most_columns = std::min(most_columns, round_up(kStackedColumnBytes / bytes_, run));
     blocks_.block_columns = even_piece(blocks_.n, most_columns, tile_columns_);
-    const int64_t left_room = room() / 4 / (blocks_.block_sum * bytes_),
+    const int64_t left_room = room() / 4 * (blocks_.has_adjacent_terms ? narrowing() : 1) /
+                              (blocks_.block_sum * bytes_),
                   multiple = std::lcm(tile_rows_, lanes_);
     blocks_.block_rows = even_piece(
         blocks_.m, blocks_.pack_left ? std::clamp(left_room, multiple, kRowsInPlace) : kRowsInPlace,
@@ -403,15 +424,17 @@ double price_gemm(const Step& given, const Machine& machine, Variant variant) {
   const int64_t height = tile_height(geometry, variant);
   double cycles = blocks.m / height * strip(height) + strip(blocks.m % height);
 
+  // Where words are moved whole, there is nothing to prepare.
+  const int64_t words = blocks.has_adjacent_terms ? blocks.k / terms_in_word(type, blocks.method) : blocks.k;
+  const double preparing = blocks.has_adjacent_terms ? 0 : preparing_cycles(blocks.method);
   if (!blocks.right_in_place) {
-    cycles += double(blocks.row_shares) * blocks.k * vectors *
+    cycles += double(blocks.row_shares) * (roles.sums[0].stride[kRight] == 1 ? words : blocks.k) * vectors *
               (pack_cycles(roles.columns, roles.sums, kRight, lanes, blocks.grouped[kRight]) + parts - 1 +
-               preparing_cycles(blocks.method));
+               preparing);
   }
   if (blocks.pack_left) {
-    cycles += double(blocks.column_shares) * blocks.m * ceil_div(blocks.k, lanes) *
-              (pack_cycles(roles.sums, roles.rows, kLeft, lanes, blocks.grouped[kLeft]) +
-               preparing_cycles(blocks.method));
+    cycles += double(blocks.column_shares) * blocks.m * ceil_div(words, lanes) *
+              (pack_cycles(roles.sums, roles.rows, kLeft, lanes, blocks.grouped[kLeft]) + preparing);
   }
   const int64_t run = leading_run(roles.columns, kResult), tile_columns = geometry.tile_vectors * lanes;
   const bool moves_back = run == blocks.n && run > lanes;
@@ -451,7 +474,10 @@ int64_t real_bytes_of(Element type) {
 void size_packed_blocks(GemmPlan& plan, Element type, const Geometry& geometry) {
   const int64_t parts = is_complex(type) ? 2 : 1, line = kLineBytes / real_bytes_of(type);
   const int64_t tile_reals = geometry.tile_vectors * geometry.vector_bytes / real_bytes_of(type);
-  const int64_t panels = ceil_div(plan.block_columns * parts, tile_reals), terms = plan.block_sum * parts;
+  const int64_t panels = ceil_div(plan.block_columns * parts, tile_reals);
+  // A row of bytes has one more word, to start its sums from.
+  const int64_t terms = plan.has_adjacent_terms ? plan.block_sum / terms_in_word(type, plan.method) + 1
+                                                : plan.block_sum * parts;
   // An odd number of lines between rows, panels and matrices spreads them over the cache's sets.
   const auto odd_lines = [line](int64_t reals) { return (ceil_div(reals, line) | 1) * line; };
   const int64_t shifts =

@@ -1,6 +1,6 @@
 // Narrow numbers multiply several terms at once, so a packed block is narrowed again, in place, to several
 // terms a 32-bit word. With n words in a row, word w holds terms w, n + w, 2n + w and so on. Missing terms
-// are zero.
+// are zero. cpu/kernels/gemm/adjacent_terms.h has a quicker way for operands that run along the sum.
 
 // One term's bits, at their place in the word.
 template <Element Type, int Terms, class V>
