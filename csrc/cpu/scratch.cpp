@@ -15,6 +15,8 @@
 namespace fasteinsum::cpu {
 namespace {
 
+std::atomic<int64_t> mapped_bytes = 0;
+
 // The head of a mapping, and not of a heap block, since free() need not return memory to the system.
 struct alignas(kLineBytes) Block {
   int64_t capacity;
@@ -23,12 +25,15 @@ struct alignas(kLineBytes) Block {
     const int64_t size = round_up(bytes + sizeof(Block), platform::kPageGranule);
     void* start = platform::map_pages(size);
     if (!start) throw OutOfMemory("einsum: the system refused memory for a step");
+    mapped_bytes += size;
     return new (start) Block{size - int64_t(sizeof(Block))};
   }
   static void unmap(Block* block) {
-    if (block)
-      platform::unmap_pages(
-          block, block->expose(block->capacity) - reinterpret_cast<char*>(block) + block->capacity);
+    if (!block) return;
+    const int64_t size = block->capacity + sizeof(Block);
+    block->expose(block->capacity);
+    platform::unmap_pages(block, size);
+    mapped_bytes -= size;
   }
   char* expose([[maybe_unused]] int64_t bytes) {
     char* data = reinterpret_cast<char*>(this + 1);
@@ -97,6 +102,8 @@ char* Scratch::borrow(int64_t bytes) const {
 void Scratch::give_back() const {
   Block::unmap(own_shelf().blocks[use_].exchange(reinterpret_cast<Block*>(data_) - 1));
 }
+
+int64_t Scratch::total_bytes() { return mapped_bytes; }
 
 void Scratch::release_all() {
   const std::lock_guard lock(shelves().mutex);

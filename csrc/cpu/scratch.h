@@ -19,6 +19,8 @@ class Scratch {
   // Aligned to a cache line.
   char* data() const { return data_; }
 
+  // Of all threads, in use or not.
+  static int64_t total_bytes();
   // Returns to the system every thread's blocks that are not in use.
   static void release_all();
 

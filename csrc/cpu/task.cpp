@@ -58,7 +58,7 @@ bool KernelTask::should_split_sum(const Step& step) const {
   const int64_t blocks = kernel_->blocks, wide_bytes = bytes_of(accumulator_of(step.element[kLeft]));
   return round_up(blocks, workers_) > kMostImbalance * blocks && span_of(step.dims, kResult) == outputs_ &&
          !has_negative_stride(step.dims, kResult) && outputs_ * wide_bytes <= kSplitSumBytes &&
-         kernel_->pieces >= 2 * std::min<int64_t>(workers_, 2 * blocks);
+         (kernel_->pieces % workers_ == 0 || kernel_->pieces >= 2 * std::min<int64_t>(workers_, 2 * blocks));
 }
 
 void KernelTask::split_sum(const Machine& machine) {

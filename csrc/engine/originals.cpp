@@ -80,8 +80,10 @@ constexpr double kUnknownShare =
 
 // The race. The two margins keep a wrong estimate, and a shape that comes only once, from making a call
 // slower.
-constexpr double kLeastGainOnOriginal = 1.2, kPlanning = 13000;
+constexpr double kLeastGainOnOriginal = 1.2, kPlanning = 17000;
 constexpr double kColdPlanning = 30000;  // more, once a call has pushed the planner out of L2
+constexpr double kShareAfterPricing = 0.4;
+constexpr double kNarrowedOutput = 5;  // the least for a vector of 16-bit results
 constexpr double kWakingThreads = 6000, kSlackOfSmallPlans = 40000;
 constexpr double kStreamedByte = 0.1;  // more, for a call that does not fit the last cache
 
@@ -123,8 +125,7 @@ bool has_one_dnn(Element type) {
 }
 
 const Rates& rates_of_torchs_halves(const Stack& of) {
-  if (has_one_dnn(of.type) && of.products() > kLeastForOneDnn)
-    return of.is_thin() && of.batch == 1 ? kOneDnnGemv : kOneDnnGemm;
+  if (compiles_each_shape(of)) return of.is_thin() && of.batch == 1 ? kOneDnnGemv : kOneDnnGemm;
   if (of.k == 1 && of.is_thin()) return kPlainDot;
   return of.left_runs_along_sum && of.right_runs_along_sum ? kHalfDots : kHalfLoop;
 }
@@ -201,6 +202,10 @@ double cycles_where_leading(Blas blas, const Stack& stack) {
 
 }  // namespace
 
+bool compiles_each_shape(const Stack& stack) {
+  return is_half(stack.type) && has_one_dnn(stack.type) && stack.products() > kLeastForOneDnn;
+}
+
 bool is_held_back(Blas blas) { return blas == Blas::Mkl && vendor_for_mkl() == Vendor::Amd; }
 
 bool blas_leads(Blas blas, const Stack& stack) {
@@ -233,19 +238,26 @@ double most_cycles_to_win(const Race& race, const cpu::Machine& machine) {
   const int workers = machine.workers_for(shared);
   const double theirs = race.original.serial + (shared > 0 ? 0 : streaming) + shared / workers +
                         (workers > 1 ? kWakingThreads : 0);
+  const auto most_after = [&](double planning, double gain) {
+    const double may_wait = (theirs - planning) / gain - race.our_call;
+    // Our threads would share the most work that they can finish in that time.
+    const double together = (may_wait - kWakingThreads) * machine.threads;
+    return std::max(may_wait, (may_wait - kWakingThreads) * machine.workers_for(together, race.bytes)) -
+           streaming;
+  };
+  const Element type = race.stack.type;
+  const double lanes = machine.geometry().lanes(type), outputs = race.stack.products() / race.stack.k;
+  const double least = race.stack.products() * (is_complex(type) ? 2 : 1) / lanes * cpu::cost::kMultiplyAdd *
+                           (type == Element::BF16 || is_integer(type) ? 0.25 : 1) +
+                       race.bytes * cpu::cost::kCachedByte +
+                       (is_half(type) ? outputs / lanes * kNarrowedOutput : 0);
+  // A short call cannot afford a plan that is then refused, and few small plans come near the least.
   const double planning =
       race.will_recur ? 0 : kPlanning + kColdPlanning * std::min(race.bytes / (2 * machine.caches.l2), 1.0);
-  const double may_wait = (theirs - planning) / kLeastGainOnOriginal - race.our_call;
-  // Our threads would share the most work that they can finish in that time.
-  const double together = (may_wait - kWakingThreads) * machine.threads;
-  const double most =
-      std::max(may_wait, (may_wait - kWakingThreads) * machine.workers_for(together, race.bytes)) - streaming;
-  const Element type = race.stack.type;
-  const double least = race.stack.products() * (is_complex(type) ? 2 : 1) / machine.geometry().lanes(type) *
-                           cpu::cost::kMultiplyAdd * (type == Element::BF16 || is_integer(type) ? 0.25 : 1) +
-                       race.bytes * cpu::cost::kCachedByte;
-  // A short call cannot afford a plan that is then refused, and few small plans come near the least.
-  return most > least + std::min(least, kSlackOfSmallPlans) ? most : 0;
+  if (most_after(planning, kLeastGainOnOriginal) <= least + std::min(least, kSlackOfSmallPlans)) return 0;
+  // The kernels are then priced whatever comes of it, so only the rest of planning counts against ours.
+  return race.original_compiles ? most_after(0, 1)
+                                : most_after(planning * kShareAfterPricing, kLeastGainOnOriginal);
 }
 
 }  // namespace fasteinsum

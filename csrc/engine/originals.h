@@ -50,6 +50,9 @@ Effort effort_of(Route route, Blas blas, const Stack& stack);
 Effort effort_of_convolution(const Convolution& node, bool goes_backwards, bool by_one_dnn,
                              bool has_channels_last, Blas blas);
 
+// Whether torch gives it to oneDNN, which takes half a millisecond over each new shape.
+bool compiles_each_shape(const Stack& stack);
+
 // Whether it is MKL on the slower kernels that it gives AMD's processors.
 bool is_held_back(Blas blas);
 
@@ -63,9 +66,10 @@ bool blas_leads(Blas blas, const Stack& stack);
 struct Race {
   Effort original;
   Stack stack;
-  double our_call;          // from the caller to the kernel and back
-  double bytes;             // of the operands and the result
-  bool will_recur = false;  // so that planning it once does not count
+  double our_call;                 // from the caller to the kernel and back
+  double bytes;                    // of the operands and the result
+  bool will_recur = false;         // so that planning it once does not count
+  bool original_compiles = false;  // for each new shape, so that a tie on a known one is enough
 };
 
 // How many cycles our program may take on all its threads together, if the caller is to gain even on a shape

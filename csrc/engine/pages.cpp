@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/dims.h"
+#include "cpu/scratch.h"
 #include "platform/system.h"
 
 namespace fasteinsum {
@@ -20,6 +21,10 @@ constexpr size_t kMostSpareBytes = 256 << 20;
 // system may take back all the others. The second is for the ends of blocks that are larger than their users
 // need, which a program may keep for good.
 constexpr size_t kMostFirmBytes = 8 << 20, kMostSlackBytes = 4 << 20;
+// An offer interrupts every thread, and slows the next write to each page. So more stays firm while the
+// scratch memory and the running call leave room for that.
+constexpr size_t kMostFirmBytesWithRoom = 32 << 20;
+constexpr int64_t kLittleScratch = 16 << 20, kLittleCall = 8 << 20;
 
 thread_local bool reuse_is_paused = false;
 
@@ -100,7 +105,12 @@ class PagePool {
     trim_to(most - block.bytes);
     spare_.push_back({block.start, block.bytes, block.held, block.reusable});
     spare_bytes_ += block.bytes;
-    offer_all_but_newest();
+    offer_all_but(cpu::Scratch::total_bytes() <= kLittleScratch ? kMostFirmBytesWithRoom : kMostFirmBytes);
+  }
+
+  void make_room() {
+    const std::lock_guard lock(mutex_);
+    offer_all_but(kMostFirmBytes);
   }
 
  private:
@@ -121,11 +131,11 @@ class PagePool {
         " MiB. If that is the result, it is too large; if not, pass memory_limit= or a better path");
   }
 
-  void offer_all_but_newest() {
+  void offer_all_but(size_t newest_bytes) {
     size_t firm_bytes = 0;
     for (auto block = spare_.rbegin(); block != spare_.rend(); ++block) {
       if (!block->is_firm) continue;
-      block->is_firm = firm_bytes + block->held <= kMostFirmBytes;
+      block->is_firm = firm_bytes + block->held <= newest_bytes;
       if (block->is_firm)
         firm_bytes += block->held;
       else
@@ -152,6 +162,10 @@ class PagePool {
 void* take_pages(size_t bytes) { return PagePool::instance().take(round_up(bytes, platform::kPageGranule)); }
 void give_back_pages(void* start) { PagePool::instance().give_back(start); }
 size_t size_of_pages(void* start) { return PagePool::instance().size_of(start); }
+
+void make_room_for(int64_t bytes) {
+  if (bytes > kLittleCall || cpu::Scratch::total_bytes() > kLittleScratch) PagePool::instance().make_room();
+}
 
 void release_spare_pages() { PagePool::instance().release_spare(); }
 

@@ -15,6 +15,8 @@ void give_back_pages(void* start);
 size_t size_of_pages(void* start);
 
 void release_spare_pages();
+// Before a call that needs this much of its own, offers spare pages to the system if they are in its way.
+void make_room_for(int64_t bytes);
 
 // A cached plan is many small blocks on the C library's heap, which split the free space between freed
 // tensors. So a program whose shapes keep changing would hold ever more of it. Every so many plans, this

@@ -207,6 +207,10 @@ struct Elements : Format<Type> {
       return repeat<V>(load_one(from));
     else if constexpr (Type == Element::C64)
       return bits<V>(repeat<Vector<double>>(read<double>(from)));
+#if FE_X86_BITS == 512  // or GCC builds it in memory, piece by piece
+    else if constexpr (Type == Element::C128)
+      return _mm512_maskz_broadcast_f64x2(0xff, read<__m128d>(from));
+#endif
     else
       return shuffle<Blocks<1, 0>>(repeat<V>(from->part[0]), repeat<V>(from->part[1]));
   }

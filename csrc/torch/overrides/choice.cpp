@@ -137,7 +137,9 @@ double most_cycles(const at::Tensor& left, const at::Tensor& right, const Circum
                result_bytes = outputs * bytes_of(product.type);
   Race race = {effort_of(product.route(with.is_packed), aten::torchs_blas(), product.stack()),
                product.stack(), kOurCall, bytes_in(left) + bytes_in(right) + result_bytes};
-  race.will_recur = is_learnt(right) && product.m <= kMostRecurringRows;
+  race.original_compiles = product.goes_to_blas() && compiles_each_shape(race.stack);
+  race.will_recur =
+      (is_learnt(right) || (race.original_compiles && !product.is_stack)) && product.m <= kMostRecurringRows;
   double& work = race.original.shared > 0 ? race.original.shared : race.original.serial;
   work += copies + product.allocating(outputs) +
           (with.addend && !with.is_in_place ? result_bytes * kAddedByte : 0);

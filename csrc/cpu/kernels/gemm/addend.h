@@ -21,9 +21,11 @@ class AddendPacker {
     packed_matrix_ = matrix_;
     packed_column_ = first_column;
     int64_t column = 0;
-    if (plan_.columns.size() == 1 && plan_.columns[0].addend_stride == 1) {
+    if (const int64_t stride = plan_.columns[0].addend_stride;
+        plan_.columns.size() == 1 && (stride == 0 || stride == 1)) {
       for (; column + kLanes <= count; column += kLanes)
-        write(packed_ + column * kParts, E::load(matrix_ + first_column + column));
+        write(packed_ + column * kParts,
+              stride == 0 ? E::broadcast(matrix_) : E::load(matrix_ + first_column + column));
     }
     for (; column < count; ++column)
       write(packed_ + column * kParts,
