@@ -204,6 +204,8 @@ class BlockSearch {
                         (node.is_for_weights ? chunks : 1);
     if (node.is_for_weights) {
       cycles += terms * (vectors * std::max(filters * kDotTerm, 1.5 * kLeastTerm) + filters * kDotEnd);
+    } else if (plan.is_short_depthwise()) {
+      cycles += vectors * terms * kFilterTerm;
     } else if (plan.is_winograd) {
       const double rows = ceil_div(plan.block[0] / 2, lanes_) * (plan.tiles() / (plan.block[0] / 2)),
                    points = kWinogradPoints * ceil_div(plan.tiles(), lanes_);

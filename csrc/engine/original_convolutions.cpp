@@ -19,14 +19,15 @@ struct ConvolutionRates {
 // Fitted to 5,000 random calls on Zen 5 with torch 2.16, and then lowered by a seventh.
 // clang-format off
 constexpr ConvolutionRates kOneDnn =           {.call = 110000, .vector = 0.8,  .image_byte = 0.03, .weight_byte = 0.6, .reordered_byte = 0.42};
-constexpr ConvolutionRates kOneDnnHalves =     {.call = 110000, .vector = 0.42, .image_byte = 0.03, .weight_byte = 1,   .reordered_byte = 1};
+constexpr ConvolutionRates kOneDnnHalves =     {.call = 110000, .vector = 0.42, .image_byte = 0.03, .weight_byte = 1.2, .reordered_byte = 1};
 constexpr ConvolutionRates kOneDnnDepthwise =  {.call = 110000, .vector = 1.4,  .image_byte = 0.05, .weight_byte = 0.6, .reordered_byte = 0.26};
 constexpr ConvolutionRates kOneDnnHalfDepthwise = {.call = 110000, .vector = 1.4, .image_byte = 0.08, .weight_byte = 3, .reordered_byte = 1};
 constexpr ConvolutionRates kUnfolding =        {.call = 23000,  .vector = 0.85, .image_byte = 0.08, .weight_byte = 0.3, .group = 28000, .unfolded = 3.6};
 constexpr ConvolutionRates kAmdUnfolding =     {.call = 23000,  .vector = 1.2,  .image_byte = 0.15, .weight_byte = 0.65, .group = 28000, .unfolded = 3.6};
 constexpr ConvolutionRates kUnfoldingHalves =  {.call = 23000,  .vector = 8,    .image_byte = 1.2,  .weight_byte = 2,   .group = 25000, .unfolded = 3.6};
 // clang-format on
-constexpr double kLoneSum = 3;  // cycles for each vector of a sum that waits for itself
+constexpr double kFaultedWeightByte = 2;  // oneDNN reorders the weights into a new block on each call
+constexpr double kLoneSum = 3;            // cycles for each vector of a sum that waits for itself
 // Estimates: for a matrix unit, and for Arm, where torch's libraries have not been measured.
 constexpr double kShareOfUnit = 0.2, kShareOnArm = 0.4;
 
@@ -67,10 +68,12 @@ Effort effort_of_convolution(const Convolution& node, bool goes_backwards, bool 
                                          : 1;
   const double image_bytes =
       groups * (inputs * node.input_channels + positions * node.output_channels) * item;
+  const double weight_bytes = groups * read * written * node.taps() * item;
   return {rates.call,
           positions * taps_inside * vectors * vector * share +
               image_bytes * (rates.image_byte + !has_channels_last * rates.reordered_byte) +
-              groups * read * written * node.taps() * item * rates.weight_byte +
+              weight_bytes *
+                  (rates.weight_byte + (by_one_dnn && weight_bytes >= kMappedBytes) * kFaultedWeightByte) +
               (groups > 1) * groups * rates.group +
               (node.taps() > 1) * positions * node.taps() * groups * node.input_channels * rates.unfolded};
 }

@@ -37,6 +37,8 @@ enum class Route : uint8_t {
 
 enum class Blas : uint8_t { Mkl, OpenBlas, Accelerate };
 
+// The C library maps a block of this size afresh for each call, and we keep such pages.
+constexpr double kMappedBytes = 32 << 20;
 constexpr double kLeastThreadedProducts = 1 << 18;  // of one call of OpenBLAS
 
 // In cycles of one core, on the scale of cpu/costs.h.

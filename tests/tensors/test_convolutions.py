@@ -236,3 +236,13 @@ def test_torchs_opinfo_samples(name):
                 torch.testing.assert_close(call(*given), want)
                 assert torch.autograd.gradcheck(call, given, fast_mode=True)
                 assert torch.autograd.gradgradcheck(call, given, fast_mode=True)
+
+
+@each("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@each("taps, step, length", [((2,), 1, 5), ((4,), 1, 515), ((7,), 2, 70), ((3, 3), 1, 19), ((2, 3), 2, 40)])
+def test_short_depthwise_kernels(taps, step, length, dtype):
+    numbers = lambda *shape: torch.randint(-3, 4, shape).to(dtype)
+    operands = numbers(2, 70, *[length] * len(taps)), numbers(70, 1, *taps), numbers(70)
+    call = functools.partial(getattr(functional, f"conv{len(taps)}d"), *operands, step, 1, 1, 70)
+    got, kernels = kernels_in(call)
+    assert kernels == ["convolution"] and got.equal(call())

@@ -18,8 +18,7 @@ constexpr double kCopiedByte = 0.2, kTransposedElement = 3, kAddedByte = 0.1;
 constexpr double kRangeCheck = 6000, kUpdatedByte = 0.1;  // of an update in place: see RescaledSum
 constexpr int64_t kFewElements = 256;                     // with fewer, a call is all overhead
 constexpr int64_t kMostRecurringRows = 64;  // with no more, a layer soon has a plan for each count
-// The C library maps a block of this size afresh for each call, and we keep such pages.
-constexpr double kMappedBytes = 32 << 20, kFaultedByte = 1;
+constexpr double kFaultedByte = 1;
 
 // torch's way: both operands are broadcast and reshaped to one batch, and go to bmm.
 struct TorchsMatmul {

@@ -4,6 +4,7 @@
 
 #include "cpu/kernels/convolution/patches.h"
 
+#include "cpu/kernels/convolution/depthwise.h"
 #include "cpu/kernels/convolution/direct.h"
 #include "cpu/kernels/convolution/weights.h"
 #include "cpu/kernels/convolution/winograd.h"
@@ -28,9 +29,10 @@ struct ConvolutionBy {
 
 template <class Real>
 ConvolutionLoops loops_in(const ConvolutionPlan& plan) {
-  return plan.node.is_for_weights ? ConvolutionBy<WeightGradient, Real>::kLoops
-         : plan.is_winograd       ? ConvolutionBy<Winograd, Real>::kLoops
-                                  : ConvolutionBy<Direct, Real>::kLoops;
+  return plan.node.is_for_weights    ? ConvolutionBy<WeightGradient, Real>::kLoops
+         : plan.is_winograd          ? ConvolutionBy<Winograd, Real>::kLoops
+         : plan.is_short_depthwise() ? ConvolutionBy<Depthwise, Real>::kLoops
+                                     : ConvolutionBy<Direct, Real>::kLoops;
 }
 
 ConvolutionLoops loops_for_convolution(const ConvolutionPlan& plan) {

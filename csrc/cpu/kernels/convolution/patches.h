@@ -82,6 +82,19 @@ class Patches : public Carver<Real> {
     with_float<Real>(node.type, [&]<Element Type>() { write_as<Type>(channels, from); });
   }
 
+  // sums_at(place in a plane) gives a vector of them. Returns zeros if all are finite.
+  template <Element Type, class Sums>
+  FE_INLINE V write_channel(int64_t channel, const Sums& sums_at) const {
+    using Stored = typename Format<Type>::Stored;
+    const Real bias = node.has_bias ? Format<Type>::widen(at<Stored>(kBias)[channel * node.bias_stride]) : 0;
+    Stored* const to = at<Stored>(kOutput) + channel * node.output_stride;
+    const int64_t step = of_output_.step;
+    V poison = {};
+    for (const PlaneMap::Run run : std::span(of_output_.runs, of_output_.run_count))
+      poison += write_run<Type>(sums_at, run.in_plane, bias, run.count, to + run.in_tensor, step);
+    return poison;
+  }
+
   // One row for each filter, with the taps of some channels. It is the `copy`, unless they can be read where
   // they lie.
   Block<Real> weights(int64_t group, Range filters, Range channels, Block<Real> copy) const {
@@ -104,6 +117,8 @@ class Patches : public Carver<Real> {
         const auto* const source = from + filter * node.filter_stride;
         Real* const to = copy.row(filter);
         if (plan.has_adjacent_weights) {
+          for (int64_t i = 0; i < channels.size() * taps; i += kLineBytes / sizeof *source)
+            prefetch_to_l2(source + kFiltersAhead * node.filter_stride + i);
           read_run<Type>(source, 1, channels.size() * taps, to);
           continue;
         }
@@ -278,23 +293,21 @@ class Patches : public Carver<Real> {
         }
       }
     } else {
-      for (int64_t channel = 0; channel < channels.size(); ++channel) {
-        const Real bias = biases ? F::widen(biases[channel * node.bias_stride]) : 0;
-        for (const PlaneMap::Run run : std::span(map.runs, map.run_count))
-          poison += write_run<Type>(from.row(channel) + run.in_plane, bias, run.count,
-                                    to + channel * node.output_stride + run.in_tensor, map.step);
-      }
+      for (int64_t channel = 0; channel < channels.size(); ++channel)
+        poison +=
+            write_channel<Type>(channels.begin + channel, [row = from.row(channel)](int64_t at)
+                                                              FE_INLINE_LAMBDA { return read<V>(row + at); });
     }
     if (!all_lanes(poison == 0)) *job.is_in_doubt = true;
   }
 
-  // Returns zeros if all its numbers are finite.
-  template <Element Type, class Stored>
-  static FE_INLINE V write_run(const Real* from, Real bias, int64_t count, Stored* to, int64_t step) {
+  template <Element Type, class Sums, class Stored>
+  static FE_INLINE V write_run(const Sums& sums_at, int64_t first, Real bias, int64_t count, Stored* to,
+                               int64_t step) {
     V poison = {};
     for (int64_t next = 0; next < count; next += kLanes) {
       const int64_t i = std::max<int64_t>(std::min(next, count - kLanes), 0);
-      const V sums = read<V>(from + i);
+      const V sums = sums_at(first + i);
       poison += count < kLanes ? (lane_positions<V, 1>() < Real(count) ? sums * 0 : V{}) : sums * 0;
       if (step == 1 && count >= kLanes) {
         Format<Type>::store(to + i, sums + bias);
@@ -315,7 +328,7 @@ class Patches : public Carver<Real> {
             this->template take<int64_t>(channel_stride == 1 ? round_up(planes * plan.plane, kLanes) : 0)};
   }
 
-  static constexpr int64_t kChannelsAhead = 2;
+  static constexpr int64_t kChannelsAhead = 2, kFiltersAhead = 8;
   PlaneMap of_input_ = take_map(plan.planes, node.input_stride), of_output_ = take_map(1, node.output_stride);
   int64_t block_ = -1;
 };

@@ -19,6 +19,7 @@ namespace fasteinsum::cpu {
 using Extents = std::array<int64_t, Convolution::kAxes>;
 constexpr int64_t kWinogradFilters = 16;  // that are transformed at once
 constexpr int64_t kWinogradPoints = 4 * 4;
+constexpr int kLeastDepthwiseTaps = 2, kMostDepthwiseTaps = 9;
 
 struct ConvolutionPlan {
   Convolution node;
@@ -46,6 +47,10 @@ struct ConvolutionPlan {
   // As in the gradient of the usual 3 by 3 weights.
   bool has_flipped_squares() const {
     return node.axes[0].tap_stride == -1 && node.axes[1].tap_stride == -3 && !is_half(node.type);
+  }
+  bool is_short_depthwise() const {
+    return !node.is_for_weights && node.input_channels * node.output_channels == 1 &&
+           node.output_stride != 1 && node.taps() >= kLeastDepthwiseTaps && node.taps() <= kMostDepthwiseTaps;
   }
   int64_t tiles() const { return block[0] / 2 * (block[1] / 2) * block[2] * block[3]; }
   int64_t terms_at_once() const { return channels_at_once * std::ssize(tap_in_patch); }
