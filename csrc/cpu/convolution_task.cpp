@@ -308,9 +308,10 @@ void ConvolutionTask::run(const Buffer* tensors, const Buffer&, const Context& c
 }
 
 StepReport ConvolutionTask::report() const {
-  return {plan_.node.is_for_weights ? "convolution, for weights"
-          : plan_.is_winograd       ? "convolution, Winograd"
-                                    : "convolution",
+  return {plan_.node.is_for_weights    ? "convolution, for weights"
+          : plan_.is_winograd          ? "convolution, Winograd"
+          : plan_.is_short_depthwise() ? "convolution, depthwise"
+                                       : "convolution",
           0, memory.scratch};
 }
 

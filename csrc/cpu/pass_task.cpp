@@ -140,6 +140,7 @@ void PassTask::run(const Buffer* operands, const Buffer& result, const Context& 
     if (auto copy = copy_if_it_gains(factor, step)) copies.push_back(std::move(copy));
   }
   // A pass may read little of its factors, so its check goes by the processor's flags, and scans nothing.
+  const int earlier_faults = platform::float_faults();
   if (pass_.is_checked) platform::clear_float_faults();
   if (!(matrices_ ? run_groups(step, *matrices_, pass_.factors[0].type, machine_, context.watch)
                   : run_indexed(step, machine_, context.watch)))
@@ -147,6 +148,7 @@ void PassTask::run(const Buffer* operands, const Buffer& result, const Context& 
   if (!pass_.is_checked) return;
   if (platform::float_faults() & platform::kOverflow) context.findings->overflow = true;
   if (platform::float_faults() & platform::kUnderflow) context.findings->underflow = true;
+  platform::add_float_faults(earlier_faults & platform::kInvalid);
 }
 
 }  // namespace fasteinsum::cpu

@@ -39,12 +39,12 @@ bool run_at(const Run& run, std::span<const Operand> operands) {
   const Plan& plan = run.plan;
   std::optional<WithoutSparePages> frugal;
   if (plan.keeps_limit) frugal.emplace();
+  if (plan.program->cycles() >= kCyclesOfLongWork) make_room_for(plan.program->footprint().total());
   const int64_t bytes = plan.program->arena_bytes();
   const bool is_kept = bytes < int64_t(kHugePage);  // by this thread, for its next call
   const cpu::Scratch kept(cpu::Scratch::Intermediates, is_kept ? bytes : 0);
   const std::unique_ptr<void, void (*)(void*)> pages(is_kept ? nullptr : take_pages(bytes), give_back_pages);
   ArenaWorkspace workspace(is_kept ? kept.data() : static_cast<char*>(pages.get()));
-  if (plan.program->cycles() >= kCyclesOfLongWork) make_room_for(plan.program->footprint().total());
   if (poisons_new_memory && bytes > 0) std::memset(workspace.arena, 255, bytes);
   Findings findings;
   run_program(workspace, run, &findings);

@@ -256,6 +256,7 @@ bool holds_bits(const Word* first, std::span<const std::array<int64_t, 2>> axes,
 }  // namespace
 
 bool holds_zero(const at::Tensor& tensor, Zero kind) {
+  if (tensor.numel() == 0) return false;
   check_storage(tensor);
   const int64_t parts = tensor.is_complex() ? 2 : 1;
   c10::SmallVector<std::array<int64_t, 2>, 6> axes;  // strides and sizes

@@ -1,7 +1,8 @@
 import os
 import sys
 
-if sys.path[0] == os.getcwd():  # Python has put it there, and its modules would stand in for those we need
+# Python has put the working folder first, and its modules would stand in for those that we need.
+if not getattr(sys.flags, "safe_path", sys.flags.isolated):
     sys.path[0] = os.path.dirname(os.__file__)
 
 from ._cli import main

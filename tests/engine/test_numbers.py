@@ -92,8 +92,7 @@ def test_terms_that_share_a_word_in_memory(is_transposed, terms, kernel, rows, d
         pytest.skip("that kernel is for floats that run along the sum")
     switch(aten_on_cpu=False, kernel=kernel)
     # Rows that begin at odd elements, with other numbers beside them.
-    numbers = lambda m, n: (
-        torch.randint(-128, 128, (m, n + 3)).clamp(-128 if wide != f32 else -9, 9).to(dtype)[:, 1:-2]
-    )
+    most = 9 if dtype.is_floating_point else 128
+    numbers = lambda m, n: torch.randint(-most, most, (m, n + 3)).to(dtype)[:, 1:-2]
     a, b = numbers(rows, terms), numbers(101, terms).T if is_transposed else numbers(terms, 101)
     assert einsum(MM, a, b, out_dtype=wide).double().equal(a.double() @ b.double())

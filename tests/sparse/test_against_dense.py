@@ -339,6 +339,8 @@ def test_repeats_add_up_before_they_meet_an_infinity(as_arrays):
         operands = torch.sparse_coo_tensor(places, values, check_invariants=True), torch.tensor(vector)
     for options in ({}, {}, {"alpha": 1.0}):  # the second call takes a shortcut
         assert einsum("ij,j->i", *operands, **options).tolist() == [np.inf, 3]
+        scaled = einsum("ij,j->ij", *operands, **options)
+        assert (scaled.toarray() if as_arrays else scaled.to_dense()).tolist() == [[0, np.inf], [3, 0]]
 
 
 @each("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
@@ -404,3 +406,11 @@ def test_export_refuses_what_needs_the_count_of_entries(equation):
     graph = torch.ones((2, 3, 3) if "b" in equation else (3, 3)).to_sparse_csr()
     with pytest.raises(EinsumError, match="cannot be exported"):
         torch.export.export(Model(), (graph,), strict=False)
+
+
+@each("kind", [sp.coo_array, sp.csr_array])
+@each("scale", [1e30, 1e-30])
+def test_a_scaled_product_of_arrays_keeps_its_range(kind, scale):
+    one = np.eye(3, dtype="f4")
+    got = einsum("ij,j,jk->ik", kind(one * scale), np.full(3, scale, "f4"), kind(one / scale))
+    np.testing.assert_allclose(got.toarray(), one * scale, rtol=1e-5)

@@ -218,3 +218,19 @@ def test_a_pass_and_its_gradients_on_a_device(equation, device):
         return [x.cpu() for x in (result, *torch.autograd.grad(result, leaves, torch.ones_like(result)))]
 
     same(outcome(device), outcome("cpu"))
+
+
+@each("dtype", [f32, c128], ids=str)
+@each("width", [3, 16, 37, 200])
+@each("layout", [torch.sparse_csr, torch.sparse_coo])
+def test_rows_of_every_width_and_length(layout, width, dtype):
+    dense = whole(300, 90).to(dtype) * (torch.rand(300, 90) < torch.linspace(-0.1, 0.6, 300)[:, None])
+    matrix, x, y = dense.to_sparse(layout=layout), whole(300, width).to(dtype), whole(2, 90, width).to(dtype)
+    for equation, *others in (
+        ("ij,jd->id", y[0]),
+        ("ij,bjd->bid", y),
+        ("ij,id,jd->ij", x, y[0]),
+        ("ij,jd,id->ij", y[1], x),
+    ):
+        with on_engine():
+            assert einsum(equation, matrix, *others).to_dense().equal(torch.einsum(equation, dense, *others))

@@ -245,4 +245,4 @@ def test_short_depthwise_kernels(taps, step, length, dtype):
     operands = numbers(2, 70, *[length] * len(taps)), numbers(70, 1, *taps), numbers(70)
     call = functools.partial(getattr(functional, f"conv{len(taps)}d"), *operands, step, 1, 1, 70)
     got, kernels = kernels_in(call)
-    assert kernels == ["convolution"] and got.equal(call())
+    assert kernels == ["convolution, depthwise"] and got.equal(call())

@@ -148,7 +148,7 @@ def test_a_bias_of_negative_zero_fares_as_in_torch(groups, dtype, switch):
 
 
 def test_a_layer_that_ends_in_bare_products_keeps_their_signs(switch):
-    switch(aten_on_cpu=False, takes_every_matmul=True)
+    switch(aten_on_cpu=False)
     image, query, value = -torch.zeros(1, 4, 5, 5).double(), torch.ones(4, 2, 40), -torch.zeros(4, 1, 40)
     signs = lambda: [
         torch.conv2d(image, torch.ones(64, 1, 1, 1).double(), padding=2, groups=4).signbit().tolist(),
@@ -159,7 +159,8 @@ def test_a_layer_that_ends_in_bare_products_keeps_their_signs(switch):
         assert signs() == want
 
 
-def test_an_infinity_past_the_last_causal_query_fares_as_in_torch():
+def test_an_infinity_past_the_last_causal_query_fares_as_in_torch(switch):
+    switch(aten_on_cpu=False, takes_every_matmul=True)
     query, key, value = torch.randn(3, 2, 3, 130, 40)
     value[..., -1, 0] = math.inf
     call = lambda: torch.nn.functional.scaled_dot_product_attention(
@@ -168,3 +169,15 @@ def test_an_infinity_past_the_last_causal_query_fares_as_in_torch():
     want = call()
     with fasteinsum.patch(matmul=True):
         torch.testing.assert_close(call(), want, equal_nan=True)
+        value.nan_to_num_(posinf=0)
+        with on_engine():
+            call()
+
+
+def test_a_negative_alpha_leaves_a_cancelled_sum_torchs_zero(switch):
+    switch(aten_on_cpu=False, takes_every_matmul=True)
+    a, b = torch.ones(256, 256), torch.ones(256, 256) * torch.tensor([1, -1]).repeat(128)[:, None]
+    call = lambda: torch.addmm(-torch.zeros(256, 256), a, b, alpha=-1).signbit()
+    want = call()
+    with fasteinsum.patch(matmul=True):
+        assert call().equal(want)

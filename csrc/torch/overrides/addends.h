@@ -43,6 +43,7 @@ struct Sum {
       return holds_zero(a.select(-1, 0), Zero::Any) ||
              holds_zero(b.select(b.dim() > 1 ? -2 : 0, 0), Zero::Any);
     };
+    if (alpha.toDouble() < 0) return is_in_addend();  // which makes -0 of a sum of ours that cancels
     constexpr int64_t kElementsAsDearAsViews = 1 << 14;
     return addend.numel() <= kElementsAsDearAsViews ? is_in_addend() && is_in_first_terms()
                                                     : is_in_first_terms() && is_in_addend();

@@ -46,8 +46,6 @@ class TorchsAttention {
       : operands({query, key, value}) {
     if (mask && mask->defined()) operands.push_back(*mask);
     if (!has_usual_tensors() || !(scale.value_or(1) > 0) || !bind(may_share_heads)) return;
-    // With one key, torch's last step is a bare product, which keeps a -0.
-    if (key.size(-2) == 1 && holds_zero(value, Zero::Negative)) return;
     options = {
         .scale = scale,
         .causal = is_causal ? expression.rank - 2 : -1,
@@ -83,6 +81,7 @@ class TorchsAttention {
   double most_cycles() const {
     if (switches().takes_every_matmul) return INFINITY;
     const int rank = expression.rank;
+    if (sizes_[rank] == 1) return 0;  // with one key, torch's last step is a bare product, which keeps a -0
     const double matrices = c10::multiply_integers(at::IntArrayRef(sizes_).slice(0, rank - 2));
     const int64_t keys = options.causal >= 0 ? std::min(sizes_[rank], sizes_[rank - 2]) : sizes_[rank];
     const Stack stack = {placed_->node.type, matrices, sizes_[rank - 2], sizes_[rank - 1] + sizes_[rank + 1],

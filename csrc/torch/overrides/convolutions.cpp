@@ -235,14 +235,15 @@ class TorchsConvolution {
     Convolution node = goes_backwards
                            ? node_for(shape, strides, from.sizes(), from.strides(), weights_.strides())
                            : node_for(from.sizes(), from.strides(), shape, strides, weights_.strides());
+    // With just one term, BLAS keeps a -0.
+    if (!is_one_dnn() && !goes_backwards && node.input_channels * node.taps() == 1) return std::nullopt;
     node.has_bias = bias.defined();
     check_storage(weights_);
     const SharedPlan plan = plan_if_gaining(
         node, goes_backwards,
         cpu::weights_suit_winograd(node, static_cast<const char*>(weights_.const_data_ptr())));
-    // torch keeps a -0 where its sums start from the bias, and where BLAS has just one term.
-    const bool is_bare_product = !is_one_dnn() && !goes_backwards && node.input_channels * node.taps() == 1;
-    if (!plan || is_bare_product || (node.has_bias && holds_zero(bias, Zero::Negative))) return std::nullopt;
+    // torch keeps a -0 where its sums start from the bias.
+    if (!plan || (node.has_bias && holds_zero(bias, Zero::Negative))) return std::nullopt;
     const at::Tensor result = allocate(shape, strides, node.type, c10::kCPU);
     return run(*plan, {from, weights_, result, bias}) ? Answer(result) : std::nullopt;
   }

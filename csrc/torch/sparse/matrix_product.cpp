@@ -4,7 +4,9 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
+#include <atomic>
 #include <bit>
+#include <numeric>
 
 #include "engine/host.h"
 #include "torch/binding.h"
@@ -131,7 +133,7 @@ CompressedRows pattern_of_product(const CompressedRows& of_left, const Compresse
 
 at::Tensor missing_values(const std::array<CompressedRows, 3>& patterns,
                           const std::array<std::optional<at::Tensor>, 3>& given, int64_t columns) {
-  const int missing = ranges::find_if_not(given, &std::optional<at::Tensor>::has_value) - given.begin();
+  const int missing = ranges::find_if(given, [](const auto& values) { return !values; }) - given.begin();
   const at::ScalarType type = given[missing == kLeft ? kRight : kLeft]->scalar_type();
   std::array<at::Tensor, 3> values;
   for (int i = 0; i < 3; ++i)

@@ -2,6 +2,9 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "engine/host.h"
+#include "torch/binding.h"
+
 namespace fasteinsum {
 namespace {
 
@@ -28,7 +31,7 @@ at::Tensor find_winners(std::span<const PickedRows> factors, const at::Tensor& t
   for (size_t i = 0; i < factors.size(); ++i)
     (matrices[i].size(1) < width ? narrow : wide)
         .push_back({matrices[i].const_data_ptr<Real>(), factors[i].rows.const_data_ptr<int64_t>()});
-  for (Integer entry = 0, entries = targets.numel(); entry < entries; ++entry) {
+  const auto let_compete = [&, width, target, all_best, all_winners](Integer entry) {
     Real weight = 0;
     for (const Source& source : narrow) weight += source.first[source.rows[entry]];
     const int64_t start = target[entry] * width;
@@ -52,7 +55,16 @@ at::Tensor find_winners(std::span<const PickedRows> factors, const at::Tensor& t
     int64_t column = 0;
     for (; column + kLanes <= width; column += kLanes) compete(column, Reals{} + weight, Integers{} + entry);
     for (; column < width; ++column) compete(column, weight, entry);
-  }
+  };
+  // Each thread looks at all the entries, and takes those for its own rows.
+  const cpu::Machine machine = on_torchs_threads(host_machine());
+  const int workers =
+      std::min<int64_t>(machine.workers_for(double(targets.numel()) * width), ceil_div(width, kLanes));
+  cpu::share(machine.pool, best.size(0), workers, workers, [&](int64_t, int64_t first, int64_t end) {
+    for (Integer entry = 0, entries = targets.numel(); entry < entries; ++entry) {
+      if (target[entry] >= first && target[entry] < end) let_compete(entry);
+    }
+  });
   return winners;
 }
 
@@ -64,11 +76,14 @@ at::Tensor best_sums(std::span<const PickedRows> factors, const at::Tensor& targ
       empty.scalar_type() == at::kFloat
           ? (is_maximum ? find_winners<float, int32_t, true> : find_winners<float, int32_t, false>)
           : (is_maximum ? find_winners<double, int64_t, true> : find_winners<double, int64_t, false>);
-  const at::Tensor best = empty.clone(), winners = find(factors, targets, best).to(at::kLong);
+  const at::Tensor best = empty.clone(), winners = find(factors, targets, best).flatten();
   at::Tensor sums;
   for (const auto& [matrix, rows] : factors) {
-    const at::Tensor won = matrix.size(1) == 1 ? matrix.flatten().take(rows).take(winners)
-                                               : matrix.gather(0, rows.take(winners));
+    const auto of_winners = [&](const at::Tensor& of_entries) {
+      return of_entries.index_select(0, winners).view_as(best);
+    };
+    const at::Tensor won = matrix.size(1) == 1 ? of_winners(matrix.flatten().index_select(0, rows))
+                                               : matrix.gather(0, of_winners(rows));
     sums = sums.defined() ? sums.add(won) : won;
   }
   return sums.where(is_maximum ? best.gt(empty) : best.lt(empty), best);

@@ -124,6 +124,7 @@ class SparseArrays:
                 Pattern(tuple(range(operand.ndim)), tuple(map(_for_kernels, listed.coords))),
                 listed.data,
             )
+            pattern = pattern._replace(is_unsorted=not getattr(listed, "has_canonical_format", True))
         values = _in_native_order(values)
         if not sums_repeats or ascends(pattern):
             return pattern, values

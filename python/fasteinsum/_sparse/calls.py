@@ -79,7 +79,7 @@ def _by_shortcut(library: SparseLibrary, operands: tuple[Any, ...], form: Form, 
         return library.on_engine(expression, tuple(factors), {})
     pattern, factors[n] = library.read(operand, False)
     result = library.on_engine(expression, (*factors, *pattern.indices), {})
-    if _may_be_spoilt_by_repeats(library, result):
+    if _may_be_spoilt_by_repeats(library, form, engine.take_float_faults(), result, pattern):
         return None
     return (
         _on_pattern(library, form.owner.labels, form.shape, operand, pattern, result)
@@ -88,10 +88,20 @@ def _by_shortcut(library: SparseLibrary, operands: tuple[Any, ...], form: Form, 
     )
 
 
-def _may_be_spoilt_by_repeats(library: SparseLibrary, result: Any) -> bool:
-    """Entries of 2 and -1 at one place make a NaN of an infinity, where their sum would not."""
-    is_suspect = engine.take_float_faults() & ~engine.UNDERFLOW
-    return bool(is_suspect and library.is_eager() and not library.functions.isfinite(result).all())
+def _may_be_spoilt_by_repeats(
+    library: SparseLibrary, form: Form, faults: int, result: Any, *patterns: Pattern
+) -> bool:
+    """Entries of 2 and -1 at one place make a NaN of an infinity, where their sum would not.
+
+    A sparse result keeps them apart, so there it raises no flag.
+    """
+    is_suspect = faults & ~engine.UNDERFLOW or (form.owner and any(x.is_unsorted for x in patterns))
+    return bool(
+        is_suspect
+        and library.is_eager()
+        and not library.functions.isfinite(result).all()
+        and not all(map(ascends, patterns))
+    )
 
 
 def _with_options(library: SparseLibrary, call: Call, outlines: tuple[Outline, ...]) -> Any:
@@ -127,7 +137,9 @@ def _run(
     dtype: str,
     shortcut: Any = None,
     sums_repeats: bool = False,
+    is_intermediate: bool = False,
 ) -> Any:
+    """An intermediate is None if it may have left the range of its dtype."""
     are_sparse = all(x.sparse_axes and not x.is_one_hot for x in outlines)
     if are_sparse and (product := _by_own_product(library, call)) is not None:
         return product
@@ -161,11 +173,11 @@ def _run(
         )
     except EinsumError as refusal:
         raise call.error(f"{str(refusal).rstrip('.')}.") from None
-    may_repeat = not (sums_repeats or call.semiring or all(x.leading for x in form.stored))
-    if (
-        may_repeat
-        and _may_be_spoilt_by_repeats(library, result)
-        and not all(ascends(patterns[x.operand]) for x in form.stored if not x.leading)
+    if (faults := engine.take_float_faults()) and is_intermediate:
+        return None
+    sparse = [patterns[x.operand] for x in form.stored if not x.leading]
+    if not (sums_repeats or call.semiring) and _may_be_spoilt_by_repeats(
+        library, form, faults, result, *sparse
     ):
         return _run(library, call, outlines, dtype, sums_repeats=True)
     has_fixed_form = sum(bool(x.sparse_axes) for x in outlines) == 1 or all(x.leading for x in form.stored)
@@ -210,7 +222,7 @@ def _in_pieces(
     if joined:
         form = form_of(call.equation, outlines, form.dtype, call.semiring, call.dense)  # without twins
         joined = joins.sharing_labels(form)
-        values, patterns = read(library, call, outlines, form)
+        values, patterns = read(library, call, outlines, form, sums_repeats=True)
         pieces = joins.pieces(library, whole, form, joined, patterns, values)
     first = next(pieces)
     if call.dense or not (labels := first.sparse_labels()):
@@ -295,8 +307,8 @@ def _by_scaled_product(library: SparseLibrary, call: Call, form: Form) -> Any:
     ):
         return None
     first = Call(library.dense, spell([terms[n] for n in own], terms[left]), tuple(operands[n] for n in own))
-    scaled = _run(library, first, outlines_of(library, first.operands), form.working, sums_repeats=True)
-    if engine.take_float_faults():
+    its = outlines_of(library, first.operands)
+    if (scaled := _run(library, first, its, form.working, sums_repeats=True, is_intermediate=True)) is None:
         return None
     return _by_own_product(
         library,

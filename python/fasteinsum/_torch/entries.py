@@ -49,7 +49,8 @@ def learns(*tensors: torch.Tensor) -> bool:
 def stored(tensor: torch.Tensor) -> tuple[Pattern, torch.Tensor]:
     """Without gradients. A batch of compressed matrices is listed entry by entry."""
     if tensor.layout == COO:
-        return Pattern(tuple(range(tensor.sparse_dim())), tensor._indices().unbind()), tensor._values()
+        axes = tuple(range(tensor.sparse_dim()))
+        return Pattern(axes, tensor._indices().unbind(), False, not tensor.is_coalesced()), tensor._values()
     by_rows, values = tensor.layout == CSR, tensor.values()
     values = values.detach() if values.requires_grad else values
     pointers, others = (

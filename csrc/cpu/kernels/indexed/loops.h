@@ -1,9 +1,11 @@
 // The sums of an indexed step. For each chunk, the factors without the inner dimension are first multiplied
 // into one weight for each entry. Then each run of entries is summed in registers.
 #include "cpu/kernels/indexed/chunks.h"
+#include "cpu/kernels/indexed/direct.h"
 
 template <Element Type, class Ring>
 class IndexedSums {
+  using Direct = DirectSums<Type, Ring>;
   using E = Elements<Type>;
   using Item = typename E::Item;
   using Real = typename E::Real;
@@ -16,15 +18,10 @@ class IndexedSums {
  public:
   static bool run(const IndexedJob& job) {
     const IndexedPlan& plan = job.plan;
-    const bool is_wide = plan.step.coordinates.back().is_wide;
-    if (plan.axis_of_vector >= 0 && plan.way == IndexedPlan::ByRows)
-      return is_wide ? multiply_vector<int64_t>(job) : multiply_vector<int32_t>(job);
-    if (plan.axis_of_vector >= 0 && plan.way == IndexedPlan::Apart)
-      return is_wide ? scatter_vector<int64_t>(job) : scatter_vector<int32_t>(job);
+    if (const std::optional<bool> is_valid = Direct::try_run(job)) return *is_valid;
     Chunks chunks(job);
     IndexedSums sums(plan, chunks);
-    int64_t turns = !ranges::count(plan.step.dense_sizes, 0);
-    for (int dim : plan.outer) turns *= plan.step.dense_sizes[dim];
+    const int64_t turns = plan.turns();
     while (chunks.next()) {
       for (int64_t turn = 0; turn < turns && chunks.runs > 0; ++turn) {
         if (job.watch && ++sums.rounds_ % 256 == 0 && job.watch->should_stop()) return true;
@@ -53,101 +50,12 @@ class IndexedSums {
 
   template <class Number>
   static FE_INLINE Number multiply(Number a, Number b) {
-    if constexpr (kParts == 2)
-      return shuffle<Blocks<1, 0>>(a, a) * b + shuffle<Blocks<1, 1>>(a, a) * times_i(b);
-    else
-      return Ring::multiply(a, b);
-  }
-
-  // With so little to do for each entry, listing a chunk's coordinates would take as long as the rest.
-  template <class Index>
-  static bool multiply_vector(const IndexedJob& job) {
-    constexpr int kSums = 4;
-    const IndexedStep& step = job.plan.step;
-    const Coordinates pointers = step.coordinates[0];
-    const Index* const columns = reinterpret_cast<const Index*>(step.coordinates[1].data);
-    const Item *const values = reinterpret_cast<Item*>(step.factors[0].data), *const vector =
-                                                                                  reinterpret_cast<Item*>(
-                                                                                      step.factors[1].data);
-    Item* const result = reinterpret_cast<Item*>(step.result.data);
-    const uint64_t size = step.coordinates[1].size, entries = step.entries;
-    One zero;
-    write(&zero, std::array<Real, kParts>{kZero});
-    const auto add_entry = [&](One& sum, uint64_t entry) FE_INLINE_LAMBDA {
-      const uint64_t column = int64_t(columns[entry]);
-      if (column >= size) [[unlikely]]
-        return false;
-      sum = Ring::add(sum, multiply(E::load_one(values + entry), E::load_one(vector + column)));
-      return true;
-    };
-    uint64_t entry = pointers[job.range.begin];
-    for (int64_t row = job.range.begin, last_row = job.range.end; row < last_row; ++row) {
-      const uint64_t end = pointers[row + 1];
-      if (end < entry || end > entries) return false;
-      One sums[kSums] = {zero, zero, zero, zero};
-      if (entry + 2 * kSums <= end) {
-        for (; entry + kSums <= end; entry += kSums) {
-          FE_UNROLL
-          for (int i = 0; i < kSums; ++i) {
-            if (!add_entry(sums[i], entry + i)) return false;
-          }
-        }
-        sums[0] = Ring::add(Ring::add(sums[0], sums[1]), Ring::add(sums[2], sums[3]));
-      }
-      for (; entry < end; ++entry) {
-        if (!add_entry(sums[0], entry)) return false;
-      }
-      write(result + row, sums[0]);
-    }
-    return true;
-  }
-
-  // The same where the result's coordinate is not compressed.
-  template <class Index>
-  static bool scatter_vector(const IndexedJob& job) {
-    const IndexedStep& step = job.plan.step;
-    const Coordinates written = step.coordinates[job.plan.axis_of_vector],
-                      summed = step.coordinates[1 - job.plan.axis_of_vector];
-    const Item* const values = reinterpret_cast<Item*>(step.factors[0].data);
-    const Item* const vector = reinterpret_cast<Item*>(step.factors[1].data);
-    Item* const result = reinterpret_cast<Item*>(step.result.data);
-    const auto add_entry = [=](uint64_t entry, One factor) FE_INLINE_LAMBDA {
-      const uint64_t place = int64_t(reinterpret_cast<const Index*>(written.data)[entry]);
-      if (place >= uint64_t(written.size)) [[unlikely]]
-        return false;
-      write(result + place,
-            Ring::add(E::load_one(result + place), multiply(E::load_one(values + entry), factor)));
-      return true;
-    };
-    const Range range = job.range;
-    if (!step.is_compressed) {
-      for (int64_t entry = range.begin; entry < range.end; ++entry) {
-        const uint64_t place = int64_t(reinterpret_cast<const Index*>(summed.data)[entry]);
-        if (place >= uint64_t(summed.size) || !add_entry(entry, E::load_one(vector + place))) return false;
-      }
-      return true;
-    }
-    uint64_t entry = summed[range.begin];
-    for (int64_t line = range.begin, entries = step.entries; line < range.end; ++line) {
-      const uint64_t end = summed[line + 1];
-      if (end < entry || end > uint64_t(entries)) return false;
-      for (const One factor = E::load_one(vector + line); entry < end; ++entry) {
-        if (!add_entry(entry, factor)) return false;
-      }
-    }
-    return true;
+    return Direct::multiply(a, b);
   }
 
   // At one index of the outer dimensions.
   void aim(int64_t turn) {
-    const auto start_of = [&](const IndexedTensor& tensor) {
-      Item* start = reinterpret_cast<Item*>(tensor.data);
-      for (int64_t rest = turn; int dim : plan_.outer) {
-        start += rest % step_.dense_sizes[dim] * tensor.along_dense[dim];
-        rest /= step_.dense_sizes[dim];
-      }
-      return start;
-    };
+    const auto start_of = [&](const IndexedTensor& tensor) { return Direct::start_of(tensor, plan_, turn); };
     const auto aimed = [&](int factor) {
       return Factor{start_of(step_.factors[factor]) + chunks_.lookup(factor).origin, chunks_.lookup(factor)};
     };
@@ -195,14 +103,10 @@ class IndexedSums {
       vectors_.size() == 2 ? weigh_by_dots<true>(width) : weigh_by_dots<false>(width);
       return add_weights();
     }
-    constexpr int kMostVectors = kHasWideVectors || kParts == 1 ? 8 : 4;
-    int64_t column = 0;
-    for (; column + kMostVectors * kLanes <= width; column += kMostVectors * kLanes)
-      add_rows<kMostVectors>(column);
-    for (; column + 4 * kLanes <= width; column += 4 * kLanes) add_rows<4>(column);
-    for (; column + 2 * kLanes <= width; column += 2 * kLanes) add_rows<2>(column);
-    for (; column + kLanes <= width; column += kLanes) add_rows<1>(column);
-    if (column < width) add_rows<1, true>(column, width - column);
+    Direct::for_each_strip(width, [&]<int Vectors, bool IsNarrow>(int64_t column) {
+      vectors_.size() == 1 ? add_rows_of<Vectors, IsNarrow, true>(column, IsNarrow * (width - column))
+                           : add_rows_of<Vectors, IsNarrow, false>(column, IsNarrow * (width - column));
+    });
   }
 
   static FE_INLINE V first_lanes(V v, int64_t count) {
@@ -277,12 +181,6 @@ class IndexedSums {
                 multiply(E::load_one(weights_ + start + i), read<One>(totals + i * kParts)));
       }
     }
-  }
-
-  template <int Vectors, bool IsNarrow = false>
-  void add_rows(int64_t column, int64_t narrow_width = 0) const {
-    vectors_.size() == 1 ? add_rows_of<Vectors, IsNarrow, true>(column, narrow_width)
-                         : add_rows_of<Vectors, IsNarrow, false>(column, narrow_width);
   }
 
   template <int Vectors, bool IsNarrow, bool IsSingle>

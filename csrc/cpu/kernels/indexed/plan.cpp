@@ -1,6 +1,7 @@
 #include "cpu/kernels/indexed/plan.h"
 
 #include <cmath>
+#include <optional>
 
 #include "cpu/costs.h"
 #include "cpu/scratch.h"
@@ -92,6 +93,69 @@ bool scatter_apart(const IndexedStep& step, int parts, const Machine& machine, W
   return is_valid;
 }
 
+bool is_matrix_times_table(const IndexedPlan& plan) {
+  const IndexedStep& step = plan.step;
+  const std::span<const Coordinates> axes = step.coordinates;
+  if (plan.way != IndexedPlan::ByRows || !plan.overwrites || plan.vectors.size() != 1 ||
+      plan.scalars.size() > 1 || axes.size() < 2 || ranges::count(step.result.along_dense, 0) > 0)
+    return false;
+  const auto depends_on = [&](int factor, size_t count) {
+    return ranges::any_of(std::span(step.factors[factor].along_coordinates).first(count), std::identity());
+  };
+  // Chunks add up a long row in parts, which rounds less.
+  const bool has_short_rows = step.entries <= kChunk * axes[0].size;
+  return has_short_rows && !axes.back().is_counted && axes.back().stride == 1 &&
+         ranges::all_of(axes.subspan(1, axes.size() - 2), &Coordinates::is_counted) &&
+         step.factors[plan.vectors[0]].along_entries == 0 && !depends_on(plan.vectors[0], axes.size() - 1) &&
+         (plan.scalars.empty() || !depends_on(plan.scalars[0], axes.size()));
+}
+
+int find_factor_by_rows(const IndexedPlan& plan) {
+  const IndexedStep& step = plan.step;
+  const std::span<const Coordinates> axes = step.coordinates;
+  if (plan.way != IndexedPlan::ByEntries || !plan.overwrites || !step.is_compressed || axes.size() != 2 ||
+      axes[1].is_counted || axes[1].stride != 1 || plan.vectors.size() != 2 || plan.scalars.size() > 1 ||
+      !plan.outer.empty() || step.result.along_dense[0] != 0 || step.result.along_entries != 1)
+    return -1;
+  const auto lacks = [&](int factor, int axis) { return step.factors[factor].along_coordinates[axis] == 0; };
+  const auto is_table = [&](int factor) { return step.factors[factor].along_entries == 0; };
+  const auto is_weight = [&](int factor) { return lacks(factor, 0) && lacks(factor, 1); };
+  if (!ranges::all_of(plan.vectors, is_table) || !ranges::all_of(plan.scalars, is_weight)) return -1;
+  for (const int own : {0, 1}) {
+    if (lacks(plan.vectors[own], 1) && lacks(plan.vectors[1 - own], 0)) return plan.vectors[own];
+  }
+  return -1;
+}
+
+// Where each row's entries begin. False unless the rows are in order and in range.
+bool compress(const Coordinates rows, int64_t entries, int64_t* starts) {
+  std::fill_n(starts, rows.size + 1, 0);
+  for (int64_t entry = 0, before = 0; entry < entries; ++entry) {
+    const int64_t row = rows[entry];
+    if (row < before || row >= rows.size) return false;
+    starts[(before = row) + 1] = entry + 1;
+  }
+  for (int64_t row = 0, start = 0; row < rows.size; ++row)
+    starts[row + 1] = start = std::max(start, starts[row + 1]);
+  return true;
+}
+
+// A list whose rows are in order is worth compressing, if threads can then take rows in place of a scatter.
+std::optional<bool> run_as_compressed(const IndexedStep& step, const Machine& machine, Watch* watch) {
+  constexpr int64_t kLeastRowBytes = 64;
+  const Coordinates& rows = step.coordinates[0];
+  if (step.is_compressed || !step.may_take_memory || rows.is_counted || step.result.along_entries != 0 ||
+      step.result.along_coordinates[0] * bytes_of(step.type) < kLeastRowBytes || rows.size >= step.entries ||
+      step.entries > kChunk * rows.size || rows.size * int64_t(sizeof(int64_t)) > kMostBytesApart)
+    return std::nullopt;
+  const Scratch starts(Scratch::Blocks, (rows.size + 1) * sizeof(int64_t));
+  if (!compress(rows, step.entries, reinterpret_cast<int64_t*>(starts.data()))) return std::nullopt;
+  IndexedStep compressed = step;
+  compressed.is_compressed = true;
+  compressed.coordinates[0] = {starts.data(), 1, true, rows.size};
+  return run_indexed(compressed, machine, watch);
+}
+
 }  // namespace
 
 IndexedPlan::IndexedPlan(const IndexedStep& its_step, const Machine& machine)
@@ -140,6 +204,14 @@ IndexedPlan::IndexedPlan(const IndexedStep& its_step, const Machine& machine)
         (step.is_compressed || is_plain(0)))
       axis_of_vector = axis;
   }
+  picks_rows_of_table = is_matrix_times_table(*this);
+  factor_by_rows = find_factor_by_rows(*this);
+}
+
+int64_t IndexedPlan::turns() const {
+  int64_t count = !ranges::count(step.dense_sizes, 0);
+  for (int dim : outer) count *= step.dense_sizes[dim];
+  return count;
 }
 
 void clear_indexed_result(const IndexedStep& step, Range elements) {
@@ -169,6 +241,7 @@ double price_indexed(const IndexedStep& step, const Machine& machine) {
 bool run_indexed(const IndexedStep& step, const Machine& machine, Watch* watch) {
   const Coordinates& first = step.coordinates[0];
   if (step.is_compressed && (first[0] != 0 || first[first.size] != step.entries)) return false;
+  if (const std::optional<bool> is_valid = run_as_compressed(step, machine, watch)) return *is_valid;
   IndexedPlan plan(step, machine);
   const double cycles = price_indexed(step, machine);
   int workers = machine.workers_for(cycles);

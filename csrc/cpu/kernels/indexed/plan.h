@@ -1,6 +1,8 @@
 // How an indexed step is cut up.
 #pragma once
 
+#include <optional>
+
 #include "cpu/indexed.h"
 #include "cpu/kernel.h"
 
@@ -25,9 +27,13 @@ struct IndexedPlan {
   bool fetches_ahead = false;  // since a tensor is too large for L2
   // Of a contiguous matrix times a vector, the axis that the result has. Otherwise -1.
   int axis_of_vector = -1;
-  int inner = -1;                     // the dense dimension that vectors run along
-  std::vector<int> outer;             // the others
+  bool picks_rows_of_table = false;  // and adds them up for each row of the result, with at most one weight
+  int factor_by_rows = -1;  // where each entry gets a dot of its row in this one, and its pick from another
+  int inner = -1;           // the dense dimension that vectors run along
+  std::vector<int> outer;   // the others
   std::vector<int> scalars, vectors;  // the factors without `inner`, and those with it
+
+  int64_t turns() const;  // through the outer dimensions
 };
 
 // One thread's part: the rows, the entries, or the range of the key.

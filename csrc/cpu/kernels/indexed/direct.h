@@ -1,0 +1,280 @@
+// A sparse matrix times a vector or a table, and dots on its entries. With so little to do for each entry,
+// listing a chunk's coordinates would take as long as the rest. So these loops read them where they lie.
+
+template <Element Type, class Ring>
+class DirectSums {
+  using E = Elements<Type>;
+  using Item = typename E::Item;
+  using Real = typename E::Real;
+  using V = typename E::V;
+  using One = typename E::One;
+  static constexpr int kParts = E::kParts, kLanes = E::kLanes;
+  static constexpr Real kZero = Ring::template kZero<Real>;
+
+ public:
+  // Whether the coordinates were in range, or nothing for a step of another kind.
+  static std::optional<bool> try_run(const IndexedJob& job) {
+    return job.plan.step.coordinates.back().is_wide ? try_with<int64_t>(job) : try_with<int32_t>(job);
+  }
+
+  template <class Number>
+  static FE_INLINE Number multiply(Number a, Number b) {
+    if constexpr (kParts == 2)
+      return shuffle<Blocks<1, 0>>(a, a) * b + shuffle<Blocks<1, 1>>(a, a) * times_i(b);
+    else
+      return Ring::multiply(a, b);
+  }
+
+  // At one index of the outer dimensions.
+  static Item* start_of(const IndexedTensor& tensor, const IndexedPlan& plan, int64_t turn) {
+    Item* start = reinterpret_cast<Item*>(tensor.data);
+    for (int dim : plan.outer) {
+      start += turn % plan.step.dense_sizes[dim] * tensor.along_dense[dim];
+      turn /= plan.step.dense_sizes[dim];
+    }
+    return start;
+  }
+
+  // Calls visit<vectors, whether it is less than one>(first column) for strips that fit the registers.
+  template <class Visit>
+  static FE_INLINE void for_each_strip(int64_t width, const Visit& visit) {
+    constexpr int kMostVectors = kHasWideVectors || kParts == 1 ? 8 : 4;
+    int64_t column = 0;
+    const auto while_they_fit = [&]<int Vectors>() {
+      for (; column + Vectors * kLanes <= width; column += Vectors * kLanes)
+        visit.template operator()<Vectors, false>(column);
+    };
+    while_they_fit.template operator()<kMostVectors>();
+    while_they_fit.template operator()<4>();
+    while_they_fit.template operator()<2>();
+    while_they_fit.template operator()<1>();
+    if (column < width) visit.template operator()<1, true>(column);
+  }
+
+ private:
+  template <class Index>
+  static std::optional<bool> try_with(const IndexedJob& job) {
+    const IndexedPlan& plan = job.plan;
+    if (plan.axis_of_vector >= 0 && plan.way == IndexedPlan::ByRows) return multiply_vector<Index>(job);
+    if (plan.axis_of_vector >= 0 && plan.way == IndexedPlan::Apart) return scatter_vector<Index>(job);
+    if constexpr (Ring::kIsPlain && std::is_floating_point_v<Real>) {
+      if (plan.picks_rows_of_table || plan.factor_by_rows >= 0) return run_strips<Index>(job);
+    }
+    return std::nullopt;
+  }
+
+  template <class Index>
+  static bool run_strips(const IndexedJob& job) {
+    const IndexedPlan& plan = job.plan;
+    bool is_valid = true;
+    for (int64_t turn = 0; turn < plan.turns() && is_valid; ++turn) {
+      for_each_strip(plan.step.dense_sizes[plan.inner], [&]<int Vectors, bool IsNarrow>(int64_t column) {
+        if (!is_valid || (job.watch && job.watch->should_stop())) return;
+        is_valid = plan.picks_rows_of_table ? multiply_strip<Index, Vectors, IsNarrow>(job, turn, column)
+                                            : sample_strip<Index, Vectors, IsNarrow>(job, column);
+      });
+    }
+    return is_valid;
+  }
+
+  // A strip of the table whose rows the entries pick, and the entries' weights.
+  template <class Index, int Vectors, bool IsNarrow>
+  struct Strip {
+    static constexpr int kEntriesAhead = std::max(64 / Vectors, 12);
+    static constexpr Item kOne = {{1}};
+
+    FE_INLINE Strip(const IndexedPlan& plan, const IndexedTensor& table, int64_t turn, int64_t column)
+        : picks(reinterpret_cast<const Index*>(plan.step.coordinates.back().data)),
+          rows(start_of(table, plan, turn) + column),
+          weights(plan.scalars.empty() ? &kOne : start_of(plan.step.factors[plan.scalars[0]], plan, turn)),
+          pitch(table.along_coordinates.back()),
+          weight_step(plan.scalars.empty() ? 0 : plan.step.factors[plan.scalars[0]].along_entries),
+          size(plan.step.coordinates.back().size),
+          end_of_fetches(plan.fetches_ahead ? plan.step.entries - kEntriesAhead : 0),
+          narrow(IsNarrow ? (plan.step.dense_sizes[plan.inner] - column) * sizeof(Item) / 4 : 0) {}
+
+    FE_INLINE bool is_in_range(int64_t entry) const { return uint64_t(int64_t(picks[entry])) < size; }
+    FE_INLINE const Item* row_of(int64_t entry) const {
+      if (entry < end_of_fetches) {
+        const Item* const later =
+            rows + int64_t(std::min<uint64_t>(picks[entry + kEntriesAhead], size)) * pitch;
+        FE_UNROLL
+        for (size_t byte = 0; byte < Vectors * sizeof(V); byte += kLineBytes)
+          __builtin_prefetch(later + byte / sizeof(Item));
+      }
+      return rows + picks[entry] * pitch;
+    }
+    FE_INLINE const Item* weight_of(int64_t entry) const { return weights + entry * weight_step; }
+    FE_INLINE V load(const Item* row, int v) const {
+      return IsNarrow ? narrow.read<V>(row) : E::load(row + v * kLanes);
+    }
+
+    const Index* picks;
+    const Item *rows, *weights;
+    int64_t pitch, weight_step;
+    uint64_t size;
+    int64_t end_of_fetches;
+    FirstWords narrow;
+  };
+
+  // Each entry gets the dot of its row in one table and its pick from another. A strip adds its part of that.
+  template <class Index, int Vectors, bool IsNarrow>
+  static __attribute__((noinline)) bool sample_strip(const IndexedJob& job, int64_t column) {
+    const IndexedPlan& plan = job.plan;
+    const IndexedStep& step = plan.step;
+    const IndexedTensor& by_rows = step.factors[plan.factor_by_rows];
+    const Strip<Index, Vectors, IsNarrow> strip(
+        plan, step.factors[plan.vectors[0] + plan.vectors[1] - plan.factor_by_rows], 0, column);
+    const Coordinates pointers = step.coordinates[0];
+    const Item* const own_rows = start_of(by_rows, plan, 0) + column;
+    Item* const result = start_of(step.result, plan, 0);
+    const int64_t entries = step.entries, pitch = by_rows.along_coordinates[0];
+    const bool is_last = column + Vectors * kLanes >= step.dense_sizes[plan.inner];
+    int64_t entry = pointers[job.range.begin];
+    for (int64_t row = job.range.begin, last_row = job.range.end; row < last_row; ++row) {
+      const int64_t end = pointers[row + 1];
+      if (entry < 0 || end < entry || end > entries) return false;
+      V own[Vectors];
+      FE_UNROLL
+      for (int v = 0; v < Vectors; ++v) own[v] = strip.load(own_rows + row * pitch, v);
+      for (; entry < end; ++entry) {
+        if (!strip.is_in_range(entry)) return false;
+        const Item* const picked = strip.row_of(entry);
+        V sum = {};
+        FE_UNROLL
+        for (int v = 0; v < Vectors; ++v) sum += multiply(own[v], strip.load(picked, v));
+        Real parts[kParts];
+        add_across<Ring, kParts, 1>(&sum, parts);
+        const One dot = column == 0 ? read<One>(parts) : read<One>(parts) + E::load_one(result + entry);
+        write(result + entry, is_last ? multiply(E::load_one(strip.weight_of(entry)), dot) : dot);
+      }
+    }
+    return true;
+  }
+
+  template <class Index, int Vectors, bool IsNarrow>
+  static __attribute__((noinline)) bool multiply_strip(const IndexedJob& job, int64_t turn, int64_t column) {
+    // An addition waits for the one before it, so the entries of a narrow strip take turns in several sums.
+    constexpr int kSums = std::max(4 / Vectors, 1), kRowsAhead = 16;
+    const IndexedPlan& plan = job.plan;
+    const IndexedStep& step = plan.step;
+    const Strip<Index, Vectors, IsNarrow> strip(plan, step.factors[plan.vectors[0]], turn, column);
+    const Coordinates pointers = step.coordinates[0];
+    Item* const result = start_of(step.result, plan, turn) + column;
+    const uint64_t entries = step.entries;
+    const int64_t result_pitch = step.result.along_coordinates[0];
+    const auto add_entry = [&](V* sum, int64_t entry) FE_INLINE_LAMBDA {
+      if (!strip.is_in_range(entry)) [[unlikely]]
+        return false;
+      const Item* const row = strip.row_of(entry);
+      const V weight = E::broadcast(strip.weight_of(entry));
+      FE_UNROLL
+      for (int v = 0; v < Vectors; ++v) sum[v] += multiply(weight, strip.load(row, v));
+      return true;
+    };
+    uint64_t entry = pointers[job.range.begin];
+    for (int64_t row = job.range.begin, last_row = job.range.end; row < last_row; ++row) {
+      const uint64_t end = pointers[row + 1];
+      if (end < entry || end > entries) return false;
+      V sums[kSums][Vectors] = {};
+      if (kSums > 1 && entry + 2 * kSums <= end) {
+        for (; entry + kSums <= end; entry += kSums) {
+          FE_UNROLL
+          for (int i = 0; i < kSums; ++i) {
+            if (!add_entry(sums[i], entry + i)) return false;
+          }
+        }
+        FE_UNROLL
+        for (int n = Vectors; n < kSums * Vectors; ++n)
+          sums[0][n % Vectors] += sums[n / Vectors][n % Vectors];
+      }
+      for (; entry < end; ++entry) {
+        if (!add_entry(sums[0], entry)) return false;
+      }
+      Item* const to = result + row * result_pitch;
+      FE_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        prefetch_to_write(to + kRowsAhead * result_pitch + v * kLanes);
+        IsNarrow ? strip.narrow.write(to, sums[0][v]) : E::store(to + v * kLanes, sums[0][v]);
+      }
+    }
+    return true;
+  }
+
+  template <class Index>
+  static bool multiply_vector(const IndexedJob& job) {
+    constexpr int kSums = 4;
+    const IndexedStep& step = job.plan.step;
+    const Coordinates pointers = step.coordinates[0];
+    const Index* const columns = reinterpret_cast<const Index*>(step.coordinates[1].data);
+    const Item* const values = reinterpret_cast<Item*>(step.factors[0].data);
+    const Item* const vector = reinterpret_cast<Item*>(step.factors[1].data);
+    Item* const result = reinterpret_cast<Item*>(step.result.data);
+    const uint64_t size = step.coordinates[1].size, entries = step.entries;
+    One zero;
+    write(&zero, std::array<Real, kParts>{kZero});
+    const auto add_entry = [&](One& sum, uint64_t entry) FE_INLINE_LAMBDA {
+      const uint64_t column = int64_t(columns[entry]);
+      if (column >= size) [[unlikely]]
+        return false;
+      sum = Ring::add(sum, multiply(E::load_one(values + entry), E::load_one(vector + column)));
+      return true;
+    };
+    uint64_t entry = pointers[job.range.begin];
+    for (int64_t row = job.range.begin, last_row = job.range.end; row < last_row; ++row) {
+      const uint64_t end = pointers[row + 1];
+      if (end < entry || end > entries) return false;
+      One sums[kSums] = {zero, zero, zero, zero};
+      if (entry + 2 * kSums <= end) {
+        for (; entry + kSums <= end; entry += kSums) {
+          FE_UNROLL
+          for (int i = 0; i < kSums; ++i) {
+            if (!add_entry(sums[i], entry + i)) return false;
+          }
+        }
+        sums[0] = Ring::add(Ring::add(sums[0], sums[1]), Ring::add(sums[2], sums[3]));
+      }
+      for (; entry < end; ++entry) {
+        if (!add_entry(sums[0], entry)) return false;
+      }
+      write(result + row, sums[0]);
+    }
+    return true;
+  }
+
+  // The same where the result's coordinate is not compressed.
+  template <class Index>
+  static bool scatter_vector(const IndexedJob& job) {
+    const IndexedStep& step = job.plan.step;
+    const Coordinates written = step.coordinates[job.plan.axis_of_vector],
+                      summed = step.coordinates[1 - job.plan.axis_of_vector];
+    const Item* const values = reinterpret_cast<Item*>(step.factors[0].data);
+    const Item* const vector = reinterpret_cast<Item*>(step.factors[1].data);
+    Item* const result = reinterpret_cast<Item*>(step.result.data);
+    const auto add_entry = [=](uint64_t entry, One factor) FE_INLINE_LAMBDA {
+      const uint64_t place = int64_t(reinterpret_cast<const Index*>(written.data)[entry]);
+      if (place >= uint64_t(written.size)) [[unlikely]]
+        return false;
+      write(result + place,
+            Ring::add(E::load_one(result + place), multiply(E::load_one(values + entry), factor)));
+      return true;
+    };
+    const Range range = job.range;
+    if (!step.is_compressed) {
+      for (int64_t entry = range.begin; entry < range.end; ++entry) {
+        const uint64_t place = int64_t(reinterpret_cast<const Index*>(summed.data)[entry]);
+        if (place >= uint64_t(summed.size) || !add_entry(entry, E::load_one(vector + place))) return false;
+      }
+      return true;
+    }
+    uint64_t entry = summed[range.begin];
+    for (int64_t line = range.begin, entries = step.entries; line < range.end; ++line) {
+      const uint64_t end = summed[line + 1];
+      if (end < entry || end > uint64_t(entries)) return false;
+      for (const One factor = E::load_one(vector + line); entry < end; ++entry) {
+        if (!add_entry(entry, factor)) return false;
+      }
+    }
+    return true;
+  }
+};
