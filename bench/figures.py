@@ -47,10 +47,18 @@ KINDS = {
 }
 
 
-def measure(script, *words, at_best=False):
+HELD_TO_AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+
+
+def measure(script, *words, at_best=False, settings=()):
     """What the script writes with --json. A wrong result fails it, and so this program."""
     # These make NumPy run an older kernel, which would flatter us.
     environment = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+    environment.update(settings)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "figures.json")
         command = [sys.executable, BENCH / script, *words, "--json", file]
@@ -111,6 +119,15 @@ def kinds():
         yield label, str(len(shipped)), mean_and_worst(shipped.values()), mean_and_worst(at_best.values())
 
 
+def avx2():
+    """It needs a build with FASTEINSUM_KERNELS=all."""
+    names = "attention", "convolutions"
+    runs = [measure("kinds.py", *names, at_best=at_best, settings=HELD_TO_AVX2) for at_best in (False, True)]
+    yield "Held to AVX2", "Cases", SHIPPED, AT_BEST
+    for kind in names:
+        yield KINDS[kind], str(len(runs[0][kind])), *(mean_and_worst(run[kind].values()) for run in runs)
+
+
 def programs(*prefixes):
     runs = both_ways(
         "programs.py", *(name for name in PROGRAMS if name.startswith(prefixes)), "--rounds", "1"
@@ -134,6 +151,7 @@ TABLES = {
     "headline": headline,
     "suites": suites,
     "kinds": kinds,
+    "avx2": avx2,
     "pretrained": lambda: programs("pretrained"),
     "language": lambda: programs("language"),
     "diffusion": lambda: programs("diffusion"),

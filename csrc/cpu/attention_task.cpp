@@ -84,7 +84,9 @@ double AttentionTask::price(const Machine& machine) const {
                           ? std::min(reached, reached * (1 - reached / positions / 2) + lanes)
                           : all;
   const double softmax = kSoftmaxVector + plan_.node.has(Attention::kBias) * kBiasVector;
-  const double moving = (2 * queries + reached) * (terms / lanes + 2) * kMovedVector + queries * kQueryRow;
+  const double moving =
+      (2 * queries + reached * (plan_.in_pairs ? 1.5 : 1)) * (terms / lanes + 2) * kMovedVector +
+      queries * kQueryRow;
   const double multiplying =
       plan_.has_few_queries
           ? queries * keys * (terms * kTermOfScores + 4 * softmax) / lanes

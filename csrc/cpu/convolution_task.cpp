@@ -182,8 +182,11 @@ class BlockSearch {
       return numbers / lanes_ * kTurnedVector;
     const bool is_adjacent =
         (is_input ? node.axes[a].input_stride * node.axes[a].step : node.axes[a].output_stride) == 1;
-    const double runs = numbers / (is_input ? trial_.plane_shape[a] : trial_.block[a]);
-    return runs * kCopiedRun + numbers * (is_adjacent ? kCopiedVector / lanes_ : kGatheredNumber);
+    const int64_t length = is_input ? trial_.plane_shape[a] : trial_.block[a];
+    const bool has_vectors = is_adjacent && (!is_half(node.type) || trial_.block[a] >= lanes_);
+    return numbers / length * kCopiedRun + numbers * (has_vectors   ? kCopiedVector / lanes_
+                                                      : is_adjacent ? kGatheredNumber / 2
+                                                                    : kGatheredNumber);
   }
 
   // Threads that have nothing to do count too.

@@ -69,12 +69,15 @@ Effort effort_of_convolution(const Convolution& node, bool goes_backwards, bool 
   const double image_bytes =
       groups * (inputs * node.input_channels + positions * node.output_channels) * item;
   const double weight_bytes = groups * read * written * node.taps() * item;
+  // With one position, BLAS reads the weights where they lie.
+  const bool faults = by_one_dnn && !has_channels_last && weight_bytes >= kMappedBytes;
+  const double weight_byte = !by_one_dnn && !is_narrow && positions == 1
+                                 ? rates.image_byte
+                                 : rates.weight_byte + faults * kFaultedWeightByte;
   return {rates.call,
           positions * taps_inside * vectors * vector * share +
               image_bytes * (rates.image_byte + !has_channels_last * rates.reordered_byte) +
-              weight_bytes *
-                  (rates.weight_byte + (by_one_dnn && weight_bytes >= kMappedBytes) * kFaultedWeightByte) +
-              (groups > 1) * groups * rates.group +
+              weight_bytes * weight_byte + (groups > 1) * groups * rates.group +
               (node.taps() > 1) * positions * node.taps() * groups * node.input_channels * rates.unfolded};
 }
 

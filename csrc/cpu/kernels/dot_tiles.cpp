@@ -163,8 +163,9 @@ namespace {
 
 constexpr int kDotRows = 4;
 constexpr int64_t kDotBlockRows = 32, kMostDotColumns = 64;
-constexpr double kTileOutput = 2;            // cycles to add across and to store, measured on Zen 5
-constexpr int64_t kBytesAhead = 32 << 10;    // on Zen 4, one short strip ahead gives half the bandwidth
+constexpr double kTileOutput = 2;          // cycles to add across and to store, measured on Zen 5
+constexpr int64_t kBytesAhead = 32 << 10;  // on Zen 4, one short strip ahead gives half the bandwidth
+constexpr int64_t kShortRowBytes = 512;
 constexpr int64_t kMostVectorsInASum = 512;  // more would round worse than BLAS
 
 constexpr bool has_dot_tiles(Element type) { return !is_integer(type); }
@@ -261,7 +262,12 @@ std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
   }
   // From the last cache, the hardware keeps up with one pass over a strip, but not with pauses between
   // passes.
-  if (step.exceeds(kLeft, plan.columns.size > 3 ? machine.caches.l2 : machine.caches.l3 / 2)) {
+  // Nor does it follow short rows that take turns, and a model's small layers come from memory too.
+  const bool has_short_rows = plan.terms * bytes_of(step.element[kLeft]) <= kShortRowBytes;
+  const Caches& caches = machine.caches;
+  if (step.exceeds(kLeft, has_short_rows          ? caches.l2 / 4
+                          : plan.columns.size > 3 ? caches.l2
+                                                  : caches.l3 / 2)) {
     const int64_t strips = ceil_div(kBytesAhead, kDotRows * plan.terms * bytes_of(step.element[kLeft]));
     plan.ahead = strips * kDotRows * plan.rows.stride[kLeft];
   }

@@ -34,6 +34,8 @@ using MultiHead = at::_ops::_native_multi_head_attention;
 // In cycles of one core. Measured on Zen 5.
 constexpr double kOurAttentionCall = 6000, kTorchsBackwardFactor = 2.5;
 
+constexpr int64_t kMostKeysForQuery = 32;
+
 void register_attention(torch::Library& library);
 Overrides attentions(register_attention);
 
@@ -82,6 +84,10 @@ class TorchsAttention {
     if (switches().takes_every_matmul) return INFINITY;
     const int rank = expression.rank;
     if (sizes_[rank] == 1) return 0;  // with one key, torch's last step is a bare product, which keeps a -0
+    // Our backward pass is slow to clear the gradients of keys that no query reaches.
+    if (placed_->node.is_backward() && options.causal >= 0 &&
+        sizes_[rank] > kMostKeysForQuery * sizes_[rank - 2])
+      return 0;
     const double matrices = c10::multiply_integers(at::IntArrayRef(sizes_).slice(0, rank - 2));
     const int64_t keys = options.causal >= 0 ? std::min(sizes_[rank], sizes_[rank - 2]) : sizes_[rank];
     const Stack stack = {placed_->node.type, matrices, sizes_[rank - 2], sizes_[rank - 1] + sizes_[rank + 1],
@@ -234,9 +240,15 @@ Answer try_attention(const at::Tensor& query, const at::Tensor& key, const at::T
   if (!torch_fuses && ((is_causal && key.size(-2) > query.size(-2)) || unfused_steps_have_rival()))
     return std::nullopt;
   if (needs_gradient(attention.operands)) return torch_fuses ? std::nullopt : with_gradients(attention);
-  const at::Tensor output = attention.new_output(torch_fuses);
-  attention.place(Attention::kOutput, output);
-  return attention.run(output, original_attention(is_causal, scale, enable_gqa));
+  const Original original = original_attention(is_causal, scale, enable_gqa);
+  if (attention.most_cycles() > 0) {
+    const at::Tensor output = attention.new_output(torch_fuses);
+    attention.place(Attention::kOutput, output);
+    if (Answer result = attention.run(output, original)) return result;
+  }
+  if (!torch_fuses || is_profiled()) return std::nullopt;
+  const StandingAside or_we_would_decide_again;
+  return original(attention.operands);
 }
 
 at::Tensor aten_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, Mask mask,
@@ -252,7 +264,7 @@ at::Tensor aten_attention(const at::Tensor& query, const at::Tensor& key, const 
 std::optional<TorchsAttention> as_flash(const at::Tensor& query, const at::Tensor& key,
                                         const at::Tensor& value, Mask mask, double dropout, bool is_causal,
                                         std::optional<double> scale) {
-  if (dropout != 0 || !wants_attention()) return std::nullopt;
+  if (dropout != 0 || is_standing_aside() || !wants_attention()) return std::nullopt;
   TorchsAttention attention(query, key, value, mask, is_causal, scale, true);
   const auto suits = [&](const at::Tensor& x) {
     return x.dim() == 4 && x.size(0) == query.size(0) && x.size(3) == query.size(3) && x.stride(3) == 1;

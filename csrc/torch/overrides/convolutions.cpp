@@ -165,7 +165,10 @@ class TorchsConvolution {
   // torch's choice decides what the call would cost, and how its results lie in memory.
   bool find_backend() {
     const Sliding& w = sliding_;
-    backend_ = at::native::select_conv_backend(input_, weights_, bias_, w.step, w.padding, w.dilation,
+    // On one axis, torch would copy the input just to look at its shape.
+    const at::Tensor input =
+        input_.dim() == 3 && !input_.is_contiguous() ? input_.new_empty(input_.sizes()) : input_;
+    backend_ = at::native::select_conv_backend(input, weights_, bias_, w.step, w.padding, w.dilation,
                                                w.is_transposed, w.output_padding, w.groups, std::nullopt);
     if (!is_one_dnn() && (backend_ < Backend::Slow2d || backend_ > Backend::SlowTranspose3d)) return false;
     // torch adds an axis, after which an axis of one element can make either tensor pass for channels last.
