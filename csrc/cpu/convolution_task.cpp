@@ -239,6 +239,23 @@ class BlockSearch {
 
 }  // namespace
 
+double least_cycles_of(const Convolution& node, const Machine& machine) {
+  const double lanes = machine.geometry().lanes(node.type);
+  // A plane takes in the axes up to some one, and has gaps for the taps along all but that.
+  double vectors = INFINITY, pitch = 1, columns = 1, rest = node.positions(), inputs = 1;
+  for (const Convolution::Axis& axis : node.axes) {
+    columns += (axis.outputs - 1) * pitch;
+    pitch *= axis.outputs + (axis.outputs > 1) * (axis.taps - 1) * axis.dilation / axis.step;
+    rest /= axis.outputs;
+    inputs *= std::min(axis.inputs, axis.outputs * axis.taps);
+    vectors = std::min(vectors, std::ceil(columns / lanes) * rest);
+  }
+  const double saving = suits_winograd(node, lanes) ? 9.0 * 4 / kWinogradPoints : 1;
+  const double products = vectors * node.taps() * node.output_channels * kFilterTerm / saving;
+  const double moved = inputs * node.input_channels + node.positions() * node.output_channels;
+  return node.groups * (node.input_channels * products + moved / lanes * kCopiedVector);
+}
+
 bool weights_suit_winograd(const Convolution& node, const char* weights) {
   if (node.axes[0].taps != 3 || node.axes[1].taps != 3) return false;
   bool are_whole = true;

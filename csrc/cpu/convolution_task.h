@@ -9,6 +9,9 @@ namespace fasteinsum::cpu {
 // Winograd's loops give up.
 bool weights_suit_winograd(const Convolution& node, const char* weights);
 
+// About the least that any blocks could take, found without searching for them.
+double least_cycles_of(const Convolution& node, const Machine& machine);
+
 // Its operands are all of Convolution's tensors. It stops and reports an overflow if a sum is not finite, or
 // if the weights turn out not to suit Winograd's method.
 class ConvolutionTask final : public Task {

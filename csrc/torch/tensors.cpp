@@ -245,11 +245,18 @@ bool holds_bits(const Word* first, std::span<const std::array<int64_t, 2>> axes,
   if (axes.size() > 1) {
     for (int64_t i = 0; i < size && !is_found; ++i)
       is_found = holds_bits(first + i * stride, axes.first(axes.size() - 1), ignored, wanted);
-  } else if (stride == 1) {  // apart, so that it is vectorised
-    for (int64_t i = 0; i < size; ++i) is_found |= (first[i] | ignored) == wanted;
-  } else {
-    for (int64_t i = 0; i < size; ++i) is_found |= (first[i * stride] | ignored) == wanted;
+    return is_found;
   }
+  typedef Word Words __attribute__((vector_size(16)));
+  constexpr int64_t kLanes = sizeof(Words) / sizeof(Word);
+  Words are_found = {}, words;
+  int64_t i = 0;
+  for (; stride == 1 && i + kLanes <= size; i += kLanes) {
+    std::memcpy(&words, first + i, sizeof words);
+    are_found |= Words((words | ignored) == wanted);
+  }
+  for (int lane = 0; lane < kLanes; ++lane) is_found |= are_found[lane];
+  for (; i < size; ++i) is_found |= (first[i * stride] | ignored) == wanted;
   return is_found;
 }
 

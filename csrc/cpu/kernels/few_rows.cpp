@@ -237,7 +237,8 @@ std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
   plan.totals_pitch = round_up(plan.width, 2 * lanes) + 3 * lanes;
   plan.aligns = plan.sum.stride[kRight] % lanes == 0 && plan.width >= kLeastAlignedVectors * lanes;
   // From the last cache, the hardware keeps up with a loop that has little to compute.
-  if (step.exceeds(kRight, plan.rows.size > 2 ? machine.caches.l2 / 2 : machine.caches.l3 / 2))
+  if (step.exceeds(kRight,
+                   plan.rows.size > 2 || is_half(type) ? machine.caches.l2 / 2 : machine.caches.l3 / 2))
     plan.ahead =
         round_up(ceil_div(kBytesAhead, plan.width * bytes_of(type)), kTermsAtOnce) * plan.sum.stride[kRight];
   kernel->name = "few rows";

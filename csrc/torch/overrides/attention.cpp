@@ -2,6 +2,7 @@
 // whose answer then depends on its own blocks.
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/Parallel.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <ATen/ops/_native_multi_head_attention_ops.h>
@@ -83,7 +84,6 @@ class TorchsAttention {
   double most_cycles() const {
     if (switches().takes_every_matmul) return INFINITY;
     const int rank = expression.rank;
-    if (sizes_[rank] == 1) return 0;  // with one key, torch's last step is a bare product, which keeps a -0
     // Our backward pass is slow to clear the gradients of keys that no query reaches.
     if (placed_->node.is_backward() && options.causal >= 0 &&
         sizes_[rank] > kMostKeysForQuery * sizes_[rank - 2])
@@ -97,7 +97,10 @@ class TorchsAttention {
     // With no stack of its own, the race rules nothing out beforehand.
     return most_cycles_to_win({effort, {stack.type, 0, 1, 1, 1}, kOurAttentionCall, 0}, host_machine());
   }
-  bool gains() const { return placed_->call().cycles() <= most_cycles(); }
+  bool gains() const {
+    const double most = most_cycles();
+    return most > 0 && placed_->call().cycles() <= most;
+  }
 
   // The result, unless torch has to run the call after all.
   template <class Function>
@@ -107,7 +110,8 @@ class TorchsAttention {
     const Uninterrupted like_original(true);
     const auto attempt = [&] {
       return with_torchs_errors([&] {
-        return call.run(placed_->tensors, spellings::kProduct, poll_signals) ? Answer(result) : std::nullopt;
+        const bool is_finite = call.run(placed_->tensors, spellings::kProduct, poll_signals);
+        return is_finite && !may_lack_negative_zero(result) ? Answer(result) : std::nullopt;
       });
     };
     return observe_if_profiled([&] { return equation(); }, operands, attempt, original);
@@ -140,6 +144,12 @@ class TorchsAttention {
            operands[1].dtype() == type && operands[2].dtype() == type &&
            (of_mask == type || of_mask == at::kBool || of_mask == at::kFloat) && is_usual(operands) &&
            !has_lowered_precision(type);
+  }
+
+  // With one key, torch's last step is a bare product. That gives -0 for a value of -0, or in a hidden row.
+  bool may_lack_negative_zero(const at::Tensor& output) const {
+    return sizes_[expression.rank] == 1 && !placed_->node.is_backward() &&
+           (holds_zero(operands[2], Zero::Negative) || holds_zero(output.select(-1, 0), Zero::Any));
   }
 
   // Past the last causal query, torch's fused kernel still multiplies a whole block of values by 0.
@@ -231,6 +241,20 @@ Answer try_attention(const at::Tensor& query, const at::Tensor& key, const at::T
   if (!wants_attention() || (is_causal && mask) || !settings.userEnabledFlashSDP() ||
       !settings.userEnabledMathSDP())
     return std::nullopt;
+  const auto by_torchs_kernel = [&] {
+    const StandingAside or_we_would_decide_again;
+    return at::native::scaled_dot_product_attention(query, key, value, mask, 0, is_causal, scale, enable_gqa);
+  };
+  Decision decision;
+  const bool may_remember = !mask && !is_profiled() && is_plain_on_cpu(query) && is_plain_on_cpu(key) &&
+                            is_plain_on_cpu(value) && !needs_gradient({query, key, value});
+  if (may_remember) {
+    decision.depend_on(int64_t(at::get_num_threads()) << 3 | is_causal << 2 | enable_gqa << 1 |
+                       switches().takes_every_matmul);
+    for (const at::Tensor* x : {&query, &key, &value})
+      decision.depend_on(int(x->scalar_type()), x->sizes(), x->strides().data());
+    if (decision.was_passed_on()) return by_torchs_kernel();
+  }
   TorchsAttention attention(query, key, value, mask, is_causal, scale, enable_gqa);
   if (!attention.is_valid()) return std::nullopt;
   const bool torch_fuses = at::native::_fused_sdp_choice_cpp(query, key, value, mask, 0, is_causal, scale,
@@ -240,15 +264,15 @@ Answer try_attention(const at::Tensor& query, const at::Tensor& key, const at::T
   if (!torch_fuses && ((is_causal && key.size(-2) > query.size(-2)) || unfused_steps_have_rival()))
     return std::nullopt;
   if (needs_gradient(attention.operands)) return torch_fuses ? std::nullopt : with_gradients(attention);
-  const Original original = original_attention(is_causal, scale, enable_gqa);
   if (attention.most_cycles() > 0) {
     const at::Tensor output = attention.new_output(torch_fuses);
     attention.place(Attention::kOutput, output);
-    if (Answer result = attention.run(output, original)) return result;
+    if (Answer result = attention.run(output, original_attention(is_causal, scale, enable_gqa)))
+      return result;
   }
   if (!torch_fuses || is_profiled()) return std::nullopt;
-  const StandingAside or_we_would_decide_again;
-  return original(attention.operands);
+  if (may_remember && !attention.gains()) decision.allow(0);
+  return by_torchs_kernel();
 }
 
 at::Tensor aten_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, Mask mask,

@@ -261,7 +261,9 @@ class TorchsConvolution {
         switches().takes_every_matmul
             ? INFINITY
             : most_cycles_to_win({effort, {node.type, 0, 1, 1, 1}, kOurConvolutionCall, 0}, machine);
-    if (most <= 0 || (goes_backwards && most < kPlanningOfNode * (node.backwards().size() - 1)))
+    // A plan that is then refused would show in a short call.
+    const double least = goes_backwards ? 0 : cpu::least_cycles_of(node, machine);
+    if (most <= least + kPlanningOfNode * (1 + (goes_backwards ? node.backwards().size() : 1)))
       return nullptr;
     const SharedPlan plan = plan_convolution(node, goes_backwards, machine, may_be_winograd);
     return plan->program->cycles() <= most && plan->program->footprint().total() <= machine.most_scratch

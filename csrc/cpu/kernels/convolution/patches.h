@@ -217,7 +217,8 @@ class Patches : public Carver<Real> {
       }
       add_runs(of_input_, plane * plan.plane, along);
     }
-    if (node.input_stride == 1) list_sources(of_input_, plan.planes * plan.plane);
+    if (moves_in_squares(node.input_stride, {0, node.groups * node.input_channels}))
+      list_sources(of_input_, plan.planes * plan.plane);
   }
 
   void map_output(const Extents& first) {
@@ -226,7 +227,8 @@ class Patches : public Carver<Real> {
       along[a] = {0, counts[a], first[a] * node.axes[a].output_stride, node.axes[a].output_stride};
     of_output_.run_count = 0;
     add_runs(of_output_, 0, along);
-    if (node.output_stride == 1) list_sources(of_output_, plan.plane);
+    if (moves_in_squares(node.output_stride, {0, node.groups * node.output_channels}))
+      list_sources(of_output_, plan.plane);
   }
 
   // Channels that are adjacent in the tensor move in squares, of which the last moves back.
