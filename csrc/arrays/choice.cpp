@@ -6,7 +6,7 @@ namespace fasteinsum::arrays {
 namespace {
 
 // In cycles of one core, on the scale of cpu/costs.h. Measured on Zen 5, with NumPy 2.4.
-constexpr double kOurCall = 2800, kKronCall = 20000;
+constexpr double kOurCall = 2800, kKronCall = 24000;
 constexpr double kCopiedElement = 1, kMultipliedElement = 0.5, kMultipliedRun = 15;
 
 std::optional<Element> common_element(PyArrayObject* a, PyArrayObject* b) {

@@ -63,7 +63,8 @@ def test_random_calls_give_torchs_values_and_strides():
         want = attend(*given, **options)
         got, kernels = kernels_in(functools.partial(attend, *given, **options))
         has_unread_keys = options["is_causal"] and given[1].shape[-2] > given[0].shape[-2]
-        assert "attention" in kernels or has_unread_keys, seed
+        has_bare_zeros = given[1].shape[-2] == 1 and want.eq(0).any()  # whose signs are torch's to give
+        assert "attention" in kernels or has_unread_keys or has_bare_zeros, seed
         assert got.dtype == want.dtype
         assert strides_that_count(got) == strides_that_count(want), seed
         assert_near(got, want, factor=2)

@@ -35,7 +35,7 @@ using MultiHead = at::_ops::_native_multi_head_attention;
 // In cycles of one core. Measured on Zen 5.
 constexpr double kOurAttentionCall = 6000, kTorchsBackwardFactor = 2.5;
 
-constexpr int64_t kMostKeysForQuery = 32;
+constexpr int64_t kMostKeysForQuery = 32, kMostOutputsOfOneKey = 1 << 14;
 
 void register_attention(torch::Library& library);
 Overrides attentions(register_attention);
@@ -90,6 +90,8 @@ class TorchsAttention {
       return 0;
     const double matrices = c10::multiply_integers(at::IntArrayRef(sizes_).slice(0, rank - 2));
     const int64_t keys = options.causal >= 0 ? std::min(sizes_[rank], sizes_[rank - 2]) : sizes_[rank];
+    // With one key there is nothing to fuse, so we only save the overhead of a small call.
+    if (sizes_[rank] == 1 && matrices * sizes_[rank - 2] * sizes_[rank - 1] > kMostOutputsOfOneKey) return 0;
     const Stack stack = {placed_->node.type, matrices, sizes_[rank - 2], sizes_[rank - 1] + sizes_[rank + 1],
                          keys};
     Effort effort = effort_of(Route::Attention, aten::torchs_blas(), stack);
