@@ -84,15 +84,14 @@ def test_conversions(source, switch):
 
 
 @each("dtype, wide", [(torch.bfloat16, f32), (torch.int8, torch.int32)], ids=str)
-@each("kernel, rows", [("gemm", 5), ("gemm", 70), ("gemm swapped", 70), ("dot tiles", 37)])
+@each("rows", [5, 18, 70, 300])
 @each("terms", [36, 66, 2100])
 @each("is_transposed", [False, True])
-def test_terms_that_share_a_word_in_memory(is_transposed, terms, kernel, rows, dtype, wide, switch):
-    if kernel == "dot tiles" and not (is_transposed and dtype.is_floating_point):
-        pytest.skip("that kernel is for floats that run along the sum")
-    switch(aten_on_cpu=False, kernel=kernel)
+def test_terms_that_share_a_word_in_memory(is_transposed, terms, rows, dtype, wide):
     # Rows that begin at odd elements, with other numbers beside them.
     most = 9 if dtype.is_floating_point else 128
     numbers = lambda m, n: torch.randint(-most, most, (m, n + 3)).to(dtype)[:, 1:-2]
     a, b = numbers(rows, terms), numbers(101, terms).T if is_transposed else numbers(terms, 101)
-    assert einsum(MM, a, b, out_dtype=wide).double().equal(a.double() @ b.double())
+    want = a.double() @ b.double()
+    assert einsum(MM, a, b, out_dtype=wide).double().equal(want)
+    assert einsum(MM, a, b, out=torch.empty(101, rows, dtype=wide).T, out_dtype=wide).double().equal(want)
