@@ -69,8 +69,8 @@ Effort effort_of_convolution(const Convolution& node, bool goes_backwards, bool 
   const double image_bytes =
       groups * (inputs * node.input_channels + positions * node.output_channels) * item;
   const double weight_bytes = groups * read * written * node.taps() * item;
-  // With one position, BLAS reads the weights where they lie.
   const bool faults = by_one_dnn && !has_channels_last && weight_bytes >= kMappedBytes;
+  // With one position, BLAS reads the weights where they lie.
   const double weight_byte = !by_one_dnn && !is_narrow && positions == 1
                                  ? rates.image_byte
                                  : rates.weight_byte + faults * kFaultedWeightByte;

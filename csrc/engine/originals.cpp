@@ -130,18 +130,26 @@ const Rates& rates_of_torchs_halves(const Stack& of) {
   return of.left_runs_along_sum && of.right_runs_along_sum ? kHalfDots : kHalfLoop;
 }
 
-const Rates& rates_of_blas(Route route, Blas blas, const Stack& of) {
-  const bool is_gemv = route == Route::Gemv || (of.is_thin() && !is_complex(of.type));
-  constexpr int64_t kLeastFewRows = 4, kMostFewRows = 48, kLeastLayerSide = 128;
-  const bool is_layer = blas == Blas::Mkl && route == Route::Gemm && of.batch == 1 &&
-                        of.type == Element::F32 && of.left_runs_along_sum && of.right_runs_along_sum &&
-                        std::min(of.k, of.n) >= kLeastLayerSide;
-  if (is_layer && !is_held_back(blas) && of.m == 1) return kOneRowLayer;
-  if (is_layer && !is_held_back(blas) && of.m >= kLeastFewRows && of.m <= kMostFewRows) return kFewRowsLayer;
-  if (!is_held_back(blas)) return of.batch > 1 ? kStackedGemm : is_gemv ? kGemv : kGemm;
-  if (of.batch > 1) return is_gemv ? kAmdStackedGemv : kAmdStackedGemm;
+bool goes_to_gemv(Route route, const Stack& of) {
+  return route == Route::Gemv || (of.is_thin() && !is_complex(of.type));
+}
+
+const Rates& rates_of_held_back_mkl(Route route, const Stack& of) {
+  if (of.batch > 1) return goes_to_gemv(route, of) ? kAmdStackedGemv : kAmdStackedGemm;
   if (!of.is_thin()) return kAmdGemm;
-  return !is_complex(of.type) ? kAmdGemv : is_gemv ? kAmdComplexGemv : kGemv;
+  return !is_complex(of.type) ? kAmdGemv : route == Route::Gemv ? kAmdComplexGemv : kGemv;
+}
+
+const Rates& rates_of_blas(Route route, Blas blas, const Stack& of) {
+  if (is_held_back(blas)) return rates_of_held_back_mkl(route, of);
+  if (of.batch > 1) return kStackedGemm;
+  constexpr int64_t kLeastFewRows = 4, kMostFewRows = 48, kLeastLayerSide = 128;
+  const bool is_layer = blas == Blas::Mkl && route == Route::Gemm && of.type == Element::F32 &&
+                        of.left_runs_along_sum && of.right_runs_along_sum &&
+                        std::min(of.k, of.n) >= kLeastLayerSide;
+  if (is_layer && of.m == 1) return kOneRowLayer;
+  if (is_layer && of.m >= kLeastFewRows && of.m <= kMostFewRows) return kFewRowsLayer;
+  return goes_to_gemv(route, of) ? kGemv : kGemm;
 }
 
 Rates rates_of_numpys_blas(const Stack& of) {
@@ -251,9 +259,9 @@ double most_cycles_to_win(const Race& race, const cpu::Machine& machine) {
                            (type == Element::BF16 || is_integer(type) ? 0.25 : 1) +
                        race.bytes * cpu::cost::kCachedByte +
                        (is_half(type) ? outputs / lanes * kNarrowedOutput : 0);
-  // A short call cannot afford a plan that is then refused, and few small plans come near the least.
   const double planning =
       race.will_recur ? 0 : kPlanning + kColdPlanning * std::min(race.bytes / (2 * machine.caches.l2), 1.0);
+  // A short call cannot afford a plan that is then refused, and few small plans come near the least.
   if (most_after(planning, kLeastGainOnOriginal) <= least + std::min(least, kSlackOfSmallPlans)) return 0;
   // The kernels are then priced whatever comes of it, so only the rest of planning counts against ours.
   return race.original_compiles ? most_after(0, 1)

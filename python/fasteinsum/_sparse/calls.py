@@ -14,17 +14,17 @@ from .._core import dtypes, scaling, semirings
 from .._core.caches import cached, cached_by_hand
 from .._core.call import Call
 from .._core.description import Outline
-from .._core.equation import EinsumError, Shape, bind, parse, spell
+from .._core.equation import Shape, bind, parse, spell
 from .._core.units import parse_bytes
 from .._dispatch import dispatch
-from .._extension import engine
-from . import joins
+from . import joins, sweeps
 from .assembly import Contraction, add_up, assemble
 from .descriptions import has_sparse
-from .forms import Form, Stored, Term, form_of, outlook, prepared, with_twins
-from .library import Pattern, SparseLibrary, ascends, check_indices, coordinates_of, outlines_of
+from .forms import Form, Stored, Term, form_of, with_twins
+from .library import Pattern, SparseLibrary, check_indices, coordinates_of, outlines_of
 from .one_hot import OneHot, bare
-from .operands import converted, factors_of, for_kernels, read, without_unread_rows
+from .operands import converted, read
+from .sweeps import Sweep
 
 
 @cached
@@ -43,8 +43,10 @@ def contract(
 ) -> Any:
     signature = None if options else library.signature(bare(operands))
     key = signature and (equation, signature, *[type(x) is OneHot and (x.size,) for x in operands])
-    if (known := _shortcuts.get(key)) and (result := _by_shortcut(library, operands, *known)) is not None:
-        return result
+    if known := _shortcuts.get(key):
+        sweep = sweeps.repeat(library, operands, *known)
+        if not sweep.may_be_spoilt_by_repeats(library):
+            return _placed(library, operands, sweep, sweep.result)
     call = _checked(library, Call(library.dense, equation, operands, **options))
     outlines = outlines_of(library, call.operands)
     if not has_sparse(outlines):  # they had no sparse axis
@@ -65,42 +67,6 @@ def _checked(library: SparseLibrary, call: Call) -> Call:
         operands=tuple(
             OneHot(new, x.size) if type(x) is OneHot else new for x, new in zip(given, checked, strict=True)
         )
-    )
-
-
-def _by_shortcut(library: SparseLibrary, operands: tuple[Any, ...], form: Form, expression: object) -> Any:
-    """There is one sparse operand, or else there are only one-hot ones. None leaves the call to `_run`."""
-    factors, operand = list(operands), operands[n := form.stored[0].operand]
-    if type(operand) is OneHot:
-        one = library.one(form.working, None, operand.indices)
-        for stored in form.stored:
-            factors[stored.operand] = one
-            factors.append(for_kernels(library, operands[stored.operand].indices))
-        return library.on_engine(expression, tuple(factors), {})
-    pattern, factors[n] = library.read(operand, False)
-    result = library.on_engine(expression, (*factors, *pattern.indices), {})
-    if _may_be_spoilt_by_repeats(library, form, engine.take_float_faults(), result, pattern):
-        return None
-    return (
-        _on_pattern(library, form.owner.labels, form.shape, operand, pattern, result)
-        if form.owner
-        else result
-    )
-
-
-def _may_be_spoilt_by_repeats(
-    library: SparseLibrary, form: Form, faults: int, result: Any, *patterns: Pattern
-) -> bool:
-    """Entries of 2 and -1 at one place make a NaN of an infinity, where their sum would not.
-
-    A sparse result keeps them apart, so there it raises no flag.
-    """
-    is_suspect = faults & ~engine.UNDERFLOW or (form.owner and any(x.is_unsorted for x in patterns))
-    return bool(
-        is_suspect
-        and library.is_eager()
-        and not library.functions.isfinite(result).all()
-        and not all(map(ascends, patterns))
     )
 
 
@@ -131,15 +97,8 @@ def _with_options(library: SparseLibrary, call: Call, outlines: tuple[Outline, .
 
 
 def _run(
-    library: SparseLibrary,
-    call: Call,
-    outlines: tuple[Outline, ...],
-    dtype: str,
-    shortcut: Any = None,
-    sums_repeats: bool = False,
-    is_intermediate: bool = False,
+    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], dtype: str, shortcut: Any = None
 ) -> Any:
-    """An intermediate is None if it may have left the range of its dtype."""
     are_sparse = all(x.sparse_axes and not x.is_one_hot for x in outlines)
     if are_sparse and (product := _by_own_product(library, call)) is not None:
         return product
@@ -153,43 +112,22 @@ def _run(
             return product
         if joined or (not call.dense and not form.owner and _as_contraction(call).sparse_labels()):
             return _in_pieces(library, call, outlines, form, joined)
-    values, patterns = read(library, call, outlines, form, sums_repeats)
-    converts = {form.dtype, *(x.dtype for x in outlines)} != {form.working}
-    if converts and library.is_eager() and not form.diagonals:
-        form = without_unread_rows(library, outlines, form, values, patterns)
-    limit: Any = call.memory_limit
-    keywords: dict[str, Any] = {"semiring": call.semiring}
-    if limit is not None:
-        keywords["memory_limit"] = min(
-            limit - outlook(call.equation, form, outlines, limit).copied_bytes, engine.NO_LIMIT
-        )
-    factors = factors_of(library, outlines, form, values, call.semiring)
-    listed = [patterns[x.operand] for x in form.stored]
-    expression = prepared(form, tuple(x.is_compressed for x in listed))
-    engine.take_float_faults()  # of earlier work
-    try:
-        result = library.on_engine(
-            expression, (*factors, *(x for its in listed for x in its.indices)), keywords
-        )
-    except EinsumError as refusal:
-        raise call.error(f"{str(refusal).rstrip('.')}.") from None
-    if (faults := engine.take_float_faults()) and is_intermediate:
-        return None
-    sparse = [patterns[x.operand] for x in form.stored if not x.leading]
-    if not (sums_repeats or call.semiring) and _may_be_spoilt_by_repeats(
-        library, form, faults, result, *sparse
-    ):
-        return _run(library, call, outlines, dtype, sums_repeats=True)
-    has_fixed_form = sum(bool(x.sparse_axes) for x in outlines) == 1 or all(x.leading for x in form.stored)
-    if shortcut and has_fixed_form and form.shape and not converts and not form.diagonals:
+    sweep = sweeps.run(library, call, outlines, form)
+    if not call.semiring and sweep.may_be_spoilt_by_repeats(library):
+        sweep = sweeps.run(library, call, outlines, form, sums_repeats=True)
+    if shortcut and sweeps.needs_only_reading(form, outlines):
         if len(_shortcuts) >= _MOST_SHORTCUTS:
             _shortcuts.clear()
-        _shortcuts[shortcut] = form, expression
-    result = _finished(library, call, form, result)
-    if form.owner:
-        n = form.owner.operand
-        return _on_pattern(library, form.owner.labels, form.shape, call.operands[n], patterns[n], result)
-    return result
+        _shortcuts[shortcut] = form, sweep.expression
+    return _placed(library, call.operands, sweep, _finished(library, call, form, sweep.result))
+
+
+def _placed(library: SparseLibrary, operands: tuple[Any, ...], sweep: Sweep, values: Any) -> Any:
+    """On the entries of the operand that gives the result its pattern, if one does."""
+    if not (owner := sweep.form.owner):
+        return values
+    n = owner.operand
+    return _on_pattern(library, owner.labels, sweep.form.shape, operands[n], sweep.patterns[n], values)
 
 
 def _as_contraction(call: Call) -> Contraction:
@@ -308,8 +246,12 @@ def _by_scaled_product(library: SparseLibrary, call: Call, form: Form) -> Any:
         return None
     first = Call(library.dense, spell([terms[n] for n in own], terms[left]), tuple(operands[n] for n in own))
     its = outlines_of(library, first.operands)
-    if (scaled := _run(library, first, its, form.working, sums_repeats=True, is_intermediate=True)) is None:
+    sweep = sweeps.run(
+        library, first, its, form_of(first.equation, its, form.working, None, False), sums_repeats=True
+    )
+    if sweep.faults:
         return None
+    scaled = _placed(library, first.operands, sweep, sweep.result)
     return _by_own_product(
         library,
         call._replace(

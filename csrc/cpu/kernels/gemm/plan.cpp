@@ -115,16 +115,20 @@ bool reads_right_in_place(const Step& step, const Geometry& geometry, const Role
          volume(roles.rows) <= std::clamp(kReuseTimesPitch / pitch, kLeastReuseInPlace, kMostReuseInPlace);
 }
 
+// Whether one instruction multiplies all the terms that fit a word.
+bool multiplies_full_words(Element type, const Machine& machine) {
+  return type == Element::BF16 ? machine.pairs_bfloat16 : type == Element::I8 && machine.has_vnni;
+}
+
 // Whether words can be packed as they lie in the left operand.
 bool suits_adjacent_terms(const Step& step, const Machine& machine, const Roles& roles,
                           const GemmBlocks& blocks) {
   const Element type = step.element[kLeft];
   const bool suits_right = roles.sums[0].stride[kRight] == 1 ||
                            leading_run(roles.columns, kRight) >= machine.geometry().lanes(type);
-  const bool has_instruction =
-      type == Element::BF16 ? machine.pairs_bfloat16 : type == Element::I8 && machine.has_vnni;
-  return has_instruction && blocks.k >= kLeastPairedSide && blocks.group == 1 && roles.sums.size() == 1 &&
-         roles.sums[0].stride[kLeft] == 1 && suits_right && blocks.k * bytes_of(type) % sizeof(int32_t) == 0;
+  return multiplies_full_words(type, machine) && blocks.k >= kLeastPairedSide && blocks.group == 1 &&
+         roles.sums.size() == 1 && roles.sums[0].stride[kLeft] == 1 && suits_right &&
+         blocks.k * bytes_of(type) % sizeof(int32_t) == 0;
 }
 
 Method method_for(const Step& step, const Machine& machine, const GemmBlocks& blocks, Variant variant) {
@@ -133,11 +137,10 @@ Method method_for(const Step& step, const Machine& machine, const GemmBlocks& bl
   if (variant.on_matrix_unit) return Method::MatrixUnit;
   if (step.semiring == Semiring::Log) return Method::Exponentials;
   if (type == Element::I64 && shortest >= kLeastSideInDoubles && blocks.group == 1) return Method::Doubles;
-  const bool repays = blocks.has_adjacent_terms || shortest >= kLeastPairedSide;
-  if (type == Element::I8 && machine.has_vnni && repays) return Method::Bytes;
-  const bool has_instruction =
-      type == Element::BF16 ? machine.pairs_bfloat16 : type == Element::Bool || machine.isa != Isa::Portable;
-  return has_words(type) && has_instruction && repays ? Method::Words : Method::Direct;
+  if (!has_words(type) || (!blocks.has_adjacent_terms && shortest < kLeastPairedSide)) return Method::Direct;
+  if (multiplies_full_words(type, machine)) return type == Element::I8 ? Method::Bytes : Method::Words;
+  const bool has_pairs = type != Element::BF16 && machine.isa != Isa::Portable;
+  return has_pairs || type == Element::Bool ? Method::Words : Method::Direct;
 }
 
 int64_t tile_height(const Geometry& geometry, Variant variant) {

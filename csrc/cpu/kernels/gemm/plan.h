@@ -57,10 +57,10 @@ struct GemmBlocks {
   std::array<bool, 2> grouped;
   bool pack_left, prefetch_left, right_in_place;
   Method method;
-  bool
-      has_adjacent_terms;  // in each word, as they lie in the left operand, so that packing moves whole words
-  bool triangular;         // tiles whose columns all come after their rows are left out
-  bool holds_partials;     // partial sums wait in scratch, because the result's type cannot hold them
+  // In each word, as they lie in the left operand, so that packing moves whole words.
+  bool has_adjacent_terms;
+  bool triangular;      // tiles whose columns all come after their rows are left out
+  bool holds_partials;  // partial sums wait in scratch, because the result's type cannot hold them
   int64_t group_count, row_shares, column_shares, sum_blocks;
 
   int64_t share_count() const { return group_count * row_shares * column_shares; }

@@ -2,53 +2,20 @@
 // listing a chunk's coordinates would take as long as the rest. So these loops read them where they lie.
 
 template <Element Type, class Ring>
-class DirectSums {
+class DirectSums : IndexedTerms<Type, Ring> {
+  using Terms = IndexedTerms<Type, Ring>;
+  using Terms::multiply, Terms::start_of, Terms::kParts, Terms::kLanes;
   using E = Elements<Type>;
   using Item = typename E::Item;
   using Real = typename E::Real;
   using V = typename E::V;
   using One = typename E::One;
-  static constexpr int kParts = E::kParts, kLanes = E::kLanes;
   static constexpr Real kZero = Ring::template kZero<Real>;
 
  public:
   // Whether the coordinates were in range, or nothing for a step of another kind.
   static std::optional<bool> try_run(const IndexedJob& job) {
     return job.plan.step.coordinates.back().is_wide ? try_with<int64_t>(job) : try_with<int32_t>(job);
-  }
-
-  template <class Number>
-  static FE_INLINE Number multiply(Number a, Number b) {
-    if constexpr (kParts == 2)
-      return shuffle<Blocks<1, 0>>(a, a) * b + shuffle<Blocks<1, 1>>(a, a) * times_i(b);
-    else
-      return Ring::multiply(a, b);
-  }
-
-  // At one index of the outer dimensions.
-  static Item* start_of(const IndexedTensor& tensor, const IndexedPlan& plan, int64_t turn) {
-    Item* start = reinterpret_cast<Item*>(tensor.data);
-    for (int dim : plan.outer) {
-      start += turn % plan.step.dense_sizes[dim] * tensor.along_dense[dim];
-      turn /= plan.step.dense_sizes[dim];
-    }
-    return start;
-  }
-
-  // Calls visit<vectors, whether it is less than one>(first column) for strips that fit the registers.
-  template <class Visit>
-  static FE_INLINE void for_each_strip(int64_t width, const Visit& visit) {
-    constexpr int kMostVectors = kHasWideVectors || kParts == 1 ? 8 : 4;
-    int64_t column = 0;
-    const auto while_they_fit = [&]<int Vectors>() {
-      for (; column + Vectors * kLanes <= width; column += Vectors * kLanes)
-        visit.template operator()<Vectors, false>(column);
-    };
-    while_they_fit.template operator()<kMostVectors>();
-    while_they_fit.template operator()<4>();
-    while_they_fit.template operator()<2>();
-    while_they_fit.template operator()<1>();
-    if (column < width) visit.template operator()<1, true>(column);
   }
 
  private:
@@ -68,11 +35,12 @@ class DirectSums {
     const IndexedPlan& plan = job.plan;
     bool is_valid = true;
     for (int64_t turn = 0; turn < plan.turns() && is_valid; ++turn) {
-      for_each_strip(plan.step.dense_sizes[plan.inner], [&]<int Vectors, bool IsNarrow>(int64_t column) {
-        if (!is_valid || (job.watch && job.watch->should_stop())) return;
-        is_valid = plan.picks_rows_of_table ? multiply_strip<Index, Vectors, IsNarrow>(job, turn, column)
-                                            : sample_strip<Index, Vectors, IsNarrow>(job, column);
-      });
+      Terms::for_each_strip(
+          plan.step.dense_sizes[plan.inner], [&]<int Vectors, bool IsNarrow>(int64_t column) {
+            if (!is_valid || (job.watch && job.watch->should_stop())) return;
+            is_valid = plan.picks_rows_of_table ? multiply_strip<Index, Vectors, IsNarrow>(job, turn, column)
+                                                : sample_strip<Index, Vectors, IsNarrow>(job, column);
+          });
     }
     return is_valid;
   }

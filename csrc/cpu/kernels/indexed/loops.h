@@ -1,24 +1,26 @@
 // The sums of an indexed step. For each chunk, the factors without the inner dimension are first multiplied
 // into one weight for each entry. Then each run of entries is summed in registers.
 #include "cpu/kernels/indexed/chunks.h"
+#include "cpu/kernels/indexed/terms.h"
+
 #include "cpu/kernels/indexed/direct.h"
 
 template <Element Type, class Ring>
-class IndexedSums {
-  using Direct = DirectSums<Type, Ring>;
+class IndexedSums : IndexedTerms<Type, Ring> {
+  using Terms = IndexedTerms<Type, Ring>;
+  using Terms::multiply, Terms::start_of, Terms::kParts, Terms::kLanes;
   using E = Elements<Type>;
   using Item = typename E::Item;
   using Real = typename E::Real;
   using V = typename E::V;
   using One = typename E::One;
-  static constexpr int kParts = E::kParts, kLanes = E::kLanes;
   static constexpr Real kZero = Ring::template kZero<Real>;
   static constexpr int64_t kEntriesAhead = 8, kVectorsAhead = 48;  // how early rows are fetched, at least
 
  public:
   static bool run(const IndexedJob& job) {
     const IndexedPlan& plan = job.plan;
-    if (const std::optional<bool> is_valid = Direct::try_run(job)) return *is_valid;
+    if (const std::optional<bool> is_valid = DirectSums<Type, Ring>::try_run(job)) return *is_valid;
     Chunks chunks(job);
     IndexedSums sums(plan, chunks);
     const int64_t turns = plan.turns();
@@ -48,20 +50,15 @@ class IndexedSums {
         scalars_(plan.scalars.size()),
         vectors_(plan.vectors.size()) {}
 
-  template <class Number>
-  static FE_INLINE Number multiply(Number a, Number b) {
-    return Direct::multiply(a, b);
-  }
-
   // At one index of the outer dimensions.
   void aim(int64_t turn) {
-    const auto start_of = [&](const IndexedTensor& tensor) { return Direct::start_of(tensor, plan_, turn); };
     const auto aimed = [&](int factor) {
-      return Factor{start_of(step_.factors[factor]) + chunks_.lookup(factor).origin, chunks_.lookup(factor)};
+      return Factor{start_of(step_.factors[factor], plan_, turn) + chunks_.lookup(factor).origin,
+                    chunks_.lookup(factor)};
     };
     for (int i = 0; int factor : plan_.scalars) scalars_[i++] = aimed(factor);
     for (int i = 0; int factor : plan_.vectors) vectors_[i++] = aimed(factor);
-    result_ = start_of(step_.result) + chunks_.targets.origin;
+    result_ = start_of(step_.result, plan_, turn) + chunks_.targets.origin;
     first_new_run_ = chunks_.first_new_run;
     for (int64_t rest = turn; int dim : plan_.outer) {
       if (rest % step_.dense_sizes[dim] > 0 && step_.result.along_dense[dim] == 0)
@@ -103,7 +100,7 @@ class IndexedSums {
       vectors_.size() == 2 ? weigh_by_dots<true>(width) : weigh_by_dots<false>(width);
       return add_weights();
     }
-    Direct::for_each_strip(width, [&]<int Vectors, bool IsNarrow>(int64_t column) {
+    Terms::for_each_strip(width, [&]<int Vectors, bool IsNarrow>(int64_t column) {
       vectors_.size() == 1 ? add_rows_of<Vectors, IsNarrow, true>(column, IsNarrow * (width - column))
                            : add_rows_of<Vectors, IsNarrow, false>(column, IsNarrow * (width - column));
     });

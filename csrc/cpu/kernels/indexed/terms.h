@@ -1,0 +1,41 @@
+// What all the loops of an indexed step do with their terms.
+
+template <Element Type, class Ring>
+struct IndexedTerms {
+  using Item = typename Elements<Type>::Item;
+  static constexpr int kParts = Elements<Type>::kParts, kLanes = Elements<Type>::kLanes;
+
+  template <class Number>
+  static FE_INLINE Number multiply(Number a, Number b) {
+    if constexpr (kParts == 2)
+      return shuffle<Blocks<1, 0>>(a, a) * b + shuffle<Blocks<1, 1>>(a, a) * times_i(b);
+    else
+      return Ring::multiply(a, b);
+  }
+
+  // At one index of the outer dimensions.
+  static Item* start_of(const IndexedTensor& tensor, const IndexedPlan& plan, int64_t turn) {
+    Item* start = reinterpret_cast<Item*>(tensor.data);
+    for (int dim : plan.outer) {
+      start += turn % plan.step.dense_sizes[dim] * tensor.along_dense[dim];
+      turn /= plan.step.dense_sizes[dim];
+    }
+    return start;
+  }
+
+  // Calls visit<vectors, whether it is less than one>(first column) for strips that fit the registers.
+  template <class Visit>
+  static FE_INLINE void for_each_strip(int64_t width, const Visit& visit) {
+    constexpr int kMostVectors = kHasWideVectors || kParts == 1 ? 8 : 4;
+    int64_t column = 0;
+    const auto while_they_fit = [&]<int Vectors>() {
+      for (; column + Vectors * kLanes <= width; column += Vectors * kLanes)
+        visit.template operator()<Vectors, false>(column);
+    };
+    while_they_fit.template operator()<kMostVectors>();
+    while_they_fit.template operator()<4>();
+    while_they_fit.template operator()<2>();
+    while_they_fit.template operator()<1>();
+    if (column < width) visit.template operator()<1, true>(column);
+  }
+};

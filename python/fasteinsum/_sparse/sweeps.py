@@ -1,0 +1,84 @@
+"""One run of the engine over the entries of a call's sparse or one-hot operands."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from .._core.call import Call
+from .._core.description import Outline
+from .._core.equation import EinsumError
+from .._extension import engine
+from .forms import Form, outlook, prepared
+from .library import SparseLibrary, ascends
+from .one_hot import OneHot
+from .operands import Patterns, factors_of, for_kernels, read, without_unread_rows
+
+
+class Sweep(NamedTuple):
+    form: Form
+    expression: object
+    patterns: Patterns
+    result: Any  # dense, or with one value for each entry
+    faults: int  # the floating-point flags that it raised
+
+    def may_be_spoilt_by_repeats(self, library: SparseLibrary) -> bool:
+        """Entries of 2 and -1 at one place make a NaN of an infinity, where their sum would not."""
+        if not self.faults & ~engine.UNDERFLOW and not self.form.owner:
+            return False
+        sparse = [self.patterns[x.operand] for x in self.form.stored if not x.leading]
+        # A sparse result keeps the repeats apart, so there they raise no flag.
+        return bool(
+            (self.faults & ~engine.UNDERFLOW or any(x.is_unsorted for x in sparse))
+            and library.is_eager()
+            and not library.functions.isfinite(self.result).all()
+            and not all(map(ascends, sparse))
+        )
+
+
+def run(
+    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], form: Form, sums_repeats: bool = False
+) -> Sweep:
+    values, patterns = read(library, call, outlines, form, sums_repeats)
+    if _converts(form, outlines) and library.is_eager() and not form.diagonals:
+        form = without_unread_rows(library, outlines, form, values, patterns)
+    limit: Any = call.memory_limit
+    keywords: dict[str, Any] = {"semiring": call.semiring}
+    if limit is not None:
+        keywords["memory_limit"] = min(
+            limit - outlook(call.equation, form, outlines, limit).copied_bytes, engine.NO_LIMIT
+        )
+    factors = factors_of(library, outlines, form, values, call.semiring)
+    listed = [patterns[x.operand] for x in form.stored]
+    expression = prepared(form, tuple(x.is_compressed for x in listed))
+    engine.take_float_faults()  # of earlier work
+    try:
+        result = library.on_engine(
+            expression, (*factors, *(x for its in listed for x in its.indices)), keywords
+        )
+    except EinsumError as refusal:
+        raise call.error(f"{str(refusal).rstrip('.')}.") from None
+    return Sweep(form, expression, patterns, result, engine.take_float_faults())
+
+
+def _converts(form: Form, outlines: tuple[Outline, ...]) -> bool:
+    return {form.dtype, *(x.dtype for x in outlines)} != {form.working}
+
+
+def needs_only_reading(form: Form, outlines: tuple[Outline, ...]) -> bool:
+    """Whether `repeat` serves for other operands of the same signature."""
+    has_fixed_form = sum(bool(x.sparse_axes) for x in outlines) == 1 or all(x.leading for x in form.stored)
+    return bool(has_fixed_form and form.shape and not _converts(form, outlines) and not form.diagonals)
+
+
+def repeat(library: SparseLibrary, operands: tuple[Any, ...], form: Form, expression: object) -> Sweep:
+    """There is one sparse operand, or else there are only one-hot ones."""
+    factors, operand = list(operands), operands[n := form.stored[0].operand]
+    if type(operand) is OneHot:
+        one = library.one(form.working, None, operand.indices)
+        for stored in form.stored:
+            factors[stored.operand] = one
+            factors.append(for_kernels(library, operands[stored.operand].indices))
+        return Sweep(form, expression, {}, library.on_engine(expression, tuple(factors), {}), 0)
+    pattern, factors[n] = library.read(operand, False)
+    result = library.on_engine(expression, (*factors, *pattern.indices), {})
+    return Sweep(form, expression, {n: pattern}, result, engine.take_float_faults())
