@@ -61,9 +61,10 @@ struct Machine {
   // After a library that works on one thread, operands lie in the caller's L2, and others have to fetch them.
   double cycles_per_shared_byte = 0;
 
-  int64_t most_scratch = 56 << 20;  // of a step, on all its threads together
-  double block_share = 1;           // of L2, that blocks are cut for
-  bool skips_zeros = false;         // which takes memory that no plan counts, so never under a limit
+  // Of a step, on all its threads together. Their stacks and the spare results take the rest of 64 MiB.
+  int64_t most_scratch = 48 << 20;
+  double block_share = 1;    // of L2, that blocks are cut for
+  bool skips_zeros = false;  // which takes memory that no plan counts, so never under a limit
 
   int workers_for(double cycles, double bytes = 0) const {
     const double sharing = std::min<double>(bytes, caches.l2) * cycles_per_shared_byte;

@@ -287,6 +287,14 @@ def test_autocast_lowers_nothing(equation, density):
     torch.testing.assert_close(got, oracle(equation, graph, *others), rtol=0, atol=1e-3)
 
 
+@each("equation", ["ij,ij->", "ij,il->", "ij,il->jl"])
+def test_autocast_lowers_no_join_of_dense_axes(equation):
+    left, right = torch.randn(2, 6, 4)
+    with torch.autocast("cpu"):
+        got = einsum(equation, left.to_sparse(1), right.to_sparse(1))
+    torch.testing.assert_close(got, oracle(equation, left, right))
+
+
 @falls_back
 @each("equation", ["ij,jk->ik", "ij,jk,jk->ik", "ij,ik,jk->i"])
 def test_a_traced_graph_follows_its_input(equation):
@@ -382,6 +390,14 @@ def test_repeats_add_up_before_any_factor(values, equation, alpha):
         for x in (operand, operand.to_dense())
     )
     same(got.to_dense(), want)
+
+
+@each("dtype, factor, alpha", [(torch.float16, 300, 1), (f32, 1e20, 1e20)])
+def test_repeats_add_up_before_the_result_is_scaled_or_narrowed(dtype, factor, alpha):
+    values = torch.tensor([300, -300], dtype=dtype)
+    operand = torch.sparse_coo_tensor([[0, 0]], values, check_invariants=True)
+    got = einsum("i,i->i", operand, torch.tensor([factor], dtype=dtype), alpha=alpha)
+    assert got.to_dense().tolist() == [0]
 
 
 @falls_back

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import sys
@@ -147,6 +148,9 @@ class SparseArrays:
 
     def need_counts(self, purpose: str) -> None:
         pass
+
+    def without_autocast(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
 
     def is_eager(self) -> bool:
         return True

@@ -46,17 +46,23 @@ def contract(
     if known := _shortcuts.get(key):
         sweep = sweeps.repeat(library, operands, *known)
         if not sweep.may_be_spoilt_by_repeats(library):
-            return _placed(library, operands, sweep, sweep.result)
-    call = _checked(library, Call(library.dense, equation, operands, **options))
+            return _placed(library, operands, sweep)
+    with library.without_autocast():
+        return _without_shortcut(
+            library, Call(library.dense, equation, operands, **options), bool(options), key
+        )
+
+
+def _without_shortcut(library: SparseLibrary, given: Call, has_keywords: bool, key: Any) -> Any:
+    call = _checked(library, given)
     outlines = outlines_of(library, call.operands)
     if not has_sparse(outlines):  # they had no sparse axis
         return dispatch(call)
-    if options:
+    if has_keywords:
         return _with_options(library, call, outlines)
-    is_as_given = all(map(operator.is_, bare(operands), bare(call.operands)))
-    return _run(
-        library, call, outlines, _usual_dtype(library, equation, outlines), key if is_as_given else None
-    )
+    is_as_given = all(map(operator.is_, bare(given.operands), bare(call.operands)))
+    dtype = _usual_dtype(library, call.equation, outlines)
+    return _run(library, call, outlines, dtype, key if is_as_given else None)
 
 
 def _checked(library: SparseLibrary, call: Call) -> Call:
@@ -112,22 +118,24 @@ def _run(
             return product
         if joined or (not call.dense and not form.owner and _as_contraction(call).sparse_labels()):
             return _in_pieces(library, call, outlines, form, joined)
-    sweep = sweeps.run(library, call, outlines, form)
-    if not call.semiring and sweep.may_be_spoilt_by_repeats(library):
-        sweep = sweeps.run(library, call, outlines, form, sums_repeats=True)
+    for sums_repeats in False, True:
+        sweep = sweeps.run(library, call, outlines, form, sums_repeats)
+        sweep = sweep._replace(result=_finished(library, call, form, sweep.result))
+        if sums_repeats or call.semiring or not sweep.may_be_spoilt_by_repeats(library):
+            break
     if shortcut and sweeps.needs_only_reading(form, outlines):
         if len(_shortcuts) >= _MOST_SHORTCUTS:
             _shortcuts.clear()
         _shortcuts[shortcut] = form, sweep.expression
-    return _placed(library, call.operands, sweep, _finished(library, call, form, sweep.result))
+    return _placed(library, call.operands, sweep)
 
 
-def _placed(library: SparseLibrary, operands: tuple[Any, ...], sweep: Sweep, values: Any) -> Any:
-    """On the entries of the operand that gives the result its pattern, if one does."""
+def _placed(library: SparseLibrary, operands: tuple[Any, ...], sweep: Sweep) -> Any:
+    """The result, on the entries of the operand that gives it its pattern, if one does."""
     if not (owner := sweep.form.owner):
-        return values
+        return sweep.result
     n = owner.operand
-    return _on_pattern(library, owner.labels, sweep.form.shape, operands[n], sweep.patterns[n], values)
+    return _on_pattern(library, owner.labels, sweep.form.shape, operands[n], sweep.patterns[n], sweep.result)
 
 
 def _as_contraction(call: Call) -> Contraction:
@@ -251,7 +259,7 @@ def _by_scaled_product(library: SparseLibrary, call: Call, form: Form) -> Any:
     )
     if sweep.faults:
         return None
-    scaled = _placed(library, first.operands, sweep, sweep.result)
+    scaled = _placed(library, first.operands, sweep)
     return _by_own_product(
         library,
         call._replace(

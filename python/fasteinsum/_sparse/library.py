@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from .._core.call import Call, Library
@@ -66,6 +67,7 @@ class SparseLibrary(Indexing, Protocol):
     def is_eager(self) -> bool:
         """Whether no tracer and no transform such as vmap is at work."""
 
+    def without_autocast(self) -> AbstractContextManager[Any]: ...
     def like_for(self, places: Any, sizes: Shape, operand: Any) -> Any:
         """What `build` needs for a new pattern, whose places are in order. The operand may be None."""
 

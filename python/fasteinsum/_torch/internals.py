@@ -30,6 +30,7 @@ PRIVATE_NAMES = [
     "_C._are_functorch_transforms_active",
     "_functorch.pyfunctorch.temporarily_clear_interpreter_stack",
     "_C._DisableFuncTorch",
+    "_C._DisableAutocast",
     "_C._autograd._get_sequence_nr",
     "_C._current_autograd_node",
     "_C.DisableTorchFunction",
@@ -262,6 +263,11 @@ def saved_result(node: Any) -> torch.Tensor:
 
 def without_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
+
+
+def without_autocast() -> Any:
+    """On every device."""
+    return torch._C._DisableAutocast()
 
 
 def inductor(graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Any:

@@ -49,6 +49,7 @@ def _coalesced(tensor: torch.Tensor) -> torch.Tensor:
 class SparseTensors(entries.Indexing):
     dense: Library = TENSORS
     build = staticmethod(entries.build)
+    without_autocast = staticmethod(internals.without_autocast)
 
     def holds(self, operand: Any) -> bool:
         """Whether it is a sparse tensor. A function mode is to see the call, and not this question."""
@@ -160,8 +161,7 @@ class SparseTensors(entries.Indexing):
         has_kernel = left.dtype == right.dtype and _NAMES[dtype] in _DTYPES_WITH_KERNELS
         if has_kernel and (is_elementwise or suits_rows) and not learns(left, right):
             multiply = torch.mul if is_elementwise else torch.sparse.mm
-            with torch.autocast(left.device.type, enabled=False):
-                product = multiply(_coalesced(left), _coalesced(right)).coalesce()
+            product = multiply(_coalesced(left), _coalesced(right)).coalesce()
             at, values = product.indices(), product.values()
         else:
             at, values = join(_listed(left), _listed(right), is_elementwise)
