@@ -9,13 +9,15 @@ namespace {
 
 // Measured on Zen 5, in cycles of one core.
 constexpr double kFilterTerm = 0.75, kLeastTerm = 2;  // of a vector, for each filter and for all together
+constexpr double kPairedTerm = 0.62;
 constexpr double kDotTerm = 1.1, kDotEnd = 7;
 constexpr double kCopiedVector = 6, kCopiedRun = 13, kTurnedVector = 18, kGatheredNumber = 2.5,
                  kReadWeight = 0.5;
 constexpr double kInputTransform = 70, kResultTransform = 65, kWeightTransform = 80;  // of a vector
-constexpr double kConvolutionItem = 1500, kMappedPlane = 100, kAddedVector = 4;
+constexpr double kConvolutionItem = 1500, kMappedPlane = 100, kAddedVector = 4, kUnfoldedVector = 3;
 
 constexpr int64_t kMostConvolvedTerms = 288, kMostWinogradChannels = 64, kMostItemRows = 64;
+constexpr int64_t kMostUnfoldedRows = 512, kLeastUnfoldedFilters = 32;
 constexpr int64_t kMostBytesOfGradients = 4 << 20;
 
 bool suits_winograd(const Convolution& node, int64_t lanes) {
@@ -24,6 +26,15 @@ bool suits_winograd(const Convolution& node, int64_t lanes) {
   };
   return !node.is_for_weights && is_plain(node.axes[0]) && is_plain(node.axes[1]) && node.axes[2].taps == 1 &&
          node.input_channels >= std::max<int64_t>(lanes, 8);
+}
+
+bool suits_unfolding(const Convolution& node) {
+  return !node.is_for_weights && node.output_channels >= kLeastUnfoldedFilters && node.taps() > 0;
+}
+
+bool may_pair(const Convolution& node, const Machine& machine) {
+  return node.type == Element::BF16 && machine.pairs_bfloat16 && machine.isa == Isa::Avx512 &&
+         node.input_channels % 2 == 0 && node.filter_stride % 2 == 0;
 }
 
 int64_t items_for_each_block(const ConvolutionPlan& plan) {
@@ -35,8 +46,10 @@ int64_t items_of(const ConvolutionPlan& plan) {
   return items_for_each_block(plan) * (plan.node.is_for_weights ? plan.parts : plan.block_count());
 }
 
-// Tries blocks of several shapes by both methods, and keeps the cheapest.
+// Tries blocks of several shapes by each method, and keeps the cheapest.
 class BlockSearch {
+  using enum ConvolutionPlan::Method;
+
  public:
   BlockSearch(const Convolution& node, const Machine& machine)
       : machine_(machine),
@@ -60,20 +73,26 @@ class BlockSearch {
         ranges::all_of(trial_.tap_in_weights, [&](int64_t offset) { return offset == expected++; }) &&
         (node.input_channels == 1 || node.channel_stride == node.taps());
     trial_.has_weights_in_place = trial_.has_adjacent_weights && !is_half(node.type);
+    trial_.may_pair = may_pair(node, machine);
   }
 
   ConvolutionPlan find(bool may_be_winograd) {
     const Convolution& node = trial_.node;
-    for (const int64_t vectors : {6, 12, 24, 64}) try_outputs(false, vectors * lanes_, vectors * lanes_);
+    for (const int64_t vectors : {6, 12, 24, 64}) try_outputs(Direct, vectors * lanes_, vectors * lanes_);
+    for (const int64_t vectors : {6, 12}) {
+      if (suits_unfolding(node) && trial_.has_adjacent_weights)
+        try_outputs(Unfolded, vectors * lanes_, vectors * lanes_);
+    }
     for (const int64_t side : {2 * lanes_, 4 * lanes_, 8 * lanes_}) {
-      if (side < node.axes[0].outputs && node.axes[1].outputs > 1) try_outputs(false, side, 32 * lanes_);
+      if (side < node.axes[0].outputs && node.axes[1].outputs > 1) try_outputs(Direct, side, 32 * lanes_);
     }
     for (const int64_t width : {2 * lanes_, 4 * lanes_, 6 * lanes_}) {
       for (const int64_t vectors : {3, 4, 6, 8}) {
-        if (may_be_winograd && suits_winograd(node, lanes_)) try_outputs(true, width, 4 * vectors * lanes_);
+        if (may_be_winograd && suits_winograd(node, lanes_))
+          try_outputs(Winograd, width, 4 * vectors * lanes_);
       }
     }
-    trial_.is_winograd = best_is_winograd_;
+    trial_.method = best_method_;
     lay_out(best_block_);
     trial_.tap_in_patch = offsets_of_taps([&](int a, int64_t tap) {
       int64_t planes_inside = 1;
@@ -99,9 +118,10 @@ class BlockSearch {
 
   // Blocks that are at most this wide, with at most this many outputs. Each further axis may waste more than
   // it saves.
-  void try_outputs(bool is_winograd, int64_t width, int64_t outputs) {
-    trial_.is_winograd = is_winograd;
-    Extents block = {1 + is_winograd, 1 + is_winograd, 1, 1};  // the least, of which it stays a multiple
+  void try_outputs(ConvolutionPlan::Method method, int64_t width, int64_t outputs) {
+    trial_.method = method;
+    const int64_t side = method == Winograd ? 2 : 1;
+    Extents block = {side, side, 1, 1};  // the least, of which it stays a multiple
     for (int a = 0; a < Convolution::kAxes && outputs >= block[a]; outputs /= block[a++]) {
       const int64_t size = round_up(trial_.node.axes[a].outputs, block[a]);
       if (a > 0 && size == block[a]) continue;
@@ -109,7 +129,7 @@ class BlockSearch {
                             a == 0 ? block[a] * lanes_ : block[a]);
       lay_out(block);
       if (const double cycles = price(); cycles < least_)
-        std::tie(least_, best_block_, best_is_winograd_) = std::tie(cycles, block, is_winograd);
+        std::tie(least_, best_block_, best_method_) = std::tie(cycles, block, method);
     }
   }
 
@@ -127,23 +147,27 @@ class BlockSearch {
     }
     const int64_t numbers = machine_.caches.l2 / real_bytes_, patch = plan.planes * plan.plane,
                   taps = std::max<int64_t>(node.taps(), 1);
+    const int64_t terms_in_row = 1 + plan.is_in_pairs();
+    const int64_t most_terms = plan.is_unfolded()
+                                   ? std::min(kMostUnfoldedRows, numbers / 4 / plan.outputs()) * terms_in_row
+                                   : kMostConvolvedTerms;
     const int64_t most_channels =
-        plan.is_winograd ? kMostWinogradChannels : std::min(kMostConvolvedTerms / taps, numbers / 4 / patch);
+        plan.is_winograd() ? kMostWinogradChannels : std::min(most_terms / taps, numbers / 4 / patch);
     // Channels that are adjacent in the input are read by whole vectors.
     const int64_t multiple =
-        plan.is_winograd || (node.input_stride == 1 && 4 * most_channels >= lanes_) ? lanes_ : 1;
+        plan.is_winograd() || (node.input_stride == 1 && 4 * most_channels >= lanes_) ? lanes_ : terms_in_row;
     plan.channels_at_once =
         even_piece(node.input_channels, std::max(most_channels / multiple, int64_t(1)) * multiple, multiple);
     // The last piece of the channels needs a whole vector too.
-    while (plan.is_winograd && (node.input_channels - 1) % plan.channels_at_once + 1 < lanes_)
+    while (plan.is_winograd() && (node.input_channels - 1) % plan.channels_at_once + 1 < lanes_)
       ++plan.channels_at_once;
-    const int64_t most_filters = plan.is_winograd
+    const int64_t most_filters = plan.is_winograd()
                                      ? numbers / (kWinogradPoints * round_up(plan.tiles(), lanes_))
                                      : numbers / 4 / round_up(plan.columns, lanes_);
     plan.filters_in_item =
         even_piece(node.output_channels, std::max(most_filters, kWinogradFilters), kWinogradFilters);
     // Small groups go together, as many as fit the cache. If they are adjacent, a vector of them is best.
-    const bool takes_groups = !plan.is_winograd && plan.channels_at_once == node.input_channels &&
+    const bool takes_groups = plan.method == Direct && plan.channels_at_once == node.input_channels &&
                               plan.filters_in_item == node.output_channels;
     const int64_t most_rows = std::clamp(
         numbers / 4 / patch, std::min<int64_t>(node.input_stride == 1 ? lanes_ : 1, numbers / patch + 1),
@@ -197,9 +221,9 @@ class BlockSearch {
                  terms = channels * node.taps();
     const double passes = ceil_div(node.output_channels, plan.filters_in_item),
                  chunks = ceil_div(node.input_channels, plan.channels_at_once);
-    const double outputs = plan.block[0] * plan.block[1] * plan.block[2] * plan.block[3],
-                 vectors = ceil_div(plan.columns, lanes_);
-    const bool reads_vectors = plan.is_winograd && (node.channel_stride == 1 || plan.has_flipped_squares());
+    const double outputs = plan.outputs(),
+                 vectors = ceil_div(plan.is_unfolded() ? plan.outputs() : plan.columns, lanes_);
+    const bool reads_vectors = plan.is_winograd() && (node.channel_stride == 1 || plan.has_flipped_squares());
     const double weight = plan.has_adjacent_weights || reads_vectors ? kReadWeight : kGatheredNumber;
     double cycles = passes * channels *
                         moving(plan.planes * plan.plane, true, plan.groups_in_item * plan.channels_at_once) +
@@ -209,12 +233,20 @@ class BlockSearch {
       cycles += terms * (vectors * std::max(filters * kDotTerm, 1.5 * kLeastTerm) + filters * kDotEnd);
     } else if (plan.is_short_depthwise()) {
       cycles += vectors * terms * kFilterTerm;
-    } else if (plan.is_winograd) {
+    } else if (plan.is_winograd()) {
       const double rows = ceil_div(plan.block[0] / 2, lanes_) * (plan.tiles() / (plan.block[0] / 2)),
                    points = kWinogradPoints * ceil_div(plan.tiles(), lanes_);
       cycles += rows * (passes * channels * kInputTransform + filters * kResultTransform) +
                 filters * (channels * (kWeightTransform / lanes_ + 9 * weight + points * kFilterTerm) +
                            chunks * points * kAddedVector);
+    } else if (plan.is_unfolded()) {
+      const int64_t run = plan.block[plan.axis_of_runs()];
+      const double moved = outputs / run * ceil_div(run, lanes_) + 1, rows = terms / (1 + plan.is_in_pairs());
+      cycles +=
+          (passes * terms + filters) * moved * kUnfoldedVector +
+          filters *
+              (vectors * (rows * (plan.is_in_pairs() ? kPairedTerm : kFilterTerm) + chunks * kAddedVector) +
+               rows * weight);
     } else {
       const bool keeps_weights = chunks * passes * node.groups == 1;
       cycles +=
@@ -234,7 +266,7 @@ class BlockSearch {
   ConvolutionPlan trial_;
   double least_ = INFINITY;
   Extents best_block_ = {};
-  bool best_is_winograd_ = false;
+  ConvolutionPlan::Method best_method_ = Direct;
 };
 
 }  // namespace
@@ -250,8 +282,11 @@ double least_cycles_of(const Convolution& node, const Machine& machine) {
     inputs *= std::min(axis.inputs, axis.outputs * axis.taps);
     vectors = std::min(vectors, std::ceil(columns / lanes) * rest);
   }
-  const double saving = suits_winograd(node, lanes) ? 9.0 * 4 / kWinogradPoints : 1;
-  const double products = vectors * node.taps() * node.output_channels * kFilterTerm / saving;
+  if (suits_unfolding(node)) vectors = std::ceil(node.positions() / lanes);
+  const double term = suits_unfolding(node) && may_pair(node, machine) ? kPairedTerm / 2
+                      : suits_winograd(node, lanes) ? kFilterTerm * kWinogradPoints / (9 * 4)
+                                                    : kFilterTerm;
+  const double products = vectors * node.taps() * node.output_channels * term;
   const double moved = inputs * node.input_channels + node.positions() * node.output_channels;
   return node.groups * (node.input_channels * products + moved / lanes * kCopiedVector);
 }
@@ -329,7 +364,8 @@ void ConvolutionTask::run(const Buffer* tensors, const Buffer&, const Context& c
 
 StepReport ConvolutionTask::report() const {
   return {plan_.node.is_for_weights    ? "convolution, for weights"
-          : plan_.is_winograd          ? "convolution, Winograd"
+          : plan_.is_winograd()        ? "convolution, Winograd"
+          : plan_.is_unfolded()        ? "convolution, unfolded"
           : plan_.is_short_depthwise() ? "convolution, depthwise"
                                        : "convolution",
           0, memory.scratch};

@@ -31,6 +31,8 @@ constexpr Rates kGemv =           {.call = 500, .row = 1, .output = 0.28, .vecto
 // A few rows times a transposed matrix, as in a linear layer. These are rounded down from 80 such layers.
 constexpr Rates kOneRowLayer =    {.call = 500, .output = 0.28, .vector = 0.24, .right_byte = 0.1, .is_threaded = true};
 constexpr Rates kFewRowsLayer =   {.call = 1000, .output = 0.15, .vector = 0.56, .right_byte = 0.2, .is_threaded = true};
+// The same with the matrix in rows, as in GPT-2, once it is too large for the threads' L2.
+constexpr Rates kFewRowsInRows =  {.call = 1000, .output = 0.15, .vector = 0.56, .right_byte = 0.1, .is_threaded = true};
 // On AMD's processors MKL packs even small matrices, and multiplies by a vector on one thread.
 constexpr Rates kAmdGemm =        {.call = 2000, .row = 6, .output = 0.39, .vector = 0.63, .left_byte = 0.28, .right_byte = 0.24, .is_threaded = true, .leaves_avx512_unused = true};
 constexpr Rates kAmdStackedGemm = {.call = 4600, .matrix = 100, .row = 5.6, .output = 0.45, .vector = 0.62, .left_byte = 0.3, .right_byte = 0.066, .is_threaded = true, .leaves_avx512_unused = true};
@@ -143,12 +145,16 @@ const Rates& rates_of_held_back_mkl(Route route, const Stack& of) {
 const Rates& rates_of_blas(Route route, Blas blas, const Stack& of) {
   if (is_held_back(blas)) return rates_of_held_back_mkl(route, of);
   if (of.batch > 1) return kStackedGemm;
-  constexpr int64_t kLeastFewRows = 4, kMostFewRows = 48, kLeastLayerSide = 128;
+  constexpr int64_t kLeastFewRows = 4, kMostFewRows = 48, kMostRowsInRows = 16, kLeastLayerSide = 128;
   const bool is_layer = blas == Blas::Mkl && route == Route::Gemm && of.type == Element::F32 &&
-                        of.left_runs_along_sum && of.right_runs_along_sum &&
-                        std::min(of.k, of.n) >= kLeastLayerSide;
-  if (is_layer && of.m == 1) return kOneRowLayer;
-  if (is_layer && of.m >= kLeastFewRows && of.m <= kMostFewRows) return kFewRowsLayer;
+                        of.left_runs_along_sum && std::min(of.k, of.n) >= kLeastLayerSide;
+  if (is_layer && of.right_runs_along_sum) {
+    if (of.m == 1) return kOneRowLayer;
+    if (of.m >= kLeastFewRows && of.m <= kMostFewRows) return kFewRowsLayer;
+  } else if (is_layer && of.m <= kMostRowsInRows) {
+    const double bytes = double(of.k) * of.n * bytes_of(of.type);
+    if (bytes > 1.5 * host_threads() * host_machine().caches.l2) return kFewRowsInRows;
+  }
   return goes_to_gemv(route, of) ? kGemv : kGemm;
 }
 

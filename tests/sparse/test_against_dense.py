@@ -287,7 +287,7 @@ def test_autocast_lowers_nothing(equation, density):
     torch.testing.assert_close(got, oracle(equation, graph, *others), rtol=0, atol=1e-3)
 
 
-@each("equation", ["ij,ij->", "ij,il->", "ij,il->jl"])
+@each("equation", ["ij,ij->", "ij,il->", "ij,il->j"])
 def test_autocast_lowers_no_join_of_dense_axes(equation):
     left, right = torch.randn(2, 6, 4)
     with torch.autocast("cpu"):

@@ -96,6 +96,20 @@ def test_random_calls_and_their_gradients(count, threads):
     assert taken > 0.8 * cases
 
 
+@each("dtype", FLOATS, ids=str)
+@each("channels", [6, 131, 240])
+@each("shape, taps, dilation", [((1, 4, 4), (3, 3), 2), ((7, 3, 5), (5, 3), 3), ((2, 3, 3, 3), (3, 3, 3), 2)])
+@each("groups", [1, 2])
+def test_many_filters_on_a_small_map_are_unfolded(dtype, channels, shape, taps, dilation, groups):
+    images = torch.randn(shape[0], groups * channels, *shape[1:]).to(dtype)
+    given = images, torch.randn(groups * 203, channels, *taps).to(dtype), torch.randn(groups * 203).to(dtype)
+    convolve = functional.conv2d if len(taps) == 2 else functional.conv3d
+    call = functools.partial(convolve, padding="same", dilation=dilation, groups=groups)
+    got, kernels = kernels_in(lambda: call(*given))
+    assert kernels == ["convolution, unfolded"]
+    assert_near(got, call(*(x.double() for x in given)))
+
+
 @each("offset", [0, 1000])
 def test_winograd_is_within_three_times_torchs_error(offset):
     images, weights = torch.randn(2, 128, 30, 30) + offset, torch.randn(64, 128, 3, 3) / 30

@@ -27,20 +27,21 @@ struct BlockProduct {
   int64_t rows, terms, vectors;
   bool adds = false;
   const Real* factors = nullptr;        // for each column of the old result
-  const int64_t* right_rows = nullptr;  // offsets in place of its pitch, for Extra::ListedRight
+  const int64_t* right_rows = nullptr;  // offsets in place of its pitch, for a listed product
   const char* ahead =
       nullptr;  // for Extra::Fetching: each term of each strip moves on from here by some bytes
   int64_t bytes_ahead = 0;
 };
 
 // A listed product also fetches the left operand's next strip.
-enum class Extra { None, InPairs, ListedRight, Fetching };
+enum class Extra { None, InPairs, ListedRight, ListedPairs, Fetching };
 
 template <class Real, bool IsLeftTransposed, Extra With = Extra::None>
 class BlockMultiplier {
   using V = Vector<Real>;
   static constexpr int kLanes = kWidth<Real>;
-  static constexpr bool kInPairs = With == Extra::InPairs, kIsListed = With == Extra::ListedRight;
+  static constexpr bool kInPairs = With == Extra::InPairs || With == Extra::ListedPairs;
+  static constexpr bool kIsListed = With == Extra::ListedRight || With == Extra::ListedPairs;
   static constexpr int kFlatVectors = 8;  // for a single row, so that its sums do not wait for each other
 
  public:

@@ -107,7 +107,7 @@ double price_winograd(const Step& step, const Machine& machine) {
   const std::optional<Windows> windows = find_windows(step);
   if (!windows) return INFINITY;
   const ConvolutionTask task(windows->node, machine, true);
-  if (!task.is_winograd() || task.memory.scratch > machine.most_scratch) return INFINITY;
+  if (task.is_direct() || task.memory.scratch > machine.most_scratch) return INFINITY;
   return kScale * task.cycles + kWeightPasses * step.bytes(Side(1 - windows->image)) * cost::kMemoryByte;
 }
 

@@ -54,7 +54,10 @@ class Backward {
          first += plan_.key_block) {
       const Range block = {first, std::min(first + plan_.key_block, end)};
       scores_.take_keys(block);
-      if (plan_.in_pairs) pair_columns(scores_.values, block.size(), plan_.width, scores_.values);
+      if (plan_.in_pairs) {
+        pair_columns(scores_.values, block.size(), plan_.width, scores_.values);
+        pair_rows(scores_.keys, block.size(), plan_.depth, scores_.keys);
+      }
       for (const Panel& panel : scores_.panels()) {
         if (const Range seen = scores_.visible(panel); seen.size() > 0)
           add_keys(panel, seen, seen.begin - first);
@@ -68,8 +71,9 @@ class Backward {
   }
 
   void take_panel(const Panel& panel) {
-    const Block<Real> cotangents = cotangents_.from(panel.index * kPanel);
-    if (item_.for_keys) mover_.read_rows(kQuery, panel.queries, queries_.from(panel.index * kPanel));
+    const Block<Real> cotangents = cotangents_.from(panel.index * kPanel),
+                      queries = queries_.from(panel.index * kPanel);
+    if (item_.for_keys) mover_.read_rows(kQuery, panel.queries, queries);
     mover_.read_rows(kCotangent, panel.queries, cotangents);
     mover_.read_rows(kOutput, panel.queries, mover_.staging);
     Rows& rows = rows_[panel.index] = {};
@@ -84,7 +88,11 @@ class Backward {
       if (plan_.node.has_log_in_parts) rows.rest_of_log[row] = logs[at[row] + 1];
     }
     Mover<Real>::make_panel(cotangents, panel.queries.size(), plan_.width, cotangent_panel(panel).first);
-    if (plan_.in_pairs) pair_rows(cotangent_panel(panel), plan_.width, panel.vectors * kLanes);
+    if (plan_.in_pairs) {
+      pair_rows(cotangent_panel(panel), plan_.width, panel.vectors * kLanes, cotangent_panel(panel));
+      pair_rows(cotangents, panel.queries.size(), plan_.width, cotangents);
+      if (item_.for_keys) pair_rows(queries, panel.queries.size(), plan_.depth, queries);
+    }
     std::fill_n(gradient_panel(panel).first, round_up(plan_.depth, kLanes) * kPanel, Real(0));
   }
 
@@ -95,17 +103,33 @@ class Backward {
                            plan_.width, panel.vectors},
                           plan_.in_pairs);
     find_slopes(panel, seen);
-    if (item_.for_queries)
-      multiply<true, Real>({scores_.keys.from(first_row), slopes, gradient_panel(panel), plan_.depth,
-                            seen.size(), panel.vectors, true});
+    if (item_.for_queries) add_to_queries(panel, seen.size(), first_row);
     if (!item_.for_keys) return;
-    const int64_t key = seen.begin - item_.keys.begin, query = panel.index * kPanel,
-                  terms = panel.queries.size();
-    multiply<false, Real>({weights, cotangents_.from(query), value_gradients_.from(key), seen.size(), terms,
-                           ceil_div(plan_.width, kLanes), true});
-    multiply<false, Real>({slopes, queries_.from(query), key_gradients_.from(key), seen.size(), terms,
-                           ceil_div(plan_.depth, kLanes), true});
     if (plan_.node.has(kBiasGradient)) add_to_bias(panel, seen);
+    const int64_t key = seen.begin - item_.keys.begin, query = panel.index * kPanel;
+    add_to_keys({weights, cotangents_.from(query), value_gradients_.from(key), seen.size(),
+                 panel.queries.size(), ceil_div(plan_.width, kLanes), true});
+    add_to_keys({slopes, queries_.from(query), key_gradients_.from(key), seen.size(), panel.queries.size(),
+                 ceil_div(plan_.depth, kLanes), true});
+  }
+
+  void add_to_queries(const Panel& panel, int64_t keys, int64_t first_row) const {
+    const Block<Real> slopes = {slopes_, kPanel}, paired = {paired_slopes_, kPanel};
+    if (plan_.in_pairs) pair_rows(slopes, keys, panel.vectors * kLanes, paired);
+    multiply<true, Real>(
+        {scores_.keys.from(plan_.in_pairs ? first_row / 2 : first_row), plan_.in_pairs ? paired : slopes,
+         gradient_panel(panel), plan_.depth, keys, panel.vectors, true},
+        plan_.in_pairs);
+  }
+
+  // The product sums over a panel's queries. In pairs, its left factor is used up.
+  void add_to_keys(const BlockProduct<Real>& product) const {
+    if (plan_.in_pairs) {
+      for (int64_t key = 0; key < product.rows && product.terms % 2; ++key)
+        product.left.row(key)[product.terms] = 0;
+      pair_columns(product.left, product.rows, product.terms, product.left);
+    }
+    multiply<false, Real>(product, plan_.in_pairs);
   }
 
   void find_slopes(const Panel& panel, Range seen) {
@@ -153,6 +177,7 @@ class Backward {
   const int64_t most_queries_ = scores_.most_panels() * kPanel;
   Real* const weights_ = mover_.take(plan_.key_block * kPanel);
   Real* const slopes_ = mover_.take(plan_.key_block * kPanel);
+  Real* const paired_slopes_ = mover_.take(plan_.in_pairs ? ceil_div(plan_.key_block, 2) * kPanel : 0);
   Rows* const rows_ = mover_.template take<Rows>(scores_.most_panels());
   Real* const cotangent_panels_ = mover_.take(most_queries_ * round_up(plan_.width, kLanes));
   Real* const query_gradients_ = mover_.take(most_queries_ * round_up(plan_.depth, kLanes));

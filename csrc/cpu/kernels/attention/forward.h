@@ -17,7 +17,7 @@ class Forward {
          first += plan_.key_block) {
       const Range block = {first, std::min(first + plan_.key_block, end)};
       scores_.take_keys(block);
-      if (plan_.in_pairs) pair_rows(scores_.values, block.size(), plan_.width);
+      if (plan_.in_pairs) pair_rows(scores_.values, block.size(), plan_.width, scores_.values);
       for (const Panel& panel : scores_.panels()) {
         if (const Range seen = scores_.visible(panel); seen.size() > 0)
           add_keys(panel, seen, seen.begin - first);

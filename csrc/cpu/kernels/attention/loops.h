@@ -1,6 +1,7 @@
 // The loops of attention; cpu/kernels/attention/plan.h has the scheme.
 // Each of these headers builds on those above it.
 #include "cpu/kernels/blocks.h"
+#include "cpu/kernels/pairs.h"
 
 #include "cpu/kernels/attention/weights.h"
 

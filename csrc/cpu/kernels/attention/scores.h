@@ -93,7 +93,7 @@ class Scores {
       mover_.read_rows(kQuery, panel.queries, mover_.staging);
       are_queries_finite_ &= !may_skip_ || is_finite(mover_.staging, panel.queries.size(), plan_.depth);
       Mover<Real>::make_panel(mover_.staging, panel.queries.size(), plan_.depth, query_panel(panel).first);
-      if (plan_.in_pairs) pair_rows(query_panel(panel), plan_.depth, vectors * kLanes);
+      if (plan_.in_pairs) pair_rows(query_panel(panel), plan_.depth, vectors * kLanes, query_panel(panel));
     }
   }
 

@@ -1,11 +1,13 @@
 // The loops of convolutions; cpu/kernels/convolution/plan.h has the scheme.
 // Each of these headers builds on those above it.
 #include "cpu/kernels/blocks.h"
+#include "cpu/kernels/pairs.h"
 
 #include "cpu/kernels/convolution/patches.h"
 
 #include "cpu/kernels/convolution/depthwise.h"
 #include "cpu/kernels/convolution/direct.h"
+#include "cpu/kernels/convolution/unfolded.h"
 #include "cpu/kernels/convolution/weights.h"
 #include "cpu/kernels/convolution/winograd.h"
 
@@ -30,7 +32,8 @@ struct ConvolutionBy {
 template <class Real>
 ConvolutionLoops loops_in(const ConvolutionPlan& plan) {
   return plan.node.is_for_weights    ? ConvolutionBy<WeightGradient, Real>::kLoops
-         : plan.is_winograd          ? ConvolutionBy<Winograd, Real>::kLoops
+         : plan.is_winograd()        ? ConvolutionBy<Winograd, Real>::kLoops
+         : plan.is_unfolded()        ? ConvolutionBy<Unfolded, Real>::kLoops
          : plan.is_short_depthwise() ? ConvolutionBy<Depthwise, Real>::kLoops
                                      : ConvolutionBy<Direct, Real>::kLoops;
 }

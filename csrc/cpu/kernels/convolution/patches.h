@@ -66,6 +66,11 @@ class Patches : public Carver<Real> {
     return last + 1;
   }
 
+  // The outputs of the block, in stretches without a gap.
+  std::span<const PlaneMap::Run> output_runs() const {
+    return {of_output_.runs, size_t(of_output_.run_count)};
+  }
+
   // These three count channels through all the groups.
   void read_input(Range channels) const {
     with_float<Real>(node.type, [&]<Element Type>() {
@@ -95,11 +100,15 @@ class Patches : public Carver<Real> {
     return poison;
   }
 
+  int64_t offset_of_weights(int64_t group, Range filters, Range channels) const {
+    return group * node.group_stride + filters.begin * node.filter_stride +
+           channels.begin * node.channel_stride;
+  }
+
   // One row for each filter, with the taps of some channels. It is the `copy`, unless they can be read where
   // they lie.
   Block<Real> weights(int64_t group, Range filters, Range channels, Block<Real> copy) const {
-    const int64_t first =
-        group * node.group_stride + filters.begin * node.filter_stride + channels.begin * node.channel_stride;
+    const int64_t first = offset_of_weights(group, filters, channels);
     if (plan.has_weights_in_place) return {at<Real>(kWeights) + first, node.filter_stride};
     with_float<Real>(node.type, [&]<Element Type>() {
       const auto* const from = at<typename Format<Type>::Stored>(kWeights) + first;

@@ -23,8 +23,12 @@ constexpr int kLeastDepthwiseTaps = 2, kMostDepthwiseTaps = 9;
 
 struct ConvolutionPlan {
   Convolution node;
-  // F(2x2, 3x3) of Lavin and Gray (2016), which takes 16 products for 36.
-  bool is_winograd = false;
+  enum Method {
+    Direct,
+    Unfolded,
+    Winograd,  // F(2x2, 3x3) of Lavin and Gray (2016), which takes 16 products for 36
+  } method = Direct;
+  bool may_pair = false;  // the terms of bfloat16, as they lie in the weights
 
   Extents block = {}, blocks = {};  // the outputs of one along each axis, and how many there are
   Extents plane_shape = {}, pitch = {};
@@ -39,6 +43,10 @@ struct ConvolutionPlan {
   int64_t parts = 1;  // of the blocks, for the weights' gradient
   bool has_weights_in_place = false, has_adjacent_weights = false;  // in each filter
 
+  bool is_winograd() const { return method == Winograd; }
+  bool is_unfolded() const { return method == Unfolded; }
+  bool is_in_pairs() const { return is_unfolded() && may_pair; }
+  int64_t outputs() const { return block[0] * block[1] * block[2] * block[3]; }
   int64_t block_count() const { return blocks[0] * blocks[1] * blocks[2] * blocks[3]; }
   // The first with room for more than one number.
   int axis_of_runs() const {

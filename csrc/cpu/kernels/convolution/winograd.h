@@ -155,8 +155,7 @@ class Winograd {
 
   void transform_weights(int64_t group, Range filters, Range channels) {
     const Convolution& node = plan_.node;
-    const int64_t first =
-        group * node.group_stride + filters.begin * node.filter_stride + channels.begin * node.channel_stride;
+    const int64_t first = patches_.offset_of_weights(group, filters, channels);
     const int64_t filter_stride = node.filter_stride, *const offsets = plan_.tap_in_weights.data();
     if (node.channel_stride == 1) {
       return with_float<Real>(node.type, [&]<Element Type>() {

@@ -30,6 +30,7 @@ constexpr int64_t kMostGroupedL2 = 512
 // Fetching a block ahead pays if its elements are used too few times to hide their packing.
 constexpr int64_t kMostReuseAhead = 256, kLeastBytesAhead = 8 << 10;
 constexpr int64_t kUncachedL2s = 8;  // an operand of more than this many L2 caches is worth fetching ahead
+constexpr int64_t kL2sInPieces = 2;  // if a block takes a piece of each row, which the hardware cannot follow
 // For how many rows the right operand is read in place. Terms far apart crowd a few sets of the cache, which
 // costs on every pass, so a wider pitch in bytes allows fewer.
 constexpr int64_t kReuseTimesPitch = 64 << 10, kLeastReuseInPlace = 16, kMostReuseInPlace = 128;
@@ -343,15 +344,16 @@ void plan_lookahead(GemmPlan& plan, const Step& step, const Machine& machine) {
   const int64_t bytes = plan.block_sum * (by_left ? plan.block_rows : plan.block_columns) * item;
   const int64_t run =
       std::max(leading_run(plan.sums, side), leading_run(by_left ? plan.rows : plan.columns, side));
-  if (plan.group == 1 && step.exceeds(side, machine.caches.l2 * kUncachedL2s) && reuse <= kMostReuseAhead &&
+  const bool is_in_pieces = !by_left && leading_run(plan.columns, side) > plan.block_columns;
+  const int64_t least_bytes = machine.caches.l2 * (is_in_pieces ? kL2sInPieces : kUncachedL2s);
+  if (plan.group == 1 && step.exceeds(side, least_bytes) && reuse <= kMostReuseAhead &&
       bytes >= kLeastBytesAhead && 2 * run * item >= kLineBytes) {
     plan.lookahead_lines = 2 * bytes / kLineBytes;
   }
   const Geometry& geometry = machine.geometry();
   const int64_t strips = ceil_div(plan.share_rows, geometry.tile_rows);
-  plan.lines_per_turn = plan.right_in_place
-                            ? ceil_div(2 * geometry.tile_vectors * geometry.vector_bytes, strips * kLineBytes)
-                            : 1;
+  plan.lines_per_turn =
+      side == kRight ? ceil_div(2 * geometry.tile_vectors * geometry.vector_bytes, strips * kLineBytes) : 1;
 }
 
 bool addend_varies(const Step& step, bool (Dim::*has_role)() const) {

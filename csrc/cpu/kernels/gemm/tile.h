@@ -72,7 +72,7 @@ struct Tile {
   int64_t terms;
   const Real* panel;
   int64_t panel_pitch;     // of a panel in place
-  int64_t lines_per_turn;  // that such a tile fetches for every two terms; any other fetches one
+  int64_t lines_per_turn;  // of a later block, that it fetches for every two terms
   Real* to;
   const int64_t* to_rows;  // offsets in elements
   int64_t to_columns[kGeometry.tile_vectors];
@@ -114,24 +114,22 @@ void multiply_tile(const Tile<Real>& tile) {
   };
   // Unrolling is most of the time to compile, so the short tiles of the rarer types go without.
   constexpr bool kUnrolls = Rows == kGeometry.tile_rows || (std::is_floating_point_v<Real> && Ring::kIsPlain);
-  if constexpr (Kind == Panel::InPlace) {
-    for (int64_t line = 0; line < tile.ahead.count; term += 2) {
-      for (const int64_t last = std::min(line + tile.lines_per_turn, tile.ahead.count); line < last; ++line)
-        prefetch_to_l2(tile.ahead.base + tile.ahead.offsets[line]);
-      add_term(term[0]);
-      add_term(term[1]);
-    }
-  } else if constexpr (kUnrolls) {
-    const int64_t turn_mask = tile.ahead.is_strip ? kAheadRows - 1 : -1,
-                  term_mask = -int64_t(tile.ahead.is_strip);
-    for (int64_t turn = 0; turn < tile.ahead.count; term += 2, ++turn) {
-      __builtin_prefetch(tile.ahead.base + tile.ahead.offsets[turn & turn_mask] * Parts +
-                         (term[0] & term_mask));
-      add_term(term[0]);
-      add_term(term[1]);
-    }
-  }
   if constexpr (kUnrolls) {
+    const Prefetch<Real>& ahead = tile.ahead;
+    if (Kind == Panel::Packed && ahead.is_strip) {
+      for (int64_t turn = 0; turn < ahead.count; term += 2, ++turn) {
+        __builtin_prefetch(ahead.base + ahead.offsets[turn & (kAheadRows - 1)] * Parts + term[0]);
+        add_term(term[0]);
+        add_term(term[1]);
+      }
+    } else {
+      for (int64_t line = 0; line < ahead.count; term += 2) {
+        for (const int64_t last = std::min(line + tile.lines_per_turn, ahead.count); line < last; ++line)
+          prefetch_to_l2(ahead.base + ahead.offsets[line] * Parts);
+        add_term(term[0]);
+        add_term(term[1]);
+      }
+    }
     for (; term + 3 < end; term += 4) {
       add_term(term[0]);
       add_term(term[1]);

@@ -84,6 +84,7 @@ class SmallMatrices {
   static void pack_right(const SmallPlan& plan, const Tiles& tiles, Item* to) {
     const int64_t terms = plan.sum.size, columns = plan.columns.size, pitch = plan.packed_pitch;
     const int64_t along_sum = plan.sum.stride[kRight], along_columns = plan.columns.stride[kRight];
+    const int64_t next_matrix = plan.batch.stride[kRight];
     for (int64_t matrix = 0; matrix < (plan.batch.in(kRight) ? tiles.batch.size : 1);
          ++matrix, to += terms * pitch) {
       const Item* const from = tiles.right + matrix * plan.batch.stride[kRight];
@@ -91,6 +92,7 @@ class SmallMatrices {
         for (int64_t term = 0; term < terms; ++term) {
           for (int64_t next = 0; next < columns; next += kLanes) {
             const int64_t column = std::min(next, columns - kLanes);
+            prefetch_to_l2(from + term * along_sum + column + next_matrix);
             E::store(to + term * pitch + column, E::load(from + term * along_sum + column));
           }
         }
@@ -100,8 +102,11 @@ class SmallMatrices {
             const int64_t term = std::min(next, terms - kLanes);
             V square[kLanes];
             FE_UNROLL
-            for (int i = 0; i < kLanes; ++i)
-              square[i] = E::load(from + std::min(column + i, columns - 1) * along_columns + term);
+            for (int i = 0; i < kLanes; ++i) {
+              const Item* const source = from + std::min(column + i, columns - 1) * along_columns + term;
+              prefetch_to_l2(source + next_matrix);
+              square[i] = E::load(source);
+            }
             transpose<kParts>(square);
             FE_UNROLL
             for (int i = 0; i < kLanes; ++i) E::store(to + (term + i) * pitch + column, square[i]);
