@@ -34,7 +34,7 @@ Processor::Candidate Processor::cheapest(const Step& step, const Choice& choice)
   if (const double cycles = SymmetricTask::price(step, choice); cycles < (forced_ ? INFINITY : best.cycles))
     best = {Candidate::Symmetric, cycles};
   if (forced_) return best;
-  if (const double cycles = price_winograd(step, machine_); cycles < best.cycles)
+  if (const double cycles = price_as_convolution(step, machine_); cycles < best.cycles)
     best = {Candidate::Winograd, cycles};
   if (!outside_) return best;
   if (const double cycles = outside_->price(step); cycles < best.cycles) best = {Candidate::Outside, cycles};
@@ -61,8 +61,8 @@ std::unique_ptr<const Task> Processor::compile_within(const Step& step, double m
                                           compile_within(apart.rest, INFINITY));
     }
     case Candidate::Winograd:
-      task =
-          by_winograd(std::make_unique<KernelTask>(step, machine_, choose(step, machine_)), step, machine_);
+      task = as_convolution(std::make_unique<KernelTask>(step, machine_, choose(step, machine_)), step,
+                            machine_);
       break;
     case Candidate::Outside: task = outside_->compile(step, best.cycles); break;
     default: task = std::make_unique<KernelTask>(step, machine_, choice);

@@ -76,9 +76,9 @@ std::optional<Windows> find_windows(const Step& step) {
 class WindowsTask final : public Task {
  public:
   WindowsTask(std::unique_ptr<const Task> direct, const Windows& windows, const Machine& machine)
-      : direct_(std::move(direct)), windows_(windows), winograd_(windows.node, machine, true) {
-    cycles = winograd_.cycles;
-    memory = {direct_->memory.intermediates, std::max(direct_->memory.scratch, winograd_.memory.scratch)};
+      : direct_(std::move(direct)), windows_(windows), convolution_(windows.node, machine, true) {
+    cycles = convolution_.cycles;
+    memory = {direct_->memory.intermediates, std::max(direct_->memory.scratch, convolution_.memory.scratch)};
   }
 
   void run(const Buffer* operands, const Buffer& result, const Context& context) const override {
@@ -87,23 +87,23 @@ class WindowsTask final : public Task {
     if (weights_suit_winograd(windows_.node, tensors[Convolution::kWeights].data)) {
       const platform::FloatState before = platform::float_state();
       Findings findings;
-      winograd_.run(tensors, result, {.watch = context.watch, .findings = &findings});
+      convolution_.run(tensors, result, {.watch = context.watch, .findings = &findings});
       platform::set_float_state(before);  // lanes that are dropped raise faults too
       if (!findings.overflow) return;
     }
     direct_->run(operands, result, context);
   }
-  StepReport report() const override { return winograd_.report(); }
+  StepReport report() const override { return convolution_.report(); }
 
  private:
   const std::unique_ptr<const Task> direct_;
   const Windows windows_;
-  const ConvolutionTask winograd_;
+  const ConvolutionTask convolution_;
 };
 
 }  // namespace
 
-double price_winograd(const Step& step, const Machine& machine) {
+double price_as_convolution(const Step& step, const Machine& machine) {
   const std::optional<Windows> windows = find_windows(step);
   if (!windows) return INFINITY;
   const ConvolutionTask task(windows->node, machine, true);
@@ -111,8 +111,8 @@ double price_winograd(const Step& step, const Machine& machine) {
   return kScale * task.cycles + kWeightPasses * step.bytes(Side(1 - windows->image)) * cost::kMemoryByte;
 }
 
-std::unique_ptr<const Task> by_winograd(std::unique_ptr<const Task> direct, const Step& step,
-                                        const Machine& machine) {
+std::unique_ptr<const Task> as_convolution(std::unique_ptr<const Task> direct, const Step& step,
+                                           const Machine& machine) {
   return std::make_unique<WindowsTask>(std::move(direct), *find_windows(step), machine);
 }
 
