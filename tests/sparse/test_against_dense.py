@@ -306,6 +306,12 @@ def test_a_traced_graph_follows_its_input(equation):
         jit.trace(call, x)
 
 
+@each("dtype", ["float32", "int64", "bool"])
+def test_a_table_of_another_dtype_beside_two_sparse_operands(dtype):
+    matrix, vector = sp.csr_array(np.ones((2, 20))), sp.csr_array((np.arange(20) < 2) * 1.0)
+    assert einsum("ij,j,ji->", matrix, vector, np.ones((20, 2), dtype)) == 4
+
+
 def test_no_operand_is_written_out_for_another():
     size, at = 10_000, np.arange(100) * 100
     cube = sp.coo_array((np.ones(100), (at, at, at % 7)), (size, size, 7))

@@ -265,6 +265,24 @@ FE_INLINE V times_i(V z) {
   return shuffle<SwappedPairs>(flipped, flipped);
 }
 
+// Writes those lanes of `numbers` whose `keys`, as unsigned numbers, are below the limit, and returns how
+// many they are. It may write a whole vector.
+FE_INLINE int write_where_below(int64_t* to, Vector<int64_t> numbers, Vector<int64_t> keys, uint64_t limit) {
+#if FE_X86_BITS == 512
+  const __mmask8 mask = _mm512_cmplt_epu64_mask(bits<__m512i>(keys), _mm512_set1_epi64(limit));
+  write(to, _mm512_maskz_compress_epi64(mask, bits<__m512i>(numbers)));
+  return __builtin_popcount(mask);
+#else
+  int count = 0;
+  FE_UNROLL
+  for (int lane = 0; lane < kWidth<int64_t>; ++lane) {
+    to[count] = numbers[lane];
+    count += uint64_t(keys[lane]) < limit;
+  }
+  return count;
+#endif
+}
+
 template <class V>
 FE_INLINE V permute_words(V v, Vector<int32_t> words) {
 #if FE_X86_BITS == 512

@@ -76,6 +76,7 @@ class SparseArrays:
     dense: Library = ARRAYS
     functions: Any = numpy
     on_engine = staticmethod(engine.sparse_einsum)
+    contiguous = staticmethod(numpy.ascontiguousarray)
 
     def signature(self, operands: Sequence[Any]) -> Hashable:
         parts: list[Hashable] = []

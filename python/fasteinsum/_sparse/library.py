@@ -55,6 +55,7 @@ class SparseLibrary(Indexing, Protocol):
     def read(self, operand: Any, sums_repeats: bool) -> tuple[Pattern, Any]:
         """The pattern, and the values with the entries along their first axis."""
 
+    def contiguous(self, array: Any) -> Any: ...
     def stand_in(self, operand: Any) -> Any:
         """A dense array for the checks of a call, found without listing the entries."""
 

@@ -49,7 +49,9 @@ def for_kernels(library: SparseLibrary, indices: Any) -> Any:
     """The indices of a one-hot operand, in int32 or int64, and with one stride through all their axes."""
     if indices.dtype != library.functions.int64 and indices.dtype != library.functions.int32:
         indices = library.dense.converted(indices, "int64")
-    return indices if indices.ndim == 1 else indices.reshape(-1).reshape(indices.shape or (1,))
+    if indices.ndim == 0:
+        return indices.reshape(1)
+    return indices if indices.ndim == 1 else library.contiguous(indices)
 
 
 def without_unread_rows(

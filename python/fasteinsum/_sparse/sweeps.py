@@ -9,6 +9,7 @@ from .._core.description import Outline
 from .._core.equation import EinsumError
 from .._extension import engine
 from .forms import Form, outlook, prepared
+from .joins import sharing_labels
 from .library import SparseLibrary, ascends
 from .one_hot import OneHot
 from .operands import Patterns, factors_of, for_kernels, read, without_unread_rows
@@ -39,7 +40,8 @@ def run(
     library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], form: Form, sums_repeats: bool = False
 ) -> Sweep:
     values, patterns = read(library, call, outlines, form, sums_repeats)
-    if _converts(form, outlines) and library.is_eager() and not form.diagonals:
+    # A table that has shrunk lies on one operand's entries, which could leave no order for two that meet.
+    if _converts(form, outlines) and library.is_eager() and not (form.diagonals or sharing_labels(form)):
         form = without_unread_rows(library, outlines, form, values, patterns)
     limit: Any = call.memory_limit
     keywords: dict[str, Any] = {"semiring": call.semiring}

@@ -108,6 +108,9 @@ class SparseTensors(entries.Indexing):
     def read(self, operand: torch.Tensor, sums_repeats: bool) -> tuple[Pattern, torch.Tensor]:
         return entries.read(operand, sums_repeats)
 
+    def contiguous(self, array: torch.Tensor) -> torch.Tensor:
+        return array.contiguous()
+
     def stand_in(self, operand: torch.Tensor) -> torch.Tensor:
         return torch.empty(0, dtype=operand.dtype, device=operand.device)
 

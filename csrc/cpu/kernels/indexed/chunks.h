@@ -156,19 +156,22 @@ class Chunks {
   }
 
   void keep_own_entries() {
-    const int64_t *const keys = coordinates(plan_.key), length = count;
-    const uint64_t low = range_.begin, span = std::max<int64_t>(range_.end - range_.begin, 0);
-    int64_t *const entries = list(kEntries), kept = 0;
-    for (int64_t i = 0; i < length; ++i) {
-      entries[kept] = i;
-      kept += uint64_t(keys[i]) - low < span;
+    int64_t *const keys = coordinates(plan_.key), length = count;
+    const int64_t low = range_.begin, span = std::max<int64_t>(range_.end - range_.begin, 0);
+    write(keys + length, repeat<Indices>(low + span));  // which are not kept
+    const auto keep = [=](const int64_t* from, int64_t* to) FE_INLINE_LAMBDA {
+      int64_t kept = 0;
+      for (int64_t i = 0; i < length; i += kLanes)
+        kept += write_where_below(to + kept, read<Indices>(from + i), read<Indices>(keys + i) - low, span);
+      return kept;
+    };
+    count = keep(kInTurn.data(), list(kEntries));
+    is_whole_ = count == length;
+    if (is_whole_ || count == 0) return;
+    for (int axis = 0; axis < axes_; ++axis) {
+      if (axis != plan_.key) keep(coordinates(axis), coordinates(axis));
     }
-    is_whole_ = kept == length;
-    for (int axis = 0; axis < axes_ && !is_whole_; ++axis) {
-      int64_t* const of_axis = coordinates(axis);
-      for (int64_t i = 0; i < kept; ++i) of_axis[i] = of_axis[entries[i]];
-    }
-    count = kept;
+    keep(keys, keys);
   }
 
   // Most tensors have one indexed axis, whose list then serves as it is.

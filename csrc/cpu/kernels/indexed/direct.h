@@ -4,7 +4,7 @@
 template <Element Type, class Ring>
 class DirectSums : IndexedTerms<Type, Ring> {
   using Terms = IndexedTerms<Type, Ring>;
-  using Terms::multiply, Terms::start_of, Terms::kParts, Terms::kLanes;
+  using Terms::multiply, Terms::start_of, Terms::kParts, Terms::kLanes, Terms::kHeadsAtOnce;
   using E = Elements<Type>;
   using Item = typename E::Item;
   using Real = typename E::Real;
@@ -33,20 +33,27 @@ class DirectSums : IndexedTerms<Type, Ring> {
   template <class Index>
   static bool run_strips(const IndexedJob& job) {
     const IndexedPlan& plan = job.plan;
+    const int64_t width = plan.step.dense_sizes[plan.inner];
     bool is_valid = true;
-    for (int64_t turn = 0; turn < plan.turns() && is_valid; ++turn) {
-      Terms::for_each_strip(
-          plan.step.dense_sizes[plan.inner], [&]<int Vectors, bool IsNarrow>(int64_t column) {
-            if (!is_valid || (job.watch && job.watch->should_stop())) return;
-            is_valid = plan.picks_rows_of_table ? multiply_strip<Index, Vectors, IsNarrow>(job, turn, column)
-                                                : sample_strip<Index, Vectors, IsNarrow>(job, column);
-          });
+    const auto goes_on = [&] { return is_valid && !(job.watch && job.watch->should_stop()); };
+    for (int64_t turn = 0; turn < plan.turns() && goes_on(); ++turn) {
+      if (Terms::takes_heads_at(turn, plan)) {
+        is_valid = width < kLanes ? multiply_strip<Index, kHeadsAtOnce, true, true>(job, turn, 0)
+                                  : multiply_strip<Index, kHeadsAtOnce, false, true>(job, turn, 0);
+        turn += kHeadsAtOnce - 1;
+        continue;
+      }
+      Terms::for_each_strip(width, [&]<int Vectors, bool IsNarrow>(int64_t column) {
+        if (!goes_on()) return;
+        is_valid = plan.picks_rows_of_table ? multiply_strip<Index, Vectors, IsNarrow>(job, turn, column)
+                                            : sample_strip<Index, Vectors, IsNarrow>(job, column);
+      });
     }
     return is_valid;
   }
 
   // A strip of the table whose rows the entries pick, and the entries' weights.
-  template <class Index, int Vectors, bool IsNarrow>
+  template <class Index, int Vectors, bool IsNarrow, bool IsAcrossHeads = false>
   struct Strip {
     static constexpr int kEntriesAhead = std::max(64 / Vectors, 12);
     static constexpr Item kOne = {{1}};
@@ -57,9 +64,27 @@ class DirectSums : IndexedTerms<Type, Ring> {
           weights(plan.scalars.empty() ? &kOne : start_of(plan.step.factors[plan.scalars[0]], plan, turn)),
           pitch(table.along_coordinates.back()),
           weight_step(plan.scalars.empty() ? 0 : plan.step.factors[plan.scalars[0]].along_entries),
+          vector_step(between_vectors(table, plan)),
+          head_step(plan.scalars.empty() ? 0 : between_vectors(plan.step.factors[plan.scalars[0]], plan)),
           size(plan.step.coordinates.back().size),
           end_of_fetches(plan.fetches_ahead ? plan.step.entries - kEntriesAhead : 0),
           narrow(IsNarrow ? (plan.step.dense_sizes[plan.inner] - column) * sizeof(Item) / 4 : 0) {}
+
+    static FE_INLINE int64_t between_vectors(const IndexedTensor& tensor, const IndexedPlan& plan) {
+      return Terms::template between_vectors<IsAcrossHeads>(tensor, plan);
+    }
+
+    // From now on, the rows are read from there.
+    FE_INLINE void pack(Item* to) {
+      for (uint64_t row = 0; row < size; ++row) {
+        FE_UNROLL
+        for (int v = 0; v < Vectors; ++v)
+          E::store(to + (row * Vectors + v) * kLanes, load(rows + int64_t(row) * pitch, v));
+      }
+      rows = to;
+      pitch = Vectors * kLanes;
+      end_of_fetches = 0;
+    }
 
     FE_INLINE bool is_in_range(int64_t entry) const { return uint64_t(int64_t(picks[entry])) < size; }
     FE_INLINE const Item* row_of(int64_t entry) const {
@@ -67,19 +92,22 @@ class DirectSums : IndexedTerms<Type, Ring> {
         const Item* const later =
             rows + int64_t(std::min<uint64_t>(picks[entry + kEntriesAhead], size)) * pitch;
         FE_UNROLL
-        for (size_t byte = 0; byte < Vectors * sizeof(V); byte += kLineBytes)
-          __builtin_prefetch(later + byte / sizeof(Item));
+        for (int v = 0; v < Vectors; ++v) {
+          if (IsAcrossHeads || v * sizeof(V) % kLineBytes == 0) __builtin_prefetch(later + v * vector_step);
+        }
       }
       return rows + picks[entry] * pitch;
     }
-    FE_INLINE const Item* weight_of(int64_t entry) const { return weights + entry * weight_step; }
+    FE_INLINE const Item* weight_of(int64_t entry, int v = 0) const {
+      return weights + entry * weight_step + (IsAcrossHeads ? v * head_step : 0);
+    }
     FE_INLINE V load(const Item* row, int v) const {
-      return IsNarrow ? narrow.read<V>(row) : E::load(row + v * kLanes);
+      return IsNarrow ? narrow.read<V>(row + v * vector_step) : E::load(row + v * vector_step);
     }
 
     const Index* picks;
     const Item *rows, *weights;
-    int64_t pitch, weight_step;
+    int64_t pitch, weight_step, vector_step, head_step;
     uint64_t size;
     int64_t end_of_fetches;
     FirstWords narrow;
@@ -120,24 +148,27 @@ class DirectSums : IndexedTerms<Type, Ring> {
     return true;
   }
 
-  template <class Index, int Vectors, bool IsNarrow>
+  template <class Index, int Vectors, bool IsNarrow, bool IsAcrossHeads = false>
   static __attribute__((noinline)) bool multiply_strip(const IndexedJob& job, int64_t turn, int64_t column) {
     // An addition waits for the one before it, so the entries of a narrow strip take turns in several sums.
     constexpr int kSums = std::max(4 / Vectors, 1), kRowsAhead = 16;
     const IndexedPlan& plan = job.plan;
     const IndexedStep& step = plan.step;
-    const Strip<Index, Vectors, IsNarrow> strip(plan, step.factors[plan.vectors[0]], turn, column);
+    Strip<Index, Vectors, IsNarrow, IsAcrossHeads> strip(plan, step.factors[plan.vectors[0]], turn, column);
+    const Scratch packed(Scratch::Packing, plan.packs_table ? strip.size * Vectors * sizeof(V) : 0);
+    if (packed.data()) strip.pack(reinterpret_cast<Item*>(packed.data()));
     const Coordinates pointers = step.coordinates[0];
     Item* const result = start_of(step.result, plan, turn) + column;
     const uint64_t entries = step.entries;
-    const int64_t result_pitch = step.result.along_coordinates[0];
+    const int64_t result_pitch = step.result.along_coordinates[0],
+                  result_step = strip.between_vectors(step.result, plan);
     const auto add_entry = [&](V* sum, int64_t entry) FE_INLINE_LAMBDA {
       if (!strip.is_in_range(entry)) [[unlikely]]
         return false;
       const Item* const row = strip.row_of(entry);
-      const V weight = E::broadcast(strip.weight_of(entry));
       FE_UNROLL
-      for (int v = 0; v < Vectors; ++v) sum[v] += multiply(weight, strip.load(row, v));
+      for (int v = 0; v < Vectors; ++v)
+        sum[v] += multiply(E::broadcast(strip.weight_of(entry, v)), strip.load(row, v));
       return true;
     };
     uint64_t entry = pointers[job.range.begin];
@@ -162,8 +193,9 @@ class DirectSums : IndexedTerms<Type, Ring> {
       Item* const to = result + row * result_pitch;
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        prefetch_to_write(to + kRowsAhead * result_pitch + v * kLanes);
-        IsNarrow ? strip.narrow.write(to, sums[0][v]) : E::store(to + v * kLanes, sums[0][v]);
+        prefetch_to_write(to + kRowsAhead * result_pitch + v * result_step);
+        IsNarrow ? strip.narrow.write(to + v * result_step, sums[0][v])
+                 : E::store(to + v * result_step, sums[0][v]);
       }
     }
     return true;

@@ -8,7 +8,7 @@
 template <Element Type, class Ring>
 class IndexedSums : IndexedTerms<Type, Ring> {
   using Terms = IndexedTerms<Type, Ring>;
-  using Terms::multiply, Terms::start_of, Terms::kParts, Terms::kLanes;
+  using Terms::multiply, Terms::start_of, Terms::kParts, Terms::kLanes, Terms::kHeadsAtOnce;
   using E = Elements<Type>;
   using Item = typename E::Item;
   using Real = typename E::Real;
@@ -27,8 +27,13 @@ class IndexedSums : IndexedTerms<Type, Ring> {
     while (chunks.next()) {
       for (int64_t turn = 0; turn < turns && chunks.runs > 0; ++turn) {
         if (job.watch && ++sums.rounds_ % 256 == 0 && job.watch->should_stop()) return true;
+        if (Terms::takes_heads_at(turn, plan)) {
+          sums.add_heads(turn);
+          turn += kHeadsAtOnce - 1;
+          continue;
+        }
         sums.aim(turn);
-        sums.weigh();
+        sums.weigh(0);
         sums.add_runs();
       }
     }
@@ -67,9 +72,9 @@ class IndexedSums : IndexedTerms<Type, Ring> {
     }
   }
 
-  void weigh() {
+  void weigh(int head) {
     const int64_t count = chunks_.count;
-    Item* const products = products_;
+    Item* const products = products_[head];
     const Item* so_far = products;
     if (scalars_.empty()) {
       std::fill_n(products, count, Item{{Ring::kIsPlain ? 1 : 0}});
@@ -90,7 +95,17 @@ class IndexedSums : IndexedTerms<Type, Ring> {
       for (; i < count; ++i)
         write(products + i, multiply(E::load_one(so_far + i), E::load_one(factor.of(i))));
     }
-    weights_ = so_far;
+    weights_[head] = so_far;
+  }
+
+  void add_heads(int64_t first_turn) {
+    for (int head = kHeadsAtOnce - 1; head >= 0; --head) {
+      aim(first_turn + head);
+      weigh(head);
+    }
+    const int64_t width = step_.dense_sizes[plan_.inner];
+    width < kLanes ? add_rows_of<kHeadsAtOnce, true, true, true>(0, width)
+                   : add_rows_of<kHeadsAtOnce, false, true, true>(0, 0);
   }
 
   void add_runs() {
@@ -125,15 +140,15 @@ class IndexedSums : IndexedTerms<Type, Ring> {
     if (runs == chunks_.count && plan_.way != IndexedPlan::ByRows) {
       for (int64_t run = 0; run < runs; ++run) {
         Item* const to = result + targets[run];
-        write(to, run >= first_new ? E::load_one(products_ + run)
-                                   : Ring::add(E::load_one(to), E::load_one(products_ + run)));
+        write(to, run >= first_new ? E::load_one(products_[0] + run)
+                                   : Ring::add(E::load_one(to), E::load_one(products_[0] + run)));
       }
       return;
     }
     for (int64_t run = 0, entry = 0; run < runs; entry = ends[run++]) {
       V sum = repeat<V>(kZero);
-      for (; entry + kLanes < ends[run]; entry += kLanes) sum = Ring::add(sum, E::load(products_ + entry));
-      sum = Ring::add(sum, first_lanes(E::load(products_ + entry), ends[run] - entry));
+      for (; entry + kLanes < ends[run]; entry += kLanes) sum = Ring::add(sum, E::load(products_[0] + entry));
+      sum = Ring::add(sum, first_lanes(E::load(products_[0] + entry), ends[run] - entry));
       store_total(result + targets[run], sum, run >= first_new);
     }
   }
@@ -174,13 +189,13 @@ class IndexedSums : IndexedTerms<Type, Ring> {
       FE_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
         if (start + i < count)
-          write(products_ + start + i,
-                multiply(E::load_one(weights_ + start + i), read<One>(totals + i * kParts)));
+          write(products_[0] + start + i,
+                multiply(E::load_one(weights_[0] + start + i), read<One>(totals + i * kParts)));
       }
     }
   }
 
-  template <int Vectors, bool IsNarrow, bool IsSingle>
+  template <int Vectors, bool IsNarrow, bool IsSingle, bool IsAcrossHeads = false>
   __attribute__((noinline)) void add_rows_of(int64_t column, int64_t narrow_width) const {
     // An addition waits for the one before it, so the entries of a narrow run take turns in two sums.
     constexpr int kSums = Vectors <= 2 && IsSingle ? 2 : 1;
@@ -188,31 +203,34 @@ class IndexedSums : IndexedTerms<Type, Ring> {
     const int64_t *const ends = chunks_.ends(), runs = chunks_.runs, count = chunks_.count,
                          first_new = first_new_run_;
     const FirstWords narrow(narrow_width * sizeof(Item) / 4);
-    const auto load = [&](const Item* row, int v) FE_INLINE_LAMBDA {
-      return IsNarrow ? narrow.read<V>(row) : E::load(row + v * kLanes);
-    };
+    const auto load = [&](const Item* from)
+                          FE_INLINE_LAMBDA { return IsNarrow ? narrow.read<V>(from) : E::load(from); };
+    const int64_t step =
+                      Terms::template between_vectors<IsAcrossHeads>(step_.factors[plan_.vectors[0]], plan_),
+                  result_step = Terms::template between_vectors<IsAcrossHeads>(step_.result, plan_);
     const Factor *const others = vectors_.data() + 1, *const end = vectors_.data() + vectors_.size();
     const Factor first = {vectors_[0].start + column, vectors_[0].lookup};
-    const Item* const weights = weights_;
+    const auto weights = weights_;
     const bool fetches = plan_.fetches_ahead;
     const auto add_entry = [&](V* sum, int64_t entry) FE_INLINE_LAMBDA {
       V term[Vectors];
       FE_UNROLL
-      for (int v = 0; v < Vectors; ++v) term[v] = load(first.of(entry), v);
+      for (int v = 0; v < Vectors; ++v) term[v] = load(first.of(entry) + v * step);
       if (fetches) {
         const Item* const later = first.of(std::min(entry + kAhead, count - 1));
         FE_UNROLL
-        for (size_t byte = 0; byte < sizeof term; byte += kLineBytes)
-          __builtin_prefetch(later + byte / sizeof(Item));
+        for (int v = 0; v < Vectors; ++v) {
+          if (IsAcrossHeads || v * sizeof(V) % kLineBytes == 0) __builtin_prefetch(later + v * step);
+        }
       }
       for (const Factor* other = others; !IsSingle && other < end; ++other) {
         const Item* const row = other->of(entry) + column;
         FE_UNROLL
-        for (int v = 0; v < Vectors; ++v) term[v] = multiply(term[v], load(row, v));
+        for (int v = 0; v < Vectors; ++v) term[v] = multiply(term[v], load(row + v * kLanes));
       }
-      const V weight = E::broadcast(weights + entry);
       FE_UNROLL
-      for (int v = 0; v < Vectors; ++v) sum[v] = Ring::add(sum[v], multiply(weight, term[v]));
+      for (int v = 0; v < Vectors; ++v)
+        sum[v] = Ring::add(sum[v], multiply(E::broadcast(weights[IsAcrossHeads ? v : 0] + entry), term[v]));
     };
 
     const Lookup targets = chunks_.targets;
@@ -228,15 +246,19 @@ class IndexedSums : IndexedTerms<Type, Ring> {
       }
       if (kSums > 1 && entry < last) add_entry(sums[0], entry++);
       Item* const to = result + targets[run];
+      // All is read first, since a load would wait for a narrow store beside it.
+      V* const sum = sums[0];
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        V sum = kSums > 1 ? Ring::add(sums[0][v], sums[kSums - 1][v]) : sums[0][v];
-        if (run < first_new) sum = Ring::add(sum, load(to, v));
-        IsNarrow ? narrow.write(to, sum) : E::store(to + v * kLanes, sum);
+        if (kSums > 1) sum[v] = Ring::add(sum[v], sums[kSums - 1][v]);
+        if (run < first_new) sum[v] = Ring::add(sum[v], load(to + v * result_step));
       }
+      FE_UNROLL
+      for (int v = 0; v < Vectors; ++v)
+        IsNarrow ? narrow.write(to + v * result_step, sum[v]) : E::store(to + v * result_step, sum[v]);
       if (run + kAhead < runs) {
         FE_UNROLL
-        for (int v = 0; v < Vectors; ++v) prefetch_to_write(result + targets[run + kAhead] + v * kLanes);
+        for (int v = 0; v < Vectors; ++v) prefetch_to_write(result + targets[run + kAhead] + v * result_step);
       }
     }
   }
@@ -247,8 +269,8 @@ class IndexedSums : IndexedTerms<Type, Ring> {
   std::vector<Factor> scalars_, vectors_;
   Item* result_ = nullptr;
   int64_t first_new_run_ = 0, rounds_ = 0;
-  const Item* weights_ = nullptr;
-  Item products_[kChunkRoom] = {};
+  std::array<const Item*, kHeadsAtOnce> weights_ = {};
+  Item products_[kHeadsAtOnce][kChunkRoom] = {};
 };
 
 bool run_indexed_sums(const IndexedJob& job) {

@@ -36,11 +36,11 @@ int find_inner(const IndexedStep& step) {
 // check.
 int64_t first_row_of(const IndexedStep& step, int64_t part, int64_t parts) {
   const Coordinates& pointers = step.coordinates[0];
-  const double wanted = double(step.entries + pointers.size) * part / parts;
+  const double wanted = (step.entries + pointers.size * kRow / kEntry) * part / parts;
   int64_t low = part == parts ? pointers.size : 0, high = part == 0 ? 0 : pointers.size;
   while (low < high) {
     const int64_t middle = (low + high) / 2;
-    double(pointers[middle]) + middle < wanted ? low = middle + 1 : high = middle;
+    pointers[middle] + middle* kRow / kEntry < wanted ? low = middle + 1 : high = middle;
   }
   return low;
 }
@@ -110,6 +110,18 @@ bool is_matrix_times_table(const IndexedPlan& plan) {
          (plan.scalars.empty() || !depends_on(plan.scalars[0], axes.size()));
 }
 
+// Rows that are a multiple of some lines apart crowd into a part of each cache's sets.
+bool should_pack_table(const IndexedPlan& plan, const Machine& machine) {
+  constexpr int64_t kLeastUses = 16;  // of each row by each thread
+  const IndexedStep& step = plan.step;
+  const int64_t rows = step.coordinates.back().size, item = bytes_of(step.type);
+  return step.may_take_memory && step.dense_sizes[plan.inner] * item > kMostStripBytes &&
+         step.factors[plan.vectors[0]].along_coordinates.back() * item % (2 * kMostStripBytes) == 0 &&
+         rows * kMostStripBytes <= machine.block_share * machine.caches.l2 / 2 &&
+         machine.threads * rows * kMostStripBytes <= kMostBytesApart / 2 &&
+         step.entries >= kLeastUses * rows * machine.threads;
+}
+
 int find_factor_by_rows(const IndexedPlan& plan) {
   const IndexedStep& step = plan.step;
   const std::span<const Coordinates> axes = step.coordinates;
@@ -127,17 +139,42 @@ int find_factor_by_rows(const IndexedPlan& plan) {
   return -1;
 }
 
-// Where each row's entries begin. False unless the rows are in order and in range.
-bool compress(const Coordinates rows, int64_t entries, int64_t* starts) {
-  std::fill_n(starts, rows.size + 1, 0);
-  for (int64_t entry = 0, before = 0; entry < entries; ++entry) {
+// Where the rows begin that come after the entry before this part, up to the part's last. False unless its
+// rows are in order.
+bool compress_part(const Coordinates rows, Range entries, Range own_rows, int64_t* starts) {
+  std::fill(starts + own_rows.begin, starts + own_rows.end, entries.end);
+  int64_t entry = entries.end - 1;
+  for (int64_t after = own_rows.end - 1; entry >= entries.begin; --entry) {
     const int64_t row = rows[entry];
-    if (row < before || row >= rows.size) return false;
-    starts[(before = row) + 1] = entry + 1;
+    if (row > after) return false;
+    if (row < own_rows.begin) break;
+    starts[after = row] = entry;
   }
-  for (int64_t row = 0, start = 0; row < rows.size; ++row)
-    starts[row + 1] = start = std::max(start, starts[row + 1]);
+  for (; entry >= entries.begin; --entry) {
+    if (rows[entry] != own_rows.begin - 1) return false;
+  }
+  for (int64_t row = own_rows.end - 1, start = entries.end; row >= own_rows.begin; --row)
+    starts[row] = start = std::min(start, starts[row]);
   return true;
+}
+
+// Where each row's entries begin. False unless the rows are in order and in range.
+bool compress(const Coordinates rows, int64_t entries, const Machine& machine, int64_t* starts) {
+  const int parts = machine.workers_for(entries * kEntry);
+  Sizes first_rows = {0};
+  for (int part = 1; part <= parts; ++part) {
+    const int64_t last = rows[start_of(part, entries, parts) - 1];
+    if (last < 0 || last >= rows.size || last + 1 < first_rows.back()) return false;
+    first_rows.push_back(last + 1);
+  }
+  std::fill(starts + first_rows.back(), starts + rows.size + 1, entries);
+  std::atomic<bool> is_in_order = rows[0] >= 0;
+  share(machine.pool, parts, parts, parts, [&](int64_t, int64_t part, int64_t) {
+    if (!compress_part(rows, {start_of(part, entries, parts), start_of(part + 1, entries, parts)},
+                       {first_rows[part], first_rows[part + 1]}, starts))
+      is_in_order = false;
+  });
+  return is_in_order;
 }
 
 // A list whose rows are in order is worth compressing, if threads can then take rows in place of a scatter.
@@ -149,7 +186,7 @@ std::optional<bool> run_as_compressed(const IndexedStep& step, const Machine& ma
       step.entries > kChunk * rows.size || rows.size * int64_t(sizeof(int64_t)) > kMostBytesApart)
     return std::nullopt;
   const Scratch starts(Scratch::Blocks, (rows.size + 1) * sizeof(int64_t));
-  if (!compress(rows, step.entries, reinterpret_cast<int64_t*>(starts.data()))) return std::nullopt;
+  if (!compress(rows, step.entries, machine, reinterpret_cast<int64_t*>(starts.data()))) return std::nullopt;
   IndexedStep compressed = step;
   compressed.is_compressed = true;
   compressed.coordinates[0] = {starts.data(), 1, true, rows.size};
@@ -206,6 +243,7 @@ IndexedPlan::IndexedPlan(const IndexedStep& its_step, const Machine& machine)
   }
   picks_rows_of_table = is_matrix_times_table(*this);
   factor_by_rows = find_factor_by_rows(*this);
+  packs_table = picks_rows_of_table && should_pack_table(*this, machine);
 }
 
 int64_t IndexedPlan::turns() const {
@@ -262,7 +300,7 @@ bool run_indexed(const IndexedStep& step, const Machine& machine, Watch* watch) 
                   : std::clamp<double>(cycles / (step.entries * kScannedEntry * 2), 1, workers);
 
   if (plan.way == IndexedPlan::Scatter && workers == 1) plan.way = IndexedPlan::Apart;
-  const int64_t parts = plan.way == IndexedPlan::Scatter || workers == 1
+  const int64_t parts = plan.way == IndexedPlan::Scatter || workers == 1 || plan.packs_table
                             ? workers
                             : workers * std::clamp<int64_t>(cycles / workers / kIndexedGrain, 1, 16);
   const Sizes keys = plan.way == IndexedPlan::Scatter ? bounds_of_key(step, plan.key, workers) : Sizes();

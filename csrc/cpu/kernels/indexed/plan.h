@@ -11,6 +11,8 @@ namespace fasteinsum::cpu {
 // The entries that are worked on at once. Their coordinates stay in L1.
 constexpr int64_t kChunk = 512, kChunkRoom = kChunk + 32;
 
+constexpr int64_t kMostStripBytes = 512;  // of a row, that are summed in registers
+
 struct IndexedPlan {
   IndexedPlan(const IndexedStep& step, const Machine& machine);
 
@@ -28,6 +30,7 @@ struct IndexedPlan {
   // Of a contiguous matrix times a vector, the axis that the result has. Otherwise -1.
   int axis_of_vector = -1;
   bool picks_rows_of_table = false;  // and adds them up for each row of the result, with at most one weight
+  bool packs_table = false;          // each strip of that table is copied first
   int factor_by_rows = -1;  // where each entry gets a dot of its row in this one, and its pick from another
   int inner = -1;           // the dense dimension that vectors run along
   std::vector<int> outer;   // the others

@@ -23,6 +23,22 @@ struct IndexedTerms {
     return start;
   }
 
+  // Narrow heads go together, so that the entries are read once for all of them. Heads are the indices of the
+  // first outer dimension, and each takes one vector.
+  static constexpr int kHeadsAtOnce = 4;
+  static bool takes_heads_at(int64_t turn, const IndexedPlan& plan) {
+    const IndexedStep& step = plan.step;
+    if (plan.outer.empty() || plan.vectors.size() != 1 || step.dense_sizes[plan.inner] > kLanes ||
+        step.result.along_dense[plan.inner] == 0 || step.result.along_dense[plan.outer[0]] == 0)
+      return false;
+    const int64_t heads = step.dense_sizes[plan.outer[0]];
+    return turn % heads + kHeadsAtOnce <= heads;
+  }
+  template <bool IsAcrossHeads>
+  static FE_INLINE int64_t between_vectors(const IndexedTensor& tensor, const IndexedPlan& plan) {
+    return IsAcrossHeads ? tensor.along_dense[plan.outer[0]] : kLanes;
+  }
+
   // Calls visit<vectors, whether it is less than one>(first column) for strips that fit the registers.
   template <class Visit>
   static FE_INLINE void for_each_strip(int64_t width, const Visit& visit) {
