@@ -59,6 +59,7 @@ class Plan:
     _out_dtype: str | None
     _memory_limit: int | None
     _semiring: str | None
+    _dense: bool
     _kept_dtype: str | None
     _attention: dict[str, Any] | None  # the options of fasteinsum.attention, if the plan is for that
     _prepared: object = None  # which the engine tries before __call__
@@ -115,11 +116,12 @@ class Plan:
             "out_dtype": self._out_dtype,
             "memory_limit": self._memory_limit,
             "semiring": self._semiring,
+            **({"dense": True} if self._dense else {}),
         }
 
     def _finish(self) -> None:
         self._kept_dtype = None if self._is_for_arrays else self._unusual_dtype()
-        if self._kept_dtype is None and self._attention is None:
+        if self._kept_dtype is None and self._attention is None and not self._dense:
             # A pair has only one order, so its calls share their plans with einsum's.
             options = (
                 self._options()
@@ -146,6 +148,7 @@ class Plan:
         return {
             "format": _FORMAT,
             "attention": self._attention,
+            "dense": self._dense,
             "semiring": self._semiring,
             "equation": self.equation,
             "shapes": self.shapes,
@@ -176,7 +179,8 @@ class Plan:
                 x._replace(sparse_axes=axes, entries=entries)
                 for x, (axes, entries) in zip(self._outlines, sparse, strict=True)
             )
-        self._attention = state.get("attention")  # these two from format 5 on
+        self._attention = state.get("attention")  # these three from format 5 on
+        self._dense = state.get("dense", False)
         if one_hot := state.get("one_hot"):
             self._outlines = tuple(
                 x._replace(is_one_hot=y) for x, y in zip(self._outlines, one_hot, strict=True)
@@ -219,6 +223,7 @@ class Plan:
             self._device,
             self._semiring,
             self._memory_limit,
+            self._dense,
         )
 
 
@@ -247,6 +252,7 @@ def plan(
     dtype: Any = None,
     device: Any = None,
     semiring: Semiring | None = None,
+    dense: bool = False,
     attention: bool = False,
     scale: float | None = None,
     causal: bool | str = False,
@@ -274,7 +280,7 @@ def plan(
     made.equation, made.shapes = str(equation), tuple(outline.shape for outline in made._outlines)
     made._out_dtype = None if out_dtype is None else dtype_name(out_dtype)
     made._memory_limit = None if memory_limit is None else min(parse_bytes(memory_limit), engine.NO_LIMIT)
-    made._semiring = semiring
+    made._semiring, made._dense = semiring, bool(dense) and has_sparse(made._outlines)
     made._attention = (
         {"scale": None if scale is None else float(scale), "causal": causal} if attention else None
     )

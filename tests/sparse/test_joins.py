@@ -99,6 +99,13 @@ def test_one_leaf_used_twice(equation, layout):
     torch.testing.assert_close(ours.to_dense(), theirs * (dense != 0))
 
 
+def test_the_triangles_of_a_large_graph():
+    places = torch.randint(3000, (2, 30_000))
+    graph = torch.sparse_coo_tensor(places, torch.ones(30_000), (3000, 3000), check_invariants=True)
+    dense = graph.to_dense()
+    assert einsum("ij,jk,ik->", graph, graph, graph) == (torch.sparse.mm(graph, dense) * dense).sum() > 0
+
+
 def test_repeats_of_an_operand_used_twice_add_up_first():
     twice = torch.sparse_coo_tensor([[0, 0], [1, 1]], [1.0, 2.0], (2, 2), check_invariants=True)
     assert einsum("ij,j,ij->i", twice, torch.ones(2), twice).tolist() == [9, 0]

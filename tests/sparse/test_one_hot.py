@@ -135,6 +135,53 @@ def test_threads_scatter_into_results_of_their_own(semiring, width, threads):
     assert torch.equal(got, einsum("eg,e...->g...", one_hot(groups, 50), values, semiring=semiring))
 
 
+@each("heads, width", [(4, 16), (9, 8), (6, 3), (3, 16), (4, 2)])
+@each("is_sorted", [False, True])
+@each("dtype", [torch.float32, torch.complex128])
+def test_narrow_heads_with_weights_of_their_own(heads, width, is_sorted, dtype, threads):
+    threads(3)
+    source, target = torch.randint(5, 9000, (2, 30_000))
+    target = target.sort()[0] if is_sorted else target
+    weights, x = (torch.randint(-3, 4, shape).to(dtype) for shape in [(30_000, heads), (9010, heads, width)])
+    got = einsum("en,em,eh,mhd->nhd", one_hot(target, 9010), one_hot(source, 9010), weights, x)
+    assert torch.equal(got, torch.zeros_like(x).index_add(0, target, weights[..., None] * x[source]))
+
+
+@each("place", [0, 9999, 10_000, 10_001, 29_999])
+@each("value", [-1, 0, 499, 500])
+def test_one_index_out_of_order(place, value, threads):
+    threads(3)
+    target, x = torch.randint(1, 499, (30_000,)).sort()[0], torch.randint(-3, 4, (30_000, 16)).float()
+    target[place] = value
+    call = lambda: einsum("en,ed->nd", one_hot(target, 500), x)
+    if value in range(500):
+        assert torch.equal(call(), torch.zeros(500, 16).index_add(0, target, x))
+    else:
+        with pytest.raises(EinsumError, match="out of range"):
+            call()
+
+
+@each("width", [256, 1024])
+def test_a_small_table_with_wide_rows(width):
+    picks, table = torch.randint(40, (300, 30)), torch.randint(-3, 4, (40, width)).float()
+    assert torch.equal(einsum("btv,vd->bd", one_hot(picks, 40), table[:, 5:]), table[picks, 5:].sum(1))
+
+
+def test_a_plan_for_a_dense_assembly():
+    at, local = one_hot(torch.randint(30, (50, 3)), 30), torch.randn(50, 3, 3)
+    planned = fasteinsum.plan("eai,eab,ebj->ij", at, local, at, dense=True, memory_limit="1MiB")
+    want = einsum("eai,eab,ebj->ij", at, local, at).to_dense()
+    torch.testing.assert_close(pickle.loads(pickle.dumps(planned))(at, local, at), want)
+
+
+def test_arrays_are_assembled_in_order():
+    pytest.importorskip("scipy")
+    at, local = one_hot(torch.randint(100, (200, 3)), 120), torch.randint(-1, 2, (200, 3, 3)).double()
+    want, got = (einsum("eai,eab,ebj->ij", *x) for x in ([at, local, at], as_arrays([at, local, at])))
+    assert got.shape == want.shape and numpy.array_equal(got.coords, want.indices())
+    assert numpy.array_equal(got.data, want.values())
+
+
 def test_two_scattered_labels_give_a_sparse_result():
     corners, local = (
         torch.randint(10**6, (200, 3)),

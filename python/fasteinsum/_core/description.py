@@ -102,6 +102,7 @@ class Problem(NamedTuple):
     device: str = "cpu"
     semiring: str | None = None
     memory_limit: int | None = None
+    dense: bool = False  # the result, even where it could be sparse
     causal: bool | str = False  # of an attention
 
     @property

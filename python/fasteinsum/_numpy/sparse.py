@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -72,10 +72,25 @@ def _without_repeats(array: Any) -> Any:
     return array
 
 
+def _scipy() -> Any:
+    try:
+        return importlib.import_module("scipy.sparse")
+    except ImportError:
+        raise EinsumError(
+            "this result is sparse, which needs SciPy: install it, or pass dense=True"
+        ) from None
+
+
+def _sum_of_repeats(coordinates: Any, values: Any) -> tuple[Any, Any]:
+    listed = _scipy().csr_array((values, tuple(coordinates))).tocoo(copy=False)
+    return numpy.stack(listed.coords, dtype="int64"), listed.data
+
+
 class SparseArrays:
     dense: Library = ARRAYS
     functions: Any = numpy
     on_engine = staticmethod(engine.sparse_einsum)
+    sum_of_repeats: Any = staticmethod(_sum_of_repeats) if importlib.util.find_spec("scipy") else None
     contiguous = staticmethod(numpy.ascontiguousarray)
 
     def signature(self, operands: Sequence[Any]) -> Hashable:
@@ -157,14 +172,7 @@ class SparseArrays:
         return True
 
     def like_for(self, places: Any, sizes: Shape, operand: Any) -> Any:
-        if operand is not None:
-            return operand
-        try:
-            return importlib.import_module("scipy.sparse").coo_array((1, 1))
-        except ImportError:
-            raise EinsumError(
-                "this result is sparse, which needs SciPy: install it, or pass dense=True"
-            ) from None
+        return _scipy().coo_array((1, 1)) if operand is None else operand
 
     def one(self, dtype: str, semiring: str | None, like: Any) -> Any:
         return numpy.array([not semiring], dtype)

@@ -52,7 +52,8 @@ class Listing(NamedTuple):
     values: Any  # the entries, and then the other labels of the result
 
 
-def assemble(library: SparseLibrary, call: Contraction, run: Run) -> Listing:
+def assemble(library: SparseLibrary, call: Contraction, run: Run, is_plain: bool) -> Listing:
+    """`is_plain` is false under a semiring."""
     scattering, labels, sizes = call.scattering(), call.sparse_labels(), call.sizes
     others = tuple(label for label in call.output if label not in labels)
     leading = tuple(dict.fromkeys(label for n in scattering for label in call.terms[n][:-1]))
@@ -65,26 +66,22 @@ def assemble(library: SparseLibrary, call: Contraction, run: Run) -> Listing:
         ).T
         return Listing(places, run(call._replace(output=(*labels, *others)))[tuple(places)])
 
-    # One operand takes over the scattering, to the numbers of the places.
-    places, numbers = numbered(library, _coordinates(library, call, leading))
-    numbering = OneHot(numbers.reshape([sizes[label] for label in leading]), places.shape[1])
+    coordinates, shape = _coordinates(library, call, leading), [sizes[label] for label in leading]
     is_read = [
         sum(term[-1] in other for other in call.terms) > 1 for term in (call.terms[n] for n in scattering)
     ]
     kept = [n for n in range(len(call.terms)) if n not in scattering or is_read[scattering.index(n)]]
     terms, operands = ([given[n] for n in kept] for given in (call.terms, call.operands))
-    place = len(sizes)
-    return Listing(
-        places,
-        run(
-            Contraction(
-                [(*leading, place), *terms],
-                (place, *others),
-                [numbering, *operands],
-                [*sizes, places.shape[1]],
-            )
-        ),
-    )
+    is_matrix = len(labels) == len(call.output) == 2 and max(sizes[x] for x in labels) <= math.prod(shape)
+    if is_plain and is_matrix and library.sum_of_repeats and set(leading) <= set().union(*terms):
+        values = library.functions.broadcast_to(run(Contraction(terms, leading, operands, sizes)), shape)
+        return Listing(*library.sum_of_repeats(coordinates, values.reshape(-1)))
+
+    # One operand takes over the scattering, to the numbers of the places.
+    places, numbers = numbered(library, coordinates)
+    place, count = len(sizes), places.shape[1]
+    terms, operands = [(*leading, place), *terms], [OneHot(numbers.reshape(shape), count), *operands]
+    return Listing(places, run(Contraction(terms, (place, *others), operands, [*sizes, count])))
 
 
 def _coordinates(library: SparseLibrary, call: Contraction, leading: Term) -> Any:
@@ -102,9 +99,8 @@ def _coordinates(library: SparseLibrary, call: Contraction, leading: Term) -> An
         coordinates_of(library, Pattern((0,), (indices.reshape(-1),)), (operand.size,))  # which checks them
         found.setdefault(label, indices[tuple(map(along, term, indices.shape))])
     broadcast = library.functions.broadcast_to
-    return library.functions.stack(
-        [broadcast(found[label], shape).reshape(-1) for label in call.sparse_labels()]
-    )
+    rows = [broadcast(found[label], shape) for label in call.sparse_labels()]
+    return library.functions.stack(rows).reshape(len(rows), math.prod(shape))
 
 
 def add_up(library: SparseLibrary, listings: Iterable[Listing], run: Run) -> Listing:

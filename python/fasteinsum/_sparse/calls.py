@@ -178,7 +178,9 @@ def _in_pieces(
             return run(Contraction([axes], axes[1:], [library.functions.stack([total, run(piece)])], ()))
 
         return _finished(library, call, form, functools.reduce(add, pieces, run(first)))
-    listings = (assemble(library, piece, run) for piece in itertools.chain([first], pieces))
+    listings = (
+        assemble(library, piece, run, not call.semiring) for piece in itertools.chain([first], pieces)
+    )
     places, values = add_up(library, listings, run)
     sizes = tuple(form.shape[label] for label in labels)
     like = library.like_for(places, sizes, call.operands[joined[0].operand] if joined else None)

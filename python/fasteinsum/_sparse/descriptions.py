@@ -26,7 +26,7 @@ class SparseProblem(Problem):
     def describe(self) -> Description:
         names = [x.dtype for x in self.outlines]
         form = form_of(
-            self.equation, self.outlines, self.out_dtype or self._dtype(names), self.semiring, False
+            self.equation, self.outlines, self.out_dtype or self._dtype(names), self.semiring, self.dense
         )
         expected = outlook(self.equation, form, self.outlines, self.memory_limit)
         steps, pairs = list[StepRow](), list[tuple[int, int]]()

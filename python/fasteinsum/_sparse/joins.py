@@ -108,7 +108,7 @@ def _joints(library: SparseLibrary, left: _Joint, rest: Sequence[_Joint]) -> Ite
         return
     right = rest[0]
     shared = [label for label in left.coordinates if label in right.coordinates]
-    keys = (library.functions.stack([x.coordinates[label] for label in shared]) for x in (left, right))
+    keys = ([x.coordinates[label] for label in shared] for x in (left, right))
     for in_left, in_right in matches(library, next(keys), next(keys), _MOST_PAIRS):
         coordinates = {label: found[in_left] for label, found in left.coordinates.items()}
         coordinates |= {

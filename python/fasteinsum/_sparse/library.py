@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -40,6 +40,8 @@ class SparseLibrary(Indexing, Protocol):
     """What differs between torch's sparse tensors and sparse arrays. Below, an array is either kind."""
 
     dense: Library
+    # Takes and gives the coordinates and values of a matrix. None unless it beats our own sorting.
+    sum_of_repeats: Callable[[Any, Any], tuple[Any, Any]] | None
 
     def signature(self, operands: Sequence[Any]) -> Hashable:
         """All that `checked` and `outline` depend on, found quickly, and without the count of entries.

@@ -48,6 +48,7 @@ def _coalesced(tensor: torch.Tensor) -> torch.Tensor:
 
 class SparseTensors(entries.Indexing):
     dense: Library = TENSORS
+    sum_of_repeats: Any = None
     build = staticmethod(entries.build)
     without_autocast = staticmethod(internals.without_autocast)
 
