@@ -20,7 +20,7 @@ class ConvolutionTask final : public Task {
 
   void run(const Buffer* tensors, const Buffer&, const Context& context) const override;
   StepReport report() const override;
-  bool is_direct() const { return plan_.method == ConvolutionPlan::Direct; }
+  ConvolutionPlan::Method method() const { return plan_.method; }
 
  private:
   ConvolutionItem item_at(int64_t number) const;

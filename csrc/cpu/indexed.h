@@ -46,7 +46,7 @@ struct IndexedStep {
   std::vector<IndexedTensor> factors;
   IndexedTensor result;
   int64_t result_elements;       // which lie without gaps
-  bool may_take_memory = false;  // for each thread to scatter into a result of its own
+  bool may_take_memory = false;  // to compress rows, to pack a table, or for threads to scatter apart
 };
 
 constexpr bool has_indexed_kernel(Element type, Semiring semiring) {

@@ -35,7 +35,7 @@ Processor::Candidate Processor::cheapest(const Step& step, const Choice& choice)
     best = {Candidate::Symmetric, cycles};
   if (forced_) return best;
   if (const double cycles = price_as_convolution(step, machine_); cycles < best.cycles)
-    best = {Candidate::Winograd, cycles};
+    best = {Candidate::AsConvolution, cycles};
   if (!outside_) return best;
   if (const double cycles = outside_->price(step); cycles < best.cycles) best = {Candidate::Outside, cycles};
   return best;
@@ -60,7 +60,7 @@ std::unique_ptr<const Task> Processor::compile_within(const Step& step, double m
       return std::make_unique<AddendTask>(step, Processor(machine_).compile(apart.copy),
                                           compile_within(apart.rest, INFINITY));
     }
-    case Candidate::Winograd:
+    case Candidate::AsConvolution:
       task = as_convolution(std::make_unique<KernelTask>(step, machine_, choose(step, machine_)), step,
                             machine_);
       break;

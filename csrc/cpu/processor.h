@@ -33,7 +33,7 @@ class Processor : public Device {
 
  private:
   struct Candidate {
-    enum { Whole, Symmetric, Winograd, Outside, AfterAddend } way;
+    enum { Whole, Symmetric, AsConvolution, Outside, AfterAddend } way;
     double cycles;
   };
   Candidate cheapest(const Step& step, const Choice& choice) const;

@@ -28,6 +28,7 @@ constexpr ConvolutionRates kUnfoldingHalves =  {.call = 23000,  .vector = 8,    
 // clang-format on
 constexpr double kFaultedWeightByte = 2;  // oneDNN reorders the weights into a new block on each call
 constexpr double kLoneSum = 3;            // cycles for each vector of a sum that waits for itself
+constexpr double kPairedVector = 0.3;     // in large layers, with instructions for bfloat16
 // Estimates: for a matrix unit, and for Arm, where torch's libraries have not been measured.
 constexpr double kShareOfUnit = 0.2, kShareOnArm = 0.4;
 
@@ -50,7 +51,10 @@ Effort effort_of_convolution(const Convolution& node, bool goes_backwards, bool 
   // other.
   const double longest_side = std::max({node.axes[0].outputs, node.axes[1].outputs, node.axes[2].outputs});
   const bool may_wait = &rates == &kOneDnn && !has_channels_last && !goes_backwards && !node.is_for_weights;
-  const double vector = std::max(rates.vector, may_wait * kLoneSum / longest_side);
+  const bool is_in_pairs =
+      &rates == &kOneDnnHalves && node.type == Element::BF16 && host_machine().pairs_bfloat16;
+  const double vector =
+      is_in_pairs ? kPairedVector : std::max(rates.vector, may_wait * kLoneSum / longest_side);
   double inputs = 1, taps_inside = 1;
   for (const Convolution::Axis& axis : node.axes) {
     inputs *= axis.inputs;

@@ -145,13 +145,14 @@ const Rates& rates_of_held_back_mkl(Route route, const Stack& of) {
 const Rates& rates_of_blas(Route route, Blas blas, const Stack& of) {
   if (is_held_back(blas)) return rates_of_held_back_mkl(route, of);
   if (of.batch > 1) return kStackedGemm;
-  constexpr int64_t kLeastFewRows = 4, kMostFewRows = 48, kMostRowsInRows = 16, kLeastLayerSide = 128;
+  constexpr int64_t kLeastFewRows = 4, kMostFewRows = 48, kMostRowsInRows = 16, kLeastLayerSide = 128,
+                    kLeastTermsInRows = 512;
   const bool is_layer = blas == Blas::Mkl && route == Route::Gemm && of.type == Element::F32 &&
                         of.left_runs_along_sum && std::min(of.k, of.n) >= kLeastLayerSide;
   if (is_layer && of.right_runs_along_sum) {
     if (of.m == 1) return kOneRowLayer;
     if (of.m >= kLeastFewRows && of.m <= kMostFewRows) return kFewRowsLayer;
-  } else if (is_layer && of.m <= kMostRowsInRows) {
+  } else if (is_layer && of.m > 1 && of.m <= kMostRowsInRows && of.k >= kLeastTermsInRows) {
     const double bytes = double(of.k) * of.n * bytes_of(of.type);
     if (bytes > 1.5 * host_threads() * host_machine().caches.l2) return kFewRowsInRows;
   }

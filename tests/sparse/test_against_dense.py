@@ -312,6 +312,16 @@ def test_a_table_of_another_dtype_beside_two_sparse_operands(dtype):
     assert einsum("ij,j,ji->", matrix, vector, np.ones((20, 2), dtype)) == 4
 
 
+@each("width", [(), (8,), (24,), (64,)])
+def test_one_long_row_among_many_rounds_little(width):
+    count = 200_000
+    hub = sp.csr_array(
+        (np.full(count, 0.1, "f4"), np.arange(count) % 50, [0] + [count] * 5000), (5000, 50_000)
+    )
+    got = einsum("ij,j...->i...", hub, np.ones((50_000, *width), "f4"))
+    np.testing.assert_allclose(got[0], count / 10, rtol=2e-5)
+
+
 def test_no_operand_is_written_out_for_another():
     size, at = 10_000, np.arange(100) * 100
     cube = sp.coo_array((np.ones(100), (at, at, at % 7)), (size, size, 7))
@@ -344,11 +354,16 @@ def test_a_product_of_diagonals_may_be_empty():
     assert einsum("ij,jk->ik", a, a).nnz == 0
 
 
-@each("as_arrays", [False, True])
+@each("as_arrays", [False, "coo", "csr", "csc"])
 def test_repeats_add_up_before_they_meet_an_infinity(as_arrays):
     places, values, vector = [[0, 0, 1], [1, 1, 0]], [2.0, -1.0, 3.0], [1.0, np.inf]
     if as_arrays:
-        operands = sp.coo_array((values, places)), np.array(vector)
+        given = {
+            "coo": (values, places),
+            "csr": (values, [1, 1, 0], [0, 2, 3]),
+            "csc": (values[::-1], [1, 0, 0], [0, 1, 3]),
+        }
+        operands = getattr(sp, f"{as_arrays}_array")(given[as_arrays]), np.array(vector)
     else:
         operands = torch.sparse_coo_tensor(places, values, check_invariants=True), torch.tensor(vector)
     for options in ({}, {}, {"alpha": 1.0}):  # the second call takes a shortcut

@@ -103,7 +103,9 @@ def test_the_triangles_of_a_large_graph():
     places = torch.randint(3000, (2, 30_000))
     graph = torch.sparse_coo_tensor(places, torch.ones(30_000), (3000, 3000), check_invariants=True)
     dense = graph.to_dense()
-    assert einsum("ij,jk,ik->", graph, graph, graph) == (torch.sparse.mm(graph, dense) * dense).sum() > 0
+    want = (torch.sparse.mm(graph, dense) * dense).sum().item()
+    for given in graph, pytest.importorskip("scipy.sparse").csr_array(dense.numpy()):
+        assert einsum("ij,jk,ik->", given, given, given) == want > 0
 
 
 def test_repeats_of_an_operand_used_twice_add_up_first():

@@ -162,7 +162,8 @@ def test_one_index_out_of_order(place, value, threads):
 
 
 @each("width", [256, 1024])
-def test_a_small_table_with_wide_rows(width):
+def test_a_small_table_with_wide_rows(width, threads):
+    threads(2)
     picks, table = torch.randint(40, (300, 30)), torch.randint(-3, 4, (40, width)).float()
     assert torch.equal(einsum("btv,vd->bd", one_hot(picks, 40), table[:, 5:]), table[picks, 5:].sum(1))
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fasteinsum
-from common import FUZZ, SEED, each, falls_back, on_engine, python, slow
+from common import FUZZ, SEED, calls_so_far, each, falls_back, on_engine, python, slow
 from fasteinsum import einsum
 from helpers import bf16, c64, close, f32, f64, shares_memory
 
@@ -94,6 +94,7 @@ def outcome_of(seed, draw, patch):
         rng.choice([None, "in place", "in place", "rebind"]),
     )
     forward, backward = rng.choice([(True, True), (True, True), (True, False), (False, True)])
+    before = calls_so_far()
     with (
         patch() if forward else contextlib.nullcontext(),
         torch.autograd.graph.save_on_cpu() if hooks == "cpu" else contextlib.nullcontext(),
@@ -107,6 +108,8 @@ def outcome_of(seed, draw, patch):
         "aliases": [shares_memory(result, memory) for memory in memories],
         "strides": [stride for stride, size in zip(result.stride(), result.shape) if size > 1],
     }
+    if draw is draw_einsum and forward and not hooks and patch is not contextlib.nullcontext:
+        assert calls_so_far() > before or any(seen["aliases"]), f"seed {seed} did not run on the engine"
     loss, edited = result.clone().sin().sum(), rng.randrange(len(shapes))
     if edit == "in place":
         memories[edited].mul_(2)
@@ -130,7 +133,8 @@ def test_random_programs(draw, switch):
     switch(aten_on_cpu=False, takes_every_matmul=True)
     patch = lambda: fasteinsum.patch(matmul=draw is draw_matmul)
     count, refused_by_both, refused_by_torch = int(600 * FUZZ), 0, 0
-    with on_engine(count // 3):
+    # Under half of the programs are patched in forward and have no hooks. A matmul's gradients count too.
+    with on_engine(count if draw is draw_matmul else count // 3):
         for seed in range(SEED * count, (SEED + 1) * count):
             want, got = (
                 outcome_of(seed, draw, contextlib.nullcontext),
@@ -182,7 +186,7 @@ def test_random_programs_under_vmap_hold_no_more_than_torchs(draw, switch):
     switch(aten_on_cpu=False, takes_every_matmul=True)
     patch = lambda: fasteinsum.patch(matmul=draw is draw_matmul)
     count = int(200 * FUZZ)
-    with on_engine(count // 3):
+    with on_engine(count * (0.4 if draw is draw_tensordot else 0.8)):
         for seed in range(SEED * count, (SEED + 1) * count):
             (theirs, want), (ours, got) = (
                 mapped_outcome(seed, draw, way) for way in (contextlib.nullcontext, patch)

@@ -147,9 +147,11 @@ def test_a_bias_of_negative_zero_fares_as_in_torch(groups, dtype, switch):
         assert signs().equal(want)
 
 
-def test_a_layer_that_ends_in_bare_products_keeps_their_signs(switch):
-    switch(aten_on_cpu=False)
+@each("learns", [False, True])
+def test_a_layer_that_ends_in_bare_products_keeps_their_signs(learns, switch):
+    switch(aten_on_cpu=False, takes_every_matmul=True)
     image, query, value = -torch.zeros(1, 4, 5, 5).double(), torch.ones(4, 2, 40), -torch.zeros(4, 1, 40)
+    query.requires_grad_(learns)
     signs = lambda: [
         torch.conv2d(image, torch.ones(64, 1, 1, 1).double(), padding=2, groups=4).signbit().tolist(),
         torch.nn.functional.scaled_dot_product_attention(query, query[:, :1], value).signbit().tolist(),

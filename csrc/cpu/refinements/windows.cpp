@@ -84,7 +84,8 @@ class WindowsTask final : public Task {
   void run(const Buffer* operands, const Buffer& result, const Context& context) const override {
     const Buffer tensors[Convolution::kTensors] = {operands[windows_.image], operands[1 - windows_.image],
                                                    result};
-    if (weights_suit_winograd(windows_.node, tensors[Convolution::kWeights].data)) {
+    if (convolution_.method() != ConvolutionPlan::Winograd ||
+        weights_suit_winograd(windows_.node, tensors[Convolution::kWeights].data)) {
       const platform::FloatState before = platform::float_state();
       Findings findings;
       convolution_.run(tensors, result, {.watch = context.watch, .findings = &findings});
@@ -107,7 +108,7 @@ double price_as_convolution(const Step& step, const Machine& machine) {
   const std::optional<Windows> windows = find_windows(step);
   if (!windows) return INFINITY;
   const ConvolutionTask task(windows->node, machine, true);
-  if (task.is_direct() || task.memory.scratch > machine.most_scratch) return INFINITY;
+  if (task.method() == ConvolutionPlan::Direct || task.memory.scratch > machine.most_scratch) return INFINITY;
   return kScale * task.cycles + kWeightPasses * step.bytes(Side(1 - windows->image)) * cost::kMemoryByte;
 }
 

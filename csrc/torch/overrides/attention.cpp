@@ -221,9 +221,11 @@ auto original_attention(bool is_causal, std::optional<double> scale, bool shares
 }
 
 // Where torch would write out the scores, it saves copies of its operands and not its output. Programs may
-// change either in place before backward.
+// change either in place before backward. One key is left to torch for the signs of its zeros.
 Answer with_gradients(TorchsAttention& attention) {
-  if (attention.shares_heads() || !may_wait_for_python() || !attention.gains()) return std::nullopt;
+  if (attention.shares_heads() || attention.operands[Attention::kKey].size(-2) == 1 ||
+      !may_wait_for_python() || !attention.gains())
+    return std::nullopt;
   Tensors copies;
   for (at::Tensor operand : attention.operands) {
     const bool is_constant_mask = copies.size() == Attention::kBias && !operand.requires_grad();

@@ -134,14 +134,14 @@ class SparseArrays:
             pointers, others, values = operand.indptr, operand.indices, operand.data
             if len(pointers) and 0 <= (used := pointers.item(-1)) < len(values):  # SciPy may keep spare room
                 others, values = others[:used], values[:used]
-            pattern = Pattern((axis, 1 - axis), (_for_kernels(pointers), _for_kernels(others)), True)
+            pattern = Pattern((axis, 1 - axis), (_for_kernels(pointers), _for_kernels(others)), True, True)
         else:
             listed = operand.asformat("coo")
             pattern, values = (
                 Pattern(tuple(range(operand.ndim)), tuple(map(_for_kernels, listed.coords))),
                 listed.data,
             )
-            pattern = pattern._replace(is_unsorted=not getattr(listed, "has_canonical_format", True))
+            pattern = pattern._replace(may_repeat=not getattr(listed, "has_canonical_format", True))
         values = _in_native_order(values)
         if not sums_repeats or ascends(pattern):
             return pattern, values

@@ -123,7 +123,8 @@ def _run(
         sweep = sweep._replace(result=_finished(library, call, form, sweep.result))
         if sums_repeats or call.semiring or not sweep.may_be_spoilt_by_repeats(library):
             break
-    if shortcut and sweeps.needs_only_reading(form, outlines):
+    # Adding up repeats can change the format that the expression is for.
+    if shortcut and not sums_repeats and sweeps.needs_only_reading(form, outlines):
         if len(_shortcuts) >= _MOST_SHORTCUTS:
             _shortcuts.clear()
         _shortcuts[shortcut] = form, sweep.expression

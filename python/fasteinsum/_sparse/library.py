@@ -20,7 +20,7 @@ class Pattern(NamedTuple):
     axes: tuple[int, ...]  # of the operand, for each array of indices
     indices: tuple[Any, ...]
     is_compressed: bool = False  # the first array holds where each row's entries begin
-    is_unsorted: bool = False  # as far as the operand says, so that entries may repeat
+    may_repeat: bool = False  # as far as the operand says without a scan
 
 
 class Indexing(Protocol):

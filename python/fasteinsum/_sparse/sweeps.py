@@ -29,7 +29,7 @@ class Sweep(NamedTuple):
         sparse = [self.patterns[x.operand] for x in self.form.stored if not x.leading]
         # A sparse result keeps the repeats apart, so there they raise no flag.
         return bool(
-            (self.faults & ~engine.UNDERFLOW or any(x.is_unsorted for x in sparse))
+            (self.faults & ~engine.UNDERFLOW or any(x.may_repeat for x in sparse))
             and library.is_eager()
             and not library.functions.isfinite(self.result).all()
             and not all(map(ascends, sparse))

@@ -13,6 +13,11 @@ FE_INLINE void with_float(Element type, const Body& body) {
     body.template operator()<Element::F32>();
 }
 
+// Every other number from two vectors that share one, so that none past the last is read.
+struct EvenOfOverlapping {
+  static constexpr int from(int lane, int count) { return 2 * lane + (2 * lane >= count); }
+};
+
 // Where the numbers of one channel's planes lie in a tensor.
 struct PlaneMap {
   struct Run {
@@ -147,6 +152,14 @@ class Patches : public Carver<Real> {
 
   template <Element Type, class Stored>
   static FE_INLINE void read_run(const Stored* from, int64_t step, int64_t count, Real* to) {
+    if (step == 2 && count >= kLanes) {
+      for (int64_t next = 0; next < count; next += kLanes) {
+        const int64_t i = std::min(next, count - kLanes);
+        write(to + i, shuffle<EvenOfOverlapping>(Format<Type>::load(from + 2 * i),
+                                                 Format<Type>::load(from + 2 * i + kLanes - 1)));
+      }
+      return;
+    }
     if (step != 1 || count < kLanes) {
       if constexpr (kHasMasks && std::is_same_v<Stored, Real>) {
         if (step == 1) return copy_words(to, from, count * sizeof(Real) / 4);
@@ -253,7 +266,7 @@ class Patches : public Carver<Real> {
       for (int64_t channel = 0; channel < channels.size(); ++channel) {
         for (const PlaneMap::Run run : std::span(map.runs, map.run_count)) {
           const auto* const source = from + channel * stride + run.in_tensor;
-          for (int64_t i = 0; map.step == 1 && i < run.count; i += kLineBytes / sizeof *source)
+          for (int64_t i = 0; map.step <= 2 && i < run.count * map.step; i += kLineBytes / sizeof *source)
             prefetch_to_l2(source + kChannelsAhead * stride + i);
           read_run<Type>(source, map.step, run.count, to.row(channel) + run.in_plane);
         }

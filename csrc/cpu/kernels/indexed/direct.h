@@ -68,11 +68,13 @@ class DirectSums : IndexedTerms<Type, Ring> {
           head_step(plan.scalars.empty() ? 0 : between_vectors(plan.step.factors[plan.scalars[0]], plan)),
           size(plan.step.coordinates.back().size),
           end_of_fetches(plan.fetches_ahead ? plan.step.entries - kEntriesAhead : 0),
-          narrow(IsNarrow ? (plan.step.dense_sizes[plan.inner] - column) * sizeof(Item) / 4 : 0) {}
+          narrow(IsNarrow ? plan.step.dense_sizes[plan.inner] % kLanes * sizeof(Item) / 4 : 0) {}
 
     static FE_INLINE int64_t between_vectors(const IndexedTensor& tensor, const IndexedPlan& plan) {
       return Terms::template between_vectors<IsAcrossHeads>(tensor, plan);
     }
+
+    static constexpr bool is_narrow(int v) { return IsNarrow && (IsAcrossHeads || v == Vectors - 1); }
 
     // From now on, the rows are read from there.
     FE_INLINE void pack(Item* to) {
@@ -102,7 +104,7 @@ class DirectSums : IndexedTerms<Type, Ring> {
       return weights + entry * weight_step + (IsAcrossHeads ? v * head_step : 0);
     }
     FE_INLINE V load(const Item* row, int v) const {
-      return IsNarrow ? narrow.read<V>(row + v * vector_step) : E::load(row + v * vector_step);
+      return is_narrow(v) ? narrow.read<V>(row + v * vector_step) : E::load(row + v * vector_step);
     }
 
     const Index* picks;
@@ -148,10 +150,39 @@ class DirectSums : IndexedTerms<Type, Ring> {
     return true;
   }
 
+  // Sums the next chunk of a row, and moves `entry` on. A row in one long sum would round worse.
+  // add_entry(sums, entry) adds to `Count` sums, and is false for an index out of range.
+  template <int Count, class Sum, class AddEntry>
+  static FE_INLINE bool sum_chunk(uint64_t& entry, uint64_t end_of_row, Sum zero, Sum* totals,
+                                  const AddEntry& add_entry) {
+    // An addition waits for the one before it, so where there are few sums, the entries take turns in
+    // several.
+    constexpr int kTurns = std::max(4 / Count, 1);
+    const uint64_t end = std::min<uint64_t>(end_of_row, entry + kChunk);
+    Sum sums[kTurns * Count];
+    FE_UNROLL
+    for (Sum& sum : sums) sum = zero;
+    if (kTurns > 1 && entry + 2 * kTurns <= end) {
+      for (; entry + kTurns <= end; entry += kTurns) {
+        FE_UNROLL
+        for (int turn = 0; turn < kTurns; ++turn) {
+          if (!add_entry(sums + turn * Count, entry + turn)) return false;
+        }
+      }
+      FE_UNROLL
+      for (int n = Count; n < kTurns * Count; ++n) sums[n % Count] = Ring::add(sums[n % Count], sums[n]);
+    }
+    for (; entry < end; ++entry) {
+      if (!add_entry(sums, entry)) return false;
+    }
+    FE_UNROLL
+    for (int n = 0; n < Count; ++n) totals[n] = sums[n];
+    return true;
+  }
+
   template <class Index, int Vectors, bool IsNarrow, bool IsAcrossHeads = false>
   static __attribute__((noinline)) bool multiply_strip(const IndexedJob& job, int64_t turn, int64_t column) {
-    // An addition waits for the one before it, so the entries of a narrow strip take turns in several sums.
-    constexpr int kSums = std::max(4 / Vectors, 1), kRowsAhead = 16;
+    constexpr int kRowsAhead = 16;
     const IndexedPlan& plan = job.plan;
     const IndexedStep& step = plan.step;
     Strip<Index, Vectors, IsNarrow, IsAcrossHeads> strip(plan, step.factors[plan.vectors[0]], turn, column);
@@ -175,27 +206,18 @@ class DirectSums : IndexedTerms<Type, Ring> {
     for (int64_t row = job.range.begin, last_row = job.range.end; row < last_row; ++row) {
       const uint64_t end = pointers[row + 1];
       if (end < entry || end > entries) return false;
-      V sums[kSums][Vectors] = {};
-      if (kSums > 1 && entry + 2 * kSums <= end) {
-        for (; entry + kSums <= end; entry += kSums) {
-          FE_UNROLL
-          for (int i = 0; i < kSums; ++i) {
-            if (!add_entry(sums[i], entry + i)) return false;
-          }
-        }
-        FE_UNROLL
-        for (int n = Vectors; n < kSums * Vectors; ++n)
-          sums[0][n % Vectors] += sums[n / Vectors][n % Vectors];
-      }
-      for (; entry < end; ++entry) {
-        if (!add_entry(sums[0], entry)) return false;
-      }
       Item* const to = result + row * result_pitch;
-      FE_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        prefetch_to_write(to + kRowsAhead * result_pitch + v * result_step);
-        IsNarrow ? strip.narrow.write(to + v * result_step, sums[0][v])
-                 : E::store(to + v * result_step, sums[0][v]);
+      for (bool is_first = true; is_first || entry < end; is_first = false) {
+        V sums[Vectors];
+        if (!sum_chunk<Vectors>(entry, end, V{}, sums, add_entry)) return false;
+        FE_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+          Item* const place = to + v * result_step;
+          if (!is_first)
+            sums[v] += strip.is_narrow(v) ? strip.narrow.template read<V>(place) : E::load(place);
+          prefetch_to_write(place + kRowsAhead * result_pitch);
+          strip.is_narrow(v) ? strip.narrow.write(place, sums[v]) : E::store(place, sums[v]);
+        }
       }
     }
     return true;
@@ -203,7 +225,6 @@ class DirectSums : IndexedTerms<Type, Ring> {
 
   template <class Index>
   static bool multiply_vector(const IndexedJob& job) {
-    constexpr int kSums = 4;
     const IndexedStep& step = job.plan.step;
     const Coordinates pointers = step.coordinates[0];
     const Index* const columns = reinterpret_cast<const Index*>(step.coordinates[1].data);
@@ -213,31 +234,23 @@ class DirectSums : IndexedTerms<Type, Ring> {
     const uint64_t size = step.coordinates[1].size, entries = step.entries;
     One zero;
     write(&zero, std::array<Real, kParts>{kZero});
-    const auto add_entry = [&](One& sum, uint64_t entry) FE_INLINE_LAMBDA {
+    const auto add_entry = [&](One* sum, uint64_t entry) FE_INLINE_LAMBDA {
       const uint64_t column = int64_t(columns[entry]);
       if (column >= size) [[unlikely]]
         return false;
-      sum = Ring::add(sum, multiply(E::load_one(values + entry), E::load_one(vector + column)));
+      *sum = Ring::add(*sum, multiply(E::load_one(values + entry), E::load_one(vector + column)));
       return true;
     };
     uint64_t entry = pointers[job.range.begin];
     for (int64_t row = job.range.begin, last_row = job.range.end; row < last_row; ++row) {
       const uint64_t end = pointers[row + 1];
       if (end < entry || end > entries) return false;
-      One sums[kSums] = {zero, zero, zero, zero};
-      if (entry + 2 * kSums <= end) {
-        for (; entry + kSums <= end; entry += kSums) {
-          FE_UNROLL
-          for (int i = 0; i < kSums; ++i) {
-            if (!add_entry(sums[i], entry + i)) return false;
-          }
-        }
-        sums[0] = Ring::add(Ring::add(sums[0], sums[1]), Ring::add(sums[2], sums[3]));
+      One sum;
+      if (!sum_chunk<1>(entry, end, zero, &sum, add_entry)) return false;
+      for (One more; entry < end; sum = Ring::add(sum, more)) {
+        if (!sum_chunk<1>(entry, end, zero, &more, add_entry)) return false;
       }
-      for (; entry < end; ++entry) {
-        if (!add_entry(sums[0], entry)) return false;
-      }
-      write(result + row, sums[0]);
+      write(result + row, sum);
     }
     return true;
   }

@@ -104,8 +104,8 @@ class IndexedSums : IndexedTerms<Type, Ring> {
       weigh(head);
     }
     const int64_t width = step_.dense_sizes[plan_.inner];
-    width < kLanes ? add_rows_of<kHeadsAtOnce, true, true, true>(0, width)
-                   : add_rows_of<kHeadsAtOnce, false, true, true>(0, 0);
+    width < kLanes ? add_rows_of<kHeadsAtOnce, true, true, true>(0)
+                   : add_rows_of<kHeadsAtOnce, false, true, true>(0);
   }
 
   void add_runs() {
@@ -116,8 +116,8 @@ class IndexedSums : IndexedTerms<Type, Ring> {
       return add_weights();
     }
     Terms::for_each_strip(width, [&]<int Vectors, bool IsNarrow>(int64_t column) {
-      vectors_.size() == 1 ? add_rows_of<Vectors, IsNarrow, true>(column, IsNarrow * (width - column))
-                           : add_rows_of<Vectors, IsNarrow, false>(column, IsNarrow * (width - column));
+      vectors_.size() == 1 ? add_rows_of<Vectors, IsNarrow, true>(column)
+                           : add_rows_of<Vectors, IsNarrow, false>(column);
     });
   }
 
@@ -196,15 +196,17 @@ class IndexedSums : IndexedTerms<Type, Ring> {
   }
 
   template <int Vectors, bool IsNarrow, bool IsSingle, bool IsAcrossHeads = false>
-  __attribute__((noinline)) void add_rows_of(int64_t column, int64_t narrow_width) const {
+  __attribute__((noinline)) void add_rows_of(int64_t column) const {
     // An addition waits for the one before it, so the entries of a narrow run take turns in two sums.
     constexpr int kSums = Vectors <= 2 && IsSingle ? 2 : 1;
     constexpr int64_t kAhead = std::max<int64_t>(kEntriesAhead, kVectorsAhead / Vectors);
     const int64_t *const ends = chunks_.ends(), runs = chunks_.runs, count = chunks_.count,
                          first_new = first_new_run_;
-    const FirstWords narrow(narrow_width * sizeof(Item) / 4);
-    const auto load = [&](const Item* from)
-                          FE_INLINE_LAMBDA { return IsNarrow ? narrow.read<V>(from) : E::load(from); };
+    const FirstWords narrow(step_.dense_sizes[plan_.inner] % kLanes * sizeof(Item) / 4);
+    const auto is_narrow = [](int v)
+                               FE_INLINE_LAMBDA { return IsNarrow && (IsAcrossHeads || v == Vectors - 1); };
+    const auto load = [&](const Item* from, int v)
+                          FE_INLINE_LAMBDA { return is_narrow(v) ? narrow.read<V>(from) : E::load(from); };
     const int64_t step =
                       Terms::template between_vectors<IsAcrossHeads>(step_.factors[plan_.vectors[0]], plan_),
                   result_step = Terms::template between_vectors<IsAcrossHeads>(step_.result, plan_);
@@ -215,7 +217,7 @@ class IndexedSums : IndexedTerms<Type, Ring> {
     const auto add_entry = [&](V* sum, int64_t entry) FE_INLINE_LAMBDA {
       V term[Vectors];
       FE_UNROLL
-      for (int v = 0; v < Vectors; ++v) term[v] = load(first.of(entry) + v * step);
+      for (int v = 0; v < Vectors; ++v) term[v] = load(first.of(entry) + v * step, v);
       if (fetches) {
         const Item* const later = first.of(std::min(entry + kAhead, count - 1));
         FE_UNROLL
@@ -226,7 +228,7 @@ class IndexedSums : IndexedTerms<Type, Ring> {
       for (const Factor* other = others; !IsSingle && other < end; ++other) {
         const Item* const row = other->of(entry) + column;
         FE_UNROLL
-        for (int v = 0; v < Vectors; ++v) term[v] = multiply(term[v], load(row + v * kLanes));
+        for (int v = 0; v < Vectors; ++v) term[v] = multiply(term[v], load(row + v * kLanes, v));
       }
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v)
@@ -251,11 +253,11 @@ class IndexedSums : IndexedTerms<Type, Ring> {
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         if (kSums > 1) sum[v] = Ring::add(sum[v], sums[kSums - 1][v]);
-        if (run < first_new) sum[v] = Ring::add(sum[v], load(to + v * result_step));
+        if (run < first_new) sum[v] = Ring::add(sum[v], load(to + v * result_step, v));
       }
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v)
-        IsNarrow ? narrow.write(to + v * result_step, sum[v]) : E::store(to + v * result_step, sum[v]);
+        is_narrow(v) ? narrow.write(to + v * result_step, sum[v]) : E::store(to + v * result_step, sum[v]);
       if (run + kAhead < runs) {
         FE_UNROLL
         for (int v = 0; v < Vectors; ++v) prefetch_to_write(result + targets[run + kAhead] + v * result_step);

@@ -102,9 +102,7 @@ bool is_matrix_times_table(const IndexedPlan& plan) {
   const auto depends_on = [&](int factor, size_t count) {
     return ranges::any_of(std::span(step.factors[factor].along_coordinates).first(count), std::identity());
   };
-  // Chunks add up a long row in parts, which rounds less.
-  const bool has_short_rows = step.entries <= kChunk * axes[0].size;
-  return has_short_rows && !axes.back().is_counted && axes.back().stride == 1 &&
+  return !axes.back().is_counted && axes.back().stride == 1 &&
          ranges::all_of(axes.subspan(1, axes.size() - 2), &Coordinates::is_counted) &&
          step.factors[plan.vectors[0]].along_entries == 0 && !depends_on(plan.vectors[0], axes.size() - 1) &&
          (plan.scalars.empty() || !depends_on(plan.scalars[0], axes.size()));
@@ -139,8 +137,9 @@ int find_factor_by_rows(const IndexedPlan& plan) {
   return -1;
 }
 
-// Where the rows begin that come after the entry before this part, up to the part's last. False unless its
-// rows are in order.
+// Sets the starts of the rows that a part of the entries owns: those after the last row of the part before.
+// It walks backwards, so that a row's first entry is stored last, and then gives each empty row the next
+// one's start. False unless the part's rows are in order.
 bool compress_part(const Coordinates rows, Range entries, Range own_rows, int64_t* starts) {
   std::fill(starts + own_rows.begin, starts + own_rows.end, entries.end);
   int64_t entry = entries.end - 1;
@@ -179,7 +178,7 @@ bool compress(const Coordinates rows, int64_t entries, const Machine& machine, i
 
 // A list whose rows are in order is worth compressing, if threads can then take rows in place of a scatter.
 std::optional<bool> run_as_compressed(const IndexedStep& step, const Machine& machine, Watch* watch) {
-  constexpr int64_t kLeastRowBytes = 64;
+  constexpr int64_t kLeastRowBytes = 8;
   const Coordinates& rows = step.coordinates[0];
   if (step.is_compressed || !step.may_take_memory || rows.is_counted || step.result.along_entries != 0 ||
       step.result.along_coordinates[0] * bytes_of(step.type) < kLeastRowBytes || rows.size >= step.entries ||
@@ -191,6 +190,27 @@ std::optional<bool> run_as_compressed(const IndexedStep& step, const Machine& ma
   compressed.is_compressed = true;
   compressed.coordinates[0] = {starts.data(), 1, true, rows.size};
   return run_indexed(compressed, machine, watch);
+}
+
+// Two dense dimensions that lie as one in every tensor make a longer one.
+std::optional<IndexedStep> with_merged_dims(const IndexedStep& step) {
+  const int count = step.dense_sizes.size();
+  for (int inner = 0; inner < count; ++inner) {
+    for (int outer = 0; outer < count; ++outer) {
+      const auto follows = [&](const IndexedTensor& tensor) {
+        return tensor.along_dense[outer] == tensor.along_dense[inner] * step.dense_sizes[inner];
+      };
+      if (outer == inner || !follows(step.result) || !ranges::all_of(step.factors, follows)) continue;
+      IndexedStep merged = step;
+      const auto drop = [&](Sizes& list) { list.erase(list.begin() + outer); };
+      merged.dense_sizes[inner] *= step.dense_sizes[outer];
+      drop(merged.dense_sizes);
+      drop(merged.result.along_dense);
+      for (IndexedTensor& factor : merged.factors) drop(factor.along_dense);
+      return merged;
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -279,6 +299,8 @@ double price_indexed(const IndexedStep& step, const Machine& machine) {
 bool run_indexed(const IndexedStep& step, const Machine& machine, Watch* watch) {
   const Coordinates& first = step.coordinates[0];
   if (step.is_compressed && (first[0] != 0 || first[first.size] != step.entries)) return false;
+  if (const std::optional<IndexedStep> merged = with_merged_dims(step))
+    return run_indexed(*merged, machine, watch);
   if (const std::optional<bool> is_valid = run_as_compressed(step, machine, watch)) return *is_valid;
   IndexedPlan plan(step, machine);
   const double cycles = price_indexed(step, machine);

@@ -39,7 +39,7 @@ struct IndexedTerms {
     return IsAcrossHeads ? tensor.along_dense[plan.outer[0]] : kLanes;
   }
 
-  // Calls visit<vectors, whether it is less than one>(first column) for strips that fit the registers.
+  // Calls visit<vectors, whether the last is narrow>(first column) for strips that fit the registers.
   template <class Visit>
   static FE_INLINE void for_each_strip(int64_t width, const Visit& visit) {
     constexpr int kMostVectors = kHasWideVectors || kParts == 1 ? 8 : 4;
@@ -50,8 +50,15 @@ struct IndexedTerms {
     };
     while_they_fit.template operator()<kMostVectors>();
     while_they_fit.template operator()<4>();
-    while_they_fit.template operator()<2>();
-    while_they_fit.template operator()<1>();
-    if (column < width) visit.template operator()<1, true>(column);
+    if (width % kLanes == 0) {
+      while_they_fit.template operator()<2>();
+      return while_they_fit.template operator()<1>();
+    }
+    switch (ceil_div(width - column, kLanes)) {
+      case 1: return visit.template operator()<1, true>(column);
+      case 2: return visit.template operator()<2, true>(column);
+      case 3: return visit.template operator()<3, true>(column);
+      default: return visit.template operator()<4, true>(column);
+    }
   }
 };
