@@ -48,6 +48,7 @@ using platform::Caches;
 // What each worker adds to a call: the cache lines that hand it its share, and that report its end. An
 // estimate.
 constexpr double kCyclesOfWorker = 1000;
+constexpr int64_t kMostScratch = 56 << 20;  // of a step, on all its threads together
 
 struct Machine {
   Isa isa;
@@ -61,8 +62,7 @@ struct Machine {
   // After a library that works on one thread, operands lie in the caller's L2, and others have to fetch them.
   double cycles_per_shared_byte = 0;
 
-  // Of a step, on all its threads together. Their stacks and the spare results take the rest of 64 MiB.
-  int64_t most_scratch = 48 << 20;
+  int64_t most_scratch = kMostScratch;
   double block_share = 1;    // of L2, that blocks are cut for
   bool skips_zeros = false;  // which takes memory that no plan counts, so never under a limit
 

@@ -16,10 +16,13 @@ namespace fasteinsum::cpu {
 namespace {
 
 std::atomic<int64_t> mapped_bytes = 0;
+// Of the steps' blocks, the bytes that may be in memory and that the system cannot take back.
+std::atomic<int64_t> firm_bytes = 0;
 
 // The head of a mapping, and not of a heap block, since free() need not return memory to the system.
 struct alignas(kLineBytes) Block {
   int64_t capacity;
+  int64_t firm = 0;  // its part of firm_bytes
 
   static Block* map(int64_t bytes) {
     const int64_t size = round_up(bytes + sizeof(Block), platform::kPageGranule);
@@ -32,8 +35,17 @@ struct alignas(kLineBytes) Block {
     if (!block) return;
     const int64_t size = block->capacity + sizeof(Block);
     block->expose(block->capacity);
+    firm_bytes -= block->firm;
     platform::unmap_pages(block, size);
     mapped_bytes -= size;
+  }
+  // The system may take the pages after these bytes, until they are written again.
+  void offer_all_but(int64_t bytes) {
+    if (firm <= bytes) return;
+    const int64_t size = capacity + sizeof(Block),
+                  kept = round_up(bytes + sizeof(Block), platform::kPageGranule);
+    if (kept < size) platform::offer_pages(reinterpret_cast<char*>(this) + kept, size - kept);
+    firm_bytes -= std::exchange(firm, bytes) - bytes;
   }
   char* expose([[maybe_unused]] int64_t bytes) {
     char* data = reinterpret_cast<char*>(this + 1);
@@ -90,13 +102,39 @@ Shelf& own_shelf() {
   return *owner.shelf;
 }
 
+void offer_idle_blocks() {
+  const std::unique_lock lock(shelves().mutex, std::try_to_lock);
+  if (!lock) return;  // another thread is at it
+  for (Shelf& shelf : shelves().all) {
+    for (auto& place : shelf.blocks) {
+      Block* const block = place.exchange(nullptr);
+      if (!block) continue;
+      block->offer_all_but(0);
+      Block::unmap(place.exchange(block));
+    }
+  }
+}
+
+// Each step keeps to the limit, but one may leave large blocks on a few threads, and the next one small
+// blocks on many.
+void count_as_firm(Block& block, int64_t bytes) {
+  const bool grows = bytes > block.firm;
+  if (grows) firm_bytes += bytes - std::exchange(block.firm, bytes);
+  if (firm_bytes <= kMostScratch) return;
+  block.offer_all_but(bytes);
+  if (grows) offer_idle_blocks();
+}
+
 }  // namespace
 
 char* Scratch::borrow(int64_t bytes) const {
   Block* block = own_shelf().blocks[use_].exchange(nullptr);
-  if (block && block->capacity >= bytes) return block->expose(bytes);
-  Block::unmap(block);
-  return Block::map(bytes)->expose(bytes);
+  if (!block || block->capacity < bytes) {
+    Block::unmap(block);
+    block = Block::map(bytes);
+  }
+  if (use_ == Packing || use_ == PartialSums) count_as_firm(*block, bytes);
+  return block->expose(bytes);
 }
 
 void Scratch::give_back() const {

@@ -60,12 +60,16 @@ namespace {
 std::atomic<void*> current_observer = nullptr;
 std::atomic<int64_t> fallbacks = 0;
 thread_local std::optional<Notes> own_notes;
+thread_local const char* reason_to_decline = kNoClearGain;
 
 bool takes_notes() { return is_profiled() && own_notes; }
 
 }  // namespace
 
-void open_notes() { own_notes.emplace(); }
+void open_notes() {
+  reason_to_decline = kNoClearGain;
+  own_notes.emplace();
+}
 Notes close_notes() { return std::exchange(own_notes, std::nullopt).value_or(Notes()); }
 
 void note_kernels(const Program& program) {
@@ -96,6 +100,13 @@ void note_fallback(std::string_view reason) {
 }
 
 bool would_open_notes() { return is_profiled() && !own_notes && !stands_aside; }
+
+bool declines_if(bool condition, const char* reason) {
+  if (condition && is_profiled()) reason_to_decline = reason;
+  return condition;
+}
+
+const char* take_reason_to_decline() { return std::exchange(reason_to_decline, kNoClearGain); }
 
 void note_passing_on(std::string_view reason) {
   if (takes_notes()) own_notes->fallback = reason;

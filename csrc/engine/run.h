@@ -64,6 +64,10 @@ void note_fallback(std::string_view reason);
 bool would_open_notes();
 void note_passing_on(std::string_view reason);
 constexpr const char* kNoClearGain = "no clear gain, or an unusual call";
+constexpr const char* kLoweredPrecision = "the precision of float32 is lowered, which torch makes use of";
+// Returns the condition. If that holds, the call that this thread passes on next has this reason.
+bool declines_if(bool condition, const char* reason);
+const char* take_reason_to_decline();
 
 // In all threads, since the process began.
 int64_t count_fallbacks();

@@ -70,6 +70,22 @@ def test_random_calls_give_torchs_values_and_strides():
         assert_near(got, want, factor=2)
 
 
+@each("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_gradients_are_as_exact_as_those_of_torchs_unfused_steps(dtype):
+    given = [(torch.randn(2, 4, 129, 64) + mean).to(dtype) for mean in (0, 4, 4)]
+    given.append(torch.randn(4, 129, 129).to(dtype))
+    cotangent = torch.randn_like(given[0])
+
+    def gradients(wide):
+        leaves = [x.detach().to(wide).requires_grad_() for x in given]
+        return torch.autograd.grad(attend(*leaves), leaves, cotangent.to(wide))
+
+    ours, kernels = kernels_in(lambda: gradients(dtype))
+    assert "attention" in kernels
+    for got, torchs, exact in zip(ours, gradients(dtype), gradients(torch.float64)):
+        assert (got - exact).norm() <= 2 * (torchs - exact).norm()
+
+
 @each("in_forward, in_backward", [(True, True), (True, False), (False, True)])
 def test_random_gradients_wherever_the_patch_ends(in_forward, in_backward):
     count, taken = int(100 * FUZZ), 0

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fasteinsum
-from common import each, on_engine
+from common import each, linux, on_engine, python
 from fasteinsum import einsum
 from helpers import MM, close, rand
 
@@ -38,3 +38,23 @@ def test_under_a_limit_fewer_threads_come_before_slices(threads):
     threads(128)
     planned = fasteinsum.plan(MM, (3072, 3072), (3072, 3072), memory_limit="8MiB")
     assert planned.peak_bytes <= 8 * 2**20 and "slices" not in str(planned)
+
+
+PACKING_AND_PARTIAL_SUMS = """
+import torch, fasteinsum
+def firm_mib():
+    kib = dict(line.split()[:2] for line in open("/proc/self/smaps_rollup"))
+    return int(kib["Anonymous:"]) - int(kib["LazyFree:"]) >> 10
+torch.set_num_threads(192)
+torch.ones(1 << 24).sum()
+square, (left, right) = torch.rand(3072, 3072), torch.rand(2, 200, 60_000)
+before = firm_mib()
+fasteinsum.einsum("ij,jk", square, square)
+fasteinsum.einsum("ij,kj", left, right)
+print(firm_mib() - before)
+"""
+
+
+@linux
+def test_the_scratch_memory_of_different_calls_does_not_add_up():
+    assert int(python("-c", PACKING_AND_PARTIAL_SUMS, env={"MALLOC_MMAP_THRESHOLD_": "131072"}).stdout) <= 64

@@ -197,7 +197,7 @@ def backward_of_layer(layer):
 def test_the_backward_pass_of_a_layer_is_compared(layer, switch):
     switch(aten_on_cpu=False, takes_every_matmul=True)
     record, row = backward_of_layer(layer)
-    assert record.fallback is None and float(re.search(r"x +(\S+e-\d+)", row)[1]) < 1e-4
+    assert record.fallback is None and float(re.search(r"x\?? +(\S+e-\d+)", row)[1]) < 1e-4
 
 
 @each("layer", LAYERS)
@@ -205,3 +205,24 @@ def test_so_is_one_that_is_left_to_torch_shown(layer, switch):
     switch(aten_on_cpu=True)
     record, _ = backward_of_layer(layer)
     assert record.kernel == "torch" and "no clear gain" in record.fallback
+
+
+@falls_back
+def test_a_call_that_ran_twice_says_so_and_the_next_one_does_not(switch):
+    images, weights = torch.full((1, 64, 20, 20), torch.nan).half(), torch.randn(64, 64, 3, 3).half()
+    switch(aten_on_cpu=False, takes_every_matmul=True)
+    with fasteinsum.patch(matmul=True), fasteinsum.profile() as recorded:
+        torch.conv2d(images, weights)
+        switch(aten_on_cpu=False)
+        torch.mm(torch.ones(2, 2), torch.ones(2, 2))
+    reasons = {len(record.shapes[0]) > 2: record.fallback for record in recorded.records}
+    assert "not finite" in reasons[True] and "no clear gain" in reasons[False]
+
+
+@each("seconds, mark", [([1, 1.1, 9], ""), ([1, 9], "?")])
+def test_a_gain_is_marked_if_its_samples_disagree(seconds, mark):
+    with fasteinsum.patch(), fasteinsum.profile(compare=True) as compared:
+        torch.einsum("ij,jk->ik", *torch.ones(2, 40, 40))
+    (trials,) = compared._trials.values()
+    trials[:] = [trials[0]._replace(seconds=x) for x in seconds]
+    assert ("x?" in str(compared)) == ("marked ?" in str(compared)) == bool(mark)

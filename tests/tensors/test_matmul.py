@@ -336,7 +336,7 @@ def test_a_comparison_shows_the_users_line_and_torchs_result():
     a, b = poses()
     with patch(), fasteinsum.profile(compare=True) as recorded:
         a @ b
-    (row,) = str(recorded).splitlines()[2:-2]
+    (row,) = (line for line in str(recorded).splitlines()[2:-2] if "marked ?" not in line)
     assert "test_matmul.py" in row and "0.0e+00" in row and "TorchScript" not in row
 
 

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty_like.h>
 
+#include "cpu/task.h"
 #include "engine/results.h"
 #include "torch/run.h"
 
@@ -85,13 +86,30 @@ at::Tensor start_bias_gradient(BoundAttention& bound) {
     }
   }
   const Element type = accumulator_of(node.type);
+  // Threads need copies only where they would add to the same numbers.
+  int64_t sharing = 1;
+  for (const int label : all) {
+    const Role role = role_of(*bound.expression, label);
+    if (shape[label] == 1 && (role == Role::Batch || role == Role::Key)) sharing *= bound.sizes[label];
+  }
   node.bias_copies = std::clamp<int64_t>(kMostBytesOfBiasCopies / (node.bias_copy_stride * bytes_of(type)), 1,
-                                         at::get_num_threads());
+                                         std::min<int64_t>(at::get_num_threads(), sharing));
   shape.insert(shape.begin(), node.bias_copies);
   strides.insert(strides.begin(), node.bias_copy_stride);
   const at::Tensor copies = allocate(shape, strides, type, c10::kCPU).zero_();
   bound.placed.place(Attention::kBiasGradient, all, copies[0]);
   return copies;
+}
+
+// Our kernels transpose several times as fast as torch's copy, but do not round.
+void copy_into(const at::Tensor& to, const at::Tensor& from) {
+  if (to.dtype() != from.dtype()) return void(to.copy_(from));
+  Dims dims;
+  for (int axis = 0; axis < to.dim(); ++axis) {
+    if (to.size(axis) > 1) dims.push_back({to.size(axis), {from.stride(axis), 0, to.stride(axis)}});
+  }
+  const Element type = *element_of(to.scalar_type());
+  cpu::run_unary(dims, type, type, from.const_data_ptr(), to.data_ptr(), on_torchs_threads(host_machine()));
 }
 
 }  // namespace
@@ -153,10 +171,14 @@ std::vector<at::Tensor> compute_attention_gradients(const AttentionProblem& prob
   }
   const at::Tensor copies = bias_learns ? start_bias_gradient(bound) : at::Tensor();
   bound.run();
-  if (bias_learns) to_sum[Attention::kBias] = copies.size(0) > 1 ? copies.sum(0) : copies[0];
+  if (bias_learns) {
+    // torch's sum along the first axis is several times slower on these strides.
+    const at::Tensor& total = to_sum[Attention::kBias] = copies[0];
+    for (int64_t copy = 1; copy < copies.size(0); ++copy) total.add_(copies[copy]);
+  }
   for (size_t i = 0; i < gradients.size(); ++i) {
     if (to_sum[i].defined())
-      gradients[i].copy_(summed_to_operand(to_sum[i], problem.operands[i], bound.expression->terms[i]));
+      copy_into(gradients[i], summed_to_operand(to_sum[i], problem.operands[i], bound.expression->terms[i]));
   }
   return gradients;
 }

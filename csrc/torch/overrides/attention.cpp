@@ -40,6 +40,10 @@ constexpr int64_t kMostKeysForQuery = 32, kMostOutputsOfOneKey = 1 << 14;
 void register_attention(torch::Library& library);
 Overrides attentions(register_attention);
 
+bool is_finite(const at::Tensor& tensor) {
+  return cpu::exponents_of(scanned(tensor), on_torchs_threads(host_machine())).is_finite;
+}
+
 // A call of scaled_dot_product_attention. Its labels are the leading axes, and then the queries' positions,
 // the features, the keys and the dot product.
 class TorchsAttention {
@@ -112,8 +116,12 @@ class TorchsAttention {
     const Uninterrupted like_original(true);
     const auto attempt = [&] {
       return with_torchs_errors([&] {
-        const bool is_finite = call.run(placed_->tensors, spellings::kProduct, poll_signals);
-        return is_finite && !may_lack_negative_zero(result) ? Answer(result) : std::nullopt;
+        const bool has_finished = call.run(placed_->tensors, spellings::kProduct, poll_signals);
+        const bool is_sure =
+            !declines_if(!has_finished,
+                         "a score or a result was huge or not finite, so torch ran it again") &&
+            !declines_if(may_lack_negative_zero(result), "the signs of its zeros, so torch ran it again");
+        return is_sure ? Answer(result) : std::nullopt;
       });
     };
     return observe_if_profiled([&] { return equation(); }, operands, attempt, original);
@@ -145,7 +153,7 @@ class TorchsAttention {
     return !switches().aten_on_cpu && ranges::all_of(operands, is_usual_tensor) && at::isFloatingType(type) &&
            operands[1].dtype() == type && operands[2].dtype() == type &&
            (of_mask == type || of_mask == at::kBool || of_mask == at::kFloat) && is_usual(operands) &&
-           !has_lowered_precision(type);
+           !declines_if(has_lowered_precision(type), kLoweredPrecision);
   }
 
   // With one key, torch's last step is a bare product. That gives -0 for a value of -0, or in a hidden row.
@@ -160,8 +168,7 @@ class TorchsAttention {
     const int64_t queries = operands[0].size(-2),
                   end = std::min(operands[2].size(-2), round_up(queries, kTorchsBlock));
     if (options.causal < 0 || end <= queries) return true;
-    const at::Tensor hidden = operands[2].narrow(-2, queries, end - queries);
-    return cpu::exponents_of(scanned(hidden), on_torchs_threads(host_machine())).is_finite;
+    return is_finite(operands[2].narrow(-2, queries, end - queries));
   }
 
   // False unless the sizes agree. Only the query and the key may broadcast the scores.
@@ -222,20 +229,27 @@ auto original_attention(bool is_causal, std::optional<double> scale, bool shares
 
 // Where torch would write out the scores, it saves copies of its operands and not its output. Programs may
 // change either in place before backward. One key is left to torch for the signs of its zeros.
-Answer with_gradients(TorchsAttention& attention) {
+template <class Function>
+Answer with_gradients(TorchsAttention& attention, const Function& original) {
   if (attention.shares_heads() || attention.operands[Attention::kKey].size(-2) == 1 ||
       !may_wait_for_python() || !attention.gains())
     return std::nullopt;
-  Tensors copies;
-  for (at::Tensor operand : attention.operands) {
-    const bool is_constant_mask = copies.size() == Attention::kBias && !operand.requires_grad();
-    for (int64_t axis = 0; is_constant_mask && axis < operand.dim(); ++axis)
-      operand = operand.stride(axis) == 0 ? operand.narrow(axis, 0, 1) : operand;
-    copies.push_back(operand.clone());
-  }
-  const Uninterrupted like_original(true);
-  const at::Tensor output = std::get<0>(call_attention({attention.equation(), copies, attention.options}));
-  return output.isfinite().all().item<bool>() ? Answer(output.clone()) : std::nullopt;
+  const auto attempt = [&]() -> Answer {
+    Tensors copies;
+    for (at::Tensor operand : attention.operands) {
+      const bool is_constant_mask = copies.size() == Attention::kBias && !operand.requires_grad();
+      for (int64_t axis = 0; is_constant_mask && axis < operand.dim(); ++axis)
+        operand = operand.stride(axis) == 0 ? operand.narrow(axis, 0, 1) : operand;
+      // torch widens 16 bits here too. Gradients that start from a rounded output are much less exact.
+      copies.push_back(at::isReducedFloatingType(operand.scalar_type()) ? operand.to(at::kFloat)
+                                                                        : operand.clone());
+    }
+    const Uninterrupted like_original(true);
+    const at::Tensor output = std::get<0>(call_attention({attention.equation(), copies, attention.options}));
+    if (!is_finite(output)) return std::nullopt;
+    return output.to(attention.operands[0].scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+  };
+  return observe_if_profiled([&] { return attention.equation(); }, attention.operands, attempt, original);
 }
 
 // Here a mask is still made of bools, and torch has not yet chosen whether to fuse.
@@ -267,7 +281,9 @@ Answer try_attention(const at::Tensor& query, const at::Tensor& key, const at::T
   // Unfused, a NaN counts even in a key past the last query, which we never read.
   if (!torch_fuses && ((is_causal && key.size(-2) > query.size(-2)) || unfused_steps_have_rival()))
     return std::nullopt;
-  if (needs_gradient(attention.operands)) return torch_fuses ? std::nullopt : with_gradients(attention);
+  if (needs_gradient(attention.operands))
+    return torch_fuses ? std::nullopt
+                       : with_gradients(attention, original_attention(is_causal, scale, enable_gqa));
   if (attention.most_cycles() > 0) {
     const at::Tensor output = attention.new_output(torch_fuses);
     attention.place(Attention::kOutput, output);

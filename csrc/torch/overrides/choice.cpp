@@ -196,7 +196,8 @@ bool may_gain_on_torch(Decision& decision, const at::Tensor& left, const at::Ten
   const int circumstances = with.spelling.is_below_autograd | with.has_backward << 1 | with.is_packed << 2 |
                             with.is_scaled << 3 | with.is_in_place << 4 | is_learnt(right) << 5;
   return begin_deciding(decision, circumstances, {&left, &right, with.addend, with.out}) &&
-         decision.allow(most_cycles(left, right, with)) && !has_lowered_precision(left.scalar_type());
+         decision.allow(most_cycles(left, right, with)) &&
+         !declines_if(has_lowered_precision(left.scalar_type()), kLoweredPrecision);
 }
 
 bool plan_gains(const Decision& decision, const at::Tensor& left, const at::Tensor& right,

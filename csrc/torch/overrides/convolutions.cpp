@@ -108,7 +108,7 @@ class TorchsConvolution {
     return !switches().aten_on_cpu && is_like_input(input_) && is_like_input(weights_) &&
            input_.is_floating_point() && (!bias_.defined() || is_like_input(bias_)) && input_.dim() >= 3 &&
            input_.dim() <= 5 && weights_.dim() == input_.dim() && is_usual({input_, weights_}) &&
-           !lowers_convolutions(input_.scalar_type());
+           !declines_if(lowers_convolutions(input_.scalar_type()), kLoweredPrecision);
   }
 
   // Then even deciding would show in the time. Each further image or group costs torch much more.
@@ -246,7 +246,8 @@ class TorchsConvolution {
         node, goes_backwards,
         cpu::weights_suit_winograd(node, static_cast<const char*>(weights_.const_data_ptr())));
     // torch keeps a -0 where its sums start from the bias.
-    if (!plan || (node.has_bias && holds_zero(bias, Zero::Negative))) return std::nullopt;
+    if (!plan || declines_if(node.has_bias && holds_zero(bias, Zero::Negative), "a bias of -0"))
+      return std::nullopt;
     const at::Tensor result = allocate(shape, strides, node.type, c10::kCPU);
     return run(*plan, {from, weights_, result, bias}) ? Answer(result) : std::nullopt;
   }
@@ -279,7 +280,7 @@ class TorchsConvolution {
     const bool is_finite =
         with_torchs_errors([&] { return run_at({plan, buffers, {}, nullptr, poll_signals}, {}); });
     if (is_finite) note_call(plan, spellings::kProduct);
-    return is_finite;
+    return !declines_if(!is_finite, "a sum was not finite, or weights were pruned, so torch ran it again");
   }
 
   const at::Tensor &input_, &weights_;
@@ -333,6 +334,7 @@ Gradients aten_convolution_backward(c10::DispatchKeySet keys, const at::Tensor& 
     summed.resize(input.dim() - 1);
     if (wanted[2] && (wanted[1] ? ours[1] : ours[0])) ours[2] = cotangent.sum(summed);
     const std::array<bool, 3> rest = {wanted[0] && !ours[0], wanted[1] && !ours[1], wanted[2] && !ours[2]};
+    if (rest[0] || rest[1]) note_kernel(rest[0] ? "torch for the input" : "torch for the weights");
     const auto [of_input, of_weights, of_bias] = ranges::count(rest, true) > 0 ? torchs(rest) : Gradients();
     gradients = {ours[0].value_or(of_input), ours[1].value_or(of_weights), ours[2].value_or(of_bias)};
     return first_of(gradients);

@@ -56,8 +56,9 @@ at::Tensor pass_on(bool is_patched, const Spell& equation, const Function& torch
   if (!is_profiled() || !is_patched || !would_open_notes() || !may_wait_for_python() ||
       !(is_plain_on_cpu(operands) && ...))
     return torchs();
+  const char* const reason = take_reason_to_decline();
   const auto call = [&]() -> Answer {
-    note_passing_on(is_usual({operands...}) ? kNoClearGain : "autocast, a hook or a transform");
+    note_passing_on(is_usual({operands...}) ? reason : "autocast, a hook or a transform");
     return torchs();
   };
   return *observe(equation(), {operands...}, call, nullptr);

@@ -292,8 +292,8 @@ def _order_steps(
             order_steps(terms, output, patterns, sizes, math.inf)  # which raises if no limit would do
             raise EinsumError("memory_limit is too low for these sparse operands.")
         raise EinsumError(
-            "sparse times sparse is not supported here: it needs a label that is sparse in both, and then "
-            "no tracer, transform, plan or memory_limit. Multiply those two first, or make one dense."
+            "sparse times sparse is not supported under a plan, a memory_limit, a tracer or a transform, "
+            "or without a label that is sparse in both. Multiply those two first, or make one dense."
         )
     steps: list[OrderedStep] = []
     # A pass reads best where the labels of one-hot patterns are outermost, and the leading ones in order.

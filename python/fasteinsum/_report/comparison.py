@@ -18,6 +18,7 @@ _MOST_SAMPLING = 0.25  # of the program's own time, beyond the first call of eac
 # From this call of a record on, the original runs before us. After us, it would find its operands in the
 # cache. But each such trial leaves them there for us, which would flatter a record with few calls.
 _FIRST_EARLY_TRIAL = 8
+_MOST_SPREAD = 1.5  # between samples that agree
 
 
 def _extrapolate(samples: list[float], count: int) -> float:
@@ -28,6 +29,12 @@ def _extrapolate(samples: list[float], count: int) -> float:
 
 def _both(original: float, ours: float) -> str:
     return f"about {format_seconds(original)} without fasteinsum, {format_seconds(ours)} with it"
+
+
+def _left_to_original(site: list[Record]) -> str:
+    left = [record for record in site if record.fallback]
+    count, total = (sum(record.count for record in records) for records in (left, site))
+    return "" if not left else f"{left[0].fallback}{'' if count == total else f' ({count} of {total} calls)'}"
 
 
 class Sample(NamedTuple):
@@ -121,6 +128,13 @@ class Comparison(Profile):
         ratio = seconds / seconds_of(sampled) if sampled else 1
         return ratio * (seconds_of(site) - left_alone) + left_alone
 
+    def _is_steady(self, site: list[Record]) -> bool:
+        """Whether the sample that stands for most of the site's time has another one near it."""
+        record = max((record for record in site if record in self._trials), key=lambda x: x.seconds)
+        times = sorted(trial.seconds for trial in self._trials[record])
+        middle = times.pop((len(times) - 1) // 2)
+        return any(max(other, middle) <= _MOST_SPREAD * min(other, middle) for other in times)
+
     def _row(self, site: list[Record], wall: float) -> dict[str, str]:
         trials = [trial for record in site for trial in self._trials.get(record, [])]
         differences = [trial.difference for trial in trials if trial.difference is not None]
@@ -128,13 +142,13 @@ class Comparison(Profile):
         return {
             "original": format_seconds(original) if trials else "-",
             "ours": format_seconds(ours),
-            "gain": f"{original / ours:.2f}x" if trials else "-",
+            "gain": f"{original / ours:.2f}x{'' if self._is_steady(site) else '?'}" if trials else "-",
             "difference": f"{max(differences):.1e}" if differences else "-",
             "share": f"{elapsed_in(site) / wall:.1%}",
             "calls": str(sum(record.count for record in site)),
             "sampled": str(len(trials)),
             **identify(site),
-            "left to the original": next((record.fallback for record in site if record.fallback), ""),
+            "left to the original": _left_to_original(site),
         }
 
     def _summary(self, sites: list[list[Record]], wall: float) -> str:
@@ -142,7 +156,12 @@ class Comparison(Profile):
         original = sum(self._original_seconds(site) * elapsed_in(site) / seconds_of(site) for site in sites)
         before = wall - ours + original
         gain = f"an estimated gain of {before / wall:.2f}x"
-        return f"Contractions: {_both(original, ours)}\nWhole program: {_both(before, wall)}, {gain}"
+        lines = [f"Contractions: {_both(original, ours)}", f"Whole program: {_both(before, wall)}, {gain}"]
+        if not all(self._is_steady(site) for site in sites if any(x in self._trials for x in site)):
+            lines.insert(
+                0, "A gain marked ? rests on samples that disagree. Run longer, or on a quieter machine."
+            )
+        return "\n".join(lines)
 
 
 def profile(*, compare: bool = False) -> Profile:

@@ -17,7 +17,7 @@ _recent = threading.local()  # the equation and the shapes of each thread's last
 
 
 def _is_softmax(weights: Any, axis: int) -> bool:
-    """One row tells well enough."""
+    """One row tells well enough. After dropout its sum is only near 1."""
     row = weights.detach() if hasattr(weights, "detach") else numpy.asarray(weights)
     row = row[tuple(slice(None) if place == axis else 0 for place in range(row.ndim))]
     with contextlib.suppress(RuntimeError, TypeError, IndexError):  # as under vmap, which shows no values
@@ -25,7 +25,7 @@ def _is_softmax(weights: Any, axis: int) -> bool:
             "float" in str(row.dtype)
             and len(row) > 1
             and float(row.min()) >= 0
-            and abs(float(row.sum()) - 1) < 0.01
+            and abs(float(row.sum()) - 1) < (1e-5 if row.dtype.itemsize > 2 else 0.01)
         )
     return False
 
