@@ -86,6 +86,21 @@ def test_gradients_are_as_exact_as_those_of_torchs_unfused_steps(dtype):
         assert (got - exact).norm() <= 2 * (torchs - exact).norm()
 
 
+@each("value", [torch.nan, torch.inf])
+@each("is_causal", [False, True])
+def test_a_cotangent_that_is_not_finite_reaches_hidden_keys(is_causal, value):
+    leaves = [torch.randn(2, 3, 140, width, requires_grad=True) for width in (8, 8, 5)]
+    mask, cotangent = (
+        None if is_causal else torch.arange(140).expand(140, 140) < 100,
+        torch.ones(2, 3, 140, 5),
+    )
+    cotangent[0, 0, 0, 0] = value
+    gradients = lambda: torch.autograd.grad(attend(*leaves, mask, is_causal=is_causal), leaves, cotangent)
+    ours, kernels = kernels_in(gradients)
+    assert "attention" in kernels
+    assert all(got.isfinite().equal(want.isfinite()) for got, want in zip(ours, gradients()))
+
+
 @each("in_forward, in_backward", [(True, True), (True, False), (False, True)])
 def test_random_gradients_wherever_the_patch_ends(in_forward, in_backward):
     count, taken = int(100 * FUZZ), 0

@@ -84,6 +84,7 @@ class Backward {
       for (int64_t column = 0; column < plan_.width; column += kLanes)
         sum += read<V>(cotangents.row(row) + column) * read<V>(mover_.staging.row(row) + column);
       add_across<Arithmetic, 1, 1>(&sum, rows.mean_slope + row);
+      if (!std::isfinite(rows.mean_slope[row])) scores_.skip_no_keys(panel);
       mover_.check_log(rows.greatest[row] = logs[at[row]]);
       if (plan_.node.has_log_in_parts) rows.rest_of_log[row] = logs[at[row] + 1];
     }

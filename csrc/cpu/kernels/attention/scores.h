@@ -97,6 +97,12 @@ class Scores {
     }
   }
 
+  // Zero times a NaN is a NaN, so hidden keys count too where a cotangent has one.
+  void skip_no_keys(const Panel& panel) {
+    panels_[panel.index].by_position = {0, plan_.key_count};
+    are_queries_finite_ = false;
+  }
+
   // No query of the block sees a later key.
   int64_t end_of_keys() const {
     int64_t end = 0;
