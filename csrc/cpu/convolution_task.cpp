@@ -242,11 +242,9 @@ class BlockSearch {
     } else if (plan.is_unfolded()) {
       const int64_t run = plan.block[plan.axis_of_runs()];
       const double moved = outputs / run * ceil_div(run, lanes_) + 1, rows = terms / (1 + plan.is_in_pairs());
-      cycles +=
-          (passes * terms + filters) * moved * kUnfoldedVector +
-          filters *
-              (vectors * (rows * (plan.is_in_pairs() ? kPairedTerm : kFilterTerm) + chunks * kAddedVector) +
-               rows * weight);
+      const double term = plan.is_in_pairs() ? kPairedTerm : kFilterTerm;
+      cycles += (passes * terms + filters) * moved * kUnfoldedVector +
+                filters * (vectors * (rows * term + chunks * kAddedVector) + rows * weight);
     } else {
       const bool keeps_weights = chunks * passes * node.groups == 1;
       cycles +=

@@ -176,6 +176,29 @@ def test_an_infinity_past_the_last_causal_query_fares_as_in_torch(switch):
             call()
 
 
+@each("number", [math.inf, -math.inf, math.nan])
+@each("queries, width", [(256, 8), (2, 16), (256, 16)])
+@each("learns", [False, True])
+def test_a_key_that_a_causal_mask_hides_fares_as_in_torch(learns, queries, width, number, switch):
+    switch(aten_on_cpu=False, takes_every_matmul=True)
+    query, key, value = (
+        torch.ones(2, 4, queries, 16),
+        torch.randn(2, 4, 256, 16),
+        torch.randn(2, 4, 256, width),
+    )
+    query[..., -1, 0], key[..., -1, 0] = -math.copysign(1, number), number
+    query.requires_grad_(learns)
+
+    def finite_places():
+        result = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        gradients = torch.autograd.grad(result.sum(), query) if learns else []
+        return [x.isfinite().tolist() for x in (result, *gradients)]
+
+    want = finite_places()
+    with fasteinsum.patch(matmul=True):
+        assert finite_places() == want
+
+
 def test_a_negative_alpha_leaves_a_cancelled_sum_torchs_zero(switch):
     switch(aten_on_cpu=False, takes_every_matmul=True)
     a, b = torch.ones(256, 256), torch.ones(256, 256) * torch.tensor([1, -1]).repeat(128)[:, None]

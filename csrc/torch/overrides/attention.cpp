@@ -108,11 +108,24 @@ class TorchsAttention {
     return most > 0 && placed_->call().cycles() <= most;
   }
 
+  // Where we skip what a causal mask hides, torch multiplies it by 0 or adds minus infinity. Its fused kernel
+  // does so up to the end of a block past the last query. Earlier values show in our result anyway.
+  bool hides_only_finite_numbers() const {
+    if (options.causal < 0) return true;
+    constexpr int64_t kTorchsBlock = 512;
+    const at::Tensor &key = operands[Attention::kKey], &value = operands[Attention::kValue];
+    const int64_t queries = operands[Attention::kQuery].size(-2),
+                  end = std::min(key.size(-2), round_up(queries, kTorchsBlock));
+    const bool are_finite = is_finite(end == key.size(-2) ? key : key.narrow(-2, 0, end)) &&
+                            (end <= queries || is_finite(value.narrow(-2, queries, end - queries)));
+    return !declines_if(!are_finite, "a key or a value is not finite");
+  }
+
   // The result, unless torch has to run the call after all.
   template <class Function>
   Answer run(const at::Tensor& result, const Function& original) const {
     const AttentionCall call = placed_->call(limit_of_patch);
-    if (call.cycles() > most_cycles() || !hidden_values_are_finite()) return std::nullopt;
+    if (call.cycles() > most_cycles() || !hides_only_finite_numbers()) return std::nullopt;
     const Uninterrupted like_original(true);
     const auto attempt = [&] {
       return with_torchs_errors([&] {
@@ -160,15 +173,6 @@ class TorchsAttention {
   bool may_lack_negative_zero(const at::Tensor& output) const {
     return sizes_[expression.rank] == 1 && !placed_->node.is_backward() &&
            (holds_zero(operands[2], Zero::Negative) || holds_zero(output.select(-1, 0), Zero::Any));
-  }
-
-  // Past the last causal query, torch's fused kernel still multiplies a whole block of values by 0.
-  bool hidden_values_are_finite() const {
-    constexpr int64_t kTorchsBlock = 512;
-    const int64_t queries = operands[0].size(-2),
-                  end = std::min(operands[2].size(-2), round_up(queries, kTorchsBlock));
-    if (options.causal < 0 || end <= queries) return true;
-    return is_finite(operands[2].narrow(-2, queries, end - queries));
   }
 
   // False unless the sizes agree. Only the query and the key may broadcast the scores.
@@ -232,7 +236,7 @@ auto original_attention(bool is_causal, std::optional<double> scale, bool shares
 template <class Function>
 Answer with_gradients(TorchsAttention& attention, const Function& original) {
   if (attention.shares_heads() || attention.operands[Attention::kKey].size(-2) == 1 ||
-      !may_wait_for_python() || !attention.gains())
+      !may_wait_for_python() || !attention.gains() || !attention.hides_only_finite_numbers())
     return std::nullopt;
   const auto attempt = [&]() -> Answer {
     Tensors copies;
@@ -241,8 +245,8 @@ Answer with_gradients(TorchsAttention& attention, const Function& original) {
       for (int64_t axis = 0; is_constant_mask && axis < operand.dim(); ++axis)
         operand = operand.stride(axis) == 0 ? operand.narrow(axis, 0, 1) : operand;
       // torch widens 16 bits here too. Gradients that start from a rounded output are much less exact.
-      copies.push_back(at::isReducedFloatingType(operand.scalar_type()) ? operand.to(at::kFloat)
-                                                                        : operand.clone());
+      const bool is_narrow = at::isReducedFloatingType(operand.scalar_type());
+      copies.push_back(is_narrow ? operand.to(at::kFloat) : operand.clone());
     }
     const Uninterrupted like_original(true);
     const at::Tensor output = std::get<0>(call_attention({attention.equation(), copies, attention.options}));
