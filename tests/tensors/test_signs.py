@@ -199,6 +199,16 @@ def test_a_key_that_a_causal_mask_hides_fares_as_in_torch(learns, queries, width
         assert finite_places() == want
 
 
+def test_an_infinite_query_under_a_causal_mask_fares_as_in_torch(switch):
+    switch(aten_on_cpu=False, takes_every_matmul=True)
+    query, key, value = torch.ones(2, 2, 16), torch.ones(2, 2, 16), torch.ones(2, 2, 3)
+    query[:, 0, 0], key[:, 0, 0] = math.inf, -1
+    call = lambda: torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+    want = call()
+    with fasteinsum.patch(matmul=True):
+        torch.testing.assert_close(call(), want, equal_nan=True)
+
+
 def test_a_negative_alpha_leaves_a_cancelled_sum_torchs_zero(switch):
     switch(aten_on_cpu=False, takes_every_matmul=True)
     a, b = torch.ones(256, 256), torch.ones(256, 256) * torch.tensor([1, -1]).repeat(128)[:, None]

@@ -116,9 +116,10 @@ class TorchsAttention {
     const at::Tensor &key = operands[Attention::kKey], &value = operands[Attention::kValue];
     const int64_t queries = operands[Attention::kQuery].size(-2),
                   end = std::min(key.size(-2), round_up(queries, kTorchsBlock));
-    const bool are_finite = is_finite(end == key.size(-2) ? key : key.narrow(-2, 0, end)) &&
+    const bool are_finite = is_finite(operands[Attention::kQuery]) &&
+                            is_finite(end == key.size(-2) ? key : key.narrow(-2, 0, end)) &&
                             (end <= queries || is_finite(value.narrow(-2, queries, end - queries)));
-    return !declines_if(!are_finite, "a key or a value is not finite");
+    return !declines_if(!are_finite, "an operand is not finite");
   }
 
   // The result, unless torch has to run the call after all.
