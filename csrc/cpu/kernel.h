@@ -41,8 +41,9 @@ struct Kernel {
 
   const char* name = "";
   int64_t blocks = 1, pieces = 1;  // what threads can share
-  bool swapped = false;            // planning has swapped the step's operands
-  int64_t scratch_bytes = 0;       // for each thread
+  bool has_unequal_blocks = false;
+  bool swapped = false;       // planning has swapped the step's operands
+  int64_t scratch_bytes = 0;  // for each thread
   int64_t copied_bytes = 0;
 };
 

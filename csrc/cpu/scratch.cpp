@@ -22,7 +22,8 @@ std::atomic<int64_t> firm_bytes = 0;
 // The head of a mapping, and not of a heap block, since free() need not return memory to the system.
 struct alignas(kLineBytes) Block {
   int64_t capacity;
-  int64_t firm = 0;  // its part of firm_bytes
+  int64_t firm = 0;    // its part of firm_bytes
+  int64_t needed = 0;  // the most that a recent use has asked for
 
   static Block* map(int64_t bytes) {
     const int64_t size = round_up(bytes + sizeof(Block), platform::kPageGranule);
@@ -102,15 +103,15 @@ Shelf& own_shelf() {
   return *owner.shelf;
 }
 
-void offer_idle_blocks() {
+// Keeps those for which `tend` returns true.
+template <class Tend>
+void tend_idle_blocks(const Tend& tend) {
   const std::unique_lock lock(shelves().mutex, std::try_to_lock);
   if (!lock) return;  // another thread is at it
   for (Shelf& shelf : shelves().all) {
     for (auto& place : shelf.blocks) {
       Block* const block = place.exchange(nullptr);
-      if (!block) continue;
-      block->offer_all_but(0);
-      Block::unmap(place.exchange(block));
+      if (block) Block::unmap(tend(*block) ? place.exchange(block) : block);
     }
   }
 }
@@ -122,7 +123,11 @@ void count_as_firm(Block& block, int64_t bytes) {
   if (grows) firm_bytes += bytes - std::exchange(block.firm, bytes);
   if (firm_bytes <= kMostScratch) return;
   block.offer_all_but(bytes);
-  if (grows) offer_idle_blocks();
+  if (!grows) return;
+  tend_idle_blocks([](Block& idle) {
+    idle.offer_all_but(0);
+    return true;
+  });
 }
 
 }  // namespace
@@ -134,6 +139,7 @@ char* Scratch::borrow(int64_t bytes) const {
     block = Block::map(bytes);
   }
   if (use_ == Packing || use_ == PartialSums) count_as_firm(*block, bytes);
+  block->needed = std::max(block->needed, bytes);
   return block->expose(bytes);
 }
 
@@ -142,6 +148,12 @@ void Scratch::give_back() const {
 }
 
 int64_t Scratch::total_bytes() { return mapped_bytes; }
+
+void Scratch::release_unneeded() {
+  tend_idle_blocks([](Block& idle) {
+    return 2 * round_up(std::exchange(idle.needed, 0), platform::kPageGranule) > idle.capacity;
+  });
+}
 
 void Scratch::release_all() {
   const std::lock_guard lock(shelves().mutex);

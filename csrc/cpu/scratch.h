@@ -23,6 +23,8 @@ class Scratch {
   static int64_t total_bytes();
   // Returns to the system every thread's blocks that are not in use.
   static void release_all();
+  // The same for those of which less than half has been used since this was last called.
+  static void release_unneeded();
 
  private:
   char* borrow(int64_t bytes) const;

@@ -31,7 +31,7 @@ KernelTask::KernelTask(Step step, const Machine& machine, const Choice& choice, 
   const bool splits = may_split_sum && should_split_sum(step);
   workers_ = std::min<int64_t>(workers_, splits ? kernel_->pieces : kernel_->blocks);
   if (splits) split_sum(machine);
-  const int64_t least_grains = step.triangular ? kGrainsPerWorker : 1;  // since its blocks are unequal
+  const int64_t least_grains = kernel_->has_unequal_blocks ? kGrainsPerWorker : 1;
   grains_ = workers_ * std::clamp<int64_t>(cycles / workers_ / kGrainCycles, least_grains, kGrainsPerWorker);
   memory.scratch =
       workers_ * (kernel_->scratch_bytes + (splits ? outputs_ * bytes_of(types_.element[kResult]) : 0));

@@ -25,6 +25,9 @@ constexpr size_t kMostFirmBytes = 8 << 20, kMostSlackBytes = 4 << 20;
 // scratch memory and the running call leave room for that.
 constexpr size_t kMostFirmBytesWithRoom = 32 << 20;
 constexpr int64_t kLittleScratch = 16 << 20, kLittleCall = 8 << 20;
+// One call's scratch memory should not slow all later results. This many offers cost about as much as mapping
+// it again.
+constexpr int kOffersBetweenReleases = 16;
 
 thread_local bool reuse_is_paused = false;
 
@@ -105,7 +108,10 @@ class PagePool {
     trim_to(most - block.bytes);
     spare_.push_back({block.start, block.bytes, block.held, block.reusable});
     spare_bytes_ += block.bytes;
-    offer_all_but(cpu::Scratch::total_bytes() <= kLittleScratch ? kMostFirmBytesWithRoom : kMostFirmBytes);
+    const bool has_room = cpu::Scratch::total_bytes() <= kLittleScratch;
+    offer_all_but(has_room ? kMostFirmBytesWithRoom : kMostFirmBytes);
+    const bool lacked_room = !has_room && block.held > kMostFirmBytes && block.held <= kMostFirmBytesWithRoom;
+    if (lacked_room && ++offers_for_room_ % kOffersBetweenReleases == 0) cpu::Scratch::release_unneeded();
   }
 
   void make_room() {
@@ -154,7 +160,7 @@ class PagePool {
   std::mutex mutex_;
   std::unordered_map<void*, Block> in_use_;
   std::vector<Block> spare_;  // oldest first
-  size_t spare_bytes_ = 0, slack_bytes_ = 0;
+  size_t spare_bytes_ = 0, slack_bytes_ = 0, offers_for_room_ = 0;
 };
 
 }  // namespace

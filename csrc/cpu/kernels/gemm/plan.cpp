@@ -547,7 +547,7 @@ std::unique_ptr<Kernel> plan_gemm(Step& step, const Machine& machine, Variant va
   kernel->name = variant.on_matrix_unit ? "gemm on matrix unit" : plan.group > 1 ? "gemm, grouped" : "gemm";
   kernel->loops = gemm_loops(machine.isa);
   kernel->blocks = plan.share_count();
-
+  kernel->has_unequal_blocks = plan.triangular || (plan.group > 1 && plan.batch[0].size % plan.group != 0);
   kernel->pieces = plan.sum_blocks;
   return kernel;
 }
