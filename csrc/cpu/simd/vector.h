@@ -296,3 +296,15 @@ FE_INLINE V permute_words(V v, Vector<int32_t> words) {
   return bits<V>(to);
 #endif
 }
+
+// The words of `a` followed by those of `b`. A number past both wraps around.
+template <class V>
+FE_INLINE Vector<int32_t> permute_words(V a, V b, Vector<int32_t> words) {
+  using Words = Vector<int32_t>;
+#if FE_X86_BITS == 512
+  return bits<Words>(_mm512_permutex2var_epi32(bits<__m512i>(a), bits<__m512i>(words), bits<__m512i>(b)));
+#else
+  return (words & kWidth<int32_t>) == 0 ? permute_words(bits<Words>(a), words)
+                                        : permute_words(bits<Words>(b), words);
+#endif
+}

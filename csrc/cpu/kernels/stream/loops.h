@@ -122,6 +122,7 @@ class Stream {
         first_along_(Cursor(plan.pieces, job.pieces.begin).offsets<false>()),
         cascade_(plan.cells.size() * (is_lanes() ? kWidth<Real> : E::kParts)),
         piece_{plan,
+               plan.cells,
                job.types.conjugated,
                plan.terms.size() == 1 && plan.piece_count == 1 && Ring::kIsPlain && !job.types.adds_to_zero
                    ? -Real(0)
@@ -155,7 +156,7 @@ class Stream {
   }
 
   FE_INLINE bool is_lanes() const { return plan_.form == Form::Lanes; }
-  FE_INLINE bool is_windowed(Side side) const { return plan_.access[side] == Access::Window; }
+  FE_INLINE bool is_windowed(Side side) const { return is_window(plan_.access[side]); }
   FE_INLINE Access gathered(Side side) const {
     return is_windowed(side) ? Access::Scattered : plan_.access[side];
   }
@@ -190,10 +191,31 @@ class Stream {
     piece_.left = operands_[kLeft] + left_at;
     piece_.right = operands_[kRight] + right_at;
     piece_.adds = cascade_.inlet_is_used();
-    const bool at_edge = (is_windowed(kLeft) && left_at > plan_.last_window[kLeft]) ||
-                         (is_windowed(kRight) && right_at > plan_.last_window[kRight]);
-    (at_edge ? loop_at_edge_ : loop_)(piece_);
+    if (is_at_edge(left_at + plan_.furthest_cell[kLeft], right_at + plan_.furthest_cell[kRight]))
+      run_at_edge(left_at, right_at);
+    else
+      loop_(piece_);
     if (!direct_) cascade_.note_deposit();
+  }
+
+  FE_INLINE bool is_at_edge(int64_t left_at, int64_t right_at) const {
+    return (is_windowed(kLeft) && left_at > plan_.last_window[kLeft]) ||
+           (is_windowed(kRight) && right_at > plan_.last_window[kRight]);
+  }
+
+  // Cells gather, from the first one whose window would leave its operand.
+  void run_at_edge(int64_t left_at, int64_t right_at) const {
+    const auto first = ranges::find_if(plan_.cells, [&](const StreamPlan::Cell& cell) {
+      return plan_.addressing == Addressing::InLaps ||
+             is_at_edge(left_at + cell.offset[kLeft], right_at + cell.offset[kRight]);
+    });
+    const size_t inside = (first - plan_.cells.begin()) / kCellsAtOnce * kCellsAtOnce;
+    typename Loops::Piece part = piece_;
+    part.cells = piece_.cells.first(inside);
+    if (inside > 0) loop_(part);
+    part.cells = piece_.cells.subspan(inside);
+    part.sums += inside * kWidth<Real>;
+    loop_at_edge_(part);
   }
 
   void store_block(const Real* sums, int64_t origin) const {
@@ -249,7 +271,7 @@ class Stream {
   Cascade<Ring, Real> cascade_;
   typename Loops::Piece piece_;
   const Item* operands_[2];
-  alignas(kLineBytes) char padded_[2][kMostPaddedBytes + kLineBytes];
+  alignas(kLineBytes) char padded_[2][kMostPaddedBytes + kWidestWindow * kLineBytes];
   bool has_moved_ = false;
   int64_t overlaps_[Dims::kCapacity];  // by how much the block has moved back along each loop
 };

@@ -57,6 +57,7 @@ struct StreamLoops {
 
   struct Piece {
     const StreamPlan& plan;
+    std::span<const StreamPlan::Cell> cells;  // fewer than the plan's only for windows that are not in laps
     std::array<bool, 2> conjugated;
     Real zero;  // -0 for a plain product, since that alone leaves every addend's sign as it is
     const Item* left;
@@ -74,27 +75,43 @@ struct StreamLoops {
     write(to, adds ? Ring::add(read<T>(to), value) : value);
   }
 
+  // Where the lanes of a vector lie in one operand.
   template <Access How>
-  static FE_INLINE V fetch(const Item* from, const int64_t* offsets = nullptr, const int32_t* words = nullptr,
-                           int64_t table = 0) {
-    if constexpr (How == Access::Contiguous)
-      return E::load(from);
-    else if constexpr (How == Access::Window)
-      return permute_words(E::load(from), read<Vector<int32_t>>(words + table * (sizeof(Item) / 4)));
-    else if constexpr (How == Access::Scattered)
-      return E::gather(from, offsets + table);
-    else if constexpr (How == Access::Broadcast)
-      return E::broadcast(from);
-    else
-      return V{};
-  }
+  struct Lanes {
+    Lanes() = default;
+    FE_INLINE Lanes(const StreamPlan& plan, Side side, int64_t table) {
+      if constexpr (How == Access::Scattered) offsets = plan.lane_offsets[side].data() + table;
+      if constexpr (is_window(How))
+        words = read<Vector<int32_t>>(plan.window_words[side].data() + table * (sizeof(Item) / 4));
+      if constexpr (How == Access::WideWindow) is_widest = plan.window_vectors[side] == kWidestWindow;
+    }
 
-  template <Access How>
-  static FE_INLINE void prefetch(const Item* from, const StreamPlan::Cell* cells, Side side) {
-    constexpr int kEvery = How == Access::Scattered ? 1 : kVectorsPerLine;
-    FE_UNROLL
-    for (int i = 0; i < kCellsAtOnce; i += kEvery) prefetch_to_l2(from + cells[i].offset[side]);
-  }
+    FE_INLINE V fetch(const Item* from) const {
+      if constexpr (How == Access::Contiguous) {
+        return E::load(from);
+      } else if constexpr (How == Access::Window) {
+        return permute_words(E::load(from), words);
+      } else if constexpr (How == Access::WideWindow) {
+        const auto pick = [&](const Item* at) FE_INLINE_LAMBDA {
+          return permute_words(E::load(at), E::load(at + kLanes), words);
+        };
+        if (!is_widest) return bits<V>(pick(from));
+        return bits<V>(words < 2 * kWidth<int32_t> ? pick(from) : pick(from + 2 * kLanes));
+      } else if constexpr (How == Access::Scattered) {
+        const int64_t* table = offsets;
+        asm volatile("" : "+r"(table));  // or GCC lists every lane's address on the stack first
+        return E::gather(from, table);
+      } else if constexpr (How == Access::Broadcast) {
+        return E::broadcast(from);
+      } else {
+        return V{};
+      }
+    }
+
+    const int64_t* offsets = nullptr;
+    Vector<int32_t> words = {};
+    bool is_widest = false;
+  };
 
   template <Access Right>
   static FE_INLINE void store_product(const Piece& piece, Item* to, V a, V b) {
@@ -111,7 +128,7 @@ struct StreamLoops {
     for (const auto& cell : piece.plan.cells) {
       const Item *left = piece.left + cell.offset[kLeft], *right = piece.right + cell.offset[kRight];
       Item* result = piece.direct + cell.offset[kResult];
-      const V first = fetch<Right>(right);
+      const V first = Lanes<Right>().fetch(right);
       const auto multiply = [&](int64_t at) FE_INLINE_LAMBDA {
         store_product<Right>(piece, result + at, E::load(left + at),
                              Right == Access::Contiguous ? E::load(right + at) : first);
@@ -128,34 +145,28 @@ struct StreamLoops {
 
   // One operand's vectors for one cell, whose table stays in a register.
   template <Access How>
-  struct Reader {
+  struct Reader : Lanes<How> {
+    Reader() = default;
     FE_INLINE Reader(const Piece& piece, const StreamPlan::Cell& cell, Side side)
-        : from((side == kLeft ? piece.left : piece.right) + cell.offset[side]) {
-      if constexpr (How == Access::Scattered) offsets = piece.plan.lane_offsets[side].data() + cell.table;
-      if constexpr (How == Access::Window)
-        words = read<Vector<int32_t>>(piece.plan.window_words[side].data() + cell.table * (sizeof(Item) / 4));
-    }
-    FE_INLINE V get() const {
-      if constexpr (How == Access::Window)
-        return permute_words(E::load(from), words);
-      else
-        return fetch<How>(from, offsets);
-    }
+        : Lanes<How>(piece.plan, side, cell.table),
+          from((side == kLeft ? piece.left : piece.right) + cell.offset[side]) {}
+    FE_INLINE V get(int64_t offset = 0) const { return this->fetch(from + offset); }
 
-    const Item* from;
-    const int64_t* offsets = nullptr;
-    Vector<int32_t> words = {};
+    const Item* from = nullptr;
   };
+
+  template <Access How>
+  static FE_INLINE void prefetch(const Reader<How>* readers, int64_t offset) {
+    constexpr int kEvery = How == Access::Scattered ? 1 : kVectorsPerLine;
+    FE_UNROLL
+    for (int i = 0; i < kCellsAtOnce; i += kEvery) prefetch_to_l2(readers[i].from + offset);
+  }
 
   template <Access Left, Access Right>
   static void products(const Piece piece) {
-    const StreamPlan& plan = piece.plan;
-    const int64_t* offsets[] = {plan.lane_offsets[kLeft].data(), plan.lane_offsets[kRight].data()};
-    const int32_t* words[] = {plan.window_words[kLeft].data(), plan.window_words[kRight].data()};
-    for (const auto& [offset, table] : plan.cells) {
-      store_product<Right>(piece, piece.direct + offset[kResult],
-                           fetch<Left>(piece.left + offset[kLeft], offsets[kLeft], words[kLeft], table),
-                           fetch<Right>(piece.right + offset[kRight], offsets[kRight], words[kRight], table));
+    for (const auto& cell : piece.cells) {
+      store_product<Right>(piece, piece.direct + cell.offset[kResult], Reader<Left>(piece, cell, kLeft).get(),
+                           Reader<Right>(piece, cell, kRight).get());
     }
   }
 
@@ -249,29 +260,31 @@ struct StreamLoops {
       if (given.direct && given.terms == 1) return products<Left, Right>(given);
     }
     const Piece piece = given;  // a copy that the stores below cannot alias
-    const StreamPlan& plan = piece.plan;
-    const auto* terms = plan.terms.data();
-    const int64_t* offsets[] = {plan.lane_offsets[kLeft].data(), plan.lane_offsets[kRight].data()};
-    const int32_t* words[] = {plan.window_words[kLeft].data(), plan.window_words[kRight].data()};
+    const auto *terms = piece.plan.terms.data(), *const last_term = terms + piece.terms;
+    const bool prefetches = piece.ahead[kLeft] || piece.ahead[kRight];
     Real* sums = piece.sums;
-    for (auto *cell = plan.cells.data(), *end = cell + plan.cells.size(); cell < end; cell += kCellsAtOnce) {
+    for (auto *cell = piece.cells.data(), *end = cell + piece.cells.size(); cell < end;
+         cell += kCellsAtOnce) {
       Sum<Ring, V, kParts, Right == Access::Absent> sum[kCellsAtOnce];
+      Reader<Left> left[kCellsAtOnce];
+      Reader<Right> right[kCellsAtOnce];
       FE_UNROLL
-      for (int i = 0; i < kCellsAtOnce; ++i) sum[i].start(repeat<V>(piece.zero));
-      int64_t t = 0;
+      for (int i = 0; i < kCellsAtOnce; ++i) {
+        sum[i].start(repeat<V>(piece.zero));
+        left[i] = {piece, cell[i], kLeft};
+        right[i] = {piece, cell[i], kRight};
+      }
+      const auto* term = terms;
       do {
-        const Item *left = piece.left + terms[t][kLeft], *right = piece.right + terms[t][kRight];
-        if (Left != Access::Broadcast && piece.ahead[kLeft])
-          prefetch<Left>(left + piece.ahead[kLeft], cell, kLeft);
-        if (Right < Access::Broadcast && piece.ahead[kRight])
-          prefetch<Right>(right + piece.ahead[kRight], cell, kRight);
-        FE_UNROLL
-        for (int i = 0; i < kCellsAtOnce; ++i) {
-          const auto& [offset, table] = cell[i];
-          sum[i].add(fetch<Left>(left + offset[kLeft], offsets[kLeft], words[kLeft], table),
-                     fetch<Right>(right + offset[kRight], offsets[kRight], words[kRight], table));
+        const auto [in_left, in_right] = *term;
+        if (prefetches) [[unlikely]] {
+          if (Left < Access::Broadcast && piece.ahead[kLeft]) prefetch(left, in_left + piece.ahead[kLeft]);
+          if (Right < Access::Broadcast && piece.ahead[kRight])
+            prefetch(right, in_right + piece.ahead[kRight]);
         }
-      } while (++t < piece.terms);
+        FE_UNROLL
+        for (int i = 0; i < kCellsAtOnce; ++i) sum[i].add(left[i].get(in_left), right[i].get(in_right));
+      } while (++term < last_term);
       deliver(piece, sum, sums, [&](int i) { return cell[i].offset[kResult]; });
     }
   }
@@ -297,7 +310,7 @@ struct StreamLoops {
         FE_UNROLL
         for (int i = 0; i < kCellsAtOnce; ++i) {
           sum[i].add(E::load(left + i * kLanes),
-                     fetch<Right>(right + (Right == Access::Contiguous ? i * kLanes : 0)));
+                     Lanes<Right>().fetch(right + (Right == Access::Contiguous ? i * kLanes : 0)));
         }
       } while (++t < piece.terms);
       deliver(piece, sum, sums, [at = cell->offset[kResult]](int i) { return at + i * kLanes; });
@@ -415,12 +428,12 @@ struct StreamLoops {
   // The planner puts the lesser access on the left, so only those pairs are compiled.
   template <int Pair = 0>
   static Function lanes_for(Access left, Access right) {
-    constexpr Access kFirst = Access(Pair / 5), kSecond = Access(Pair % 5);
-    constexpr bool kWindowed = kFirst == Access::Window || kSecond == Access::Window;
+    constexpr Access kFirst = Access(Pair / kAccesses), kSecond = Access(Pair % kAccesses);
     if constexpr (kFirst == Access::Absent) {
       return nullptr;
     } else {
-      if constexpr (kFirst <= kSecond && (!kWindowed || kGeometry.has_window(Type))) {
+      if constexpr (kFirst <= kSecond && has_access(kGeometry, Type, kFirst) &&
+                    has_access(kGeometry, Type, kSecond)) {
         if (left == kFirst && right == kSecond) return &lanes<kFirst, kSecond>;
       }
       return lanes_for<Pair + 1>(left, right);

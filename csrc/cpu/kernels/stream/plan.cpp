@@ -1,5 +1,6 @@
 #include "cpu/kernels/stream/plan.h"
 
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -52,17 +53,26 @@ LaneGroup lane_group(const Step& step, const Dims& kept, int64_t lanes) {
   return ranges::all_of(kSides, is_cheap) ? LaneGroup{whole + 1, length} : group;
 }
 
+// How many vectors a window needs, wherever in the period it starts: a power of two.
+int64_t window_vectors(const Dims& kept, LaneGroup group, int64_t lanes, Side side) {
+  const auto [whole, period] = group;
+  const int64_t steps = lanes % period == 0 ? lanes / period - 1 : ceil_div(lanes - 1, period);
+  const int64_t span = span_of(DimSpan(kept.begin(), whole), side) + steps * kept[whole].distance(side);
+  return std::bit_ceil(uint64_t(ceil_div(span, lanes)));
+}
+
 Access access_of(const Step& step, const Geometry& geometry, const Dims& kept, Side side) {
   if (side == kRight && step.unary) return Access::Absent;
   const int64_t lanes = geometry.lanes(step.element[kLeft]);
-  const auto [whole, period] = lane_group(step, kept, lanes);
-  const DimSpan group(kept.begin(), whole + 1);
-  if (footprint(group, side) == 1) return Access::Broadcast;
-  if (leading_run(group, side) == volume(group)) return Access::Contiguous;
-  const int64_t steps = lanes % period == 0 ? lanes / period - 1 : ceil_div(lanes - 1, period);
-  const int64_t span = span_of(group.first(whole), side) + steps * kept[whole].stride[side];
-  const bool fits = side != kResult && span <= lanes && !has_negative_stride(step.dims, side);
-  return fits && geometry.has_window(step.element[kLeft]) ? Access::Window : Access::Scattered;
+  const LaneGroup group = lane_group(step, kept, lanes);
+  const DimSpan along(kept.begin(), group.short_dims + 1);
+  if (footprint(along, side) == 1) return Access::Broadcast;
+  if (leading_run(along, side) == volume(along)) return Access::Contiguous;
+  if (side == kResult || has_negative_stride(step.dims, side)) return Access::Scattered;
+  const int64_t vectors = window_vectors(kept, group, lanes, side);
+  const Access window = vectors == 1 ? Access::Window : Access::WideWindow;
+  const bool fits = vectors == 1 || (vectors <= kWidestWindow && vectors < lanes);
+  return fits && has_access(geometry, step.element[kLeft], window) ? window : Access::Scattered;
 }
 
 Addressing addressing_of(const Step& step, const std::array<Access, 3>& access, const Dims& kept,
@@ -291,7 +301,8 @@ void plan_lane_offsets(StreamPlan& plan, const Step& step, const Dims& kept, int
     offsets.reserve(period * lanes);
     for (int64_t first_lane = 0; first_lane < period; ++first_lane)
       offsets.insert(offsets.end(), along + first_lane, along + first_lane + lanes);
-    if (access != Access::Window) continue;
+    if (!is_window(access)) continue;
+    plan.window_vectors[side] = window_vectors(kept, {whole, period}, lanes, side);
     plan.window_words[side].reserve(offsets.size() * words);
     for (int64_t offset : offsets) {
       for (int64_t word = 0; word < words; ++word) plan.window_words[side].push_back(offset * words + word);
@@ -302,12 +313,14 @@ void plan_lane_offsets(StreamPlan& plan, const Step& step, const Dims& kept, int
       plan.last_window[side] = INT64_MAX;
       continue;
     }
-    int64_t furthest_cell = 0, furthest_term = 0;
-    for (const auto& cell : plan.cells) furthest_cell = std::max(furthest_cell, cell.offset[side]);
+    for (const auto& cell : plan.cells)
+      plan.furthest_cell[side] = std::max(plan.furthest_cell[side], cell.offset[side]);
+    int64_t furthest_term = 0;
     for (const auto& term : plan.terms) furthest_term = std::max(furthest_term, term[side]);
-    furthest_cell += plan.laps.count * plan.laps.step[side] -
-                     (plan.laps.back[kResult] ? plan.laps.back : plan.laps.step)[side];
-    plan.last_window[side] = span_of(step.dims, side) - furthest_cell - furthest_term - lanes;
+    const int64_t last_lap = plan.laps.count * plan.laps.step[side] -
+                             (plan.laps.back[kResult] ? plan.laps.back : plan.laps.step)[side];
+    plan.last_window[side] =
+        span_of(step.dims, side) - last_lap - furthest_term - plan.window_vectors[side] * lanes;
   }
 }
 
@@ -433,6 +446,7 @@ double price_lanes(const Step& step, const Machine& machine, Variant variant) {
     switch (access[side]) {
       case Access::Absent: return 0.0;
       case Access::Window: return cost::kWindow;
+      case Access::WideWindow: return cost::kWindow * window_vectors(kept, group, lanes, side);
       case Access::Scattered:
         return side == kResult ? cost::kScatteredVector + lanes * cost::kScatter : lanes * cost::kGather;
       case Access::Contiguous: return cost::kLoad + price_reloading(step, machine, side);

@@ -33,13 +33,23 @@ enum class Form : uint8_t {
 // How the lanes of one vector lie in a tensor.
 enum class Access : uint8_t {
   Contiguous,
-  Window,  // within one vector's width: a load and a permutation
+  Window,      // within one vector's width: a load and a permutation
+  WideWindow,  // within two vectors, or four
   Scattered,
   Broadcast,
   Absent,
 };
 
-constexpr bool has_table(Access how) { return how == Access::Window || how == Access::Scattered; }
+constexpr int kAccesses = int(Access::Absent) + 1, kWidestWindow = 4;  // in vectors
+
+constexpr bool is_window(Access how) { return how == Access::Window || how == Access::WideWindow; }
+constexpr bool has_table(Access how) { return is_window(how) || how == Access::Scattered; }
+// A wide one beats a gather where one instruction picks from two vectors.
+constexpr bool has_access(const Geometry& geometry, Element type, Access how) {
+  return !is_window(how) ||
+         (geometry.has_window(type) &&
+          (how == Access::Window || geometry.vector_bytes == kAvx512Geometry.vector_bytes));
+}
 
 // Lanes: how much of the result one cell locates.
 enum class Addressing : uint8_t {
@@ -91,8 +101,9 @@ struct StreamPlan {
 
   std::array<std::vector<int64_t>, 3> lane_offsets;
   std::array<std::vector<int32_t>, 2> window_words;  // the same offsets in 32-bit words
-  std::array<int64_t, 2> last_window;                // from past here, a window would leave the operand
-  std::array<int64_t, 2> padded_bytes = {};          // of a small one, which is copied to where no window can
+  std::array<int64_t, 2> window_vectors = {}, furthest_cell = {};
+  std::array<int64_t, 2> last_window;        // from past here, a window would leave the operand
+  std::array<int64_t, 2> padded_bytes = {};  // of a small one, which is copied to where no window can
 
   std::array<bool, 2> prefetched;  // a piece fetches the same addresses of the next one
   bool prefetch_result = false;
