@@ -23,7 +23,7 @@ class Gemm {
   static constexpr int kParts = E::kParts, kLanes = E::kLanes;
   static constexpr int64_t kTileRows = kGeometry.tile_rows, kTileColumns = kGeometry.tile_vectors * kLanes;
 
-  static constexpr int64_t kRowsAhead = 3 * kTileRows;
+  static constexpr int64_t kRowsAhead = 3 * kTileRows, kLineElements = kLineBytes / bytes_of(Type);
   static constexpr bool kMayReadInPlace = may_read_in_place(Type) && Ring::kIsPlain;
   static constexpr int64_t kMostRows = most_tile_rows(kGeometry, Type);
 
@@ -293,9 +293,11 @@ class Gemm {
                      ? Prefetch<Real>{tile.left, tile.left_rows + strip.height, tile.terms / 2, true}
                      : lookahead_.take(tile.terms / 2 * tile.lines_per_turn);
     if (!plan_.prefetch_result) return;
-    const Line& rows = rows_[kResult];
-    prefetch_result(strip.result_origin + columns_[kResult].offsets[column],
-                    rows.offsets + std::min(strip.row + kRowsAhead, rows.count));
+    const Line &rows = rows_[kResult], &columns = columns_[kResult];
+    for (int64_t at = column; at < std::min(column + kTileColumns, columns.count); at += kLineElements) {
+      prefetch_result(strip.result_origin + columns.offsets[at],
+                      rows.offsets + std::min(strip.row + kRowsAhead, rows.count));
+    }
   }
 
   FE_INLINE void multiply_tile_at(Tile<Real>& tile, const Strip& strip, int64_t column) {
