@@ -80,6 +80,29 @@ def test_every_native_kernel_is_exact(kernel, dtype, switch):
     assert (runs > 0) == takes(kernel, dtype)
 
 
+@each("dtype", [torch.int32, torch.int64, f32, f64, c64, c128], ids=str)
+@each("eq", ["ni,ni->n", "ni->n", "nij,nj->ni", "nij,njk->nik", "nij,nkj->nik", "nij,nji->nij", "ni,ij->nj"])
+def test_native_lanes_read_short_axes_of_every_length(eq, dtype, switch):
+    switch(aten_on_cpu=False, kernel="lanes")
+    for count, length in itertools.product((17, 1003), range(2, 8)):
+        ops = [
+            whole(*shape, dtype=dtype) for shape in shapes_of(eq, dict(dict.fromkeys("ijk", length), n=count))
+        ]
+        got = forced("lanes", eq, *ops)
+        same(got, by_numpy(eq, *ops).to(got.dtype))
+
+
+@each("dtype", [f32, c64], ids=str)
+@each("modes", [17, 20])
+def test_native_groups_run_on_through_a_sliced_batch(modes, dtype, switch):
+    """As in a Fourier layer: the weights' modes lie together, and the signal's do not."""
+    switch(aten_on_cpu=False, kernel="gemm")
+    eq, signal = "bixy,ioxy->boxy", whole(9, 11, 8, 33, dtype=dtype)[..., :5, :modes]
+    weights = whole(11, 37, 5, modes, dtype=dtype)
+    assert steps_of(eq, signal, weights)[0].kernel == "gemm, grouped"
+    same(einsum(eq, signal, weights), by_numpy(eq, signal, weights).to(dtype))
+
+
 def test_a_forced_kernel_runs_or_raises(switch):
     switch(aten_on_cpu=False, kernel="gemm")
     with pytest.raises(RuntimeError, match="'gemm' does not apply"):

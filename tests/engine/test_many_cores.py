@@ -58,3 +58,22 @@ print(firm_mib() - before)
 @linux
 def test_the_scratch_memory_of_different_calls_does_not_add_up():
     assert int(python("-c", PACKING_AND_PARTIAL_SUMS, env={"MALLOC_MMAP_THRESHOLD_": "131072"}).stdout) <= 64
+
+
+RESULTS_AFTER_LARGE_SCRATCH = """
+import torch, fasteinsum
+torch.set_num_threads(64)
+square, row = torch.rand(3072, 3072), torch.rand(1800)
+def offered_mib():
+    fasteinsum.einsum("i,j", row, row)
+    return int(dict(line.split()[:2] for line in open("/proc/self/smaps_rollup"))["LazyFree:"]) >> 10
+fasteinsum.einsum("ij,jk", square, square)
+first, *_, last = (offered_mib() for _ in range(40))
+print(first - last)
+"""
+
+
+@linux
+def test_scratch_memory_that_is_no_longer_needed_makes_room_for_a_result():
+    """A block that is offered to the system after each call takes twice as long to write."""
+    assert int(python("-c", RESULTS_AFTER_LARGE_SCRATCH).stdout) >= 8

@@ -76,11 +76,16 @@ def test_no_read_outside_and_no_write_inside_operands(dtype):
             assert protect(raw.data_ptr(), room + 2 * page, 0) == 0
             assert protect(pool.data_ptr(), room, mmap.PROT_READ) == 0
             pools.append(pool)
-        for eq, sizes, at_end in itertools.product(
+        products = itertools.product(
             [MM, "ij,kj->ik", "ji,jk->ik", "ij,j->i", "ji,j->i", "ij,ij->i", "i,j->ij", "ij->j"],
             [(1, 1, 1), (3, 5, 7), (7, 3, 17), (17, 33, 9), (35, 19, 67)],
-            (False, True),
-        ):
+        )
+        # Short axes are read through windows, which reach past the elements that they need.
+        short = itertools.product(
+            ["ij,ij->i", "ijk,ik->ij", "ijk,ikj->ijk", "ijk,ijk->ik", "ij->i"],
+            [(i, j, j) for i in (50, 401, 512) for j in (2, 3, 4)],
+        )
+        for (eq, sizes), at_end in itertools.product([*products, *short], (False, True)):
             ops = [
                 (p[-math.prod(s) :] if at_end else p[: math.prod(s)]).view(s)
                 for p, s in zip(pools, shapes_of(eq, dict(zip("ijk", sizes))))

@@ -124,23 +124,25 @@ class Gemm {
   }
 
   void locate_group(int64_t flat) {
-    origin_ = {};
-    addend_origin_ = 0;
-    members_ = 1;
-    for (size_t d = 0; d < plan_.batch.size(); ++d) {
-      const Dim& dim = plan_.batch[d];
-      const int64_t extent = d == 0 ? plan_.group : 1,
-                    start = take(flat, ceil_div(dim.size, extent)) * extent;
-      if (d == 0) members_ = std::min(extent, dim.size - start);
-      for (Side side : kSides) origin_[side] += start * dim.stride[side];
-      addend_origin_ += start * dim.addend_stride;
+    const int64_t in_run = take(flat, plan_.groups_in_run) * plan_.group;
+    const int64_t first = flat * plan_.group_run + in_run;
+    members_ = std::min(plan_.group, plan_.group_run - in_run);
+    for (int64_t member = 0; member < members_; ++member) {
+      Matrix& matrix = matrices_[member] = {};
+      for (int64_t rest = first + member; const Dim& dim : plan_.batch) {
+        const int64_t index = take(rest, dim.size);
+        for (Side side : kSides) matrix.origin[side] += index * dim.stride[side];
+        matrix.in_addend += index * dim.addend_stride;
+      }
     }
-    if (plan_.group > 1) group_.cover(0, members_);
+    if (plan_.group > 1) group_.cover(first, members_);
   }
 
+  FE_INLINE int64_t origin_in_matrix(Side side) const {
+    return rows_.origin(side) + columns_.origin(side) + sums_.origin(side);
+  }
   FE_INLINE int64_t origin(Side side, int64_t member) const {
-    return origin_[side] + rows_.origin(side) + columns_.origin(side) + sums_.origin(side) +
-           (member == 0 ? 0 : member * plan_.batch[0].stride[side]);
+    return matrices_[member].origin[side] + origin_in_matrix(side);
   }
 
   // A whole last vector is stored straight from its register. Columns that it repeats get the same bits
@@ -167,9 +169,9 @@ class Gemm {
     const void* operand = side == kLeft ? job_.left : job_.right;
     if (plan_.grouped[side]) {
       const int64_t row_pitch = std::exchange(packing.row_pitch, member_pitch);
-      for (int64_t row = 0; row < rows.count; ++row, packing.to += row_pitch) {
-        Packer<Type>::pack(operand, origin(side, 0) + rows.offsets[row], group_[side], columns, packing);
-      }
+      const int64_t start = group_.origin(side) + origin_in_matrix(side);
+      for (int64_t row = 0; row < rows.count; ++row, packing.to += row_pitch)
+        Packer<Type>::pack(operand, start + rows.offsets[row], group_[side], columns, packing);
       return;
     }
     for (int64_t member = 0; member < members_; ++member, packing.to += member_pitch) {
@@ -265,9 +267,8 @@ class Gemm {
     tile.lines_per_turn = plan_.lines_per_turn;
     tile.addend = {};
     if (adds_addend_) {
-      addend_.begin_block(addend_origin_ + (member == 0 ? 0 : member * plan_.batch[0].addend_stride),
-                          block.first_column, std::min(plan_.block_columns, plan_.n - block.first_column),
-                          columns);
+      addend_.begin_block(matrices_[member].in_addend, block.first_column,
+                          std::min(plan_.block_columns, plan_.n - block.first_column), columns);
     }
     multiplier_.begin_block();
     for (int64_t row = 0, height; row < rows; row += height) {
@@ -367,8 +368,11 @@ class Gemm {
   Lookahead<Type> lookahead_;
   int64_t* const left_terms_;
   Real *const packed_left_, *const packed_right_, *const partials_;
-  Offsets origin_ = {};
-  int64_t addend_origin_ = 0, members_ = 1;
+  struct Matrix {
+    Offsets origin;
+    int64_t in_addend;
+  } matrices_[kLargestGroup];
+  int64_t members_ = 1;
   bool first_block_ = true, last_block_ = true, adds_addend_ = false;
   int64_t packed_rows_[kMostRows], spare_rows_[kMostRows];
   alignas(kLineBytes) Real spare_[kMostRows * kTileColumns * kParts];

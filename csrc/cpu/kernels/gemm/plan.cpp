@@ -19,7 +19,7 @@ constexpr int64_t kMostColumns = 8192, kStackedColumnBytes = 1024;
 constexpr int64_t kPartialsBytes = 2 << 20;
 constexpr int64_t kShortestSum = 32, kSumMultiple = 16, kStripsInL2 = 64;
 constexpr int64_t kThinTiles = 4, kThinSum = 64;  // a product this many tiles wide takes this many terms
-constexpr int64_t kLargestGroup = 16;
+constexpr int64_t kMuchLarger = 2;
 constexpr int64_t kSharesPerThread = 8;  // with so many, one more or less does not matter
 constexpr int kUnequalShares = 4;        // for each thread, where they range from full to empty
 constexpr int64_t kLongSumRatio = 8;     // of the sum to the longer side
@@ -199,8 +199,15 @@ class Blocking {
       if (blocks_.grouped[side])
         blocks_.group = std::min(batch[0].size, std::max(lanes_, std::min(line_, kLargestGroup)));
     }
-    blocks_.group_count =
-        batch.empty() ? 1 : volume(batch) / batch[0].size * ceil_div(batch[0].size, blocks_.group);
+    // Where a much larger operand runs on into the next dimension, so do the groups, which then take whole
+    // lines.
+    blocks_.group_run = batch.empty() ? 1 : batch[0].size;
+    for (Side side : {kLeft, kRight}) {
+      if (blocks_.grouped[side] && step_.bytes(side) >= kMuchLarger * step_.bytes(Side(1 - side)))
+        blocks_.group_run = leading_run(batch, side);
+    }
+    blocks_.groups_in_run = ceil_div(blocks_.group_run, blocks_.group);
+    blocks_.group_count = volume(batch) / blocks_.group_run * blocks_.groups_in_run;
   }
 
   // A longer strip means fewer passes over the result. A block in place is wide, for long stretches of
@@ -547,7 +554,7 @@ std::unique_ptr<Kernel> plan_gemm(Step& step, const Machine& machine, Variant va
   kernel->name = variant.on_matrix_unit ? "gemm on matrix unit" : plan.group > 1 ? "gemm, grouped" : "gemm";
   kernel->loops = gemm_loops(machine.isa);
   kernel->blocks = plan.share_count();
-  kernel->has_unequal_blocks = plan.triangular || (plan.group > 1 && plan.batch[0].size % plan.group != 0);
+  kernel->has_unequal_blocks = plan.triangular || plan.group_run % plan.group != 0;
   kernel->pieces = plan.sum_blocks;
   return kernel;
 }

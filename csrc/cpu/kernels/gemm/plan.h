@@ -33,6 +33,7 @@ enum class Method : uint8_t {
   Exponentials,  // log space, by an ordinary product wherever that is safe
 };
 
+constexpr int64_t kLargestGroup = 16;
 constexpr int64_t kUnitSide = 16;  // the rows of a tile on the matrix unit, and the words in each
 
 constexpr bool has_words(Element type) { return type < Element::I32 || type == Element::BF16; }
@@ -54,6 +55,7 @@ struct GemmBlocks {
   // Where a batch dimension is an operand's innermost, a cache line holds several matrices, and
   // this many are packed together.
   int64_t group;
+  int64_t group_run, groups_in_run;  // the matrices that are cut into groups: no group spans two runs
   std::array<bool, 2> grouped;
   bool pack_left, prefetch_left, right_in_place;
   Method method;
