@@ -203,19 +203,23 @@ class Stream {
            (is_windowed(kRight) && right_at > plan_.last_window[kRight]);
   }
 
-  // Cells gather, from the first one whose window would leave its operand.
+  // The cells gather whose windows would leave an operand.
   void run_at_edge(int64_t left_at, int64_t right_at) const {
-    const auto first = ranges::find_if(plan_.cells, [&](const StreamPlan::Cell& cell) {
-      return plan_.addressing == Addressing::InLaps ||
-             is_at_edge(left_at + cell.offset[kLeft], right_at + cell.offset[kRight]);
-    });
-    const size_t inside = (first - plan_.cells.begin()) / kCellsAtOnce * kCellsAtOnce;
+    if (plan_.addressing == Addressing::InLaps) return loop_at_edge_(piece_);
+    const auto gathers = [&](size_t first) {
+      return ranges::any_of(piece_.cells.subspan(first, kCellsAtOnce), [&](const StreamPlan::Cell& cell) {
+        return is_at_edge(left_at + cell.offset[kLeft], right_at + cell.offset[kRight]);
+      });
+    };
     typename Loops::Piece part = piece_;
-    part.cells = piece_.cells.first(inside);
-    if (inside > 0) loop_(part);
-    part.cells = piece_.cells.subspan(inside);
-    part.sums += inside * kWidth<Real>;
-    loop_at_edge_(part);
+    for (size_t first = 0, end = 0; first < piece_.cells.size(); first = end) {
+      const bool these_gather = gathers(first);
+      do end += kCellsAtOnce;
+      while (end < piece_.cells.size() && gathers(end) == these_gather);
+      part.cells = piece_.cells.subspan(first, end - first);
+      part.sums = piece_.sums + first * kWidth<Real>;
+      (these_gather ? loop_at_edge_ : loop_)(part);
+    }
   }
 
   void store_block(const Real* sums, int64_t origin) const {

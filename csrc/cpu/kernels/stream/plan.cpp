@@ -71,7 +71,7 @@ Access access_of(const Step& step, const Geometry& geometry, const Dims& kept, S
   if (side == kResult || has_negative_stride(step.dims, side)) return Access::Scattered;
   const int64_t vectors = window_vectors(kept, group, lanes, side);
   const Access window = vectors == 1 ? Access::Window : Access::WideWindow;
-  const bool fits = vectors == 1 || (vectors <= kWidestWindow && vectors < lanes);
+  const bool fits = vectors <= kWidestWindow;
   return fits && has_access(geometry, step.element[kLeft], window) ? window : Access::Scattered;
 }
 
@@ -390,8 +390,10 @@ double price_jumps(const Step& step, const Machine& machine, Side lead) {
   double cycles = 0;
   for (Side side : kSides) {
     const int64_t item = bytes_of(step.element[side]), bytes = step.bytes(side);
-    if (bytes <= machine.caches.l1 || footprint(inner, side) == 1 ||
-        least_stride(inner, side) < kLineBytes / item)
+    // Where even the nearest elements are a line apart, no order does better.
+    const int64_t nearest = least_stride(inner, side);
+    if (bytes <= machine.caches.l1 || footprint(inner, side) == 1 || nearest < kLineBytes / item ||
+        nearest == least_stride(step.dims, side))
       continue;
     const bool is_read_for_each_product = side != kResult && footprint(along, side) > 1;
     const double accesses = is_read_for_each_product ? volume(step.dims) : bytes / item;
@@ -431,6 +433,12 @@ bool lanes_applies(const Step& step, const Census& census, const Machine& machin
   return has_own_order && census.kept > 0 && census.outputs >= machine.geometry().lanes(step.element[kLeft]);
 }
 
+// A result of any other type is converted one element at a time.
+bool stores_vectors(const Step& step) {
+  const Element from = step.element[kLeft], to = step.element[kResult];
+  return to == from || to == accumulator_of(from) || (from == Element::F32 && is_half(to));
+}
+
 double price_lanes(const Step& step, const Machine& machine, Variant variant) {
   const Element type = step.element[kLeft];
   const int64_t lanes = machine.geometry().lanes(type);
@@ -441,12 +449,20 @@ double price_lanes(const Step& step, const Machine& machine, Variant variant) {
   const LaneGroup group = lane_group(step, kept, lanes);
   const Addressing addressing = addressing_of(step, access, kept, lanes);
   const auto cycles_to = [&](Side side) {
+    if (side == kResult && !stores_vectors(step)) return cost::kScatteredVector + lanes * cost::kScatter;
     if (addressing == Addressing::InLaps && !kept[group.short_dims].in(side))
       return 0.0;  // it stays in a register
     switch (access[side]) {
       case Access::Absent: return 0.0;
       case Access::Window: return cost::kWindow;
-      case Access::WideWindow: return cost::kWindow * window_vectors(kept, group, lanes, side);
+      case Access::WideWindow: {
+        // Near the operand's end, both operands are gathered.
+        const double width = window_vectors(kept, group, lanes, side);
+        const bool is_padded = span_of(step.dims, side) * bytes_of(type) <= kMostPaddedBytes;
+        const double at_edge =
+            is_padded ? 0 : std::min(1.0, 2 * width * lanes / span_of(kept, side) / pieces);
+        return cost::kWindow * width + at_edge * 2 * lanes * cost::kGather;
+      }
       case Access::Scattered:
         return side == kResult ? cost::kScatteredVector + lanes * cost::kScatter : lanes * cost::kGather;
       case Access::Contiguous: return cost::kLoad + price_reloading(step, machine, side);

@@ -44,11 +44,11 @@ constexpr int kAccesses = int(Access::Absent) + 1, kWidestWindow = 4;  // in vec
 
 constexpr bool is_window(Access how) { return how == Access::Window || how == Access::WideWindow; }
 constexpr bool has_table(Access how) { return is_window(how) || how == Access::Scattered; }
-// A wide one beats a gather where one instruction picks from two vectors.
+// A wide one beats a gather where one instruction picks from two vectors, and there are lanes enough.
 constexpr bool has_access(const Geometry& geometry, Element type, Access how) {
-  return !is_window(how) ||
-         (geometry.has_window(type) &&
-          (how == Access::Window || geometry.vector_bytes == kAvx512Geometry.vector_bytes));
+  const bool suits_wide =
+      geometry.vector_bytes == kAvx512Geometry.vector_bytes && geometry.lanes(type) > kWidestWindow;
+  return !is_window(how) || (geometry.has_window(type) && (how == Access::Window || suits_wide));
 }
 
 // Lanes: how much of the result one cell locates.
