@@ -17,6 +17,7 @@ from ._extension import engine
 from ._libraries import library_of, sparse_library_of
 from ._numpy.adapter import ARRAYS
 from ._order import planner
+from ._sparse import shortcuts
 from ._sparse.calls import contract
 
 if TYPE_CHECKING:
@@ -137,8 +138,12 @@ def _in_python(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     operands = args[1:] if has_equation else args[: len(args) - 1 : 2]
     if has_equation and len(args) == 2 and isinstance(args[1], list | tuple):
         operands = tuple(args[1])
+    if has_equation and not options and (result := shortcuts.run(args[0], operands)) is not None:
+        return result
     if sparse := sparse_library_of(operands):
-        return contract(sparse, args[0] if has_equation else from_sublists(args)[0], operands, options)
+        if not has_equation:
+            return _in_python((from_sublists(args)[0], *operands), options)
+        return contract(sparse, args[0], operands, options)
     if library_of(operands, also=args) is not ARRAYS:
         from ._torch.adapter import dispatch_tensors
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import operator
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy
@@ -93,17 +94,17 @@ class SparseArrays:
     sum_of_repeats: Any = staticmethod(_sum_of_repeats) if importlib.util.find_spec("scipy") else None
     contiguous = staticmethod(numpy.ascontiguousarray)
 
-    def signature(self, operands: Sequence[Any]) -> Hashable:
-        parts: list[Hashable] = []
-        for x in operands:
-            kind: Any = type(x)
-            if (maker := _maker_of_type(kind)) is None:
-                parts += kind, getattr(x, "shape", None), getattr(x, "dtype", None)
-            elif maker == "scipy":
-                parts += kind, x.shape, x.dtype
-            else:
-                parts += kind, x.shape, x.dtype, _compressed_axis(x), x.fill_value == 0
-        return tuple(parts)
+    def allows_shortcuts(self) -> bool:
+        return True
+
+    def signer(self, operands: Sequence[Any]) -> Callable[[Any], Hashable]:
+        sign = operator.attrgetter("shape", "dtype")
+        if "pydata" not in map(maker_of, operands):
+            return sign
+        return lambda x: (sign(x), maker_of(x) and (_compressed_axis(x), x.fill_value == 0))
+
+    def quick_reader(self, like: Any) -> Callable[[Any], tuple[Any, ...]] | None:
+        return None if _compressed_axis(like) is None else operator.attrgetter("data", "indptr", "indices")
 
     def checked(self, call: Call) -> Call:
         operands = []

@@ -11,13 +11,13 @@ from typing import Any
 import numpy
 
 from .._core import dtypes, scaling, semirings
-from .._core.caches import cached, cached_by_hand
+from .._core.caches import cached
 from .._core.call import Call
 from .._core.description import Outline
 from .._core.equation import Shape, bind, parse, spell
 from .._core.units import parse_bytes
 from .._dispatch import dispatch
-from . import joins, sweeps
+from . import joins, shortcuts, sweeps
 from .assembly import Contraction, add_up, assemble
 from .descriptions import has_sparse
 from .forms import Form, Stored, Term, form_of, with_twins
@@ -32,37 +32,18 @@ def _usual_dtype(library: SparseLibrary, equation: str, outlines: tuple[Outline,
     return library.result_dtype(equation, outlines)
 
 
-# By equation and signature, the calls whose operands need nothing but to be read. A solver's loop is made of
-# such calls, so their overhead counts.
-_shortcuts: dict[Any, tuple[Form, object]] = cached_by_hand()
-_MOST_SHORTCUTS = 1024
-
-
 def contract(
     library: SparseLibrary, equation: str, operands: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
-    signature = None if options else library.signature(bare(operands))
-    key = signature and (equation, signature, *[type(x) is OneHot and (x.size,) for x in operands])
-    if known := _shortcuts.get(key):
-        sweep = sweeps.repeat(library, operands, *known)
-        if not sweep.may_be_spoilt_by_repeats(library):
-            return _placed(library, operands, sweep)
     with library.without_autocast():
-        return _without_shortcut(
-            library, Call(library.dense, equation, operands, **options), bool(options), key
-        )
-
-
-def _without_shortcut(library: SparseLibrary, given: Call, has_keywords: bool, key: Any) -> Any:
-    call = _checked(library, given)
-    outlines = outlines_of(library, call.operands)
-    if not has_sparse(outlines):  # they had no sparse axis
-        return dispatch(call)
-    if has_keywords:
-        return _with_options(library, call, outlines)
-    is_as_given = all(map(operator.is_, bare(given.operands), bare(call.operands)))
-    dtype = _usual_dtype(library, call.equation, outlines)
-    return _run(library, call, outlines, dtype, key if is_as_given else None)
+        call = _checked(library, Call(library.dense, equation, operands, **options))
+        outlines = outlines_of(library, call.operands)
+        if not has_sparse(outlines):  # they had no sparse axis
+            return dispatch(call)
+        if options:
+            return _with_options(library, call, outlines)
+        is_as_given = all(map(operator.is_, bare(operands), bare(call.operands)))
+        return _run(library, call, outlines, _usual_dtype(library, equation, outlines), is_as_given)
 
 
 def _checked(library: SparseLibrary, call: Call) -> Call:
@@ -103,7 +84,7 @@ def _with_options(library: SparseLibrary, call: Call, outlines: tuple[Outline, .
 
 
 def _run(
-    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], dtype: str, shortcut: Any = None
+    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], dtype: str, may_remember: bool = False
 ) -> Any:
     are_sparse = all(x.sparse_axes and not x.is_one_hot for x in outlines)
     if are_sparse and (product := _by_own_product(library, call)) is not None:
@@ -124,10 +105,8 @@ def _run(
         if sums_repeats or call.semiring or not sweep.may_be_spoilt_by_repeats(library):
             break
     # Adding up repeats can change the format that the expression is for.
-    if shortcut and not sums_repeats and sweeps.needs_only_reading(form, outlines):
-        if len(_shortcuts) >= _MOST_SHORTCUTS:
-            _shortcuts.clear()
-        _shortcuts[shortcut] = form, sweep.expression
+    if may_remember and not sums_repeats and sweeps.needs_only_reading(form, outlines):
+        shortcuts.remember(library, call.equation, call.operands, sweep, _placed)
     return _placed(library, call.operands, sweep)
 
 

@@ -43,11 +43,15 @@ class SparseLibrary(Indexing, Protocol):
     # Takes and gives the coordinates and values of a matrix. None unless it beats our own sorting.
     sum_of_repeats: Callable[[Any, Any], tuple[Any, Any]] | None
 
-    def signature(self, operands: Sequence[Any]) -> Hashable:
-        """All that `checked` and `outline` depend on, found quickly, and without the count of entries.
+    def allows_shortcuts(self) -> bool: ...
+    def signer(self, operands: Sequence[Any]) -> Callable[[Any], Hashable]:
+        """For operands of these types, it finds what `checked` and `outline` depend on, but the count of entries.
 
-        None if the call is to take no shortcut.
+        It may leave out what the engine refuses anyway.
         """
+
+    def quick_reader(self, like: Any) -> Callable[[Any], tuple[Any, ...]] | None:
+        """For operands of this signature, it gives the values and the arrays of indices, unchecked."""
 
     def checked(self, call: Call) -> Call: ...
     def outline(self, operand: Any) -> Outline:

@@ -11,8 +11,7 @@ from .._extension import engine
 from .forms import Form, outlook, prepared
 from .joins import sharing_labels
 from .library import SparseLibrary, ascends
-from .one_hot import OneHot
-from .operands import Patterns, factors_of, for_kernels, read, without_unread_rows
+from .operands import Patterns, factors_of, read, without_unread_rows
 
 
 class Sweep(NamedTuple):
@@ -67,20 +66,6 @@ def _converts(form: Form, outlines: tuple[Outline, ...]) -> bool:
 
 
 def needs_only_reading(form: Form, outlines: tuple[Outline, ...]) -> bool:
-    """Whether `repeat` serves for other operands of the same signature."""
+    """Whether a shortcut serves for other operands of the same signature."""
     has_fixed_form = sum(bool(x.sparse_axes) for x in outlines) == 1 or all(x.leading for x in form.stored)
     return bool(has_fixed_form and form.shape and not _converts(form, outlines) and not form.diagonals)
-
-
-def repeat(library: SparseLibrary, operands: tuple[Any, ...], form: Form, expression: object) -> Sweep:
-    """There is one sparse operand, or else there are only one-hot ones."""
-    factors, operand = list(operands), operands[n := form.stored[0].operand]
-    if type(operand) is OneHot:
-        one = library.one(form.working, None, operand.indices)
-        for stored in form.stored:
-            factors[stored.operand] = one
-            factors.append(for_kernels(library, operands[stored.operand].indices))
-        return Sweep(form, expression, {}, library.on_engine(expression, tuple(factors), {}), 0)
-    pattern, factors[n] = library.read(operand, False)
-    result = library.on_engine(expression, (*factors, *pattern.indices), {})
-    return Sweep(form, expression, {n: pattern}, result, engine.take_float_faults())

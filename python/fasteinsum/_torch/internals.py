@@ -261,6 +261,9 @@ def saved_result(node: Any) -> torch.Tensor:
     return result
 
 
+has_function_mode = torch._C._is_torch_function_mode_enabled
+
+
 def without_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -49,6 +50,7 @@ def _coalesced(tensor: torch.Tensor) -> torch.Tensor:
 class SparseTensors(entries.Indexing):
     dense: Library = TENSORS
     sum_of_repeats: Any = None
+    on_engine = staticmethod(binding.sparse_einsum)
     build = staticmethod(entries.build)
     without_autocast = staticmethod(internals.without_autocast)
 
@@ -57,17 +59,16 @@ class SparseTensors(entries.Indexing):
         with internals.without_function_modes():
             return internals.is_plain_or_traced(operand) and operand.layout in _SPARSE_LAYOUTS
 
-    def signature(self, operands: Sequence[Any]) -> Hashable:
-        if binding.is_traced():
+    def allows_shortcuts(self) -> bool:
+        return self.is_eager() and not internals.has_function_mode()
+
+    def signer(self, operands: Sequence[Any]) -> Callable[[Any], Hashable]:
+        return operator.attrgetter("layout", "shape", "dtype", "device", "requires_grad")
+
+    def quick_reader(self, like: torch.Tensor) -> Callable[[Any], tuple[Any, ...]] | None:
+        if like.requires_grad or like.layout != CSR or like.ndim != 2:
             return None
-        parts: list[Hashable] = []
-        for x in operands:
-            if not isinstance(x, torch.Tensor):
-                return None
-            parts += (layout := x.layout), x.shape, x.dtype, x.device
-            if layout is not torch.strided:
-                parts.append(entries.dense_axes(x))
-        return tuple(parts)
+        return lambda matrix: (matrix.values(), matrix.crow_indices(), matrix.col_indices())
 
     def checked(self, call: Call) -> Call:
         operands = call.operands
@@ -114,9 +115,6 @@ class SparseTensors(entries.Indexing):
 
     def stand_in(self, operand: torch.Tensor) -> torch.Tensor:
         return torch.empty(0, dtype=operand.dtype, device=operand.device)
-
-    def on_engine(self, prepared: object, operands: tuple[Any, ...], keywords: dict[str, Any], /) -> Any:
-        return binding.sparse_einsum(prepared, operands, keywords)
 
     def is_eager(self) -> bool:
         return not binding.is_traced() and not internals.is_under_transform()

@@ -1,5 +1,6 @@
-// A sparse matrix times a vector or a table, and dots on its entries. With so little to do for each entry,
-// listing a chunk's coordinates would take as long as the rest. So these loops read them where they lie.
+// A sparse matrix or its transpose times a vector or a table, and dots on its entries. With so little to do
+// for each entry, listing a chunk's coordinates would take as long as the rest. So these loops read them
+// where they lie.
 
 template <Element Type, class Ring>
 class DirectSums : IndexedTerms<Type, Ring> {
@@ -25,7 +26,8 @@ class DirectSums : IndexedTerms<Type, Ring> {
     if (plan.axis_of_vector >= 0 && plan.way == IndexedPlan::ByRows) return multiply_vector<Index>(job);
     if (plan.axis_of_vector >= 0 && plan.way == IndexedPlan::Apart) return scatter_vector<Index>(job);
     if constexpr (Ring::kIsPlain && std::is_floating_point_v<Real>) {
-      if (plan.picks_rows_of_table || plan.factor_by_rows >= 0) return run_strips<Index>(job);
+      if (plan.picks_rows_of_table || (plan.factor_by_rows >= 0 && plan.way != IndexedPlan::Scatter))
+        return run_strips<Index>(job);
     }
     return std::nullopt;
   }
@@ -46,7 +48,8 @@ class DirectSums : IndexedTerms<Type, Ring> {
       Terms::for_each_strip(width, [&]<int Vectors, bool IsNarrow>(int64_t column) {
         if (!goes_on()) return;
         is_valid = plan.picks_rows_of_table ? multiply_strip<Index, Vectors, IsNarrow>(job, turn, column)
-                                            : sample_strip<Index, Vectors, IsNarrow>(job, column);
+                   : plan.way == IndexedPlan::Apart ? scatter_strip<Index, Vectors, IsNarrow>(job, column)
+                                                    : sample_strip<Index, Vectors, IsNarrow>(job, column);
       });
     }
     return is_valid;
@@ -54,34 +57,31 @@ class DirectSums : IndexedTerms<Type, Ring> {
 
   // A strip of the table whose rows the entries pick, and the entries' weights.
   template <class Index, int Vectors, bool IsNarrow, bool IsAcrossHeads = false>
-  struct Strip {
+  struct Picks : Terms::template Strip<Vectors, IsNarrow, IsAcrossHeads> {
+    using Strip = typename Terms::template Strip<Vectors, IsNarrow, IsAcrossHeads>;
     static constexpr int kEntriesAhead = std::max(64 / Vectors, 12);
     static constexpr Item kOne = {{1}};
 
-    FE_INLINE Strip(const IndexedPlan& plan, const IndexedTensor& table, int64_t turn, int64_t column)
-        : picks(reinterpret_cast<const Index*>(plan.step.coordinates.back().data)),
+    FE_INLINE Picks(const IndexedPlan& plan, const IndexedTensor& table, int64_t turn, int64_t column)
+        : Strip(table, plan),
+          picks(reinterpret_cast<const Index*>(plan.step.coordinates.back().data)),
           rows(start_of(table, plan, turn) + column),
-          weights(plan.scalars.empty() ? &kOne : start_of(plan.step.factors[plan.scalars[0]], plan, turn)),
           pitch(table.along_coordinates.back()),
-          weight_step(plan.scalars.empty() ? 0 : plan.step.factors[plan.scalars[0]].along_entries),
-          vector_step(between_vectors(table, plan)),
-          head_step(plan.scalars.empty() ? 0 : between_vectors(plan.step.factors[plan.scalars[0]], plan)),
           size(plan.step.coordinates.back().size),
-          end_of_fetches(plan.fetches_ahead ? plan.step.entries - kEntriesAhead : 0),
-          narrow(IsNarrow ? plan.step.dense_sizes[plan.inner] % kLanes * sizeof(Item) / 4 : 0) {}
-
-    static FE_INLINE int64_t between_vectors(const IndexedTensor& tensor, const IndexedPlan& plan) {
-      return Terms::template between_vectors<IsAcrossHeads>(tensor, plan);
+          end_of_fetches(plan.fetches_ahead ? plan.step.entries - kEntriesAhead : 0) {
+      if (plan.scalars.empty()) return;
+      const IndexedTensor& factor = plan.step.factors[plan.scalars[0]];
+      weights = start_of(factor, plan, turn);
+      weight_step = factor.along_entries;
+      next_head = Strip(factor, plan).head_step;
     }
-
-    static constexpr bool is_narrow(int v) { return IsNarrow && (IsAcrossHeads || v == Vectors - 1); }
 
     // From now on, the rows are read from there.
     FE_INLINE void pack(Item* to) {
       for (uint64_t row = 0; row < size; ++row) {
         FE_UNROLL
         for (int v = 0; v < Vectors; ++v)
-          E::store(to + (row * Vectors + v) * kLanes, load(rows + int64_t(row) * pitch, v));
+          E::store(to + (row * Vectors + v) * kLanes, this->load(rows + int64_t(row) * pitch, v));
       }
       rows = to;
       pitch = Vectors * kLanes;
@@ -89,45 +89,32 @@ class DirectSums : IndexedTerms<Type, Ring> {
     }
 
     FE_INLINE bool is_in_range(int64_t entry) const { return uint64_t(int64_t(picks[entry])) < size; }
-    FE_INLINE const Item* row_of(int64_t entry) const {
-      if (entry < end_of_fetches) {
-        const Item* const later =
-            rows + int64_t(std::min<uint64_t>(picks[entry + kEntriesAhead], size)) * pitch;
-        FE_UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-          if (IsAcrossHeads || v * sizeof(V) % kLineBytes == 0) __builtin_prefetch(later + v * vector_step);
-        }
-      }
+    FE_INLINE Item* row_of(int64_t entry) const {
+      if (entry < end_of_fetches)
+        this->prefetch(rows + int64_t(std::min<uint64_t>(picks[entry + kEntriesAhead], size)) * pitch);
       return rows + picks[entry] * pitch;
     }
     FE_INLINE const Item* weight_of(int64_t entry, int v = 0) const {
-      return weights + entry * weight_step + (IsAcrossHeads ? v * head_step : 0);
-    }
-    FE_INLINE V load(const Item* row, int v) const {
-      return is_narrow(v) ? narrow.read<V>(row + v * vector_step) : E::load(row + v * vector_step);
+      return weights + entry * weight_step + (IsAcrossHeads ? v * next_head : 0);
     }
 
     const Index* picks;
-    const Item *rows, *weights;
-    int64_t pitch, weight_step, vector_step, head_step;
+    Item* rows;
+    const Item* weights = &kOne;
+    int64_t pitch, weight_step = 0, next_head = 0;
     uint64_t size;
     int64_t end_of_fetches;
-    FirstWords narrow;
   };
 
-  // Each entry gets the dot of its row in one table and its pick from another. A strip adds its part of that.
-  template <class Index, int Vectors, bool IsNarrow>
-  static __attribute__((noinline)) bool sample_strip(const IndexedJob& job, int64_t column) {
-    const IndexedPlan& plan = job.plan;
-    const IndexedStep& step = plan.step;
-    const IndexedTensor& by_rows = step.factors[plan.factor_by_rows];
-    const Strip<Index, Vectors, IsNarrow> strip(
-        plan, step.factors[plan.vectors[0] + plan.vectors[1] - plan.factor_by_rows], 0, column);
+  // Calls visit(own, entry) for the job's entries, with the strip of their row in `by_rows` in registers.
+  template <int Vectors, class Strip, class Visit>
+  static FE_INLINE bool with_own_rows(const IndexedJob& job, const Strip& strip, int64_t column,
+                                      const Visit& visit) {
+    const IndexedStep& step = job.plan.step;
+    const IndexedTensor& by_rows = step.factors[job.plan.factor_by_rows];
     const Coordinates pointers = step.coordinates[0];
-    const Item* const own_rows = start_of(by_rows, plan, 0) + column;
-    Item* const result = start_of(step.result, plan, 0);
+    const Item* const own_rows = start_of(by_rows, job.plan, 0) + column;
     const int64_t entries = step.entries, pitch = by_rows.along_coordinates[0];
-    const bool is_last = column + Vectors * kLanes >= step.dense_sizes[plan.inner];
     int64_t entry = pointers[job.range.begin];
     for (int64_t row = job.range.begin, last_row = job.range.end; row < last_row; ++row) {
       const int64_t end = pointers[row + 1];
@@ -137,17 +124,46 @@ class DirectSums : IndexedTerms<Type, Ring> {
       for (int v = 0; v < Vectors; ++v) own[v] = strip.load(own_rows + row * pitch, v);
       for (; entry < end; ++entry) {
         if (!strip.is_in_range(entry)) return false;
-        const Item* const picked = strip.row_of(entry);
-        V sum = {};
-        FE_UNROLL
-        for (int v = 0; v < Vectors; ++v) sum += multiply(own[v], strip.load(picked, v));
-        Real parts[kParts];
-        add_across<Ring, kParts, 1>(&sum, parts);
-        const One dot = column == 0 ? read<One>(parts) : read<One>(parts) + E::load_one(result + entry);
-        write(result + entry, is_last ? multiply(E::load_one(strip.weight_of(entry)), dot) : dot);
+        visit(own, entry);
       }
     }
     return true;
+  }
+
+  // Each entry gets the dot of its row in one table and its pick from another. A strip adds its part of that.
+  template <class Index, int Vectors, bool IsNarrow>
+  static __attribute__((noinline)) bool sample_strip(const IndexedJob& job, int64_t column) {
+    const IndexedPlan& plan = job.plan;
+    const IndexedStep& step = plan.step;
+    const Picks<Index, Vectors, IsNarrow> strip(
+        plan, step.factors[plan.vectors[0] + plan.vectors[1] - plan.factor_by_rows], 0, column);
+    Item* const result = start_of(step.result, plan, 0);
+    const bool is_last = column + Vectors * kLanes >= step.dense_sizes[plan.inner];
+    return with_own_rows<Vectors>(job, strip, column, [&](const V* own, int64_t entry) FE_INLINE_LAMBDA {
+      const Item* const picked = strip.row_of(entry);
+      V sum = {};
+      FE_UNROLL
+      for (int v = 0; v < Vectors; ++v) sum += multiply(own[v], strip.load(picked, v));
+      Real parts[kParts];
+      add_across<Ring, kParts, 1>(&sum, parts);
+      const One dot = column == 0 ? read<One>(parts) : read<One>(parts) + E::load_one(result + entry);
+      write(result + entry, is_last ? multiply(E::load_one(strip.weight_of(entry)), dot) : dot);
+    });
+  }
+
+  // Each entry adds its row of a table to its pick from the result.
+  template <class Index, int Vectors, bool IsNarrow>
+  static __attribute__((noinline)) bool scatter_strip(const IndexedJob& job, int64_t column) {
+    const Picks<Index, Vectors, IsNarrow> strip(job.plan, job.plan.step.result, 0, column);
+    return with_own_rows<Vectors>(job, strip, column, [&](const V* own, int64_t entry) FE_INLINE_LAMBDA {
+      Item* const picked = strip.row_of(entry);
+      const V weight = E::broadcast(strip.weight_of(entry));
+      V sums[Vectors];
+      FE_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[v] = strip.load(picked, v) + multiply(weight, own[v]);
+      FE_UNROLL
+      for (int v = 0; v < Vectors; ++v) strip.store(picked, v, sums[v]);
+    });
   }
 
   // Sums the next chunk of a row, and moves `entry` on. A row in one long sum would round worse.
@@ -185,14 +201,14 @@ class DirectSums : IndexedTerms<Type, Ring> {
     constexpr int kRowsAhead = 16;
     const IndexedPlan& plan = job.plan;
     const IndexedStep& step = plan.step;
-    Strip<Index, Vectors, IsNarrow, IsAcrossHeads> strip(plan, step.factors[plan.vectors[0]], turn, column);
+    Picks<Index, Vectors, IsNarrow, IsAcrossHeads> strip(plan, step.factors[plan.vectors[0]], turn, column);
     const Scratch packed(Scratch::Packing, plan.packs_table ? strip.size * Vectors * sizeof(V) : 0);
     if (packed.data()) strip.pack(reinterpret_cast<Item*>(packed.data()));
     const Coordinates pointers = step.coordinates[0];
     Item* const result = start_of(step.result, plan, turn) + column;
     const uint64_t entries = step.entries;
-    const int64_t result_pitch = step.result.along_coordinates[0],
-                  result_step = strip.between_vectors(step.result, plan);
+    const int64_t result_pitch = step.result.along_coordinates[0];
+    const typename Terms::template Strip<Vectors, IsNarrow, IsAcrossHeads> of_result(step.result, plan);
     const auto add_entry = [&](V* sum, int64_t entry) FE_INLINE_LAMBDA {
       if (!strip.is_in_range(entry)) [[unlikely]]
         return false;
@@ -211,13 +227,9 @@ class DirectSums : IndexedTerms<Type, Ring> {
         V sums[Vectors];
         if (!sum_chunk<Vectors>(entry, end, V{}, sums, add_entry)) return false;
         FE_UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-          Item* const place = to + v * result_step;
-          if (!is_first)
-            sums[v] += strip.is_narrow(v) ? strip.narrow.template read<V>(place) : E::load(place);
-          prefetch_to_write(place + kRowsAhead * result_pitch);
-          strip.is_narrow(v) ? strip.narrow.write(place, sums[v]) : E::store(place, sums[v]);
-        }
+        for (int v = 0; v < Vectors; ++v)
+          of_result.store(to, v, is_first ? sums[v] : sums[v] + of_result.load(to, v));
+        of_result.template prefetch<true>(to + kRowsAhead * result_pitch);
       }
     }
     return true;

@@ -202,14 +202,9 @@ class IndexedSums : IndexedTerms<Type, Ring> {
     constexpr int64_t kAhead = std::max<int64_t>(kEntriesAhead, kVectorsAhead / Vectors);
     const int64_t *const ends = chunks_.ends(), runs = chunks_.runs, count = chunks_.count,
                          first_new = first_new_run_;
-    const FirstWords narrow(step_.dense_sizes[plan_.inner] % kLanes * sizeof(Item) / 4);
-    const auto is_narrow = [](int v)
-                               FE_INLINE_LAMBDA { return IsNarrow && (IsAcrossHeads || v == Vectors - 1); };
-    const auto load = [&](const Item* from, int v)
-                          FE_INLINE_LAMBDA { return is_narrow(v) ? narrow.read<V>(from) : E::load(from); };
-    const int64_t step =
-                      Terms::template between_vectors<IsAcrossHeads>(step_.factors[plan_.vectors[0]], plan_),
-                  result_step = Terms::template between_vectors<IsAcrossHeads>(step_.result, plan_);
+    const typename Terms::template Strip<Vectors, IsNarrow, IsAcrossHeads> strip(
+        step_.factors[plan_.vectors[0]], plan_),
+        of_result(step_.result, plan_);
     const Factor *const others = vectors_.data() + 1, *const end = vectors_.data() + vectors_.size();
     const Factor first = {vectors_[0].start + column, vectors_[0].lookup};
     const auto weights = weights_;
@@ -217,18 +212,12 @@ class IndexedSums : IndexedTerms<Type, Ring> {
     const auto add_entry = [&](V* sum, int64_t entry) FE_INLINE_LAMBDA {
       V term[Vectors];
       FE_UNROLL
-      for (int v = 0; v < Vectors; ++v) term[v] = load(first.of(entry) + v * step, v);
-      if (fetches) {
-        const Item* const later = first.of(std::min(entry + kAhead, count - 1));
-        FE_UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-          if (IsAcrossHeads || v * sizeof(V) % kLineBytes == 0) __builtin_prefetch(later + v * step);
-        }
-      }
+      for (int v = 0; v < Vectors; ++v) term[v] = strip.load(first.of(entry), v);
+      if (fetches) strip.prefetch(first.of(std::min(entry + kAhead, count - 1)));
       for (const Factor* other = others; !IsSingle && other < end; ++other) {
         const Item* const row = other->of(entry) + column;
         FE_UNROLL
-        for (int v = 0; v < Vectors; ++v) term[v] = multiply(term[v], load(row + v * kLanes, v));
+        for (int v = 0; v < Vectors; ++v) term[v] = multiply(term[v], strip.load(row, v));
       }
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v)
@@ -253,15 +242,11 @@ class IndexedSums : IndexedTerms<Type, Ring> {
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         if (kSums > 1) sum[v] = Ring::add(sum[v], sums[kSums - 1][v]);
-        if (run < first_new) sum[v] = Ring::add(sum[v], load(to + v * result_step, v));
+        if (run < first_new) sum[v] = Ring::add(sum[v], of_result.load(to, v));
       }
       FE_UNROLL
-      for (int v = 0; v < Vectors; ++v)
-        is_narrow(v) ? narrow.write(to + v * result_step, sum[v]) : E::store(to + v * result_step, sum[v]);
-      if (run + kAhead < runs) {
-        FE_UNROLL
-        for (int v = 0; v < Vectors; ++v) prefetch_to_write(result + targets[run + kAhead] + v * result_step);
-      }
+      for (int v = 0; v < Vectors; ++v) of_result.store(to, v, sum[v]);
+      if (run + kAhead < runs) of_result.template prefetch<true>(result + targets[run + kAhead]);
     }
   }
 
@@ -272,7 +257,7 @@ class IndexedSums : IndexedTerms<Type, Ring> {
   Item* result_ = nullptr;
   int64_t first_new_run_ = 0, rounds_ = 0;
   std::array<const Item*, kHeadsAtOnce> weights_ = {};
-  Item products_[kHeadsAtOnce][kChunkRoom] = {};
+  Item products_[kHeadsAtOnce][kChunkRoom];
 };
 
 bool run_indexed_sums(const IndexedJob& job) {

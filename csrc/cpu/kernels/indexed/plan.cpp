@@ -15,7 +15,7 @@ constexpr double kEntry = 2.5, kIndexedVector = 1.5, kRow = 8;
 constexpr double kScannedEntry = 1.5;  // which in a scatter every thread pays for every entry
 constexpr double kIndexedGrain = 2e5;
 constexpr double kOwnResultByte = 0.25;  // to clear it, and to add it to the others
-constexpr int64_t kMostBytesApart = 32 << 20;
+constexpr int64_t kMostBytesApart = 32 << 20, kLeastColumnBytes = 2 * kLineBytes;
 
 // The longest dense dimension that is contiguous wherever it appears.
 int find_inner(const IndexedStep& step) {
@@ -40,7 +40,10 @@ int64_t first_row_of(const IndexedStep& step, int64_t part, int64_t parts) {
   int64_t low = part == parts ? pointers.size : 0, high = part == 0 ? 0 : pointers.size;
   while (low < high) {
     const int64_t middle = (low + high) / 2;
-    pointers[middle] + middle* kRow / kEntry < wanted ? low = middle + 1 : high = middle;
+    if (pointers[middle] + middle * kRow / kEntry < wanted)
+      low = middle + 1;
+    else
+      high = middle;
   }
   return low;
 }
@@ -93,6 +96,23 @@ bool scatter_apart(const IndexedStep& step, int parts, const Machine& machine, W
   return is_valid;
 }
 
+// Where rows are wide, each of the `parts` scatters all the entries into some columns of the cleared result.
+bool scatter_by_columns(const IndexedStep& step, int inner, int parts, const Machine& machine, Watch* watch) {
+  const int64_t item = bytes_of(step.type), width = step.dense_sizes[inner],
+                each = round_up(ceil_div(width, parts), kLineBytes / item);
+  std::atomic<bool> is_valid = true;
+  share(machine.pool, ceil_div(width, each), parts, parts, [&](int64_t, int64_t part, int64_t) {
+    IndexedStep own = step;
+    own.dense_sizes[inner] = std::min(each, width - part * each);
+    own.result.data += part * each * item;
+    for (IndexedTensor& factor : own.factors) factor.data += part * each * item * factor.along_dense[inner];
+    IndexedPlan plan(own, machine);
+    plan.way = IndexedPlan::Apart;
+    if (!run_indexed_job({plan, {0, bound_of_part(step, 1, 1)}, watch}, machine.isa)) is_valid = false;
+  });
+  return is_valid;
+}
+
 bool is_matrix_times_table(const IndexedPlan& plan) {
   const IndexedStep& step = plan.step;
   const std::span<const Coordinates> axes = step.coordinates;
@@ -123,14 +143,18 @@ bool should_pack_table(const IndexedPlan& plan, const Machine& machine) {
 int find_factor_by_rows(const IndexedPlan& plan) {
   const IndexedStep& step = plan.step;
   const std::span<const Coordinates> axes = step.coordinates;
-  if (plan.way != IndexedPlan::ByEntries || !plan.overwrites || !step.is_compressed || axes.size() != 2 ||
-      axes[1].is_counted || axes[1].stride != 1 || plan.vectors.size() != 2 || plan.scalars.size() > 1 ||
-      !plan.outer.empty() || step.result.along_dense[0] != 0 || step.result.along_entries != 1)
+  if (!step.is_compressed || axes.size() != 2 || axes[1].is_counted || axes[1].stride != 1 ||
+      plan.vectors.empty() || plan.scalars.size() > 1 || !plan.outer.empty())
     return -1;
   const auto lacks = [&](int factor, int axis) { return step.factors[factor].along_coordinates[axis] == 0; };
   const auto is_table = [&](int factor) { return step.factors[factor].along_entries == 0; };
   const auto is_weight = [&](int factor) { return lacks(factor, 0) && lacks(factor, 1); };
   if (!ranges::all_of(plan.vectors, is_table) || !ranges::all_of(plan.scalars, is_weight)) return -1;
+  if (plan.key == 1 && plan.vectors.size() == 1 && step.result.along_dense[0] != 0)
+    return lacks(plan.vectors[0], 1) ? plan.vectors[0] : -1;
+  if (plan.way != IndexedPlan::ByEntries || !plan.overwrites || plan.vectors.size() != 2 ||
+      step.result.along_dense[0] != 0 || step.result.along_entries != 1)
+    return -1;
   for (const int own : {0, 1}) {
     if (lacks(plan.vectors[own], 1) && lacks(plan.vectors[1 - own], 0)) return plan.vectors[own];
   }
@@ -316,6 +340,9 @@ bool run_indexed(const IndexedStep& step, const Machine& machine, Watch* watch) 
     share(machine.pool, step.result_elements, clearing, clearing,
           [&](int64_t, int64_t begin, int64_t end) { clear_indexed_result(step, {begin, end}); });
   }
+  if (plan.way == IndexedPlan::Scatter && plan.factor_by_rows >= 0 && workers > 1 &&
+      step.dense_sizes[plan.inner] * bytes_of(step.type) >= workers * kLeastColumnBytes)
+    return scatter_by_columns(step, plan.inner, workers, machine, watch);
   if (plan.way == IndexedPlan::Scatter)
     workers = plan.key < 0 || step.entries == 0
                   ? 1

@@ -31,9 +31,11 @@ struct IndexedPlan {
   int axis_of_vector = -1;
   bool picks_rows_of_table = false;  // and adds them up for each row of the result, with at most one weight
   bool packs_table = false;          // each strip of that table is copied first
-  int factor_by_rows = -1;  // where each entry gets a dot of its row in this one, and its pick from another
-  int inner = -1;           // the dense dimension that vectors run along
-  std::vector<int> outer;   // the others
+  // Where each entry takes its row in this one, for a dot with its pick from another, or to add it to its
+  // pick from the result.
+  int factor_by_rows = -1;
+  int inner = -1;                     // the dense dimension that vectors run along
+  std::vector<int> outer;             // the others
   std::vector<int> scalars, vectors;  // the factors without `inner`, and those with it
 
   int64_t turns() const;  // through the outer dimensions

@@ -3,6 +3,7 @@
 template <Element Type, class Ring>
 struct IndexedTerms {
   using Item = typename Elements<Type>::Item;
+  using V = typename Elements<Type>::V;
   static constexpr int kParts = Elements<Type>::kParts, kLanes = Elements<Type>::kLanes;
 
   template <class Number>
@@ -34,10 +35,34 @@ struct IndexedTerms {
     const int64_t heads = step.dense_sizes[plan.outer[0]];
     return turn % heads + kHeadsAtOnce <= heads;
   }
-  template <bool IsAcrossHeads>
-  static FE_INLINE int64_t between_vectors(const IndexedTensor& tensor, const IndexedPlan& plan) {
-    return IsAcrossHeads ? tensor.along_dense[plan.outer[0]] : kLanes;
-  }
+
+  // The part of a tensor's row that is worked on at once: some vectors along it, or one of each head.
+  template <int Vectors, bool IsNarrow, bool IsAcrossHeads = false>
+  struct Strip {
+    FE_INLINE Strip(const IndexedTensor& tensor, const IndexedPlan& plan)
+        : head_step(IsAcrossHeads ? tensor.along_dense[plan.outer[0]] : 0),
+          narrow(IsNarrow ? plan.step.dense_sizes[plan.inner] % kLanes * sizeof(Item) / 4 : 0) {}
+
+    static constexpr bool is_narrow(int v) { return IsNarrow && (IsAcrossHeads || v == Vectors - 1); }
+    FE_INLINE int64_t offset(int v) const { return v * (IsAcrossHeads ? head_step : kLanes); }
+
+    FE_INLINE V load(const Item* row, int v) const {
+      return is_narrow(v) ? narrow.read<V>(row + offset(v)) : Elements<Type>::load(row + offset(v));
+    }
+    FE_INLINE void store(Item* row, int v, V value) const {
+      is_narrow(v) ? narrow.write(row + offset(v), value) : Elements<Type>::store(row + offset(v), value);
+    }
+    template <bool ToWrite = false>
+    FE_INLINE void prefetch(const Item* row) const {
+      FE_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        if (IsAcrossHeads || v * sizeof(V) % kLineBytes == 0) __builtin_prefetch(row + offset(v), ToWrite);
+      }
+    }
+
+    int64_t head_step;
+    FirstWords narrow;
+  };
 
   // Calls visit<vectors, whether the last is narrow>(first column) for strips that fit the registers.
   template <class Visit>

@@ -1,0 +1,109 @@
+"""Repeats a sparse call whose operands need nothing but to be read.
+
+A solver's loop is made of such calls, and on a small matrix each line here counts beside the product itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from .._core.caches import cached_by_hand
+from .._core.equation import EinsumError
+from .._extension import engine
+from .library import Pattern, SparseLibrary
+from .one_hot import OneHot
+from .operands import for_kernels
+from .sweeps import Sweep
+
+Operands = tuple[Any, ...]
+Repeat = Callable[[Operands], Any]  # gives None if the call has to go the long way after all
+Place = Callable[[SparseLibrary, Operands, Sweep], Any]  # puts a result on the entries of an operand
+
+_MOST = 256  # families, and calls in each
+_SPOILING = ~engine.UNDERFLOW
+
+
+class _Family(NamedTuple):
+    """The calls with one equation, on operands of the same types."""
+
+    allows_shortcuts: Callable[[], bool]
+    sign: Callable[[Any], Hashable]
+    repeats: dict[Hashable, Repeat]  # by the operands' signatures
+
+
+_families: dict[Hashable, _Family] = cached_by_hand()
+
+
+def run(equation: str, operands: Operands) -> Any:
+    """None unless such a call is remembered."""
+    family = _families.get((equation, *map(type, operands)))
+    if family is None or not family.allows_shortcuts():
+        return None
+    repeat = family.repeats.get(tuple(map(family.sign, operands)))
+    try:
+        return repeat and repeat(operands)
+    except EinsumError:  # the long way mends the operands, or names the fault
+        return None
+
+
+def remember(library: SparseLibrary, equation: str, operands: Operands, sweep: Sweep, place: Place) -> None:
+    """There is one sparse operand, or else there are only one-hot ones."""
+    kinds = tuple(map(type, operands))
+    if not library.allows_shortcuts() or set(kinds) == {OneHot}:  # which would not tell the library
+        return
+    sign = library.signer(operands)
+
+    def sign_any(x: Any) -> Hashable:
+        return (x.size, sign(x.indices)) if type(x) is OneHot else sign(x)
+
+    family = _with_room(_families).setdefault(
+        (equation, *kinds), _Family(library.allows_shortcuts, sign_any if OneHot in kinds else sign, {})
+    )
+    _with_room(family.repeats)[tuple(map(family.sign, operands))] = (
+        _for_one_hots(library, sweep) if OneHot in kinds else _for_sparse(library, operands, sweep, place)
+    )
+
+
+def _with_room(remembered: dict[Hashable, Any]) -> dict[Hashable, Any]:
+    if len(remembered) >= _MOST:
+        remembered.clear()
+    return remembered
+
+
+def _for_one_hots(library: SparseLibrary, first: Sweep) -> Repeat:
+    form, expression = first.form, first.expression
+    positions = [stored.operand for stored in form.stored]
+
+    def repeat(operands: Operands) -> Any:
+        factors, one = [*operands], library.one(form.working, None, operands[positions[0]].indices)
+        for n in positions:
+            factors[n] = one
+            factors.append(for_kernels(library, operands[n].indices))
+        return library.on_engine(expression, tuple(factors), {})
+
+    return repeat
+
+
+def _for_sparse(library: SparseLibrary, like: Operands, first: Sweep, place: Place) -> Repeat:
+    form, expression, on_engine = first.form, first.expression, library.on_engine
+    n = form.stored[0].operand
+    arrays_of = None if form.owner else library.quick_reader(like[n])
+
+    def finish(operands: Operands, pattern: Pattern, result: Any, faults: int) -> Any:
+        sweep = Sweep(form, expression, {n: pattern}, result, faults)
+        return None if sweep.may_be_spoilt_by_repeats(library) else place(library, operands, sweep)
+
+    def repeat(operands: Operands) -> Any:
+        factors = [*operands]
+        if arrays_of is None:
+            pattern, factors[n] = library.read(operands[n], False)
+            result = on_engine(expression, (*factors, *pattern.indices), {})
+            return finish(operands, pattern, result, engine.take_float_faults())
+        factors[n], *indices = arrays_of(operands[n])
+        result = on_engine(expression, (*factors, *indices), {})
+        if faults := engine.take_float_faults() & _SPOILING:
+            return finish(operands, library.read(operands[n], False)[0], result, faults)
+        return result
+
+    return repeat
