@@ -201,38 +201,45 @@ class DirectSums : IndexedTerms<Type, Ring> {
     constexpr int kRowsAhead = 16;
     const IndexedPlan& plan = job.plan;
     const IndexedStep& step = plan.step;
-    Picks<Index, Vectors, IsNarrow, IsAcrossHeads> strip(plan, step.factors[plan.vectors[0]], turn, column);
-    const Scratch packed(Scratch::Packing, plan.packs_table ? strip.size * Vectors * sizeof(V) : 0);
-    if (packed.data()) strip.pack(reinterpret_cast<Item*>(packed.data()));
+    Picks<Index, Vectors, IsNarrow, IsAcrossHeads> picks(plan, step.factors[plan.vectors[0]], turn, column);
+    const Scratch packed(Scratch::Packing, plan.packs_table ? picks.size * Vectors * sizeof(V) : 0);
+    if (packed.data()) picks.pack(reinterpret_cast<Item*>(packed.data()));
     const Coordinates pointers = step.coordinates[0];
     Item* const result = start_of(step.result, plan, turn) + column;
     const uint64_t entries = step.entries;
     const int64_t result_pitch = step.result.along_coordinates[0];
     const typename Terms::template Strip<Vectors, IsNarrow, IsAcrossHeads> of_result(step.result, plan);
-    const auto add_entry = [&](V* sum, int64_t entry) FE_INLINE_LAMBDA {
-      if (!strip.is_in_range(entry)) [[unlikely]]
-        return false;
-      const Item* const row = strip.row_of(entry);
-      FE_UNROLL
-      for (int v = 0; v < Vectors; ++v)
-        sum[v] += multiply(E::broadcast(strip.weight_of(entry, v)), strip.load(row, v));
-      return true;
-    };
-    uint64_t entry = pointers[job.range.begin];
-    for (int64_t row = job.range.begin, last_row = job.range.end; row < last_row; ++row) {
-      const uint64_t end = pointers[row + 1];
-      if (end < entry || end > entries) return false;
-      Item* const to = result + row * result_pitch;
-      for (bool is_first = true; is_first || entry < end; is_first = false) {
-        V sums[Vectors];
-        if (!sum_chunk<Vectors>(entry, end, V{}, sums, add_entry)) return false;
+    const auto add_rows = [&](const auto& strip) FE_INLINE_LAMBDA {
+      const auto add_entry = [&](V* sum, int64_t entry) FE_INLINE_LAMBDA {
+        if (!strip.is_in_range(entry)) [[unlikely]]
+          return false;
+        const Item* const row = strip.row_of(entry);
         FE_UNROLL
         for (int v = 0; v < Vectors; ++v)
-          of_result.store(to, v, is_first ? sums[v] : sums[v] + of_result.load(to, v));
-        of_result.template prefetch<true>(to + kRowsAhead * result_pitch);
+          sum[v] += multiply(E::broadcast(strip.weight_of(entry, v)), strip.load(row, v));
+        return true;
+      };
+      uint64_t entry = pointers[job.range.begin];
+      for (int64_t row = job.range.begin, last_row = job.range.end; row < last_row; ++row) {
+        const uint64_t end = pointers[row + 1];
+        if (end < entry || end > entries) return false;
+        Item* const to = result + row * result_pitch;
+        for (bool is_first = true; is_first || entry < end; is_first = false) {
+          V sums[Vectors];
+          if (!sum_chunk<Vectors>(entry, end, V{}, sums, add_entry)) return false;
+          FE_UNROLL
+          for (int v = 0; v < Vectors; ++v)
+            of_result.store(to, v, is_first ? sums[v] : sums[v] + of_result.load(to, v));
+          of_result.template prefetch<true>(to + kRowsAhead * result_pitch);
+        }
       }
-    }
-    return true;
+      return true;
+    };
+    if (Vectors > 2 || picks.end_of_fetches > 0 || picks.weight_step != 1) return add_rows(picks);
+    // The commonest narrow loop is compiled again with these as constants, and so keeps all in registers.
+    picks.end_of_fetches = INT64_MIN;
+    picks.weight_step = 1;
+    return add_rows(picks);
   }
 
   template <class Index>
