@@ -2,6 +2,7 @@
 // coordinates say where each entry lies in the other tensors.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/device.h"
@@ -47,12 +48,16 @@ struct IndexedStep {
   IndexedTensor result;
   int64_t result_elements;       // which lie without gaps
   bool may_take_memory = false;  // to compress rows, to pack a table, or for threads to scatter apart
+  Element table_type = type;     // of the factor that find_table gives, which may have 16 bits
 };
 
 constexpr bool has_indexed_kernel(Element type, Semiring semiring) {
   if (semiring == Semiring::Plain) return accumulator_of(type) == type;
   return type == Element::F32 || type == Element::F64 || (type == Element::I64 && semiring != Semiring::Log);
 }
+
+// If the step only adds up whole vectors of the rows that its entries pick from one factor, that one.
+std::optional<int> find_table(const IndexedStep& step, const Machine& machine);
 
 // In cycles of one core.
 double price_indexed(const IndexedStep& step, const Machine& machine);

@@ -100,7 +100,15 @@ IndexedStep PassTask::step_with(int64_t entries) const {
   for (const Layout& factor : pass_.factors) step.factors.push_back(indexed(factor));
   for (int label : pass_.result.term)
     step.result_elements *= label == pattern.entry && pattern.leading == 0 ? entries : pass_.sizes[label];
+  for (const Layout& factor : pass_.factors) {
+    if (is_half(factor.type)) step.table_type = factor.type;
+  }
   return step;
+}
+
+std::optional<int> PassTask::table_as_it_lies() const {
+  if (matrices_) return std::nullopt;
+  return find_table(step_with(pass_.pattern.count_entries(pass_.sizes.data())), machine_);
 }
 
 // Into a layout with the inner label last, if the entries will mostly read the factor anyway.

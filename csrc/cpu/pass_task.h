@@ -13,6 +13,8 @@ class PassTask final : public Task {
   // It throws a Mistake if an index is out of range.
   void run(const Buffer* operands, const Buffer& result, const Context& context) const override;
   StepReport report() const override { return {matrices_ ? "products by groups" : "indexed"}; }
+  // The one factor that may stay in 16 bits, unless the pass runs by groups.
+  std::optional<int> table_as_it_lies() const;
 
  private:
   int choose_inner_label(const Pass& pass) const;

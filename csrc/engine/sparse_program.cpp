@@ -5,6 +5,8 @@
 
 #include "core/program_builder.h"
 #include "cpu/groups.h"
+#include "cpu/pass_task.h"
+#include "engine/host.h"
 #include "engine/results.h"
 
 namespace fasteinsum {
@@ -53,7 +55,7 @@ class SparseBuilder {
     std::vector<Placed> factors, indices;
     for (int operand : stage.operands)
       (factors.size() < step.terms.size() ? factors : indices).push_back(values[operand]);
-    widen(factors, step);
+    widen(factors, indices, step);
     const DenseOptions options = {is_checked ? RangeCheck::Both : RangeCheck::None};
     checks_range |= is_checked;
     if (step.patterns.empty())
@@ -107,9 +109,9 @@ class SparseBuilder {
     return sizes;
   }
 
-  // Only products by groups read 16-bit matrices as they are. Their rows are then rounded to bfloat16, as in
-  // a dense call. In float16 that could overflow.
-  void widen(std::vector<Placed>& factors, const SparseExpression& step) {
+  // Products by groups read 16-bit matrices as they are. Their rows are then rounded to bfloat16, as in a
+  // dense call. In float16 that could overflow. A table whose rows are only added up is read as it is too.
+  void widen(std::vector<Placed>& factors, const std::vector<Placed>& indices, const SparseExpression& step) {
     if (!step.patterns.empty() && device_->is_addressed()) {
       const Pattern& pattern = step.patterns[0];
       const Labels output = output_for_groups(factors, pattern, step.output).value_or(step.output);
@@ -122,9 +124,23 @@ class SparseBuilder {
         if (rows.type == factors[matrices].type) return;
       }
     }
-    for (Placed& factor : factors) {
-      if (is_half(factor.type)) factor = converted(factor, Element::F32, 0);
-    }
+    const auto widen_all_but = [&](std::optional<int> kept) {
+      for (int i = 0; Placed& factor : factors) {
+        if (i++ != kept && is_half(factor.type)) factor = converted(factor, Element::F32, 0);
+      }
+    };
+    widen_all_but(find_table(factors, indices, step));
+    widen_all_but(find_table(factors, indices, step));  // since the others' copies have strides of their own
+  }
+
+  std::optional<int> find_table(const std::vector<Placed>& factors, const std::vector<Placed>& indices,
+                                const SparseExpression& step) const {
+    if (ranges::none_of(factors, is_half, &Placed::type) || step.patterns.empty() ||
+        !device_->is_addressed() || values_to_write_out(step) >= 0 ||
+        output_for_groups(factors, step.patterns[0], step.output))
+      return std::nullopt;
+    Pass pass = pass_of(factors, indices, step.patterns[0], step.output, false);
+    return cpu::PassTask(pass, host_machine()).table_as_it_lies();
   }
 
   Pass pass_of(const std::vector<Placed>& factors, const std::vector<Placed>& indices, const Pattern& pattern,

@@ -451,3 +451,11 @@ def test_a_scaled_product_of_arrays_keeps_its_range(kind, scale):
     one = np.eye(3, dtype="f4")
     got = einsum("ij,j,jk->ik", kind(one * scale), np.full(3, scale, "f4"), kind(one / scale))
     np.testing.assert_allclose(got.toarray(), one * scale, rtol=1e-5)
+
+
+@each("count", [1, 2, 3])
+@each("width", [5, 64, 100, 300])
+def test_a_transposed_matrix_scatters_wide_rows(width, count, threads):
+    threads(count)
+    matrix, rows = whole(3000, 2000) * (torch.rand(3000, 2000) < 0.002), whole(3000, width)
+    same(einsum("ij,id->jd", matrix.to_sparse_csr(), rows), matrix.T @ rows)

@@ -386,3 +386,17 @@ def test_gradients_in_a_semiring_under_vmap():
     given = torch.tensor([[0, 1, 1], [1, 0, 0]]), torch.randn(2, 3)
     gradient = torch.func.grad(total, 1)
     torch.testing.assert_close(torch.vmap(gradient)(*given), torch.stack(list(map(gradient, *given))))
+
+
+@each("dtype", [torch.bfloat16, torch.float16], ids=str)
+@each("width", [16, 24, 208])
+@each("bags", [3, 900])
+def test_bags_read_a_narrow_table_as_it_is(bags, width, dtype):
+    words, equation = torch.randint(500, (bags, 7)), "btv,bt,vd->bd"
+    weights, table = (torch.randint(-3, 4, shape).to(dtype) for shape in ((bags, 7), (500, width)))
+    for given in table, table, table.T.contiguous().T:
+        got = einsum(equation, one_hot(words, 500), weights, given)
+        assert got.dtype == dtype and torch.equal(got, (table[words] * weights[..., None]).sum(1))
+    with fasteinsum.profile() as profile:
+        einsum("btv,vd->bd", one_hot(words.repeat(20, 1), 500), table)
+    assert (profile.records[0].kernel == "indexed") == (width != 24)  # or else a conversion comes first

@@ -45,9 +45,9 @@ class SparseLibrary(Indexing, Protocol):
 
     def allows_shortcuts(self) -> bool: ...
     def signer(self, operands: Sequence[Any]) -> Callable[[Any], Hashable]:
-        """For operands of these types, it finds what `checked` and `outline` depend on, but the count of entries.
+        """For operands of these types, it finds what `checked` and `outline` depend on.
 
-        It may leave out what the engine refuses anyway.
+        It leaves out the count of entries, and what the engine refuses anyway.
         """
 
     def quick_reader(self, like: Any) -> Callable[[Any], tuple[Any, ...]] | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +11,6 @@ import numpy
 from .._core import dtypes
 from .._core.description import Outline
 from .._core.equation import EinsumError, Shape
-
-_name_of = functools.cache(str)  # which takes NumPy's dtypes two microseconds
 
 
 class OneHot:
@@ -47,9 +44,9 @@ def one_hot(indices: Any, size: int) -> OneHot:
     """
     if not hasattr(indices, "dtype"):
         indices = numpy.asarray(indices)
-    name = _name_of(indices.dtype)
-    if "int" not in name and getattr(indices.dtype, "kind", "") not in ("i", "u"):
-        raise TypeError(f"one_hot takes integers, not {name}")
+    name = getattr(indices.dtype, "kind", None) or str(indices.dtype)  # NumPy is slow to spell its dtypes
+    if "int" not in name and name not in ("i", "u"):
+        raise TypeError(f"one_hot takes integers, not {indices.dtype}")
     if name in ("torch.uint16", "torch.uint32", "torch.uint64"):  # which torch can hardly use
         indices = indices.long()
     size = operator.index(size)

@@ -80,7 +80,8 @@ def _for_one_hots(library: SparseLibrary, first: Sweep) -> Repeat:
         for n in positions:
             factors[n] = one
             factors.append(for_kernels(library, operands[n].indices))
-        return library.on_engine(expression, tuple(factors), {})
+        result = library.on_engine(expression, tuple(factors), {})
+        return result if form.dtype == form.working else library.dense.converted(result, form.dtype)
 
     return repeat
 

@@ -13,6 +13,8 @@ from .joins import sharing_labels
 from .library import SparseLibrary, ascends
 from .operands import Patterns, factors_of, read, without_unread_rows
 
+_LANES = 16  # of the widest vectors. The engine reads a 16-bit table as it is only in whole ones.
+
 
 class Sweep(NamedTuple):
     form: Form
@@ -40,7 +42,10 @@ def run(
 ) -> Sweep:
     values, patterns = read(library, call, outlines, form, sums_repeats)
     # A table that has shrunk lies on one operand's entries, which could leave no order for two that meet.
-    if _converts(form, outlines) and library.is_eager() and not (form.diagonals or sharing_labels(form)):
+    may_shrink = (
+        _converts(form, outlines) and library.is_eager() and not (form.diagonals or sharing_labels(form))
+    )
+    if may_shrink and not _reads_narrow_table(library, call, outlines, form):
         form = without_unread_rows(library, outlines, form, values, patterns)
     limit: Any = call.memory_limit
     keywords: dict[str, Any] = {"semiring": call.semiring}
@@ -65,7 +70,29 @@ def _converts(form: Form, outlines: tuple[Outline, ...]) -> bool:
     return {form.dtype, *(x.dtype for x in outlines)} != {form.working}
 
 
-def needs_only_reading(form: Form, outlines: tuple[Outline, ...]) -> bool:
+def _reads_narrow_table(
+    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], form: Form
+) -> bool:
+    """Whether the call adds up rows of a 16-bit table for each bag of indices, which needs no conversion."""
+    stored, *more = form.stored
+    dense = [n for n, x in enumerate(outlines) if not x.sparse_axes]
+    if more or stored.leading < 2 or call.has_options or form.output[:-1] != stored.labels[:1]:
+        return False
+    rows = stored.labels[-1], form.output[-1]
+    tables = [call.operands[n] for n in dense if form.terms[n] == rows]
+    return (
+        len(tables) == 1
+        and form.sizes[rows[1]] % _LANES == 0
+        and all(
+            form.terms[n] in (rows, stored.labels[:-1]) and outlines[n].dtype == form.dtype for n in dense
+        )
+        and library.widens_itself(form.dtype, tables[0])
+        and tables[0].stride(1) == 1
+    )
+
+
+def needs_only_reading(library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], form: Form) -> bool:
     """Whether a shortcut serves for other operands of the same signature."""
     has_fixed_form = sum(bool(x.sparse_axes) for x in outlines) == 1 or all(x.leading for x in form.stored)
-    return bool(has_fixed_form and form.shape and not _converts(form, outlines) and not form.diagonals)
+    takes_dtypes = not _converts(form, outlines) or _reads_narrow_table(library, call, outlines, form)
+    return bool(has_fixed_form and form.shape and takes_dtypes and not form.diagonals)

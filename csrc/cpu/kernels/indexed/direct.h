@@ -47,6 +47,14 @@ class DirectSums : IndexedTerms<Type, Ring> {
       }
       Terms::for_each_strip(width, [&]<int Vectors, bool IsNarrow>(int64_t column) {
         if (!goes_on()) return;
+        if constexpr (Type == Element::F32 && !IsNarrow) {
+          if (plan.step.table_type == Element::BF16)
+            return void(is_valid =
+                            multiply_strip<Index, Vectors, false, false, Element::BF16>(job, turn, column));
+          if (plan.step.table_type == Element::F16)
+            return void(is_valid =
+                            multiply_strip<Index, Vectors, false, false, Element::F16>(job, turn, column));
+        }
         is_valid = plan.picks_rows_of_table ? multiply_strip<Index, Vectors, IsNarrow>(job, turn, column)
                    : plan.way == IndexedPlan::Apart ? scatter_strip<Index, Vectors, IsNarrow>(job, column)
                                                     : sample_strip<Index, Vectors, IsNarrow>(job, column);
@@ -56,16 +64,17 @@ class DirectSums : IndexedTerms<Type, Ring> {
   }
 
   // A strip of the table whose rows the entries pick, and the entries' weights.
-  template <class Index, int Vectors, bool IsNarrow, bool IsAcrossHeads = false>
-  struct Picks : Terms::template Strip<Vectors, IsNarrow, IsAcrossHeads> {
-    using Strip = typename Terms::template Strip<Vectors, IsNarrow, IsAcrossHeads>;
+  template <class Index, int Vectors, bool IsNarrow, bool IsAcrossHeads = false, Element Stored = Type>
+  struct Picks : Terms::template Strip<Vectors, IsNarrow, IsAcrossHeads, Stored> {
+    using Strip = typename Terms::template Strip<Vectors, IsNarrow, IsAcrossHeads, Stored>;
+    using Picked = typename Strip::Item;
     static constexpr int kEntriesAhead = std::max(64 / Vectors, 12);
     static constexpr Item kOne = {{1}};
 
     FE_INLINE Picks(const IndexedPlan& plan, const IndexedTensor& table, int64_t turn, int64_t column)
         : Strip(table, plan),
           picks(reinterpret_cast<const Index*>(plan.step.coordinates.back().data)),
-          rows(start_of(table, plan, turn) + column),
+          rows(Terms::template start_of<Picked>(table, plan, turn) + column),
           pitch(table.along_coordinates.back()),
           size(plan.step.coordinates.back().size),
           end_of_fetches(plan.fetches_ahead ? plan.step.entries - kEntriesAhead : 0) {
@@ -77,11 +86,12 @@ class DirectSums : IndexedTerms<Type, Ring> {
     }
 
     // From now on, the rows are read from there.
-    FE_INLINE void pack(Item* to) {
+    FE_INLINE void pack(Picked* to) {
       for (uint64_t row = 0; row < size; ++row) {
         FE_UNROLL
         for (int v = 0; v < Vectors; ++v)
-          E::store(to + (row * Vectors + v) * kLanes, this->load(rows + int64_t(row) * pitch, v));
+          Elements<Stored>::store(to + (row * Vectors + v) * kLanes,
+                                  this->load(rows + int64_t(row) * pitch, v));
       }
       rows = to;
       pitch = Vectors * kLanes;
@@ -89,7 +99,7 @@ class DirectSums : IndexedTerms<Type, Ring> {
     }
 
     FE_INLINE bool is_in_range(int64_t entry) const { return uint64_t(int64_t(picks[entry])) < size; }
-    FE_INLINE Item* row_of(int64_t entry) const {
+    FE_INLINE Picked* row_of(int64_t entry) const {
       if (entry < end_of_fetches)
         this->prefetch(rows + int64_t(std::min<uint64_t>(picks[entry + kEntriesAhead], size)) * pitch);
       return rows + picks[entry] * pitch;
@@ -99,7 +109,7 @@ class DirectSums : IndexedTerms<Type, Ring> {
     }
 
     const Index* picks;
-    Item* rows;
+    Picked* rows;
     const Item* weights = &kOne;
     int64_t pitch, weight_step = 0, next_head = 0;
     uint64_t size;
@@ -196,14 +206,15 @@ class DirectSums : IndexedTerms<Type, Ring> {
     return true;
   }
 
-  template <class Index, int Vectors, bool IsNarrow, bool IsAcrossHeads = false>
+  template <class Index, int Vectors, bool IsNarrow, bool IsAcrossHeads = false, Element Stored = Type>
   static __attribute__((noinline)) bool multiply_strip(const IndexedJob& job, int64_t turn, int64_t column) {
     constexpr int kRowsAhead = 16;
     const IndexedPlan& plan = job.plan;
     const IndexedStep& step = plan.step;
-    Picks<Index, Vectors, IsNarrow, IsAcrossHeads> picks(plan, step.factors[plan.vectors[0]], turn, column);
+    Picks<Index, Vectors, IsNarrow, IsAcrossHeads, Stored> picks(plan, step.factors[plan.vectors[0]], turn,
+                                                                 column);
     const Scratch packed(Scratch::Packing, plan.packs_table ? picks.size * Vectors * sizeof(V) : 0);
-    if (packed.data()) picks.pack(reinterpret_cast<Item*>(packed.data()));
+    if (packed.data()) picks.pack(reinterpret_cast<decltype(picks.rows)>(packed.data()));
     const Coordinates pointers = step.coordinates[0];
     Item* const result = start_of(step.result, plan, turn) + column;
     const uint64_t entries = step.entries;
@@ -213,7 +224,7 @@ class DirectSums : IndexedTerms<Type, Ring> {
       const auto add_entry = [&](V* sum, int64_t entry) FE_INLINE_LAMBDA {
         if (!strip.is_in_range(entry)) [[unlikely]]
           return false;
-        const Item* const row = strip.row_of(entry);
+        const auto* const row = strip.row_of(entry);
         FE_UNROLL
         for (int v = 0; v < Vectors; ++v)
           sum[v] += multiply(E::broadcast(strip.weight_of(entry, v)), strip.load(row, v));

@@ -309,6 +309,14 @@ void clear_indexed_result(const IndexedStep& step, Range elements) {
     fill<double>(step, elements, is_least ? -INFINITY : INFINITY);
 }
 
+std::optional<int> find_table(const IndexedStep& step, const Machine& machine) {
+  const IndexedPlan plan(step, machine);
+  if (!plan.picks_rows_of_table || !plan.outer.empty() || step.semiring != Semiring::Plain ||
+      step.dense_sizes[plan.inner] % machine.geometry().lanes(step.type) != 0)
+    return std::nullopt;
+  return plan.vectors[0];
+}
+
 double price_indexed(const IndexedStep& step, const Machine& machine) {
   const int inner = find_inner(step);
   double vectors = 1;

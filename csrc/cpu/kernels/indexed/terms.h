@@ -15,8 +15,9 @@ struct IndexedTerms {
   }
 
   // At one index of the outer dimensions.
-  static Item* start_of(const IndexedTensor& tensor, const IndexedPlan& plan, int64_t turn) {
-    Item* start = reinterpret_cast<Item*>(tensor.data);
+  template <class Stored = Item>
+  static Stored* start_of(const IndexedTensor& tensor, const IndexedPlan& plan, int64_t turn) {
+    Stored* start = reinterpret_cast<Stored*>(tensor.data);
     for (int dim : plan.outer) {
       start += turn % plan.step.dense_sizes[dim] * tensor.along_dense[dim];
       turn /= plan.step.dense_sizes[dim];
@@ -37,8 +38,10 @@ struct IndexedTerms {
   }
 
   // The part of a tensor's row that is worked on at once: some vectors along it, or one of each head.
-  template <int Vectors, bool IsNarrow, bool IsAcrossHeads = false>
+  template <int Vectors, bool IsNarrow, bool IsAcrossHeads = false, Element Stored = Type>
   struct Strip {
+    using Item = typename Elements<Stored>::Item;
+
     FE_INLINE Strip(const IndexedTensor& tensor, const IndexedPlan& plan)
         : head_step(IsAcrossHeads ? tensor.along_dense[plan.outer[0]] : 0),
           narrow(IsNarrow ? plan.step.dense_sizes[plan.inner] % kLanes * sizeof(Item) / 4 : 0) {}
@@ -47,16 +50,17 @@ struct IndexedTerms {
     FE_INLINE int64_t offset(int v) const { return v * (IsAcrossHeads ? head_step : kLanes); }
 
     FE_INLINE V load(const Item* row, int v) const {
-      return is_narrow(v) ? narrow.read<V>(row + offset(v)) : Elements<Type>::load(row + offset(v));
+      return is_narrow(v) ? narrow.read<V>(row + offset(v)) : Elements<Stored>::load(row + offset(v));
     }
     FE_INLINE void store(Item* row, int v, V value) const {
-      is_narrow(v) ? narrow.write(row + offset(v), value) : Elements<Type>::store(row + offset(v), value);
+      is_narrow(v) ? narrow.write(row + offset(v), value) : Elements<Stored>::store(row + offset(v), value);
     }
     template <bool ToWrite = false>
     FE_INLINE void prefetch(const Item* row) const {
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        if (IsAcrossHeads || v * sizeof(V) % kLineBytes == 0) __builtin_prefetch(row + offset(v), ToWrite);
+        if (IsAcrossHeads || v * kLanes * sizeof(Item) % kLineBytes == 0)
+          __builtin_prefetch(row + offset(v), ToWrite);
       }
     }
 

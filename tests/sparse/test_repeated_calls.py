@@ -1,0 +1,79 @@
+"""A repeated sparse call takes a shortcut, which has to notice whatever has changed."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from torch.overrides import TorchFunctionMode
+
+from common import each, falls_back
+from fasteinsum import EinsumError, einsum, one_hot
+from helpers import MM, same, whole
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+MATRIX, TABLE = whole(6, 5), whole(5, 3)
+OPERANDS = {
+    "csr": lambda: (MATRIX.to_sparse_csr(), TABLE),
+    "coo": lambda: (MATRIX.to_sparse(), TABLE),
+    "scipy": lambda: (sp.csr_array(MATRIX.numpy()), TABLE.numpy()),
+    "one-hot": lambda: (one_hot(torch.arange(6) % 5, 5), TABLE),
+}
+
+
+@each("make", OPERANDS.values(), ids=OPERANDS)
+def test_the_second_call_skips_the_checks(make, monkeypatch):
+    first = einsum(MM, *make())
+    monkeypatch.setattr("fasteinsum._einsum.contract", None)
+    assert (einsum(MM, *make()) == first).all()
+
+
+def _with_spare_room(matrix):
+    matrix.data, matrix.indices = (
+        np.append(matrix.data, matrix.data[:1]),
+        np.append(matrix.indices, np.int32(0)),
+    )
+
+
+def _with_short_indices(matrix):
+    matrix.indices = matrix.indices.astype("i2")
+
+
+def _byte_swapped(matrix):
+    matrix.data = matrix.data.astype(matrix.dtype.newbyteorder())
+
+
+@each("change", [_with_spare_room, _with_short_indices, _byte_swapped])
+def test_arrays_that_need_mending(change):
+    matrix, table = OPERANDS["scipy"]()
+    want = einsum(MM, matrix, table)
+    change(matrix)
+    np.testing.assert_array_equal(einsum(MM, matrix, table), want)
+
+
+def test_a_fault_is_named_as_on_the_first_call():
+    matrix, table = OPERANDS["scipy"]()
+    einsum(MM, matrix, table)
+    matrix.indices[0] = 5
+    with pytest.raises(EinsumError, match="out of range"):
+        einsum(MM, matrix, table)
+
+
+def test_tensors_of_one_shape_with_other_sparse_axes():
+    stack, equation = whole(4, 6, 5), "bij,jk->bik"
+    for given in 2 * [stack.to_sparse(axes) for axes in (3, 2, 1)]:
+        same(einsum(equation, given, TABLE, dense=True), stack @ TABLE)
+        same(einsum(equation, given, TABLE).to_dense(), stack @ TABLE)
+
+
+@falls_back
+def test_a_mode_is_asked_nothing_about_dense_operands():
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    seen = []
+    einsum(MM, *OPERANDS["csr"]())
+    with Spy():
+        einsum(MM, MATRIX, TABLE)
+    assert seen == [torch.einsum]
