@@ -129,8 +129,10 @@ class SparseBuilder {
         if (i++ != kept && is_half(factor.type)) factor = converted(factor, Element::F32, 0);
       }
     };
-    widen_all_but(find_table(factors, indices, step));
-    widen_all_but(find_table(factors, indices, step));  // since the others' copies have strides of their own
+    const std::optional<int> table = find_table(factors, indices, step);
+    widen_all_but(table);
+    // The others' copies have strides of their own, with which it can be another kind of pass.
+    if (table && find_table(factors, indices, step) != table) widen_all_but(std::nullopt);
   }
 
   std::optional<int> find_table(const std::vector<Placed>& factors, const std::vector<Placed>& indices,

@@ -400,3 +400,15 @@ def test_bags_read_a_narrow_table_as_it_is(bags, width, dtype):
     with fasteinsum.profile() as profile:
         einsum("btv,vd->bd", one_hot(words.repeat(20, 1), 500), table)
     assert (profile.records[0].kernel == "indexed") == (width != 24)  # or else a conversion comes first
+
+
+@each("shape", [(1, 9), (9, 1), (3, 3)], ids=str)
+def test_few_bags_never_widen_a_whole_table(shape):
+    """A wide copy of this one could not be allocated."""
+    count, row = 1 << 36, torch.arange(32.0).bfloat16()
+    words, weights = torch.randint(count, shape), torch.ones(shape, dtype=row.dtype)
+    for _ in range(2):
+        got = einsum("btv,bt,vd->bd", one_hot(words, count), weights, row.expand(count, 32))
+        assert torch.equal(got, (row * shape[1]).expand(shape[0], 32))
+    got = einsum("btv,bt,vd->bd", one_hot(words, count), weights.requires_grad_(), row.expand(count, 32))
+    assert (torch.autograd.grad(got.sum(), weights)[0] == row.sum()).all()

@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from common import each, falls_back
-from fasteinsum import EinsumError, einsum, one_hot
+from fasteinsum import EinsumError, cache_clear, einsum, one_hot
 from helpers import MM, same, whole
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
@@ -54,8 +54,18 @@ def test_a_fault_is_named_as_on_the_first_call():
     matrix, table = OPERANDS["scipy"]()
     einsum(MM, matrix, table)
     matrix.indices[0] = 5
-    with pytest.raises(EinsumError, match="out of range"):
+    with pytest.raises(EinsumError, match="out of range") as repeated:
         einsum(MM, matrix, table)
+    cache_clear()
+    with pytest.raises(EinsumError) as first:
+        einsum(MM, matrix, table)
+    assert str(repeated.value) == str(first.value)
+
+
+def test_indices_of_the_other_library():
+    einsum(MM, *OPERANDS["one-hot"]())
+    with pytest.raises(TypeError, match="among"):
+        einsum(MM, one_hot(np.arange(6) % 5, 5), TABLE)
 
 
 def test_tensors_of_one_shape_with_other_sparse_axes():

@@ -105,7 +105,7 @@ def _run(
         if sums_repeats or call.semiring or not sweep.may_be_spoilt_by_repeats(library):
             break
     # Adding up repeats can change the format that the expression is for.
-    if may_remember and not sums_repeats and sweeps.needs_only_reading(library, call, outlines, form):
+    if may_remember and not sums_repeats and sweeps.needs_only_reading(library, call, outlines, sweep):
         shortcuts.remember(library, call.equation, call.operands, sweep, _placed)
     return _placed(library, call.operands, sweep)
 

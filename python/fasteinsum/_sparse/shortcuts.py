@@ -40,10 +40,10 @@ def run(equation: str, operands: Operands) -> Any:
     family = _families.get((equation, *map(type, operands)))
     if family is None or not family.allows_shortcuts():
         return None
-    repeat = family.repeats.get(tuple(map(family.sign, operands)))
     try:
+        repeat = family.repeats.get(tuple(map(family.sign, operands)))
         return repeat and repeat(operands)
-    except EinsumError:  # the long way mends the operands, or names the fault
+    except (EinsumError, AttributeError):  # the long way mends the operands, or names the fault
         return None
 
 
@@ -74,14 +74,17 @@ def _with_room(remembered: dict[Hashable, Any]) -> dict[Hashable, Any]:
 def _for_one_hots(library: SparseLibrary, first: Sweep) -> Repeat:
     form, expression = first.form, first.expression
     positions = [stored.operand for stored in form.stored]
+    is_narrow = form.dtype != form.working
 
     def repeat(operands: Operands) -> Any:
+        if is_narrow and any(type(x) is not OneHot and x.stride(-1) != 1 for x in operands):
+            return None  # since the engine might widen a whole table
         factors, one = [*operands], library.one(form.working, None, operands[positions[0]].indices)
         for n in positions:
             factors[n] = one
             factors.append(for_kernels(library, operands[n].indices))
         result = library.on_engine(expression, tuple(factors), {})
-        return result if form.dtype == form.working else library.dense.converted(result, form.dtype)
+        return library.dense.converted(result, form.dtype) if is_narrow else result
 
     return repeat
 

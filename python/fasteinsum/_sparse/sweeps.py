@@ -11,6 +11,7 @@ from .._extension import engine
 from .forms import Form, outlook, prepared
 from .joins import sharing_labels
 from .library import SparseLibrary, ascends
+from .one_hot import bare
 from .operands import Patterns, factors_of, read, without_unread_rows
 
 _LANES = 16  # of the widest vectors. The engine reads a 16-bit table as it is only in whole ones.
@@ -45,7 +46,7 @@ def run(
     may_shrink = (
         _converts(form, outlines) and library.is_eager() and not (form.diagonals or sharing_labels(form))
     )
-    if may_shrink and not _reads_narrow_table(library, call, outlines, form):
+    if may_shrink and not _reads_narrow_table(library, call, form, patterns):
         form = without_unread_rows(library, outlines, form, values, patterns)
     limit: Any = call.memory_limit
     keywords: dict[str, Any] = {"semiring": call.semiring}
@@ -70,29 +71,35 @@ def _converts(form: Form, outlines: tuple[Outline, ...]) -> bool:
     return {form.dtype, *(x.dtype for x in outlines)} != {form.working}
 
 
-def _reads_narrow_table(
-    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], form: Form
-) -> bool:
-    """Whether the call adds up rows of a 16-bit table for each bag of indices, which needs no conversion."""
+def _reads_narrow_table(library: SparseLibrary, call: Call, form: Form, patterns: Patterns) -> bool:
+    """Whether the call only adds up rows of a 16-bit table, so that the engine will not widen that."""
     stored, *more = form.stored
-    dense = [n for n, x in enumerate(outlines) if not x.sparse_axes]
-    if more or stored.leading < 2 or call.has_options or form.output[:-1] != stored.labels[:1]:
+    adds_up_rows = stored.leading >= 2 or patterns[stored.operand].is_compressed
+    if more or not adds_up_rows or call.has_options or form.output[:-1] != stored.labels[:1]:
         return False
-    rows = stored.labels[-1], form.output[-1]
-    tables = [call.operands[n] for n in dense if form.terms[n] == rows]
+    rows, weights = (stored.labels[-1], form.output[-1]), stored.labels[: stored.leading]
+    dense = {term: call.operands[n] for n, term in enumerate(form.terms) if n != stored.operand}
     return (
-        len(tables) == 1
+        len(dense) == len(form.terms) - 1
+        and dense.keys() in ({rows}, {rows, weights or rows})
         and form.sizes[rows[1]] % _LANES == 0
-        and all(
-            form.terms[n] in (rows, stored.labels[:-1]) and outlines[n].dtype == form.dtype for n in dense
-        )
-        and library.widens_itself(form.dtype, tables[0])
-        and tables[0].stride(1) == 1
+        and 1 not in (form.sizes[label] for label in stored.labels)  # which would make it another pass
+        and all(library.outline(x).dtype == form.dtype for x in dense.values())
+        and library.widens_itself(form.dtype, dense[rows])
+        and dense[rows].stride(1) == 1
+        and not any(x.requires_grad for x in bare(call.operands))  # backward would widen it
     )
 
 
-def needs_only_reading(library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], form: Form) -> bool:
+def needs_only_reading(
+    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], sweep: Sweep
+) -> bool:
     """Whether a shortcut serves for other operands of the same signature."""
-    has_fixed_form = sum(bool(x.sparse_axes) for x in outlines) == 1 or all(x.leading for x in form.stored)
-    takes_dtypes = not _converts(form, outlines) or _reads_narrow_table(library, call, outlines, form)
-    return bool(has_fixed_form and form.shape and takes_dtypes and not form.diagonals)
+    form = sweep.form
+    are_one_hot = all(x.leading for x in form.stored)
+    has_fixed_form = are_one_hot or sum(bool(x.sparse_axes) for x in outlines) == 1
+    if not has_fixed_form or not form.shape or form.diagonals:
+        return False
+    return not _converts(form, outlines) or (
+        are_one_hot and _reads_narrow_table(library, call, form, sweep.patterns)
+    )

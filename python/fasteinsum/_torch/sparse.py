@@ -63,6 +63,7 @@ class SparseTensors(entries.Indexing):
         return self.is_eager() and not internals.has_function_mode()
 
     def signer(self, operands: Sequence[Any]) -> Callable[[Any], Hashable]:
+        """Other dense axes mean another count of arrays of indices, which the engine refuses."""
         return operator.attrgetter("layout", "shape", "dtype", "device", "requires_grad")
 
     def quick_reader(self, like: torch.Tensor) -> Callable[[Any], tuple[Any, ...]] | None:

@@ -372,6 +372,7 @@ class Gemm {
     Offsets origin;
     int64_t in_addend;
   } matrices_[kLargestGroup];
+  static_assert(kLanes <= kLargestGroup);
   int64_t members_ = 1;
   bool first_block_ = true, last_block_ = true, adds_addend_ = false;
   int64_t packed_rows_[kMostRows], spare_rows_[kMostRows];

@@ -46,21 +46,23 @@ class DirectSums : IndexedTerms<Type, Ring> {
         continue;
       }
       Terms::for_each_strip(width, [&]<int Vectors, bool IsNarrow>(int64_t column) {
-        if (!goes_on()) return;
-        if constexpr (Type == Element::F32 && !IsNarrow) {
-          if (plan.step.table_type == Element::BF16)
-            return void(is_valid =
-                            multiply_strip<Index, Vectors, false, false, Element::BF16>(job, turn, column));
-          if (plan.step.table_type == Element::F16)
-            return void(is_valid =
-                            multiply_strip<Index, Vectors, false, false, Element::F16>(job, turn, column));
-        }
-        is_valid = plan.picks_rows_of_table ? multiply_strip<Index, Vectors, IsNarrow>(job, turn, column)
-                   : plan.way == IndexedPlan::Apart ? scatter_strip<Index, Vectors, IsNarrow>(job, column)
-                                                    : sample_strip<Index, Vectors, IsNarrow>(job, column);
+        if (goes_on()) is_valid = run_strip<Index, Vectors, IsNarrow>(job, turn, column);
       });
     }
     return is_valid;
+  }
+
+  template <class Index, int Vectors, bool IsNarrow>
+  static bool run_strip(const IndexedJob& job, int64_t turn, int64_t column) {
+    if constexpr (Type == Element::F32 && !IsNarrow) {
+      if (job.plan.step.table_type == Element::BF16)
+        return multiply_strip<Index, Vectors, false, false, Element::BF16>(job, turn, column);
+      if (job.plan.step.table_type == Element::F16)
+        return multiply_strip<Index, Vectors, false, false, Element::F16>(job, turn, column);
+    }
+    if (job.plan.picks_rows_of_table) return multiply_strip<Index, Vectors, IsNarrow>(job, turn, column);
+    if (job.plan.way == IndexedPlan::Apart) return scatter_strip<Index, Vectors, IsNarrow>(job, column);
+    return sample_strip<Index, Vectors, IsNarrow>(job, column);
   }
 
   // A strip of the table whose rows the entries pick, and the entries' weights.

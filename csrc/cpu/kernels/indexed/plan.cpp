@@ -334,6 +334,8 @@ bool run_indexed(const IndexedStep& step, const Machine& machine, Watch* watch) 
   if (const std::optional<IndexedStep> merged = with_merged_dims(step))
     return run_indexed(*merged, machine, watch);
   if (const std::optional<bool> is_valid = run_as_compressed(step, machine, watch)) return *is_valid;
+  if (step.table_type != step.type && step.entries > 0 && !find_table(step, machine))
+    throw std::logic_error("a pass cannot read its 16-bit table");
   IndexedPlan plan(step, machine);
   const double cycles = price_indexed(step, machine);
   int workers = machine.workers_for(cycles);
