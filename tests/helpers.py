@@ -224,7 +224,9 @@ def takes(kernel, dtype):
     if "matrix unit" in kernel:
         return dtype in (bf16, torch.int8, torch.uint8) and engine.has_matrix_unit()
     if kernel == "small matrices":
-        return dtype.itemsize >= 4
+        return dtype.itemsize >= 4 or (
+            dtype.is_floating_point and engine.machine()["instruction_set"] == "avx512"
+        )
     return kernel not in ("few rows", "dot tiles") or dtype.is_floating_point or dtype.is_complex
 
 

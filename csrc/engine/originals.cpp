@@ -40,7 +40,7 @@ constexpr Rates kAmdStackedGemv = {.call = 5000, .matrix = 17, .row = 5, .output
 constexpr Rates kAmdGemv =        {.call = 200, .row = 0.3, .output = 0.11, .product = 0.015, .vector = 0.21, .left_byte = 0.04, .right_byte = 0.04, .leaves_avx512_unused = true};
 constexpr Rates kAmdComplexGemv = {.product = 0.49, .left_byte = 0.06, .right_byte = 0.037};
 // oneDNN, for 16-bit floats
-constexpr Rates kOneDnnGemm =     {.call = 46000, .matrix = 670, .row = 4.2, .output = 0.26, .vector = 0.21, .left_byte = 0.28, .right_byte = 0.26, .is_threaded = true};
+constexpr Rates kOneDnnGemm =     {.call = 46000, .matrix = 300, .row = 4.2, .output = 0.26, .vector = 0.21, .left_byte = 0.28, .right_byte = 0.26, .is_threaded = true};
 constexpr Rates kOneDnnGemv =     {.call = 36000, .row = 3.4, .output = 5, .vector = 0.5, .left_byte = 0.067, .right_byte = 0.043, .is_threaded = true};
 // torch's own loops
 constexpr Rates kHalfLoop =       {.call = 500, .output = 7.6, .product = 0.8, .vector = 6.2};

@@ -12,6 +12,7 @@ from common import each, falls_back, linux
 from fasteinsum import einsum
 from helpers import (
     MM,
+    bf16,
     both_routes,
     by_numpy,
     c64,
@@ -60,7 +61,7 @@ def test_shrunken_storage_raises(nbytes):
 
 
 @linux
-@each("dtype", [f32, f64, c64], ids=str)
+@each("dtype", [bf16, f32, f64, c64], ids=str)
 def test_no_read_outside_and_no_write_inside_operands(dtype):
     """Operands sit in read-only pages and touch an unreadable one."""
 

@@ -238,6 +238,33 @@ struct Elements : Format<Type> {
   }
 };
 
+// Fewer elements than a vector holds, of a type that is computed as it is stored, or of 16-bit floats.
+template <Element Type>
+struct FirstElements {
+  using E = Elements<Type>;
+  using Item = typename E::Item;
+  using V = typename E::V;
+
+  FE_INLINE explicit FirstElements(int its_count)
+      : count(its_count), words(count * sizeof(typename E::One) / 4) {}
+
+  FE_INLINE V load(const Item* from) const {
+    if constexpr (!is_half(Type)) return words.read<V>(from);
+    Item whole[E::kLanes];
+    read_halves(whole, from, count);
+    return E::load(whole);
+  }
+  FE_INLINE void store(Item* to, V v) const {
+    if constexpr (!is_half(Type)) return words.write(to, v);
+    Item whole[E::kLanes];
+    E::store(whole, v);
+    write_halves(to, whole, count);
+  }
+
+  int count;
+  FirstWords words;
+};
+
 // Calls Visitor<type>::run(arguments...).
 template <template <Element> class Visitor, class... Arguments>
 FE_INLINE auto with_element(Element type, const Arguments&... arguments) {

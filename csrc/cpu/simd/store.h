@@ -122,6 +122,18 @@ class Store {
     for (int64_t i = 0; i < count; ++i) elements(sums + i * pitch, Wide::kLanes, {targets[i], kInOrder});
   }
 
+  // The same for only the first lanes of each.
+  void first_lanes(const Real* sums, int64_t pitch, int64_t count, int64_t lanes,
+                   const Targets targets) const {
+    if constexpr (kWide == Element::F32 && kHasMasks) {
+      if (is_plain_ && type_ == Element::F16)
+        return first_halves<Element::F16>(sums, pitch, count, lanes, targets);
+      if (is_plain_ && type_ == Element::BF16)
+        return first_halves<Element::BF16>(sums, pitch, count, lanes, targets);
+    }
+    for (int64_t i = 0; i < count; ++i) elements(sums + i * pitch, lanes, {targets[i], kInOrder});
+  }
+
   FE_INLINE void elements(const Real* sums, int64_t count, const Targets& targets) const {
     scatter_(sums, count, factors_, static_cast<char*>(result_) + targets.base * bytes_, targets.offsets,
              targets.pitch);
@@ -150,6 +162,15 @@ class Store {
       E::store(result + targets[i],
                factors.reads ? product + factors.beta.times(E::load(result + targets[i])) : product);
     }
+  }
+
+  template <Element As>
+  FE_INLINE void first_halves(const Real* sums, int64_t pitch, int64_t count, int64_t lanes,
+                              const Targets targets) const {
+    const FirstElements<As> narrow(lanes);
+    auto* const result = static_cast<typename Elements<As>::Item*>(result_);
+    for (int64_t i = 0; i < count; ++i)
+      narrow.store(result + targets[i], narrow.words.template read<V>(sums + i * pitch));
   }
 
   // Not inlined, since few steps in float32 end in 16 bits.

@@ -44,6 +44,24 @@ FE_INLINE void copy_words(void* to, const void* from, int count) {
 #endif
 }
 
+// The first of as many 16-bit numbers as a vector has words. The others read as 0.
+FE_INLINE void read_halves(void* whole, const void* from, int count) {
+#if FE_X86_BITS == 512
+  write(whole, _mm256_maskz_loadu_epi16((1u << count) - 1, from));
+#else
+  __builtin_memset(whole, 0, kGeometry.vector_bytes / 2);
+  __builtin_memcpy(whole, from, 2 * count);
+#endif
+}
+
+FE_INLINE void write_halves(void* to, const void* whole, int count) {
+#if FE_X86_BITS == 512
+  _mm256_mask_storeu_epi16(to, (1u << count) - 1, read<__m256i>(whole));
+#else
+  __builtin_memcpy(to, whole, 2 * count);
+#endif
+}
+
 // The first few 32-bit words of a vector. Memory beyond them is not touched, and reads as 0. Nor does an
 // infinite factor raise a flag there.
 class FirstWords {

@@ -107,13 +107,16 @@ class TileStore {
   void convert(const Finished tile, const Line columns) const {
     for (int64_t column = 0; column < columns.count; column += kLanes) {
       const Real* values = tile.values + column * kParts;
+      const int64_t lanes = std::min<int64_t>(kLanes, columns.count - column);
+      const Targets rows = {tile.origin + columns.offsets[column], tile.rows};
       if (columns.runs[column] >= kLanes) {
-        store_.vectors(values, tile.pitch, tile.height, {tile.origin + columns.offsets[column], tile.rows});
-        continue;
-      }
-      for (int64_t row = 0; row < tile.height; ++row) {
-        store_.elements(values + row * tile.pitch, std::min<int64_t>(kLanes, columns.count - column),
-                        {tile.origin + tile.rows[row], columns.offsets + column});
+        store_.vectors(values, tile.pitch, tile.height, rows);
+      } else if (columns.runs[column] >= lanes) {
+        store_.first_lanes(values, tile.pitch, tile.height, lanes, rows);
+      } else {
+        for (int64_t row = 0; row < tile.height; ++row)
+          store_.elements(values + row * tile.pitch, lanes,
+                          {tile.origin + tile.rows[row], columns.offsets + column});
       }
     }
   }

@@ -7,10 +7,11 @@ class SmallMatrices {
   using Real = typename E::Real;
   using V = typename E::V;
   static constexpr int kParts = E::kParts, kLanes = E::kLanes, kTileRows = kGeometry.tile_rows / kParts;
+  using Narrow = FirstElements<Type>;
 
  public:
   static void run(const SmallPlan& plan, const Job& job) {
-    if constexpr (has_small_matrices(Type)) {
+    if constexpr (has_small_matrices(kGeometry, Type)) {
       for (int64_t block = job.blocks.begin; block < job.blocks.end && !job.should_stop(); ++block)
         run_block(plan, job, block);
     }
@@ -144,7 +145,7 @@ class SmallMatrices {
     const int64_t columns = tiles.columns, last_row = tiles.rows.size - Rows;
     const int64_t last_vector = IsNarrow ? 0 : std::min(columns, kWide) - kLanes;
     const bool fetches = tiles.lines_for_tile != Offsets{};
-    const FirstWords narrow(IsNarrow ? columns * sizeof(Item) / 4 : 0);
+    const Narrow narrow(IsNarrow ? columns : 0);
     for (int64_t matrix = 0; matrix < tiles.batch.size; ++matrix) {
       // A last strip moves back too.
       for (int64_t next = 0; next < tiles.rows.size; next += Rows) {
@@ -196,21 +197,21 @@ class SmallMatrices {
 
   template <int Rows, int Vectors, bool IsNarrow>
   static FE_INLINE void multiply_tile(const Tiles& tiles, Corners at, int64_t last_vector,
-                                      const FirstWords& narrow) {
+                                      const Narrow& narrow) {
     const auto column = [&](int v) FE_INLINE_LAMBDA { return v == Vectors - 1 ? last_vector : v * kLanes; };
-    const auto load = [&](const Item* row, int v) FE_INLINE_LAMBDA {
-      return IsNarrow ? narrow.template read<V>(row) : E::load(row + column(v));
-    };
+    const auto load = [&](const Item* row, int v)
+                          FE_INLINE_LAMBDA { return IsNarrow ? narrow.load(row) : E::load(row + column(v)); };
     const int64_t left_pitch = tiles.rows.stride[kLeft], left_step = tiles.sum.stride[kLeft],
                   right_step = tiles.sum.stride[kRight];
     TileSums<V, Rows * kParts, Vectors> sums = {};
     int64_t terms = tiles.sum.size;
     do {
-      sums.add_term([&](int v) FE_INLINE_LAMBDA { return load(at.right, v); },
-                    [&](int row)
-                        FE_INLINE_LAMBDA { return at.left[row / kParts * left_pitch].part[row % kParts]; },
-                    [&](V a, V b, V sum)
-                        FE_INLINE_LAMBDA { return IsNarrow ? narrow.multiply_add(a, b, sum) : sum + a * b; });
+      sums.add_term(
+          [&](int v) FE_INLINE_LAMBDA { return load(at.right, v); },
+          [&](int row)
+              FE_INLINE_LAMBDA { return E::widen(at.left[row / kParts * left_pitch].part[row % kParts]); },
+          [&](V a, V b, V sum)
+              FE_INLINE_LAMBDA { return IsNarrow ? narrow.words.multiply_add(a, b, sum) : sum + a * b; });
       at.left += left_step;
       at.right += right_step;
     } while (--terms > 0);
@@ -222,7 +223,7 @@ class SmallMatrices {
         FE_UNROLL
         for (int v = 0; v < Vectors; ++v) {
           const V total = with_addend(sums.template total<kParts>(row, v), v);
-          IsNarrow ? narrow.write(at.result, total) : E::store(at.result + column(v), total);
+          IsNarrow ? narrow.store(at.result, total) : E::store(at.result + column(v), total);
         }
       }
     };

@@ -17,10 +17,15 @@ namespace {
 
 // Measured on Zen 5.
 constexpr double kSmallTile = 8, kSmallStore = 1, kSmallBlock = 150, kPackedElement = 1, kPackedSquare = 5;
+constexpr double kWidening = 1;  // of a 16-bit factor or vector, each time that it is read
 constexpr int64_t kSmallBytesAhead = 4 << 10, kMostLinesForRow = 8;
 constexpr int64_t kMostSmallTerms = 512;  // more would round worse than BLAS
 
-constexpr bool has_small_matrices(Element type) { return accumulator_of(type) == type; }
+// A narrow row of 16-bit numbers needs the masks of AVX-512.
+constexpr bool has_small_matrices(const Geometry& geometry, Element type) {
+  return accumulator_of(type) == type ||
+         (is_half(type) && geometry.vector_bytes == kAvx512Geometry.vector_bytes);
+}
 
 // Of a tile in registers, beside its vectors of the right operand and one factor.
 constexpr int64_t most_vectors(const Geometry& geometry) { return geometry.tile_vectors > 2 ? 5 : 2; }
@@ -128,10 +133,10 @@ bool applies(const Step& step, const Census& census, const Machine& machine, Var
   const Element type = step.element[kLeft];
   const Dim* const along = ranges::find_if(step.dims, is_along_result);
   if (step.unary || census.summed > 1 || along == step.dims.end() || along->is_batch() ||
-      !has_small_matrices(type) || step.element[kResult] != type || step.semiring != Semiring::Plain ||
-      step.scaled || (step.has_addend && along->addend_stride != 0 && along->addend_stride != 1) ||
-      !step.repeats.once() || step.conjugated[kLeft] || step.conjugated[kRight] ||
-      (census.summed == 0 && !step.adds_to_zero))
+      !has_small_matrices(machine.geometry(), type) || step.element[kResult] != type ||
+      step.semiring != Semiring::Plain || step.scaled ||
+      (step.has_addend && along->addend_stride != 0 && along->addend_stride != 1) || !step.repeats.once() ||
+      step.conjugated[kLeft] || step.conjugated[kRight] || (census.summed == 0 && !step.adds_to_zero))
     return false;
   const int64_t terms = census.products / census.outputs;
   return terms <= kMostSmallTerms && terms * along->size * bytes_of(type) <= machine.caches.l2 / 4 &&
@@ -169,8 +174,10 @@ double price(const Step& step, const Machine& machine, Variant) {
   const auto tiles = [&](int64_t count, int64_t rows, int64_t vectors) {
     const double sums = rows * parts * vectors;
     const double term =
-        std::max({sums * cost::multiply_add(geometry, type), (rows * parts + vectors) * cost::kLoad, 4.0});
-    return count * ceil_div(plan.block_rows, rows) * (terms * term + kSmallTile + sums * kSmallStore);
+        std::max({sums * cost::multiply_add(geometry, type), (rows * parts + vectors) * cost::kLoad, 4.0}) +
+        is_half(type) * (rows + vectors) * kWidening;
+    const double store = kSmallStore + is_half(type) * cost::kNarrowedVector;
+    return count * ceil_div(plan.block_rows, rows) * (terms * term + kSmallTile + sums * store);
   };
   const int64_t width = plan.tile_vectors * lanes, rest = ceil_div(columns % width, lanes);
   const double block =
