@@ -103,8 +103,8 @@ def _parts_from(
 
 
 class _TakenApart(SparseTensors):
-    def signature(self, operands: Sequence[Any]) -> None:
-        return None
+    def allows_shortcuts(self) -> bool:
+        return False
 
     def checked(self, call: Call) -> Call:
         super().checked(

@@ -50,7 +50,6 @@ def _coalesced(tensor: torch.Tensor) -> torch.Tensor:
 class SparseTensors(entries.Indexing):
     dense: Library = TENSORS
     sum_of_repeats: Any = None
-    on_engine = staticmethod(binding.sparse_einsum)
     build = staticmethod(entries.build)
     without_autocast = staticmethod(internals.without_autocast)
 
@@ -116,6 +115,9 @@ class SparseTensors(entries.Indexing):
 
     def stand_in(self, operand: torch.Tensor) -> torch.Tensor:
         return torch.empty(0, dtype=operand.dtype, device=operand.device)
+
+    def on_engine(self, prepared: object, operands: tuple[Any, ...], keywords: dict[str, Any], /) -> Any:
+        return binding.sparse_einsum(prepared, operands, keywords)
 
     def is_eager(self) -> bool:
         return not binding.is_traced() and not internals.is_under_transform()
