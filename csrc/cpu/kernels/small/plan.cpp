@@ -210,8 +210,9 @@ void plan_fetches(SmallPlan& plan, const Step& step, const Machine& machine) {
     const bool by_rows = plan.row_blocks > 1;
     const Dim& along = by_rows ? plan.rows : plan.batch;
     const int64_t bytes = (by_rows ? plan.block_rows : plan.group) * along.stride[side] * bytes_of(type);
-    if (bytes <= 0 || bytes * plan.groups * plan.row_blocks > step.bytes(side) * 2 ||
-        !step.exceeds(side, machine.caches.l3 / 8) || (by_rows && along.stride[side] == 1))
+    const int64_t blocks = plan.groups * plan.row_blocks * footprint(plan.outer, side);
+    if (bytes <= 0 || bytes * blocks > step.bytes(side) * 2 || !step.exceeds(side, machine.caches.l3 / 8) ||
+        (by_rows && along.stride[side] == 1))
       continue;
     if (side == kLeft && plan.rows_ahead > 0) continue;
     plan.ahead[side] = round_up(kSmallBytesAhead, bytes);
