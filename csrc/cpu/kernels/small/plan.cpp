@@ -146,7 +146,7 @@ bool applies(const Step& step, const Census& census, const Machine& machine, Var
 // The price counts no waiting for memory. So a tensor has to stay in L2, or be read in runs, or a small
 // matrix at a time.
 bool suits(const Step& step, const Machine& machine) {
-  constexpr int64_t kMostSpread = 4;
+  constexpr int64_t kMostSpread = 4, kMostStreams = 16;
   SmallPlan plan;
   find_roles(plan, step);
   const Dim matrix[] = {plan.rows, plan.columns, plan.sum};
@@ -161,7 +161,8 @@ bool suits(const Step& step, const Machine& machine) {
     const bool is_small =
         span * item <= machine.caches.l2 / 8 && least_stride(matrix, side) * item < kLineBytes;
     return span_of(step.dims, in_step) * item <= machine.caches.l2 / 2 || is_run(plan.sum) ||
-           is_run(plan.columns) || is_small || span == 1;
+           is_run(plan.columns) || (is_run(plan.rows) && plan.sum.size <= kMostStreams) || is_small ||
+           span == 1;
   });
 }
 
