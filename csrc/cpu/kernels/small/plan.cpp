@@ -158,8 +158,8 @@ bool suits(const Step& step, const Machine& machine) {
       return dim.stride[side] == 1 &&
              (dim.size * item >= kLineBytes || span <= kMostSpread * footprint(matrix, side));
     };
-    const bool is_small =
-        span * item <= machine.caches.l2 / 8 && least_stride(matrix, side) * item < kLineBytes;
+    const int64_t room = machine.caches.l2 / (side == kRight ? 8 : 1);  // every strip reads all of the right
+    const bool is_small = span * item <= room && least_stride(matrix, side) * item < kLineBytes;
     return span_of(step.dims, in_step) * item <= machine.caches.l2 / 2 || is_run(plan.sum) ||
            is_run(plan.columns) || (is_run(plan.rows) && plan.sum.size <= kMostStreams) || is_small ||
            span == 1;
