@@ -100,8 +100,9 @@ class Grower {
 
     std::vector<Axis> axes = result_axes(result_strides);
     if (axes.size() > tree_.nodes[last].axes.size()) {
-      if (!options_.scaled && addend_ < 0)
-        tree_.nodes[last].type = options_.result;  // or each repetition would be rounded anew
+      // Sums are rounded once: before they are repeated, unless something is still to be added to them.
+      const bool adds_more = options_.scaled || addend_ >= 0;
+      tree_.nodes[last].type = !adds_more ? options_.result : is_half(type_) ? Element::F32 : type_;
       last = tree_.add({{type_}, {}, last});
     }
     tree_.nodes[last].axes = std::move(axes);

@@ -160,6 +160,17 @@ def test_every_kernel_adds_a_bias(kernel, dtype, switch):
     assert ran or not takes(kernel, dtype)
 
 
+@each("dtype, terms", [(f16, (60000, 60000)), (bf16, (256, 1))], ids=str)
+@each("in_place", [False, True])
+def test_sums_that_repeat_are_not_rounded_before_their_addend(dtype, terms, in_place, every_product):
+    rows = torch.ones(1, 1, 2, dtype=dtype).expand(8, 9, 2)
+    weights = torch.tensor(terms, dtype=dtype)[:, None].repeat(8, 1, 5)
+    addend = torch.full((8, 9, 5), -terms[0], dtype=dtype)
+    with patch(), on_engine():
+        got = addend.baddbmm_(rows, weights) if in_place else addend.baddbmm(rows, weights)
+    assert (got == terms[1]).all()
+
+
 def test_a_profile_names_the_line_of_a_linear_layer(every_product):
     with patch(), fasteinsum.profile() as profile:
         torch.nn.Linear(40, 30)(rand(6, 40, dtype=f32))
