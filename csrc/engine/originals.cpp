@@ -22,7 +22,8 @@ struct Rates {
 };
 
 // Each row is a least-squares fit to some hundreds of the random calls of bench/never_slower.py, on Zen 5
-// with torch 2.16 and NumPy 2.4. Four in five of them lie between 0.7 and 2 times the model.
+// with torch 2.16 and NumPy 2.4. Four in five of them lie between 0.7 and 2 times the model. oneDNN's cost
+// for each matrix is set by hand, from nine stacks of tiny ones.
 // clang-format off
 // MKL on Intel's kernels, by bench/as_on_intel. The same rows serve for any other good BLAS under torch.
 constexpr Rates kGemm =           {.call = 1000, .row = 3.3, .output = 0.15, .vector = 0.56, .left_byte = 0.12, .right_byte = 0.04, .is_threaded = true};

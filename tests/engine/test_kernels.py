@@ -317,3 +317,17 @@ def test_stacks_of_every_small_side(dtype, switch):
         ):
             want = oracle(eq, a, right).contiguous()
             same(einsum(eq, a, right, out=torch.empty_like(want)), want)
+
+
+@each("terms", [2, 3, 16, 23])
+@each("columns", [3, 16, 21, 100])
+def test_pairs_of_terms_stay_within_their_row(terms, columns, switch):
+    """bfloat16 may be multiplied in pairs, and what follows a row of odd length is none of its terms."""
+    switch(aten_on_cpu=False)
+    left = torch.full((3, 19, terms + 1), float("nan"), dtype=torch.bfloat16)[..., :terms]
+    left.copy_(torch.randint(-2, 3, left.shape))[:, 5, -2] = float("inf")
+    right = torch.randint(1, 3, (3, terms, columns)).bfloat16()
+    if takes("small matrices", torch.bfloat16):
+        switch(aten_on_cpu=False, kernel="small matrices")
+    for other in right, right.mT.contiguous().mT, right[:1].expand_as(right):
+        same(einsum("bij,bjk->bik", left, other), (left.float() @ other.float()).bfloat16())

@@ -1,6 +1,6 @@
 // The loops of `small matrices`. cpu/kernels/small/plan.cpp has the scheme.
 
-template <Element Type>
+template <Element Type, bool InPairs>
 class SmallMatrices {
   using E = Elements<Type>;
   using Item = typename E::Item;
@@ -8,6 +8,7 @@ class SmallMatrices {
   using V = typename E::V;
   static constexpr int kParts = E::kParts, kLanes = E::kLanes, kTileRows = kGeometry.tile_rows / kParts;
   using Narrow = FirstElements<Type>;
+  static constexpr int kTermsInWord = InPairs ? 2 : 1;
 
  public:
   static void run(const SmallPlan& plan, const Job& job) {
@@ -58,13 +59,16 @@ class SmallMatrices {
     tiles.ahead = {reinterpret_cast<const char*>(tiles.left) + plan.ahead[kLeft],
                    reinterpret_cast<const char*>(tiles.right) + plan.ahead[kRight],
                    reinterpret_cast<const char*>(tiles.result) + plan.ahead[kResult]};
+    const bool is_copied = block > job.blocks.begin && row_block > 0;  // for the rows before
+    Item* copy = reinterpret_cast<Item*>(job.scratch);
     if (plan.packs) {
-      Item* const packed = reinterpret_cast<Item*>(job.scratch);
-      const bool is_there = block > job.blocks.begin && row_block > 0;  // from the rows before
-      if (!is_there) pack_right(plan, tiles, packed);
-      tiles.right = packed;
-      tiles.sum.stride[kRight] = plan.packed_pitch;
-      if (plan.batch.in(kRight)) tiles.batch.stride[kRight] = plan.sum.size * plan.packed_pitch;
+      if (!is_copied) pack_right(plan, tiles, copy);
+      read_right_from(tiles, copy, plan.sum.size, plan.packed_pitch);
+      copy += plan.group * plan.sum.size * plan.packed_pitch;
+    }
+    if constexpr (InPairs) {
+      if (!is_copied) pair_right(plan, tiles, copy);
+      read_right_from(tiles, copy, ceil_div(plan.sum.size, 2), 2 * plan.packed_pitch);
     }
     tiles.rows.size = rows;
 
@@ -75,11 +79,34 @@ class SmallMatrices {
     if (whole == columns) return;
     // A last vector moves back, and computes some columns again.
     const int64_t start = std::min(whole, std::max<int64_t>(columns - kLanes, 0));
-    tiles.right += start;
+    tiles.right += start * kTermsInWord;
     tiles.result += start;
     if (tiles.addend) tiles.addend += start * tiles.addend_step;
     tiles.columns = columns - start;
     multiply_with<kTileRows>(tiles, plan.last_tile_rows, tiles.columns);
+  }
+
+  static FE_INLINE void read_right_from(Tiles& tiles, const Item* copy, int64_t rows, int64_t pitch) {
+    tiles.right = copy;
+    tiles.sum.stride[kRight] = pitch;
+    if (tiles.batch.in(kRight)) tiles.batch.stride[kRight] = rows * pitch;
+  }
+
+  // Each two rows become a row of words. An odd last one becomes a row of floats.
+  static void pair_right(const SmallPlan& plan, const Tiles& tiles, Item* to) {
+    const int64_t terms = plan.sum.size, columns = plan.columns.size, pitch = tiles.sum.stride[kRight];
+    const Narrow first(std::min<int64_t>(columns, kLanes));
+    for (int64_t matrix = 0; matrix < (tiles.batch.in(kRight) ? tiles.batch.size : 1); ++matrix) {
+      for (int64_t term = 0; term < terms; term += 2, to += 2 * plan.packed_pitch) {
+        const Item* const row = tiles.right + matrix * tiles.batch.stride[kRight] + term * pitch;
+        for (int64_t next = 0; next < columns; next += kLanes) {
+          const int64_t column = std::min(next, columns - first.count);
+          Words words = bits<Words>(first.load(row + column));
+          if (term + 1 < terms) words = words >> 16 | bits<Words>(first.load(row + pitch + column));
+          write(to + 2 * column, words);
+        }
+      }
+    }
   }
 
   static void pack_right(const SmallPlan& plan, const Tiles& tiles, Item* to) {
@@ -163,8 +190,8 @@ class SmallMatrices {
           if (addend)
             addend += matrix * tiles.batch.addend_stride + row * tiles.rows.addend_stride +
                       column * tiles.addend_step;
-          multiply_tile<Rows, Vectors, IsNarrow>(tiles, {left, right + column, addend, result + column},
-                                                 last_vector, narrow);
+          multiply_tile<Rows, Vectors, IsNarrow>(
+              tiles, {left, right + column * kTermsInWord, addend, result + column}, last_vector, narrow);
         }
       }
     }
@@ -205,16 +232,28 @@ class SmallMatrices {
                   right_step = tiles.sum.stride[kRight];
     TileSums<V, Rows * kParts, Vectors> sums = {};
     int64_t terms = tiles.sum.size;
-    do {
-      sums.add_term(
-          [&](int v) FE_INLINE_LAMBDA { return load(at.right, v); },
-          [&](int row)
-              FE_INLINE_LAMBDA { return E::widen(at.left[row / kParts * left_pitch].part[row % kParts]); },
-          [&](V a, V b, V sum)
-              FE_INLINE_LAMBDA { return IsNarrow ? narrow.words.multiply_add(a, b, sum) : sum + a * b; });
-      at.left += left_step;
-      at.right += right_step;
-    } while (--terms > 0);
+    const auto load_right = [&](int v) FE_INLINE_LAMBDA {
+      return InPairs ? read<V>(at.right + 2 * column(v)) : load(at.right, v);
+    };
+    if constexpr (InPairs) {
+      for (; terms > 1; terms -= 2, at.left += 2, at.right += right_step) {
+        sums.add_term(
+            load_right, [&](int row) FE_INLINE_LAMBDA { return read<Real>(at.left + row * left_pitch); },
+            [](V a, V b, V sum) FE_INLINE_LAMBDA { return add_bfloat16_pairs(sum, a, b); });
+      }
+    }
+    if (!InPairs || terms > 0) {
+      do {
+        sums.add_term(
+            load_right,
+            [&](int row)
+                FE_INLINE_LAMBDA { return E::widen(at.left[row / kParts * left_pitch].part[row % kParts]); },
+            [&](V a, V b, V sum)
+                FE_INLINE_LAMBDA { return IsNarrow ? narrow.words.multiply_add(a, b, sum) : sum + a * b; });
+        at.left += left_step;
+        at.right += right_step;
+      } while (!InPairs && --terms > 0);
+    }
 
     const int64_t result_pitch = tiles.rows.stride[kResult], addend_pitch = tiles.rows.addend_stride;
     const auto store = [&](const auto& with_addend) FE_INLINE_LAMBDA {
@@ -236,6 +275,10 @@ class SmallMatrices {
   }
 };
 
+template <Element Type>
+using TermByTerm = SmallMatrices<Type, false>;
+
 void run_small_matrices(const SmallPlan& plan, const Job& job) {
-  with_element<SmallMatrices>(job.types.element[kLeft], plan, job);
+  if (plan.in_pairs) return SmallMatrices<Element::BF16, true>::run(plan, job);
+  with_element<TermByTerm>(job.types.element[kLeft], plan, job);
 }

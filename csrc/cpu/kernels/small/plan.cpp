@@ -40,6 +40,7 @@ struct SmallPlan {
   int64_t group, groups, block_rows, row_blocks;
   bool packs;
   int64_t packed_pitch;
+  bool in_pairs;  // of bfloat16, as they lie in the left operand. The right one is copied to match.
   Offsets ahead = {}, lines_for_tile = {};  // of a later block, which each tile fetches before it runs
   // Where the left operand's rows have gaps, each strip fetches the first lines of later rows instead.
   int64_t rows_ahead = 0, lines_for_row = 0;
@@ -115,7 +116,7 @@ void shape_tiles(SmallPlan& plan, Element type, const Geometry& geometry) {
 }
 
 SmallPlan plan_blocks(const Step& step, const Machine& machine) {
-  constexpr int64_t kCrowdingPitch = 1024, kUncrowdedTerms = 8, kRowsWorthPacking = 32;
+  constexpr int64_t kCrowdingPitch = 1024, kUncrowdedTerms = 8, kRowsWorthPacking = 32, kRowsWorthPairing = 8;
   const Element type = step.element[kLeft];
   SmallPlan plan;
   find_roles(plan, step);
@@ -124,7 +125,9 @@ SmallPlan plan_blocks(const Step& step, const Machine& machine) {
   const int64_t item = bytes_of(type), line = kLineBytes / item;
   const bool is_crowded = plan.sum.stride[kRight] * item % kCrowdingPitch == 0 &&
                           plan.sum.size > kUncrowdedTerms && plan.rows.size >= kRowsWorthPacking;
-  plan.packs = plan.columns.stride[kRight] != 1 || is_crowded;
+  plan.in_pairs = type == Element::BF16 && machine.pairs_bfloat16 && plan.sum.stride[kLeft] == 1 &&
+                  plan.sum.size > 1 && plan.rows.size >= kRowsWorthPairing;
+  plan.packs = plan.columns.stride[kRight] != 1 || (is_crowded && !plan.in_pairs);
   plan.packed_pitch = (ceil_div(plan.columns.size, line) | 1) * line;
   return plan;
 }
@@ -171,14 +174,14 @@ double price(const Step& step, const Machine& machine, Variant) {
   const Element type = step.element[kLeft];
   const Geometry& geometry = machine.geometry();
   const int64_t lanes = geometry.lanes(type), parts = is_complex(type) ? 2 : 1, terms = plan.sum.size,
-                columns = plan.columns.size;
+                columns = plan.columns.size, words = plan.in_pairs ? ceil_div(terms, 2) : terms;
   const auto tiles = [&](int64_t count, int64_t rows, int64_t vectors) {
     const double sums = rows * parts * vectors;
     const double term =
         std::max({sums * cost::multiply_add(geometry, type), (rows * parts + vectors) * cost::kLoad, 4.0}) +
-        is_half(type) * (rows + vectors) * kWidening;
+        (is_half(type) && !plan.in_pairs) * (rows + vectors) * kWidening;
     const double store = kSmallStore + is_half(type) * cost::kNarrowedVector;
-    return count * ceil_div(plan.block_rows, rows) * (terms * term + kSmallTile + sums * store);
+    return count * ceil_div(plan.block_rows, rows) * (words * term + kSmallTile + sums * store);
   };
   const int64_t width = plan.tile_vectors * lanes, rest = ceil_div(columns % width, lanes);
   const double block =
@@ -188,10 +191,12 @@ double price(const Step& step, const Machine& machine, Variant) {
                          : packs_in_squares(plan, lanes)
                              ? round_up(terms, lanes) * ceil_div(columns, lanes) * kPackedSquare
                              : terms * columns * kPackedElement;
+  const double pairing = plan.in_pairs * terms * ceil_div(columns, lanes) * cost::kPack;
   const double blocks = plan.groups * plan.row_blocks * volume(plan.outer),
                matrices = plan.batch.size * volume(plan.outer);
   const double packed = plan.batch.in(kRight) ? matrices : plan.groups * volume(plan.outer);
-  const double cycles = matrices * plan.row_blocks * block + packed * packing + blocks * kSmallBlock;
+  const double cycles =
+      matrices * plan.row_blocks * block + packed * (packing + pairing) + blocks * kSmallBlock;
   return with_idle_threads(cycles, blocks, machine);
 }
 
@@ -229,10 +234,9 @@ std::unique_ptr<Kernel> plan(Step& step, const Machine& machine, Variant) {
   kernel->name = "small matrices";
   kernel->loops = FE_FOR_SET(machine.isa, run_small_matrices);
   kernel->blocks = plan.row_blocks * plan.groups * volume(plan.outer);
-  if (plan.packs) {
-    kernel->scratch_bytes = plan.group * plan.sum.size * plan.packed_pitch * bytes_of(step.element[kLeft]);
-    kernel->copied_bytes = step.bytes(kRight);
-  }
+  const int64_t copied_terms = plan.packs * plan.sum.size + plan.in_pairs * round_up(plan.sum.size, 2);
+  kernel->scratch_bytes = plan.group * copied_terms * plan.packed_pitch * bytes_of(step.element[kLeft]);
+  kernel->copied_bytes = (plan.packs + plan.in_pairs) * step.bytes(kRight);
   return kernel;
 }
 
