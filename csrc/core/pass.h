@@ -79,6 +79,8 @@ struct Pass {
   Semiring semiring = Semiring::Plain;
   bool may_copy = true;     // a factor, into a better layout
   bool is_checked = false;  // for range
+  // Of the first factors. They are written in place of the result, which then has no axes.
+  std::vector<Layout> gradients = {};
 
   // Without gaps, with the entries outermost, so that no stride depends on their count. `inner` may be -1.
   Sizes dense_strides(const Labels& term, int inner) const;

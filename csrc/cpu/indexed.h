@@ -51,12 +51,18 @@ struct IndexedStep {
   Element table_type = type;     // of the factor that find_table gives, which may have 16 bits
 };
 
+// Of one factor, in the sum of all of a step's products. It lies without gaps.
+struct IndexedGradient {
+  IndexedTensor tensor;
+  int64_t elements;
+};
+
 constexpr bool has_indexed_kernel(Element type, Semiring semiring) {
   if (semiring == Semiring::Plain) return accumulator_of(type) == type;
   return type == Element::F32 || type == Element::F64 || (type == Element::I64 && semiring != Semiring::Log);
 }
 
-// If the step only adds up whole vectors of the rows that its entries pick from one factor, that one.
+// If the step only adds up the rows that its entries pick from one factor, that one.
 std::optional<int> find_table(const IndexedStep& step, const Machine& machine);
 
 // In cycles of one core.
@@ -65,5 +71,13 @@ double price_indexed(const IndexedStep& step, const Machine& machine);
 // False if a coordinate is out of range. The result is then unfinished, but no other memory has been touched.
 // Sums have a fixed order, so a result repeats bit for bit.
 [[nodiscard]] bool run_indexed(const IndexedStep& step, const Machine& machine, Watch* watch);
+
+// These are for the gradients of the first factors of a step, whose own result is not computed. One sweep
+// reads each entry's rows once for all of them. It takes float32 and float64 in plain arithmetic.
+// The price is infinite if a step for each gradient would be faster.
+double price_gradients(const IndexedStep& step, std::span<const IndexedGradient> gradients,
+                       const Machine& machine);
+[[nodiscard]] bool run_gradients(const IndexedStep& step, std::span<const IndexedGradient> gradients,
+                                 const Machine& machine, Watch* watch);
 
 }  // namespace fasteinsum::cpu

@@ -51,7 +51,9 @@ struct Request {
   Semiring semiring = Semiring::Plain;
   bool in_stages = false;
   bool is_intermediate = false;  // the result of a sparse call, which later factors will multiply
-  bool is_lowered = false;       // by autocast, so the original's steps decide the result's dtype
+  // A pass with its cotangent as one more factor gives the gradients of this many first factors instead.
+  int gradients = 0;
+  bool is_lowered = false;  // by autocast, so the original's steps decide the result's dtype
   Spelling spelling = spellings::kOperator;
   // The equation's, if the caller has it. Then one or two operands of a given `type` are planned without
   // Python, unless they have a memory limit.
@@ -113,8 +115,9 @@ class Key {
     add(request.hardware, request.device_index, request.threads, request.type.has_value(),
         request.type.value_or(Element::Bool), request.result_order, request.may_view, request.scaled,
         request.semiring, request.in_stages, request.is_intermediate, request.is_lowered, request.spelling,
-        request.leeway, request.memory_limit, request.mapped, uint32_t(request.original_path.size()),
-        uint32_t(request.cuts.size()), uint32_t(request.addend_strides.size()));
+        request.leeway, request.memory_limit, request.mapped, request.gradients,
+        uint32_t(request.original_path.size()), uint32_t(request.cuts.size()),
+        uint32_t(request.addend_strides.size()));
     for (int64_t stride : request.addend_strides) add(stride);
     for (const auto& [left, right] : request.original_path) add(left, right);
     for (const auto& [label, extent] : request.cuts) add(label, extent);

@@ -100,7 +100,8 @@ Sizes SparseCall::sizes_of(const Labels& term) const {
 }
 
 bool SparseCall::serves_any_count(const Pattern& pattern) const {
-  return expression_.is_one_step && pattern.leading == 0 && !is_nearly_full(pattern, sizes_[pattern.entry]);
+  return expression_.is_one_step && request_.gradients == 0 && pattern.leading == 0 &&
+         !is_nearly_full(pattern, sizes_[pattern.entry]);
 }
 
 SharedPlan SparseCall::find_plan() const {
@@ -138,7 +139,7 @@ bool SparseCall::is_long() const {
 bool SparseCall::run(const Buffer* buffers, const Buffer& result, void (*poll)()) const {
   const std::span<const Operand> factors = operands_.first(expression_.terms.size());
   if (run_at(run_of(*plan_, buffers, result, poll), factors)) return true;
-  if (request_.is_intermediate) return false;
+  if (request_.is_intermediate || request_.gradients > 0) return false;
   std::vector<cpu::Exponents> exponents;
   for (size_t i = 0; i < factors.size(); ++i)
     exponents.push_back(cpu::exponents_of({factors[i], buffers[i]}, host_machine()));

@@ -19,6 +19,7 @@ class SparseCall {
   SparseCall(const Binding& binding, const SparseExpression& expression, std::span<const Operand> operands,
              const Request& request);
 
+  // It has no program if the request is for gradients, and they are better made one by one.
   const Plan& plan() const { return *plan_; }
   bool is_long() const;
   Sizes sizes_of(const Labels& term) const;
@@ -26,7 +27,7 @@ class SparseCall {
 
   // For a plan that takes addresses. The buffers are the operands', and then those of the earlier stages'
   // results, if they were asked for. False if a step may have left the range. A second run has then written
-  // the last result alone, unless that `is_intermediate`.
+  // the last result alone, unless that `is_intermediate` or a gradient.
   bool run(const Buffer* buffers, const Buffer& result, void (*poll)()) const;
 
   // The rule for range. Entries set our order of steps, and it can leave the range where the dense call's
@@ -34,7 +35,8 @@ class SparseCall {
   // already are scaled by powers of two.
   SharedPlan second_plan(std::span<const cpu::Exponents> of_factors) const;
   Run run_of(const Plan& plan, const Buffer* buffers, const Buffer& result, void (*poll)()) const {
-    return {plan, buffers, result, nullptr, poll, sizes_.data(), result_sizes_, !request_.is_intermediate};
+    return {plan, buffers,       result,        nullptr,
+            poll, sizes_.data(), result_sizes_, !request_.is_intermediate && request_.gradients == 0};
   }
 
  private:

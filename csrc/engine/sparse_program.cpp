@@ -33,6 +33,16 @@ struct DenseOptions {
   const Sizes* strides = nullptr;  // of the result, unless they are ours to choose
 };
 
+// Products by groups need outputs of their own for each entry. If this pass lacks only those, their term.
+std::optional<Labels> output_for_groups(Pass pass) {
+  if (cpu::find_matrices(pass)) return std::nullopt;
+  const Pattern& pattern = pass.pattern;
+  Labels own(pattern.labels.begin(), pattern.labels.begin() + pattern.leading);
+  ranges::copy_if(pass.result.term, std::back_inserter(own), [&](int label) { return !pattern.has(label); });
+  pass.result = {own, {}, pass.result.type};
+  return cpu::find_matrices(pass) ? std::optional(own) : std::nullopt;
+}
+
 class SparseBuilder {
  public:
   SparseBuilder(const Binding& binding, const SparseProblem& problem)
@@ -157,16 +167,10 @@ class SparseBuilder {
             is_checked};
   }
 
-  // Products by groups need outputs of their own for each entry. If this pass lacks only those, their term.
   std::optional<Labels> output_for_groups(const std::vector<Placed>& factors, const Pattern& pattern,
                                           const Labels& output) const {
-    Labels own(pattern.labels.begin(), pattern.labels.begin() + pattern.leading);
-    ranges::copy_if(output, std::back_inserter(own), [&](int label) { return !pattern.has(label); });
-    const auto has_groups = [&](const Labels& term) {
-      return cpu::find_matrices(pass_of(factors, {}, pattern, term, false)).has_value();
-    };
-    return device_->is_addressed() && !has_groups(output) && has_groups(own) ? std::optional(own)
-                                                                             : std::nullopt;
+    if (!device_->is_addressed()) return std::nullopt;
+    return fasteinsum::output_for_groups(pass_of(factors, {}, pattern, output, false));
   }
 
   Placed add_pass(const std::vector<Placed>& factors, const std::vector<Placed>& indices,
@@ -259,6 +263,40 @@ bool needs_check(const SparseProblem& problem, const SparseStage& stage, bool is
          (stage.expression.patterns.empty() && ranges::any_of(stage.operands, has_expanded_axis));
 }
 
+// Each gradient is listed as a stage. The plan has no program unless one sweep gains on a pass for each.
+SharedPlan plan_gradients(const Binding& binding, const SparseProblem& problem) {
+  const auto& [expression, operands, request, sizes, nearly_full] = problem;
+  const std::unique_ptr<const Device> device = binding.device_for(request);
+  const auto plan = std::make_shared<Plan>();
+  const Element type = operands[0].type;
+  const size_t factors = expression.terms.size();
+  if (!device->is_addressed() || !nearly_full.empty() || (type != Element::F32 && type != Element::F64) ||
+      ranges::count(operands.first(factors), type, &Operand::type) < std::ssize(expression.terms))
+    return plan;
+  Pass pass = {expression.patterns[0], {}, {}, {{}, {}, type}, sizes};
+  for (size_t i = 0; const Operand& operand : operands) {
+    const Layout layout = {i < factors ? expression.terms[i] : Labels(),
+                           {operand.strides.begin(), operand.strides.end()},
+                           operand.type};
+    (i++ < factors ? pass.factors : pass.indices).push_back(layout);
+  }
+  Pass forward = pass;
+  forward.result = forward.factors.back();
+  forward.factors.pop_back();
+  if (output_for_groups(forward) || cpu::find_matrices(forward)) return plan;
+
+  pass.gradients.assign(pass.factors.begin(), pass.factors.begin() + request.gradients);
+  pass.is_checked = request.is_intermediate || forward.factors.size() > 2;
+  std::unique_ptr<const Task> task = device->compile_pass(pass);
+  if (std::isinf(task->cycles)) return plan;
+  plan->type = type;
+  plan->checks_range = pass.is_checked;
+  plan->program.emplace(std::move(task), operands.size() + request.gradients - 1, true);
+  for (const Layout& gradient : pass.gradients)
+    plan->sparse_stages.push_back({{{}, gradient.term, {}}, {}, gradient.strides});
+  return plan;
+}
+
 }  // namespace
 
 std::vector<SparseStage> sparse_stages(const Binding& binding, const SparseExpression& expression,
@@ -295,6 +333,7 @@ std::vector<SparseStage> sparse_stages(const Binding& binding, const SparseExpre
 }
 
 SharedPlan plan_sparse(const Binding& binding, const SparseProblem& problem) {
+  if (problem.request.gradients > 0) return plan_gradients(binding, problem);
   const int64_t limit = problem.request.memory_limit;
   const double most_elements =
       limit == kNoLimit ? INFINITY : limit / bytes_of(working_type(problem.operands[0].type));

@@ -70,6 +70,49 @@ bool check_indexed(int seed, const cpu::Machine& machine) {
   return cpu::run_indexed(step, machine, nullptr) ? !is_broken && got == want : is_broken;
 }
 
+// Of "e,jhd,jd,ihd" for its first three factors, where the entries lie at (i, j).
+bool check_gradients(int seed, const cpu::Machine& machine) {
+  std::mt19937 generator(seed);
+  const int64_t rows = 1 + generator() % 40, width = 2 + generator() % 70, heads = 1 + generator() % 4,
+                entries = 1 + generator() % 1200, row = heads * width;
+  std::vector<int32_t> first(entries), second(entries);
+  for (int32_t& index : first) index = generator() % rows;
+  for (int32_t& index : second) index = generator() % rows;
+  std::vector<float> factors[4], got[3], want[3];
+  for (int n = 0; int64_t elements : {entries, rows * row, rows * width, rows * row})
+    factors[n++] = small_numbers(elements, generator);
+  for (int n = 0; n < 3; ++n) {
+    got[n].assign(factors[n].size(), 99);
+    want[n].resize(factors[n].size());
+  }
+  for (int64_t entry = 0; entry < entries; ++entry) {
+    for (int64_t i = 0; i < row; ++i) {
+      const int64_t at[] = {entry, second[entry] * row + i, second[entry] * width + i % width,
+                            first[entry] * row + i};
+      const auto of = [&](int n) { return factors[n % 3][at[n % 3]]; };
+      for (int n = 0; n < 3; ++n) want[n][at[n]] += of(n + 1) * of(n + 2) * factors[3][at[3]];
+    }
+  }
+  const cpu::IndexedStep step = {Element::F32,
+                                 Semiring::Plain,
+                                 entries,
+                                 {{bytes(first), 1, false, rows}, {bytes(second), 1, false, rows}},
+                                 false,
+                                 {width, heads},
+                                 {{bytes(factors[0]), 1, {0, 0}, {0, 0}},
+                                  {bytes(factors[1]), 0, {0, row}, {1, width}},
+                                  {bytes(factors[2]), 0, {0, width}, {1, 0}},
+                                  {bytes(factors[3]), 0, {row, 0}, {1, width}}},
+                                 {nullptr, 0, {0, 0}, {0, 0}},
+                                 1};
+  std::vector<cpu::IndexedGradient> gradients;
+  for (int n = 0; n < 3; ++n) {
+    gradients.push_back({step.factors[n], std::ssize(got[n])});
+    gradients[n].tensor.data = bytes(got[n]);
+  }
+  return cpu::run_gradients(step, gradients, machine, nullptr) && ranges::equal(got, want);
+}
+
 // A table with a few nonzeros, with the other operand and the result in each layout.
 bool check_zeros(int seed, cpu::Machine machine) {
   constexpr int64_t kRows = 250, kTerms = 260, kColumns = 421;

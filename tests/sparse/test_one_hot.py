@@ -389,7 +389,7 @@ def test_gradients_in_a_semiring_under_vmap():
 
 
 @each("dtype", [torch.bfloat16, torch.float16], ids=str)
-@each("width", [16, 24, 208])
+@each("width", [3, 16, 24, 75, 208])
 @each("bags", [3, 900])
 def test_bags_read_a_narrow_table_as_it_is(bags, width, dtype):
     words, equation = torch.randint(500, (bags, 7)), "btv,bt,vd->bd"
@@ -399,7 +399,7 @@ def test_bags_read_a_narrow_table_as_it_is(bags, width, dtype):
         assert got.dtype == dtype and torch.equal(got, (table[words] * weights[..., None]).sum(1))
     with fasteinsum.profile() as profile:
         einsum("btv,vd->bd", one_hot(words.repeat(20, 1), 500), table)
-    assert (profile.records[0].kernel == "indexed") == (width != 24)  # or else a conversion comes first
+    assert profile.records[0].kernel == "indexed"  # with no conversion before it
 
 
 @each("shape", [(1, 9), (9, 1), (3, 3)], ids=str)

@@ -1,5 +1,6 @@
 """SciPy's and pydata's sparse operands. These tests need no torch."""
 
+import itertools
 import math
 import pickle
 import random
@@ -248,3 +249,25 @@ def test_what_does_not_work_is_refused_by_name(options, fault):
 def test_under_the_patch_numpy_gets_them():
     with fasteinsum.patch(numpy=True), pytest.raises(ValueError, match="too many subscripts"):
         np.einsum(MM, sp.eye_array(3), whole(3, 3))
+
+
+@each("dtype", ["float32", "float64", "complex64", "int32", "int64"])
+@each("index", ["int32", "int64"])
+def test_rows_of_every_length_times_a_vector(dtype, index):
+    """Short ragged rows, rows of one length and long rows each fill some blocks."""
+    rng = np.random.default_rng(0)
+    lengths = np.concatenate(
+        [rng.geometric(0.2, 700) - 1, np.full(300, 5), rng.integers(0, 40, 290), [600, 0, 1]]
+    )
+    pointers = np.concatenate([[0], lengths.cumsum()])
+    columns, values, vector = (
+        rng.integers(*bounds) for bounds in ((0, 90, pointers[-1]), (-3, 4, pointers[-1]), (-3, 4, 90))
+    )
+    matrix = sp.csr_array((values.astype(dtype), columns, pointers), shape=(len(lengths), 90))
+    matrix.indices, matrix.indptr = columns.astype(index), pointers.astype(index)
+    assert np.array_equal(einsum("ij,j->i", matrix, vector.astype(dtype)), matrix @ vector)
+    for entry, column in itertools.product([0, 1000, pointers[800], pointers[-1] - 1], [-1, 90]):
+        matrix.indices = columns.astype(index)
+        matrix.indices[entry] = column
+        with pytest.raises(EinsumError, match="out of range"):
+            einsum("ij,j->i", matrix, vector.astype(dtype))

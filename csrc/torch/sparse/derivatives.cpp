@@ -41,7 +41,7 @@ class SparseBackward {
     // The saved results of stages have no history of their own.
     const bool is_plain =
         !c10::GradMode::is_enabled() && !obstacle({cotangent}) && !is_transformed({cotangent});
-    if ((stages_.size() == 1 || (is_plain && !stages_.empty())) && try_by_stages(cotangent)) return;
+    if ((stages_.size() == 1 || (is_plain && !stages_.empty())) && try_by_stages(cotangent, is_plain)) return;
     const variable_list operands(values_.begin(), values_.begin() + expression_.operand_count());
     for (size_t i = 0; i < expression_.terms.size(); ++i) {
       if (backward_.wants(i))
@@ -51,7 +51,7 @@ class SparseBackward {
 
  private:
   // So the gradients share the work that they have in common. False if a step may have left the range.
-  bool try_by_stages(const at::Tensor& cotangent) {
+  bool try_by_stages(const at::Tensor& cotangent, bool is_plain) {
     const size_t inputs = expression_.operand_count();
     std::vector<bool> learns(inputs);
     for (size_t i = 0; i < expression_.terms.size(); ++i) learns[i] = backward_.wants(i);
@@ -63,10 +63,20 @@ class SparseBackward {
       const at::Tensor of_result = std::move(gradients[inputs + stage]);
       variable_list operands;
       for (int source : sources) operands.push_back(values_[source]);
+      std::vector<int> factors;
       for (size_t i = 0; i < step.terms.size(); ++i) {
-        if (!learns[sources[i]]) continue;
-        gradients[sources[i]] = gradient_of(step, i, operands, of_result, size_t(sources[i]) >= inputs);
-        if (!gradients[sources[i]].defined()) return false;
+        if (learns[sources[i]]) factors.push_back(i);
+      }
+      const auto is_intermediate = [&](int factor) { return size_t(sources[factor]) >= inputs; };
+      const SparseOptions options = {.memory_limit = memory_limit_,
+                                     .is_intermediate = ranges::any_of(factors, is_intermediate)};
+      const Tensors at_once =
+          is_plain ? gradients_in_one_sweep(step, operands, of_result, factors, options) : Tensors();
+      for (size_t n = 0; const int factor : factors) {
+        at::Tensor& gradient = gradients[sources[factor]];
+        gradient = at_once.empty() ? gradient_of(step, factor, operands, of_result, is_intermediate(factor))
+                                   : at_once[n++];
+        if (!gradient.defined()) return false;
       }
     }
     std::copy_n(gradients.begin(), inputs, backward_.gradients.begin());

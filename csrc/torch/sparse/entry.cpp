@@ -44,6 +44,17 @@ bool run_call(const SparseCall& call, size_t factors, Tensors& values, bool in_s
   return run_on_device(call, at::TensorList(values).slice(0, factors), buffers.data(), values.back());
 }
 
+Tensors as_kernels_read_them(const SparseExpression& expression, at::TensorList given) {
+  Tensors operands;
+  for (const at::Tensor& operand : given)
+    operands.push_back(operand.is_conj() || operand.is_neg() ? operand.resolve_conj().resolve_neg()
+                                                             : operand);
+  for (at::Tensor& indices : std::span(operands).subspan(expression.terms.size())) {
+    if (indices.dim() > 1) indices = indices.contiguous();
+  }
+  return operands;
+}
+
 at::Tensor compute(const SparseExpression& expression, const Tensors& operands, const SparseOptions& options,
                    bool learns, c10::function_ref<void()> before_long_work) {
   Request request = request_on(operands[0].device());
@@ -74,17 +85,46 @@ at::Tensor sparse_einsum(const SparseExpression& expression, at::TensorList give
     return call_sparse_operator(expression, given, options);
   }
   RECORD_FUNCTION("fasteinsum::sparse_einsum", std::vector<c10::IValue>(given.begin(), given.end()));
-  Tensors operands;
-  for (const at::Tensor& operand : given)
-    operands.push_back(operand.is_conj() || operand.is_neg() ? operand.resolve_conj().resolve_neg()
-                                                             : operand);
-  for (at::Tensor& indices : std::span(operands).subspan(expression.terms.size())) {
-    if (indices.dim() > 1) indices = indices.contiguous();
-  }
+  Tensors operands = as_kernels_read_them(expression, given);
   return with_torchs_errors([&] {
     if (!learns || ranges::none_of(expression.terms, has_repeats))
       return compute(expression, operands, options, learns, before_long_work);
     return compute(without_diagonals(expression, operands), operands, options, learns, before_long_work);
+  });
+}
+
+Tensors gradients_in_one_sweep(const SparseExpression& pass, at::TensorList operands,
+                               const at::Tensor& cotangent, std::span<const int> factors,
+                               const SparseOptions& options) {
+  if (pass.patterns.empty() || factors.size() < 2 || options.memory_limit != kNoLimit) return {};
+  // These factors come first, then the others, and then the cotangent.
+  SparseExpression expression = {{}, {}, pass.patterns, true, true};
+  Tensors values;
+  const auto add = [&](const Labels& term, const at::Tensor& value) {
+    expression.terms.push_back(term);
+    values.push_back(value);
+  };
+  for (const int factor : factors) add(pass.terms[factor], operands[factor]);
+  for (int factor = 0; factor < std::ssize(pass.terms); ++factor) {
+    if (!ranges::count(factors, factor)) add(pass.terms[factor], operands[factor]);
+  }
+  add(pass.output, cotangent);
+  values.append(operands.begin() + pass.terms.size(), operands.end());
+  if (obstacle(values) || is_transformed(values)) return {};
+
+  values = as_kernels_read_them(expression, values);
+  Request request = request_on(cotangent.device());
+  request.is_intermediate = options.is_intermediate;
+  request.gradients = factors.size();
+  return with_torchs_errors([&] {
+    const Tensors given = values;
+    const TensorOperands described(given);
+    const SparseCall call(tensor_binding(), expression, described, request);
+    if (!call.plan().program) return Tensors();
+    RECORD_FUNCTION("fasteinsum::sparse_gradients", std::vector<c10::IValue>(given.begin(), given.end()));
+    if (!run_call(call, expression.terms.size(), values, true)) return Tensors();
+    note_call(call.plan(), spellings::kOwnOnTensors);
+    return Tensors(values.end() - factors.size(), values.end());
   });
 }
 

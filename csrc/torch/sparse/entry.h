@@ -19,6 +19,12 @@ at::Tensor sparse_einsum(
     const SparseExpression& expression, at::TensorList operands, const SparseOptions& options = {},
     c10::function_ref<void()> before_long_work = [] {});
 
+// The gradients of these factors of a pass, in one sweep over its entries. There are none if they have to be
+// made one by one: where that is faster, or where a product may have left the range.
+Tensors gradients_in_one_sweep(const SparseExpression& pass, at::TensorList operands,
+                               const at::Tensor& cotangent, std::span<const int> factors,
+                               const SparseOptions& options);
+
 // The same as the operator fasteinsum::sparse_einsum, which tracers and transforms can see. Its result is
 // contiguous.
 at::Tensor call_sparse_operator(const SparseExpression& expression, at::TensorList operands,

@@ -14,8 +14,6 @@ from .library import SparseLibrary, ascends
 from .one_hot import bare
 from .operands import Patterns, factors_of, read, without_unread_rows
 
-_LANES = 16  # of the widest vectors. The engine reads a 16-bit table as it is only in whole ones.
-
 
 class Sweep(NamedTuple):
     form: Form
@@ -82,8 +80,7 @@ def _reads_narrow_table(library: SparseLibrary, call: Call, form: Form, patterns
     return (
         len(dense) == len(form.terms) - 1
         and dense.keys() in ({rows}, {rows, weights or rows})
-        and form.sizes[rows[1]] % _LANES == 0
-        and 1 not in (form.sizes[label] for label in stored.labels)  # which would make it another pass
+        and 1 not in (form.sizes[x] for x in (*stored.labels, *rows))  # which would make it another pass
         and all(library.outline(x).dtype == form.dtype for x in dense.values())
         and library.widens_itself(form.dtype, dense[rows])
         and dense[rows].stride(1) == 1

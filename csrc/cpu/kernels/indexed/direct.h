@@ -1,6 +1,6 @@
-// A sparse matrix or its transpose times a vector or a table, and dots on its entries. With so little to do
-// for each entry, listing a chunk's coordinates would take as long as the rest. So these loops read them
-// where they lie.
+// A sparse matrix or its transpose times a table, and dots on its entries. With so little to do for each
+// entry, listing a chunk's coordinates would take as long as the rest. So these loops read them where they
+// lie.
 
 template <Element Type, class Ring>
 class DirectSums : IndexedTerms<Type, Ring> {
@@ -11,7 +11,6 @@ class DirectSums : IndexedTerms<Type, Ring> {
   using Real = typename E::Real;
   using V = typename E::V;
   using One = typename E::One;
-  static constexpr Real kZero = Ring::template kZero<Real>;
 
  public:
   // Whether the coordinates were in range, or nothing for a step of another kind.
@@ -23,8 +22,9 @@ class DirectSums : IndexedTerms<Type, Ring> {
   template <class Index>
   static std::optional<bool> try_with(const IndexedJob& job) {
     const IndexedPlan& plan = job.plan;
-    if (plan.axis_of_vector >= 0 && plan.way == IndexedPlan::ByRows) return multiply_vector<Index>(job);
-    if (plan.axis_of_vector >= 0 && plan.way == IndexedPlan::Apart) return scatter_vector<Index>(job);
+    using ByVector = VectorSums<Type, Ring, Index>;
+    if (plan.axis_of_vector >= 0 && plan.way == IndexedPlan::ByRows) return ByVector::multiply_vector(job);
+    if (plan.axis_of_vector >= 0 && plan.way == IndexedPlan::Apart) return ByVector::scatter_vector(job);
     if constexpr (Ring::kIsPlain && std::is_floating_point_v<Real>) {
       if (plan.picks_rows_of_table || (plan.factor_by_rows >= 0 && plan.way != IndexedPlan::Scatter))
         return run_strips<Index>(job);
@@ -54,11 +54,11 @@ class DirectSums : IndexedTerms<Type, Ring> {
 
   template <class Index, int Vectors, bool IsNarrow>
   static bool run_strip(const IndexedJob& job, int64_t turn, int64_t column) {
-    if constexpr (Type == Element::F32 && !IsNarrow) {
+    if constexpr (Type == Element::F32) {
       if (job.plan.step.table_type == Element::BF16)
-        return multiply_strip<Index, Vectors, false, false, Element::BF16>(job, turn, column);
+        return multiply_strip<Index, Vectors, IsNarrow, false, Element::BF16>(job, turn, column);
       if (job.plan.step.table_type == Element::F16)
-        return multiply_strip<Index, Vectors, false, false, Element::F16>(job, turn, column);
+        return multiply_strip<Index, Vectors, IsNarrow, false, Element::F16>(job, turn, column);
     }
     if (job.plan.picks_rows_of_table) return multiply_strip<Index, Vectors, IsNarrow>(job, turn, column);
     if (job.plan.way == IndexedPlan::Apart) return scatter_strip<Index, Vectors, IsNarrow>(job, column);
@@ -178,36 +178,6 @@ class DirectSums : IndexedTerms<Type, Ring> {
     });
   }
 
-  // Sums the next chunk of a row, and moves `entry` on. A row in one long sum would round worse.
-  // add_entry(sums, entry) adds to `Count` sums, and is false for an index out of range.
-  template <int Count, class Sum, class AddEntry>
-  static FE_INLINE bool sum_chunk(uint64_t& entry, uint64_t end_of_row, Sum zero, Sum* totals,
-                                  const AddEntry& add_entry) {
-    // An addition waits for the one before it, so where there are few sums, the entries take turns in
-    // several.
-    constexpr int kTurns = std::max(4 / Count, 1);
-    const uint64_t end = std::min<uint64_t>(end_of_row, entry + kChunk);
-    Sum sums[kTurns * Count];
-    FE_UNROLL
-    for (Sum& sum : sums) sum = zero;
-    if (kTurns > 1 && entry + 2 * kTurns <= end) {
-      for (; entry + kTurns <= end; entry += kTurns) {
-        FE_UNROLL
-        for (int turn = 0; turn < kTurns; ++turn) {
-          if (!add_entry(sums + turn * Count, entry + turn)) return false;
-        }
-      }
-      FE_UNROLL
-      for (int n = Count; n < kTurns * Count; ++n) sums[n % Count] = Ring::add(sums[n % Count], sums[n]);
-    }
-    for (; entry < end; ++entry) {
-      if (!add_entry(sums, entry)) return false;
-    }
-    FE_UNROLL
-    for (int n = 0; n < Count; ++n) totals[n] = sums[n];
-    return true;
-  }
-
   template <class Index, int Vectors, bool IsNarrow, bool IsAcrossHeads = false, Element Stored = Type>
   static __attribute__((noinline)) bool multiply_strip(const IndexedJob& job, int64_t turn, int64_t column) {
     constexpr int kRowsAhead = 16;
@@ -239,7 +209,7 @@ class DirectSums : IndexedTerms<Type, Ring> {
         Item* const to = result + row * result_pitch;
         for (bool is_first = true; is_first || entry < end; is_first = false) {
           V sums[Vectors];
-          if (!sum_chunk<Vectors>(entry, end, V{}, sums, add_entry)) return false;
+          if (!Terms::template sum_chunk<Vectors>(entry, end, V{}, sums, add_entry)) return false;
           FE_UNROLL
           for (int v = 0; v < Vectors; ++v)
             of_result.store(to, v, is_first ? sums[v] : sums[v] + of_result.load(to, v));
@@ -253,73 +223,5 @@ class DirectSums : IndexedTerms<Type, Ring> {
     picks.end_of_fetches = INT64_MIN;
     picks.weight_step = 1;
     return add_rows(picks);
-  }
-
-  template <class Index>
-  static bool multiply_vector(const IndexedJob& job) {
-    const IndexedStep& step = job.plan.step;
-    const Coordinates pointers = step.coordinates[0];
-    const Index* const columns = reinterpret_cast<const Index*>(step.coordinates[1].data);
-    const Item* const values = reinterpret_cast<Item*>(step.factors[0].data);
-    const Item* const vector = reinterpret_cast<Item*>(step.factors[1].data);
-    Item* const result = reinterpret_cast<Item*>(step.result.data);
-    const uint64_t size = step.coordinates[1].size, entries = step.entries;
-    One zero;
-    write(&zero, std::array<Real, kParts>{kZero});
-    const auto add_entry = [&](One* sum, uint64_t entry) FE_INLINE_LAMBDA {
-      const uint64_t column = int64_t(columns[entry]);
-      if (column >= size) [[unlikely]]
-        return false;
-      *sum = Ring::add(*sum, multiply(E::load_one(values + entry), E::load_one(vector + column)));
-      return true;
-    };
-    uint64_t entry = pointers[job.range.begin];
-    for (int64_t row = job.range.begin, last_row = job.range.end; row < last_row; ++row) {
-      const uint64_t end = pointers[row + 1];
-      if (end < entry || end > entries) return false;
-      One sum;
-      if (!sum_chunk<1>(entry, end, zero, &sum, add_entry)) return false;
-      for (One more; entry < end; sum = Ring::add(sum, more)) {
-        if (!sum_chunk<1>(entry, end, zero, &more, add_entry)) return false;
-      }
-      write(result + row, sum);
-    }
-    return true;
-  }
-
-  // The same where the result's coordinate is not compressed.
-  template <class Index>
-  static bool scatter_vector(const IndexedJob& job) {
-    const IndexedStep& step = job.plan.step;
-    const Coordinates written = step.coordinates[job.plan.axis_of_vector],
-                      summed = step.coordinates[1 - job.plan.axis_of_vector];
-    const Item* const values = reinterpret_cast<Item*>(step.factors[0].data);
-    const Item* const vector = reinterpret_cast<Item*>(step.factors[1].data);
-    Item* const result = reinterpret_cast<Item*>(step.result.data);
-    const auto add_entry = [=](uint64_t entry, One factor) FE_INLINE_LAMBDA {
-      const uint64_t place = int64_t(reinterpret_cast<const Index*>(written.data)[entry]);
-      if (place >= uint64_t(written.size)) [[unlikely]]
-        return false;
-      write(result + place,
-            Ring::add(E::load_one(result + place), multiply(E::load_one(values + entry), factor)));
-      return true;
-    };
-    const Range range = job.range;
-    if (!step.is_compressed) {
-      for (int64_t entry = range.begin; entry < range.end; ++entry) {
-        const uint64_t place = int64_t(reinterpret_cast<const Index*>(summed.data)[entry]);
-        if (place >= uint64_t(summed.size) || !add_entry(entry, E::load_one(vector + place))) return false;
-      }
-      return true;
-    }
-    uint64_t entry = summed[range.begin];
-    for (int64_t line = range.begin, entries = step.entries; line < range.end; ++line) {
-      const uint64_t end = summed[line + 1];
-      if (end < entry || end > uint64_t(entries)) return false;
-      for (const One factor = E::load_one(vector + line); entry < end; ++entry) {
-        if (!add_entry(entry, factor)) return false;
-      }
-    }
-    return true;
   }
 };

@@ -3,12 +3,15 @@
 #include "cpu/kernels/indexed/chunks.h"
 #include "cpu/kernels/indexed/terms.h"
 
+#include "cpu/kernels/indexed/by_vector.h"
 #include "cpu/kernels/indexed/direct.h"
+#include "cpu/kernels/indexed/gradients.h"
 
 template <Element Type, class Ring>
 class IndexedSums : IndexedTerms<Type, Ring> {
   using Terms = IndexedTerms<Type, Ring>;
-  using Terms::multiply, Terms::start_of, Terms::kParts, Terms::kLanes, Terms::kHeadsAtOnce;
+  using Terms::multiply, Terms::first_lanes, Terms::start_of, Terms::kParts, Terms::kLanes,
+      Terms::kHeadsAtOnce;
   using E = Elements<Type>;
   using Item = typename E::Item;
   using Real = typename E::Real;
@@ -119,11 +122,6 @@ class IndexedSums : IndexedTerms<Type, Ring> {
       vectors_.size() == 1 ? add_rows_of<Vectors, IsNarrow, true>(column)
                            : add_rows_of<Vectors, IsNarrow, false>(column);
     });
-  }
-
-  static FE_INLINE V first_lanes(V v, int64_t count) {
-    using Position = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
-    return lane_positions<Vector<Position>, kParts>() < Position(count) ? v : repeat<V>(kZero);
   }
 
   static FE_INLINE void store_total(Item* to, V sum, bool is_new) {

@@ -14,8 +14,7 @@ namespace {
 constexpr double kEntry = 2.5, kIndexedVector = 1.5, kRow = 8;
 constexpr double kScannedEntry = 1.5;  // which in a scatter every thread pays for every entry
 constexpr double kIndexedGrain = 2e5;
-constexpr double kOwnResultByte = 0.25;  // to clear it, and to add it to the others
-constexpr int64_t kMostBytesApart = 32 << 20, kLeastColumnBytes = 2 * kLineBytes;
+constexpr int64_t kLeastColumnBytes = 2 * kLineBytes;
 
 // The longest dense dimension that is contiguous wherever it appears.
 int find_inner(const IndexedStep& step) {
@@ -67,8 +66,10 @@ void fill(const IndexedStep& step, Range elements, Number value) {
   std::fill(result + elements.begin, result + elements.end, value);
 }
 
-int64_t bound_of_part(const IndexedStep& step, int64_t part, int64_t parts) {
-  return step.is_compressed ? first_row_of(step, part, parts) : start_of(part, step.entries, parts);
+bool scatter_alone(const IndexedStep& step, Range range, const Machine& machine, Watch* watch) {
+  IndexedPlan plan(step, machine);
+  plan.way = IndexedPlan::Apart;
+  return run_indexed_job({plan, range, watch}, machine.isa);
 }
 
 // Each of the `parts` scatters some of the entries into a result of its own, and those are added in order.
@@ -81,18 +82,10 @@ bool scatter_apart(const IndexedStep& step, int parts, const Machine& machine, W
     IndexedStep own = step;
     own.result.data = results.data() + part * pitch * item;
     clear_indexed_result(own, {0, elements});
-    IndexedPlan plan(own, machine);
-    plan.way = IndexedPlan::Apart;
-    if (!run_indexed_job(
-            {plan, {bound_of_part(step, part, parts), bound_of_part(step, part + 1, parts)}, watch},
-            machine.isa))
-      is_valid = false;
+    const Range range = {bound_of_part(step, part, parts), bound_of_part(step, part + 1, parts)};
+    if (!scatter_alone(own, range, machine, watch)) is_valid = false;
   });
-  Step sum = {{{step.type, step.type, step.type}, {}, true, {}, step.semiring}, {}};
-  if (elements > 1) sum.dims.push_back({elements, {1, 0, 1}});
-  sum.dims.push_back({parts, {pitch, 0, 0}});
-  const Buffer all = {results.data()};
-  KernelTask(sum, machine, choose(sum, machine)).run(&all, {step.result.data}, {});
+  add_up_parts(step, results.data(), pitch, parts, step.result.data, elements, machine);
   return is_valid;
 }
 
@@ -106,9 +99,7 @@ bool scatter_by_columns(const IndexedStep& step, int inner, int parts, const Mac
     own.dense_sizes[inner] = std::min(each, width - part * each);
     own.result.data += part * each * item;
     for (IndexedTensor& factor : own.factors) factor.data += part * each * item * factor.along_dense[inner];
-    IndexedPlan plan(own, machine);
-    plan.way = IndexedPlan::Apart;
-    if (!run_indexed_job({plan, {0, bound_of_part(step, 1, 1)}, watch}, machine.isa)) is_valid = false;
+    if (!scatter_alone(own, {0, bound_of_part(step, 1, 1)}, machine, watch)) is_valid = false;
   });
   return is_valid;
 }
@@ -296,6 +287,24 @@ int64_t IndexedPlan::turns() const {
   return count;
 }
 
+int64_t bound_of_part(const IndexedStep& step, int64_t part, int64_t parts) {
+  return step.is_compressed ? first_row_of(step, part, parts) : start_of(part, step.entries, parts);
+}
+
+bool covers_entries(const IndexedStep& step) {
+  const Coordinates& pointers = step.coordinates[0];
+  return !step.is_compressed || (pointers[0] == 0 && pointers[pointers.size] == step.entries);
+}
+
+void add_up_parts(const IndexedStep& step, char* first_part, int64_t pitch, int parts, char* total,
+                  int64_t elements, const Machine& machine) {
+  Step sum = {{{step.type, step.type, step.type}, {}, true, {}, step.semiring}, {}};
+  if (elements > 1) sum.dims.push_back({elements, {1, 0, 1}});
+  sum.dims.push_back({parts, {pitch, 0, 0}});
+  const Buffer all = {first_part};
+  KernelTask(sum, machine, choose(sum, machine)).run(&all, {total}, {});
+}
+
 void clear_indexed_result(const IndexedStep& step, Range elements) {
   const int64_t item = bytes_of(step.type);
   const bool is_least = step.semiring != Semiring::MinPlus;
@@ -311,8 +320,7 @@ void clear_indexed_result(const IndexedStep& step, Range elements) {
 
 std::optional<int> find_table(const IndexedStep& step, const Machine& machine) {
   const IndexedPlan plan(step, machine);
-  if (!plan.picks_rows_of_table || !plan.outer.empty() || step.semiring != Semiring::Plain ||
-      step.dense_sizes[plan.inner] % machine.geometry().lanes(step.type) != 0)
+  if (!plan.picks_rows_of_table || !plan.outer.empty() || step.semiring != Semiring::Plain)
     return std::nullopt;
   return plan.vectors[0];
 }
@@ -329,8 +337,7 @@ double price_indexed(const IndexedStep& step, const Machine& machine) {
 }
 
 bool run_indexed(const IndexedStep& step, const Machine& machine, Watch* watch) {
-  const Coordinates& first = step.coordinates[0];
-  if (step.is_compressed && (first[0] != 0 || first[first.size] != step.entries)) return false;
+  if (!covers_entries(step)) return false;
   if (const std::optional<IndexedStep> merged = with_merged_dims(step))
     return run_indexed(*merged, machine, watch);
   if (const std::optional<bool> is_valid = run_as_compressed(step, machine, watch)) return *is_valid;

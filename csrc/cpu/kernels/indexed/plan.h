@@ -12,6 +12,11 @@ namespace fasteinsum::cpu {
 constexpr int64_t kChunk = 512, kChunkRoom = kChunk + 32;
 
 constexpr int64_t kMostStripBytes = 512;  // of a row, that are summed in registers
+constexpr int kMostVectorFactors = 4;     // in one sweep for gradients, with the cotangent
+
+// Where each thread keeps a result of its own. The first is to clear it, and to add it to the others.
+constexpr double kOwnResultByte = 0.25;
+constexpr int64_t kMostBytesApart = 32 << 20;
 
 struct IndexedPlan {
   IndexedPlan(const IndexedStep& step, const Machine& machine);
@@ -50,7 +55,22 @@ struct IndexedJob {
 
 // False if a coordinate is out of range.
 bool run_indexed_job(const IndexedJob& job, Isa isa);
+// The last factors of the job's step are written: they are the gradients of as many first ones.
+bool run_gradients_job(const IndexedJob& job, int gradients, Isa isa);
 // Stores the empty sum.
 void clear_indexed_result(const IndexedStep& step, Range elements);
+
+// Where one of some parts with equal work begins: a row if the step is compressed, and otherwise an entry.
+int64_t bound_of_part(const IndexedStep& step, int64_t part, int64_t parts);
+// Row pointers have to begin at the first entry, and end after the last.
+bool covers_entries(const IndexedStep& step);
+// Adds up in order the results that the parts of a step have kept for themselves.
+void add_up_parts(const IndexedStep& step, char* first_part, int64_t pitch, int parts, char* total,
+                  int64_t elements, const Machine& machine);
+
+// Whether no two entries share an element of it, and every element has an entry.
+inline bool lies_on_entries(const IndexedTensor& tensor) {
+  return tensor.along_entries != 0 && ranges::none_of(tensor.along_coordinates, std::identity());
+}
 
 }  // namespace fasteinsum::cpu

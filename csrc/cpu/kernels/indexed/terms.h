@@ -3,6 +3,7 @@
 template <Element Type, class Ring>
 struct IndexedTerms {
   using Item = typename Elements<Type>::Item;
+  using Real = typename Elements<Type>::Real;
   using V = typename Elements<Type>::V;
   static constexpr int kParts = Elements<Type>::kParts, kLanes = Elements<Type>::kLanes;
 
@@ -12,6 +13,44 @@ struct IndexedTerms {
       return shuffle<Blocks<1, 0>>(a, a) * b + shuffle<Blocks<1, 1>>(a, a) * times_i(b);
     else
       return Ring::multiply(a, b);
+  }
+
+  // The others become the empty sum.
+  static FE_INLINE V first_lanes(V v, int64_t count) {
+    using Position = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
+    return lane_positions<Vector<Position>, kParts>() < Position(count)
+               ? v
+               : repeat<V>(Ring::template kZero<Real>);
+  }
+
+  // Sums the next chunk of a row, and moves `entry` on. A row in one long sum would round worse.
+  // add_entry(sums, entry) adds to `Count` sums, and is false for an index out of range.
+  template <int Count, class Sum, class AddEntry>
+  static FE_INLINE bool sum_chunk(uint64_t& entry, uint64_t end_of_row, Sum zero, Sum* totals,
+                                  const AddEntry& add_entry) {
+    // An addition waits for the one before it, so where there are few sums, the entries take turns in
+    // several.
+    constexpr int kTurns = std::max(4 / Count, 1);
+    const uint64_t end = std::min<uint64_t>(end_of_row, entry + kChunk);
+    Sum sums[kTurns * Count];
+    FE_UNROLL
+    for (Sum& sum : sums) sum = zero;
+    if (kTurns > 1 && entry + 2 * kTurns <= end) {
+      for (; entry + kTurns <= end; entry += kTurns) {
+        FE_UNROLL
+        for (int turn = 0; turn < kTurns; ++turn) {
+          if (!add_entry(sums + turn * Count, entry + turn)) return false;
+        }
+      }
+      FE_UNROLL
+      for (int n = Count; n < kTurns * Count; ++n) sums[n % Count] = Ring::add(sums[n % Count], sums[n]);
+    }
+    for (; entry < end; ++entry) {
+      if (!add_entry(sums, entry)) return false;
+    }
+    FE_UNROLL
+    for (int n = 0; n < Count; ++n) totals[n] = sums[n];
+    return true;
   }
 
   // At one index of the outer dimensions.
@@ -44,16 +83,16 @@ struct IndexedTerms {
 
     FE_INLINE Strip(const IndexedTensor& tensor, const IndexedPlan& plan)
         : head_step(IsAcrossHeads ? tensor.along_dense[plan.outer[0]] : 0),
-          narrow(IsNarrow ? plan.step.dense_sizes[plan.inner] % kLanes * sizeof(Item) / 4 : 0) {}
+          narrow(IsNarrow ? plan.step.dense_sizes[plan.inner] % kLanes : 0) {}
 
     static constexpr bool is_narrow(int v) { return IsNarrow && (IsAcrossHeads || v == Vectors - 1); }
     FE_INLINE int64_t offset(int v) const { return v * (IsAcrossHeads ? head_step : kLanes); }
 
     FE_INLINE V load(const Item* row, int v) const {
-      return is_narrow(v) ? narrow.read<V>(row + offset(v)) : Elements<Stored>::load(row + offset(v));
+      return is_narrow(v) ? narrow.load(row + offset(v)) : Elements<Stored>::load(row + offset(v));
     }
     FE_INLINE void store(Item* row, int v, V value) const {
-      is_narrow(v) ? narrow.write(row + offset(v), value) : Elements<Stored>::store(row + offset(v), value);
+      is_narrow(v) ? narrow.store(row + offset(v), value) : Elements<Stored>::store(row + offset(v), value);
     }
     template <bool ToWrite = false>
     FE_INLINE void prefetch(const Item* row) const {
@@ -65,7 +104,7 @@ struct IndexedTerms {
     }
 
     int64_t head_step;
-    FirstWords narrow;
+    FirstElements<Stored> narrow;
   };
 
   // Calls visit<vectors, whether the last is narrow>(first column) for strips that fit the registers.

@@ -1,0 +1,178 @@
+// A sparse matrix or its transpose times a vector. These loops read the coordinates where they lie.
+
+template <Element Type, class Ring, class Index>
+class VectorSums : IndexedTerms<Type, Ring> {
+  using Terms = IndexedTerms<Type, Ring>;
+  using Terms::multiply, Terms::kParts, Terms::kLanes;
+  using E = Elements<Type>;
+  using Item = typename E::Item;
+  using Real = typename E::Real;
+  using V = typename E::V;
+  using One = typename E::One;
+  static constexpr Real kZero = Ring::template kZero<Real>;
+
+ public:
+  // Blocks of rows begin at fixed places, so that no sum depends on where a thread began.
+  static bool multiply_vector(const IndexedJob& job) {
+    const IndexedStep& step = job.plan.step;
+    const Coordinates& pointers = step.coordinates[0];
+    for (int64_t row = job.range.begin; row < job.range.end;) {
+      const int64_t first = row / kRowsInBlock * kRowsInBlock,
+                    end = std::min(first + kRowsInBlock, pointers.size);
+      const Range rows = {row, std::min(end, job.range.end)};
+      const bool is_ragged = has_short_ragged_rows(pointers, {first, end});
+      if (!(is_ragged ? sum_ragged_rows(step, rows) : sum_row_by_row(step, rows))) return false;
+      row = rows.end;
+    }
+    return true;
+  }
+
+  // The same where the result's coordinate is not compressed.
+  static bool scatter_vector(const IndexedJob& job) {
+    const IndexedStep& step = job.plan.step;
+    const Coordinates written = step.coordinates[job.plan.axis_of_vector],
+                      summed = step.coordinates[1 - job.plan.axis_of_vector];
+    const Item* const values = reinterpret_cast<Item*>(step.factors[0].data);
+    const Item* const vector = reinterpret_cast<Item*>(step.factors[1].data);
+    Item* const result = reinterpret_cast<Item*>(step.result.data);
+    const auto add_entry = [=](uint64_t entry, One factor) FE_INLINE_LAMBDA {
+      const uint64_t place = int64_t(reinterpret_cast<const Index*>(written.data)[entry]);
+      if (place >= uint64_t(written.size)) [[unlikely]]
+        return false;
+      write(result + place,
+            Ring::add(E::load_one(result + place), multiply(E::load_one(values + entry), factor)));
+      return true;
+    };
+    const Range range = job.range;
+    if (!step.is_compressed) {
+      for (int64_t entry = range.begin; entry < range.end; ++entry) {
+        const uint64_t place = int64_t(reinterpret_cast<const Index*>(summed.data)[entry]);
+        if (place >= uint64_t(summed.size) || !add_entry(entry, E::load_one(vector + place))) return false;
+      }
+      return true;
+    }
+    uint64_t entry = summed[range.begin];
+    for (int64_t line = range.begin, entries = step.entries; line < range.end; ++line) {
+      const uint64_t end = summed[line + 1];
+      if (end < entry || end > uint64_t(entries)) return false;
+      for (const One factor = E::load_one(vector + line); entry < end; ++entry) {
+        if (!add_entry(entry, factor)) return false;
+      }
+    }
+    return true;
+  }
+
+ private:
+  // A matrix in compressed rows, and the vector that it multiplies.
+  struct MatrixAndVector {
+    FE_INLINE explicit MatrixAndVector(const IndexedStep& step)
+        : pointers(step.coordinates[0]),
+          columns(reinterpret_cast<const Index*>(step.coordinates[1].data)),
+          values(reinterpret_cast<Item*>(step.factors[0].data)),
+          vector(reinterpret_cast<Item*>(step.factors[1].data)),
+          result(reinterpret_cast<Item*>(step.result.data)),
+          size(step.coordinates[1].size),
+          entries(step.entries) {}
+
+    // Of the rows' first and last pointers, and of all the columns between those.
+    FE_INLINE bool are_in_range(Range rows) const {
+      using Unsigned = std::make_unsigned_t<Index>;
+      const uint64_t first = pointers[rows.begin], last = pointers[rows.end];
+      if (first > last || last > entries) return false;
+      Vector<Unsigned> greatest = {};
+      uint64_t entry = first;
+      for (; entry + kWidth<Index> <= last; entry += kWidth<Index>) {
+        const auto found = read<Vector<Unsigned>>(columns + entry);
+        greatest = found > greatest ? found : greatest;
+      }
+      Unsigned most = 0;
+      for (; entry < last; ++entry) most = std::max<Unsigned>(most, columns[entry]);
+      for (int lane = 0; lane < kWidth<Index>; ++lane) most = std::max(most, Unsigned(greatest[lane]));
+      return first == last || (Index(most) >= 0 && most < size);
+    }
+    FE_INLINE One product(uint64_t entry) const {
+      return multiply(E::load_one(values + entry), E::load_one(vector + columns[entry]));
+    }
+
+    Coordinates pointers;
+    const Index* columns;
+    const Item *values, *vector;
+    Item* result;
+    uint64_t size, entries;
+  };
+
+  static constexpr int64_t kRowsInBlock = 128, kMostShortRow = 8;  // on average
+
+  // By a glance. Rows of one length, as in a stencil, are easy to predict.
+  static FE_INLINE bool has_short_ragged_rows(const Coordinates& pointers, Range block) {
+    constexpr int64_t kSampled = 4;
+    const uint64_t start = pointers[block.begin];
+    if (block.end - block.begin <= kSampled || pointers[block.end] - start > kRowsInBlock * kMostShortRow)
+      return false;
+    const uint64_t length = pointers[block.begin + 1] - start;
+    bool differs = false;
+    for (int64_t row = 2; row <= kSampled; ++row)
+      differs |= pointers[block.begin + row] != int64_t(start + row * length);
+    return differs;
+  }
+
+  // The processor cannot predict where short rows end. So their products are listed first, and then each row
+  // takes its own by a mask.
+  static __attribute__((noinline)) bool sum_ragged_rows(const IndexedStep& step, const Range rows) {
+    const MatrixAndVector of(step);
+    constexpr int kAtOnce = kLanes;
+    const uint64_t first = of.pointers[rows.begin], last = of.pointers[rows.end];
+    if (!of.are_in_range(rows) || last - first > kRowsInBlock * kMostShortRow) return false;
+    Item products[kRowsInBlock * kMostShortRow + kLanes];
+    _Pragma("GCC unroll 4") for (uint64_t entry = first; entry < last; ++entry) {
+      write(products + (entry - first), of.product(entry));
+    }
+    E::store(products + (last - first), V{});
+    int64_t begin = 0;
+    for (int64_t row = rows.begin; row < rows.end; row += kAtOnce) {
+      V sums[kAtOnce];
+      FE_UNROLL
+      for (int n = 0; n < kAtOnce; ++n) {
+        const int64_t end = of.pointers[std::min(row + n + 1, rows.end)] - first;
+        if (end < begin || uint64_t(end) > last - first) [[unlikely]]
+          return false;
+        sums[n] = Terms::first_lanes(E::load(products + begin), end - begin);
+        for (begin += kLanes; __builtin_expect(begin < end, false); begin += kLanes)
+          sums[n] = Ring::add(sums[n], Terms::first_lanes(E::load(products + begin), end - begin));
+        begin = end;
+      }
+      Real each[kAtOnce * kParts];
+      add_across<Ring, kParts, kAtOnce>(sums, each);
+      const V totals = Ring::add(repeat<V>(kZero), read<V>(each));
+      if (row + kAtOnce <= rows.end)
+        E::store(of.result + row, totals);
+      else
+        FirstElements<Type>(rows.end - row).store(of.result + row, totals);
+    }
+    return true;
+  }
+
+  static __attribute__((noinline)) bool sum_row_by_row(const IndexedStep& step, const Range rows) {
+    const MatrixAndVector of(step);
+    One zero;
+    write(&zero, std::array<Real, kParts>{kZero});
+    const auto add_entry = [&](One* sum, uint64_t entry) FE_INLINE_LAMBDA {
+      *sum = Ring::add(*sum, of.product(entry));
+      return true;
+    };
+    if (!of.are_in_range(rows)) return false;
+    uint64_t entry = of.pointers[rows.begin];
+    const uint64_t last = of.pointers[rows.end];
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const uint64_t end = of.pointers[row + 1];
+      if (end < entry || end > last) return false;
+      One sum;
+      if (!Terms::template sum_chunk<1>(entry, end, zero, &sum, add_entry)) return false;
+      for (One more; entry < end; sum = Ring::add(sum, more)) {
+        if (!Terms::template sum_chunk<1>(entry, end, zero, &more, add_entry)) return false;
+      }
+      write(of.result + row, sum);
+    }
+    return true;
+  }
+};
