@@ -128,9 +128,9 @@ def avx2():
         yield KINDS[kind], str(len(runs[0][kind])), *(mean_and_worst(run[kind].values()) for run in runs)
 
 
-def programs(*prefixes):
+def programs(*prefixes, rounds=1):
     runs = both_ways(
-        "programs.py", *(name for name in PROGRAMS if name.startswith(prefixes)), "--rounds", "1"
+        "programs.py", *(name for name in PROGRAMS if name.startswith(prefixes)), "--rounds", str(rounds)
     )
     yield "Program", SHIPPED, AT_BEST
     for name in runs[0]:
@@ -157,7 +157,7 @@ TABLES = {
     "diffusion": lambda: programs("diffusion"),
     "runtimes": runtimes,
     "tensor programs": lambda: programs(
-        "circuit", "dmrg", "quimb", "e3nn", "per_sample", "vmap", "attention"
+        "circuit", "dmrg", "quimb", "e3nn", "per_sample", "vmap", "attention", rounds=3
     ),
     "libraries": lambda: programs("library", "science", "pyscf", "numpy"),
 }

@@ -74,7 +74,7 @@ double price_indexed(const IndexedStep& step, const Machine& machine);
 
 // These are for the gradients of the first factors of a step, whose own result is not computed. One sweep
 // reads each entry's rows once for all of them. It takes float32 and float64 in plain arithmetic.
-// The price is infinite if a step for each gradient would be faster.
+// The price is infinite if the sweep cannot make these gradients, or should not. Then it must not be run.
 double price_gradients(const IndexedStep& step, std::span<const IndexedGradient> gradients,
                        const Machine& machine);
 [[nodiscard]] bool run_gradients(const IndexedStep& step, std::span<const IndexedGradient> gradients,

@@ -93,7 +93,7 @@ int64_t PassTask::elements_of(const Labels& term, int64_t entries) const {
   return elements;
 }
 
-// These two are without addresses.
+// Here and in step_with, the data pointers are left null.
 std::vector<IndexedGradient> PassTask::gradients_with(int64_t entries) const {
   std::vector<IndexedGradient> gradients;
   for (const Layout& layout : pass_.gradients)

@@ -26,6 +26,15 @@ struct Placed : Layout {
   int source = number;  // the first one that is the same memory
 };
 
+// Arrays of indices have no term.
+Layout layout_of(const SparseProblem& problem, size_t index) {
+  const std::vector<Labels>& terms = problem.expression.terms;
+  const Operand& operand = problem.operands[index];
+  return {index < terms.size() ? terms[index] : Labels(),
+          {operand.strides.begin(), operand.strides.end()},
+          operand.type};
+}
+
 // What a dense step does beyond multiplying.
 struct DenseOptions {
   RangeCheck check = RangeCheck::None;
@@ -49,12 +58,8 @@ class SparseBuilder {
       : problem_(problem),
         device_(binding.device_for(problem.request)),
         builder_(problem.operands.size(), *device_) {
-    const std::vector<Labels>& terms = problem.expression.terms;
     for (int i = 0; const Operand& operand : problem.operands) {
-      const Layout layout = {i < std::ssize(terms) ? terms[i] : Labels(),
-                             {operand.strides.begin(), operand.strides.end()},
-                             operand.type};
-      values.push_back({layout, i, operand.twin < 0 ? i : operand.twin});
+      values.push_back({layout_of(problem, i), i, operand.twin < 0 ? i : operand.twin});
       ++i;
     }
   }
@@ -271,15 +276,11 @@ SharedPlan plan_gradients(const Binding& binding, const SparseProblem& problem) 
   const Element type = operands[0].type;
   const size_t factors = expression.terms.size();
   if (!device->is_addressed() || !nearly_full.empty() || (type != Element::F32 && type != Element::F64) ||
-      ranges::count(operands.first(factors), type, &Operand::type) < std::ssize(expression.terms))
+      ranges::count(operands.first(factors), type, &Operand::type) < int64_t(factors))
     return plan;
   Pass pass = {expression.patterns[0], {}, {}, {{}, {}, type}, sizes};
-  for (size_t i = 0; const Operand& operand : operands) {
-    const Layout layout = {i < factors ? expression.terms[i] : Labels(),
-                           {operand.strides.begin(), operand.strides.end()},
-                           operand.type};
-    (i++ < factors ? pass.factors : pass.indices).push_back(layout);
-  }
+  for (size_t i = 0; i < operands.size(); ++i)
+    (i < factors ? pass.factors : pass.indices).push_back(layout_of(problem, i));
   Pass forward = pass;
   forward.result = forward.factors.back();
   forward.factors.pop_back();

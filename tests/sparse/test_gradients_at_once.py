@@ -9,6 +9,7 @@ from torch.nn import functional
 from common import FUZZ, SEED, each
 from fasteinsum import einsum, one_hot
 
+SWEEP = "fasteinsum::sparse_gradients"
 # A term with a star is one-hot, and one with a plus is in CSR, with a dense axis after its two sparse ones.
 EQUATIONS = [
     "*en,*em,miu,ej,ijk,eu->nku", "*en,*em,miu,eik->nku", "*en,*em,mu,ek,eu->nku", "*en,*em,mui,eu->nui",
@@ -22,9 +23,13 @@ def _native(switch):
 
 
 def gradients_and_sweeps(result, leaves, cotangent):
+    """The count is negative if a sweep was thrown away, so that each gradient took a pass after all."""
     with torch.profiler.profile() as profile:
         gradients = torch.autograd.grad(result, leaves, cotangent, retain_graph=True)
-    return gradients, sum(event.name == "fasteinsum::sparse_gradients" for event in profile.events())
+    names = [event.name for event in profile.events()]
+    sweeps = names.count(SWEEP)
+    is_repeated = sweeps and names[names.index(SWEEP) :].count("fasteinsum::sparse_einsum") >= len(leaves)
+    return gradients, -sweeps if is_repeated else sweeps
 
 
 def draw(marked, rng, dtype):
@@ -69,10 +74,14 @@ def test_against_the_dense_gradients(marked, dtype, threads):
             assert torch.equal(ours.to_dense().double(), true * stored), seed
 
 
-def messages(edges=4000, scale=1.0):
+def messages(edges=4000, powers=(0, 0, 0)):
     torch.manual_seed(0)
     target, source = (one_hot(picks, 30) for picks in torch.randint(30, (2, edges)))
-    leaves = [(torch.randn(shape) * scale).requires_grad_() for shape in ((30, 24), (edges, 3), (edges, 24))]
+    shapes = (30, 24), (edges, 3), (edges, 24)
+    leaves = [
+        (torch.randn(shape) * 2.0**power).requires_grad_()
+        for shape, power in zip(shapes, powers, strict=True)
+    ]
     return einsum("en,em,mu,ek,eu->nku", target, source, *leaves), leaves
 
 
@@ -85,14 +94,14 @@ def test_gradients_repeat_bit_for_bit(threads):
 
 
 def test_a_sweep_that_leaves_the_range_is_made_again():
-    """Two tiny factors underflow, although each gradient also has a huge cotangent."""
-    result, leaves = messages(scale=2.0**-80)
+    """The cotangent times the tiny factor underflows, although each gradient is in range."""
+    result, leaves = messages(powers=(90, 90, -80))
     cotangent = torch.randn_like(result)
-    got, sweeps = gradients_and_sweeps(result, leaves, cotangent * 2.0**100)
+    got, sweeps = gradients_and_sweeps(result, leaves, cotangent * 2.0**-80)
     want = torch.autograd.grad(*messages(), cotangent)
-    assert sweeps == 1
-    for ours, true in zip(got, want, strict=True):
-        torch.testing.assert_close(ours * 2.0**60, true, rtol=1e-4, atol=1e-3)
+    assert sweeps == -1
+    for ours, true, power in zip(got, want, (-70, -70, 100), strict=True):
+        torch.testing.assert_close(ours / 2.0**power, true, rtol=1e-4, atol=1e-3)
 
 
 @each("entries, sweeps", [(8000, 1), (80_000, 0)])

@@ -8,6 +8,7 @@ import numpy
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import fasteinsum
 from common import FUZZ, SEED, each
@@ -412,3 +413,17 @@ def test_few_bags_never_widen_a_whole_table(shape):
         assert torch.equal(got, (row * shape[1]).expand(shape[0], 32))
     got = einsum("btv,bt,vd->bd", one_hot(words, count), weights.requires_grad_(), row.expand(count, 32))
     assert (torch.autograd.grad(got.sum(), weights)[0] == row.sum()).all()
+
+
+def test_a_checkpoint_saves_the_same_on_a_first_call_with_an_infinity():
+    target, source = (one_hot(picks, 200) for picks in torch.randint(200, (2, 3000)))
+    table, weights = torch.randn(200, 67), torch.randn(3000, 5, requires_grad=True)
+    table[source.indices[0], 44] = math.inf
+    table.requires_grad_()
+
+    def messages(*leaves):
+        return einsum("en,em,mu,ek->nku", target, source, *leaves).sum()
+
+    fasteinsum.cache_clear()
+    got = torch.autograd.grad(checkpoint(messages, table, weights, use_reentrant=False), (table, weights))
+    torch.testing.assert_close(got, torch.autograd.grad(messages(table, weights), (table, weights)))

@@ -271,3 +271,24 @@ def test_rows_of_every_length_times_a_vector(dtype, index):
         matrix.indices[entry] = column
         with pytest.raises(EinsumError, match="out of range"):
             einsum("ij,j->i", matrix, vector.astype(dtype))
+
+
+def ragged(rows=500):
+    rng = np.random.default_rng(1)
+    return sp.csr_array(rng.integers(1, 9, (rows, 60)) * (rng.random((rows, 60)) < 0.04), dtype="float32")
+
+
+@each("semiring, best, empty", [("max_plus", np.max, -np.inf), ("min_plus", np.min, np.inf)])
+def test_ragged_rows_in_a_semiring(semiring, best, empty):
+    matrix, vector = ragged(), np.arange(-30, 30, dtype="float32")
+    terms = np.where(matrix.toarray() != 0, matrix.toarray() + vector, empty)
+    assert np.array_equal(einsum("ij,j->i", matrix, vector, semiring=semiring), best(terms, 1))
+
+
+@each("row", [1, 70, 128, 499])
+@each("pointer", [-5, 0, 1 << 20])
+def test_ragged_rows_with_a_pointer_out_of_order(row, pointer):
+    matrix = ragged()
+    matrix.indptr[row] = pointer if row > 1 else pointer - 1
+    with pytest.raises(EinsumError, match="out of order"):
+        einsum("ij,j->i", matrix, np.ones(60, "float32"))

@@ -166,6 +166,9 @@ class SparseArrays:
     def need_counts(self, purpose: str) -> None:
         pass
 
+    def is_finite(self, array: Any) -> bool:
+        return bool(numpy.isfinite(array).all())
+
     def without_autocast(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 

@@ -74,6 +74,9 @@ class SparseLibrary(Indexing, Protocol):
     def is_eager(self) -> bool:
         """Whether no tracer and no transform such as vmap is at work."""
 
+    def is_finite(self, array: Any) -> bool:
+        """It saves nothing for backward, since a checkpoint's second run may not ask."""
+
     def without_autocast(self) -> AbstractContextManager[Any]: ...
     def like_for(self, places: Any, sizes: Shape, operand: Any) -> Any:
         """What `build` needs for a new pattern, whose places are in order. The operand may be None."""

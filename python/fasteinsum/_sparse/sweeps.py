@@ -31,7 +31,7 @@ class Sweep(NamedTuple):
         return bool(
             (self.faults & ~engine.UNDERFLOW or any(x.may_repeat for x in sparse))
             and library.is_eager()
-            and not library.functions.isfinite(self.result).all()
+            and not library.is_finite(self.result)
             and not all(map(ascends, sparse))
         )
 

@@ -127,6 +127,9 @@ class SparseTensors(entries.Indexing):
             places.contiguous(), places[0], sizes, is_coalesced=True, check_invariants=False
         )
 
+    def is_finite(self, array: torch.Tensor) -> bool:
+        return bool(array.detach().isfinite().all())
+
     def one(self, dtype: str, semiring: str | None, like: torch.Tensor) -> torch.Tensor:
         return torch.full((1,), int(not semiring), dtype=getattr(torch, dtype), device=like.device)
 

@@ -20,6 +20,7 @@ class VectorSums : IndexedTerms<Type, Ring> {
       const int64_t first = row / kRowsInBlock * kRowsInBlock,
                     end = std::min(first + kRowsInBlock, pointers.size);
       const Range rows = {row, std::min(end, job.range.end)};
+      if (!MatrixAndVector(step).are_in_range(rows)) return false;
       const bool is_ragged = has_short_ragged_rows(pointers, {first, end});
       if (!(is_ragged ? sum_ragged_rows(step, rows) : sum_row_by_row(step, rows))) return false;
       row = rows.end;
@@ -101,14 +102,14 @@ class VectorSums : IndexedTerms<Type, Ring> {
     uint64_t size, entries;
   };
 
-  static constexpr int64_t kRowsInBlock = 128, kMostShortRow = 8;  // on average
+  static constexpr int64_t kRowsInBlock = 128,
+                           kMostListed = 8 * kRowsInBlock;  // entries of a block of short rows
 
   // By a glance. Rows of one length, as in a stencil, are easy to predict.
   static FE_INLINE bool has_short_ragged_rows(const Coordinates& pointers, Range block) {
     constexpr int64_t kSampled = 4;
     const uint64_t start = pointers[block.begin];
-    if (block.end - block.begin <= kSampled || pointers[block.end] - start > kRowsInBlock * kMostShortRow)
-      return false;
+    if (block.end - block.begin <= kSampled || pointers[block.end] - start > kMostListed) return false;
     const uint64_t length = pointers[block.begin + 1] - start;
     bool differs = false;
     for (int64_t row = 2; row <= kSampled; ++row)
@@ -120,19 +121,18 @@ class VectorSums : IndexedTerms<Type, Ring> {
   // takes its own by a mask.
   static __attribute__((noinline)) bool sum_ragged_rows(const IndexedStep& step, const Range rows) {
     const MatrixAndVector of(step);
-    constexpr int kAtOnce = kLanes;
     const uint64_t first = of.pointers[rows.begin], last = of.pointers[rows.end];
-    if (!of.are_in_range(rows) || last - first > kRowsInBlock * kMostShortRow) return false;
-    Item products[kRowsInBlock * kMostShortRow + kLanes];
+    if (last - first > kMostListed) return false;
+    Item products[kMostListed + kLanes];
     _Pragma("GCC unroll 4") for (uint64_t entry = first; entry < last; ++entry) {
       write(products + (entry - first), of.product(entry));
     }
     E::store(products + (last - first), V{});
     int64_t begin = 0;
-    for (int64_t row = rows.begin; row < rows.end; row += kAtOnce) {
-      V sums[kAtOnce];
+    for (int64_t row = rows.begin; row < rows.end; row += kLanes) {
+      V sums[kLanes];
       FE_UNROLL
-      for (int n = 0; n < kAtOnce; ++n) {
+      for (int n = 0; n < kLanes; ++n) {
         const int64_t end = of.pointers[std::min(row + n + 1, rows.end)] - first;
         if (end < begin || uint64_t(end) > last - first) [[unlikely]]
           return false;
@@ -141,10 +141,10 @@ class VectorSums : IndexedTerms<Type, Ring> {
           sums[n] = Ring::add(sums[n], Terms::first_lanes(E::load(products + begin), end - begin));
         begin = end;
       }
-      Real each[kAtOnce * kParts];
-      add_across<Ring, kParts, kAtOnce>(sums, each);
+      Real each[kLanes * kParts];
+      add_across<Ring, kParts, kLanes>(sums, each);
       const V totals = Ring::add(repeat<V>(kZero), read<V>(each));
-      if (row + kAtOnce <= rows.end)
+      if (row + kLanes <= rows.end)
         E::store(of.result + row, totals);
       else
         FirstElements<Type>(rows.end - row).store(of.result + row, totals);
@@ -152,7 +152,18 @@ class VectorSums : IndexedTerms<Type, Ring> {
     return true;
   }
 
-  static __attribute__((noinline)) bool sum_row_by_row(const IndexedStep& step, const Range rows) {
+  // Pointers of the usual kind are read without asking, for each row, what they are.
+  static bool sum_row_by_row(const IndexedStep& step, Range rows) {
+    const Coordinates& pointers = step.coordinates[0];
+    if (pointers.is_counted || pointers.stride != 1 || pointers.is_wide != (sizeof(Index) == 8))
+      return sum_rows(step, pointers, rows);
+    return sum_rows(step, reinterpret_cast<const Index*>(pointers.data), rows);
+  }
+
+  template <class Pointers>
+  static __attribute__((noinline)) bool sum_rows(const IndexedStep& step, const Pointers pointers,
+                                                 const Range rows) {
+    constexpr uint64_t kFewEntries = 8;
     const MatrixAndVector of(step);
     One zero;
     write(&zero, std::array<Real, kParts>{kZero});
@@ -160,16 +171,22 @@ class VectorSums : IndexedTerms<Type, Ring> {
       *sum = Ring::add(*sum, of.product(entry));
       return true;
     };
-    if (!of.are_in_range(rows)) return false;
-    uint64_t entry = of.pointers[rows.begin];
-    const uint64_t last = of.pointers[rows.end];
+    uint64_t entry = pointers[rows.begin];
+    const uint64_t last = pointers[rows.end];
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const uint64_t end = of.pointers[row + 1];
-      if (end < entry || end > last) return false;
-      One sum;
-      if (!Terms::template sum_chunk<1>(entry, end, zero, &sum, add_entry)) return false;
-      for (One more; entry < end; sum = Ring::add(sum, more)) {
-        if (!Terms::template sum_chunk<1>(entry, end, zero, &more, add_entry)) return false;
+      const uint64_t end = pointers[row + 1];
+      if (end > last) return false;
+      One sum = zero;
+      if (end - entry < kFewEntries) [[likely]] {
+        FE_UNROLL
+        for (uint64_t n = 0; n < kFewEntries - 1; ++n) {
+          if (entry == end) break;
+          add_entry(&sum, entry++);
+        }
+      } else {
+        if (end < entry) return false;
+        for (One more; entry < end; sum = Ring::add(sum, more))
+          Terms::template sum_chunk<1>(entry, end, zero, &more, add_entry);
       }
       write(of.result + row, sum);
     }

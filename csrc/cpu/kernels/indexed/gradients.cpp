@@ -37,7 +37,8 @@ bool reuses_rows(const IndexedPlan& plan) {
       plan.vectors, [&](int factor) { return ranges::count(plan.step.factors[factor].along_dense, 0) > 0; });
 }
 
-// The loops add term after term, which rounds worse than chunks do once a sum is long.
+// On average. The loops add term after term, as index_add does, which rounds worse than chunks once a sum is
+// long.
 bool has_short_sums(const IndexedPlan& plan, const IndexedGradient& gradient) {
   const int64_t width = gradient.tensor.along_dense[plan.inner] != 0 ? plan.step.dense_sizes[plan.inner] : 1;
   return double(plan.step.entries) * plan.turns() * width <= double(kChunk) * gradient.elements;

@@ -124,6 +124,7 @@ class GradientSums {
   __attribute__((noinline)) void add_rows(const Real* weights, V* dots) const {
     const int64_t width = step_.dense_sizes[plan_.inner], whole = width / kLanes * kLanes;
     const FirstWords rest((width - whole) * sizeof(Real) / 4);
+    const bool needs_dots = !scalars_.gradients.empty();
     std::array<const Tensor*, Count + Gradients> tensors;
     std::array<int64_t, Count + Gradients> offsets;
     std::array<bool, Count + Gradients> is_new;
@@ -151,7 +152,7 @@ class GradientSums {
           sums[n] = is_new[Count + n] ? V{} : load(Count + n);
           sums[n] += weight * product_without<Count>(values, n);
         }
-        dot += values[0] * product_without<Count>(values, 0);
+        if (needs_dots) dot += values[0] * product_without<Count>(values, 0);
         FE_UNROLL
         for (int n = 0; n < Gradients; ++n)
           IsNarrow ? rest.write(rows[Count + n] + column, sums[n]) : write(rows[Count + n] + column, sums[n]);

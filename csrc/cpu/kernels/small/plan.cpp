@@ -6,7 +6,8 @@
 //       for each strip of rows
 //         for each tile of columns
 //
-// The left operand is read where it lies, and so is the right one if its rows suit the cache.
+// The left operand is read where it lies, and so is the right one if its rows suit the cache, and need no
+// pairing.
 #include <vector>
 
 #include "cpu/costs.h"
