@@ -179,10 +179,11 @@ void note_new_plan() {
   // A trim takes longer than many small calls, and those leave little behind.
   constexpr int kPlansBetweenTrims = 256;
   constexpr std::chrono::milliseconds kTimeBetweenTrims(25);
+  constexpr size_t kGrowthWorthATrim = 32 << 20;  // since the program then faults on its tensors' pages anew
   static std::atomic<int64_t> plans = 0;
   static std::atomic<std::chrono::steady_clock::time_point> next;
   if (++plans % kPlansBetweenTrims != 0 || std::chrono::steady_clock::now() < next.load()) return;
-  platform::trim_heap();
+  platform::trim_heap(kGrowthWorthATrim);
   next = std::chrono::steady_clock::now() + kTimeBetweenTrims;
 }
 

@@ -12,6 +12,7 @@
 #endif
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <cstdio>
 #include <fstream>
@@ -49,9 +50,19 @@ size_t address_space_limit() {
   return least;
 }
 
-void trim_heap() {
+void trim_heap([[maybe_unused]] size_t least_growth) {
 #ifdef __GLIBC__
+  const auto resident_bytes = [] {
+    size_t mapped = 0, resident = 0;
+    std::ifstream("/proc/self/statm") >> mapped >> resident;
+    return resident * sysconf(_SC_PAGESIZE);
+  };
+  static std::atomic<size_t> least = 0;  // since the last trim
+  const size_t now = resident_bytes();
+  least = std::min(least.load(), now);
+  if (now > 0 && now - least < least_growth) return;
   malloc_trim(0);
+  least = resident_bytes();
 #endif
 }
 

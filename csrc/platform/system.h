@@ -19,8 +19,9 @@ void offer_pages(void* start, size_t bytes);
 void discard_pages(void* start, size_t bytes);
 // What `ulimit -v` and `-d` allow this process, or SIZE_MAX.
 size_t address_space_limit();
-// Returns the free space within the C library's heap to the system.
-void trim_heap();
+// Returns the free space within the C library's heap to the system, if the process has grown by this much
+// since it last did.
+void trim_heap(size_t least_growth);
 
 // Whether a store to this address would succeed.
 bool is_writable(void* address);

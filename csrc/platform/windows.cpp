@@ -29,7 +29,7 @@ void discard_pages(void* start, size_t bytes) {
   VirtualUnlock(start, bytes);  // which takes pages that are not locked out of the working set
 }
 size_t address_space_limit() { return SIZE_MAX; }
-void trim_heap() {}
+void trim_heap(size_t) {}
 
 bool is_writable(void* address) {
   constexpr DWORD kWritable =
