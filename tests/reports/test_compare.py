@@ -226,3 +226,8 @@ def test_a_gain_is_marked_if_its_samples_disagree(seconds, mark):
     (trials,) = compared._trials.values()
     trials[:] = [trials[0]._replace(seconds=x) for x in seconds]
     assert ("x?" in str(compared)) == ("marked ?" in str(compared)) == bool(mark)
+
+
+@each("samples, seconds", [([9, 8, 1, 8.5], 9 + 10 * 8), ([9, 4, 1, 20], 9 + 10 * 1)])
+def test_of_samples_that_disagree_the_fastest_counts(samples, seconds):
+    assert comparison._extrapolate(samples, 11) == seconds

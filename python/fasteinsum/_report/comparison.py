@@ -21,10 +21,18 @@ _FIRST_EARLY_TRIAL = 8
 _MOST_SPREAD = 1.5  # between samples that agree
 
 
+def _agreed(samples: list[float]) -> float | None:
+    """The middle sample, if another one is near it."""
+    # Not statistics.median_low, since a program under `run` may have a module of that name.
+    others = sorted(samples)
+    middle = others.pop((len(others) - 1) // 2)
+    is_near = (max(other, middle) <= _MOST_SPREAD * min(other, middle) for other in others)
+    return middle if any(is_near) else None
+
+
 def _extrapolate(samples: list[float], count: int) -> float:
     """Only the first call pays for what the library sets up, and a disturbance only ever adds time."""
-    # Not statistics.median_low, since a program under `run` may have a module of that name.
-    return samples[0] + (count - 1) * sorted(samples)[(len(samples) - 1) // 2] if count else 0
+    return samples[0] + (count - 1) * (_agreed(samples) or min(samples)) if count else 0
 
 
 def _both(original: float, ours: float) -> str:
@@ -131,9 +139,7 @@ class Comparison(Profile):
     def _is_steady(self, site: list[Record]) -> bool:
         """Whether the sample that stands for most of the site's time has another one near it."""
         record = max((record for record in site if record in self._trials), key=lambda x: x.seconds)
-        times = sorted(trial.seconds for trial in self._trials[record])
-        middle = times.pop((len(times) - 1) // 2)
-        return any(max(other, middle) <= _MOST_SPREAD * min(other, middle) for other in times)
+        return _agreed([trial.seconds for trial in self._trials[record]]) is not None
 
     def _row(self, site: list[Record], wall: float) -> dict[str, str]:
         trials = [trial for record in site for trial in self._trials.get(record, [])]
