@@ -70,6 +70,57 @@ bool check_indexed(int seed, const cpu::Machine& machine) {
   return cpu::run_indexed(step, machine, nullptr) ? !is_broken && got == want : is_broken;
 }
 
+// A matrix or its transpose times a vector or a stack of tables, which have direct loops.
+template <class Index>
+static bool check_direct_with(std::mt19937& generator, const cpu::Machine& machine) {
+  const bool is_vector = generator() % 2, is_transposed = generator() % 2, is_broken = generator() % 8 == 0;
+  const int64_t lines = 1 + generator() % 200, longest = 1 + generator() % (is_vector ? 40 : 6),
+                width = is_vector ? 1 : 2 + generator() % (generator() % 3 ? 32 : 150),
+                tables = is_vector || generator() % 2 ? 1 : 5, size = tables * lines * width;
+  std::vector<Index> pointers(lines + 1);
+  for (int64_t row = 0; row < lines; ++row) pointers[row + 1] = pointers[row] + generator() % (longest + 1);
+  const int64_t entries = ++pointers.back();
+  std::vector<Index> columns(entries);
+  for (Index& column : columns) column = generator() % lines;
+  std::vector<float> values = small_numbers(entries, generator), dense = small_numbers(size, generator),
+                     got(size, 99), want(size);
+  for (int64_t entry = 0, row = 0; entry < entries; ++entry) {
+    while (pointers[row + 1] <= entry) ++row;
+    const int64_t to = is_transposed ? columns[entry] : row, from = is_transposed ? row : columns[entry];
+    for (int64_t table = 0; table < tables; ++table) {
+      for (int64_t i = 0; i < width; ++i)
+        want[(table * lines + to) * width + i] += values[entry] * dense[(table * lines + from) * width + i];
+    }
+  }
+  if (is_broken) columns[generator() % entries] = generator() % 2 ? -1 : lines;
+
+  const auto along_dense = [&](int64_t of_width, int64_t of_tables) {
+    return is_vector ? Sizes() : tables == 1 ? Sizes{of_width} : Sizes{of_width, of_tables};
+  };
+  const auto lying = [&](std::vector<float>& numbers, bool is_by_rows) {
+    return cpu::IndexedTensor{
+        bytes(numbers), 0, {width * is_by_rows, width * !is_by_rows}, along_dense(1, lines * width)};
+  };
+  const cpu::IndexedStep step = {
+      Element::F32,
+      Semiring::Plain,
+      entries,
+      {{bytes(pointers), 1, sizeof(Index) == 8, lines}, {bytes(columns), 1, sizeof(Index) == 8, lines}},
+      true,
+      along_dense(width, tables),
+      {{bytes(values), 1, {0, 0}, along_dense(0, 0)}, lying(dense, is_transposed)},
+      lying(got, !is_transposed),
+      size,
+      generator() % 2 == 0};
+  return cpu::run_indexed(step, machine, nullptr) ? !is_broken && got == want : is_broken;
+}
+
+bool check_direct(int seed, const cpu::Machine& machine) {
+  std::mt19937 generator(seed);
+  return generator() % 2 ? check_direct_with<int32_t>(generator, machine)
+                         : check_direct_with<int64_t>(generator, machine);
+}
+
 // Of "e,jhd,jd,ihd" for its first three factors, where the entries lie at (i, j).
 bool check_gradients(int seed, const cpu::Machine& machine) {
   std::mt19937 generator(seed);

@@ -24,6 +24,7 @@
 // In check_indexed.cpp.
 bool check_indexed(int seed, const fasteinsum::cpu::Machine& machine);
 bool check_gradients(int seed, const fasteinsum::cpu::Machine& machine);
+bool check_direct(int seed, const fasteinsum::cpu::Machine& machine);
 bool check_one_hot(int seed, const fasteinsum::cpu::Machine& machine);
 bool check_zeros(int seed, fasteinsum::cpu::Machine machine);
 
@@ -529,7 +530,8 @@ int main(int count, char** words) {
     const std::vector<Number> want = problem.expected(blank);
     for (cpu::Isa isa : sets) {
       const cpu::Machine machine = machine_with(isa, kCaches[seed % 2]);
-      bool right = check_indexed(seed, machine) && (seed % 100 > 3 || check_zeros(seed, machine)) &&
+      bool right = check_indexed(seed, machine) && check_direct(seed, machine) &&
+                   (seed % 100 > 3 || check_zeros(seed, machine)) &&
                    (seed % 20 > 0 || check_one_hot(seed, machine)) &&
                    (seed % 5 > 0 || check_gradients(seed, machine));
       if (!right) std::printf("wrong: seed %d, %s, indexed\n", seed, cpu::kInstructionSets[int(isa)].name);

@@ -12,8 +12,8 @@ from fasteinsum import einsum, one_hot
 SWEEP = "fasteinsum::sparse_gradients"
 # A term with a star is one-hot, and one with a plus is in CSR, with a dense axis after its two sparse ones.
 EQUATIONS = [
-    "*en,*em,miu,ej,ijk,eu->nku", "*en,*em,miu,eik->nku", "*en,*em,mu,ek,eu->nku", "*en,*em,mui,eu->nui",
-    "*btv,btk,vu->bku", "*en,*em,nku,mku,eu->ek", "+ijk,ju->iku",
+    "*en,*em,miu,ej,ijk,eu->nku", "*en,*em,miu,eik->nku", "*en,*em,mu,ek,eu->nku", "*en,*em,mui,eu->niu",
+    "*en,*em,miu,eu->nui", "*btv,btk,vu->bku", "*en,*em,nku,mku,eu->ek", "+ijk,ju->iku",
 ]  # fmt: skip
 
 

@@ -290,6 +290,19 @@ FE_INLINE int write_where_below(int64_t* to, Vector<int64_t> numbers, Vector<int
   const __mmask8 mask = _mm512_cmplt_epu64_mask(bits<__m512i>(keys), _mm512_set1_epi64(limit));
   write(to, _mm512_maskz_compress_epi64(mask, bits<__m512i>(numbers)));
   return __builtin_popcount(mask);
+#elif FE_X86_BITS == 256
+  alignas(32) static constexpr auto kWordsKept = [] {
+    std::array<std::array<int32_t, 8>, 16> by_mask = {};
+    for (int mask = 0; mask < 16; ++mask) {
+      for (int word = 0, count = 0; word < 8; ++word) {
+        if (mask >> word / 2 & 1) by_mask[mask][count++] = word;
+      }
+    }
+    return by_mask;
+  }();
+  const int mask = _mm256_movemask_pd(bits<__m256d>(bits<Vector<uint64_t>>(keys) < limit));
+  write(to, _mm256_permutevar8x32_epi32(bits<__m256i>(numbers), read<__m256i>(&kWordsKept[mask])));
+  return __builtin_popcount(mask);
 #else
   int count = 0;
   FE_UNROLL

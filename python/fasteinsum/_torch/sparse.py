@@ -66,8 +66,10 @@ class SparseTensors(entries.Indexing):
         return operator.attrgetter("layout", "shape", "dtype", "device", "requires_grad")
 
     def quick_reader(self, like: torch.Tensor) -> Callable[[Any], tuple[Any, ...]] | None:
-        if like.requires_grad or like.layout != CSR or like.ndim != 2:
+        if like.requires_grad or like.layout == CSC or (like.layout == CSR and like.ndim != 2):
             return None
+        if like.layout == COO:
+            return lambda listed: (listed._values(), *listed._indices().unbind())
         return lambda matrix: (matrix.values(), matrix.crow_indices(), matrix.col_indices())
 
     def checked(self, call: Call) -> Call:

@@ -3,13 +3,8 @@
 template <Element Type, class Ring, class Index>
 class VectorSums : IndexedTerms<Type, Ring> {
   using Terms = IndexedTerms<Type, Ring>;
-  using Terms::multiply, Terms::kParts, Terms::kLanes;
-  using E = Elements<Type>;
-  using Item = typename E::Item;
-  using Real = typename E::Real;
-  using V = typename E::V;
-  using One = typename E::One;
-  static constexpr Real kZero = Ring::template kZero<Real>;
+  using Terms::multiply, Terms::kParts, Terms::kLanes, Terms::kZero;
+  using typename Terms::E, typename Terms::Item, typename Terms::Real, typename Terms::V, typename Terms::One;
 
  public:
   // Blocks of rows begin at fixed places, so that no sum depends on where a thread began.
@@ -33,30 +28,28 @@ class VectorSums : IndexedTerms<Type, Ring> {
     const IndexedStep& step = job.plan.step;
     const Coordinates written = step.coordinates[job.plan.axis_of_vector],
                       summed = step.coordinates[1 - job.plan.axis_of_vector];
-    const Item* const values = reinterpret_cast<Item*>(step.factors[0].data);
-    const Item* const vector = reinterpret_cast<Item*>(step.factors[1].data);
-    Item* const result = reinterpret_cast<Item*>(step.result.data);
+    const MatrixAndVector of(step);
     const auto add_entry = [=](uint64_t entry, One factor) FE_INLINE_LAMBDA {
       const uint64_t place = int64_t(reinterpret_cast<const Index*>(written.data)[entry]);
       if (place >= uint64_t(written.size)) [[unlikely]]
         return false;
-      write(result + place,
-            Ring::add(E::load_one(result + place), multiply(E::load_one(values + entry), factor)));
+      write(of.result + place,
+            Ring::add(E::load_one(of.result + place), multiply(E::load_one(of.values + entry), factor)));
       return true;
     };
     const Range range = job.range;
     if (!step.is_compressed) {
       for (int64_t entry = range.begin; entry < range.end; ++entry) {
         const uint64_t place = int64_t(reinterpret_cast<const Index*>(summed.data)[entry]);
-        if (place >= uint64_t(summed.size) || !add_entry(entry, E::load_one(vector + place))) return false;
+        if (place >= uint64_t(summed.size) || !add_entry(entry, E::load_one(of.vector + place))) return false;
       }
       return true;
     }
     uint64_t entry = summed[range.begin];
-    for (int64_t line = range.begin, entries = step.entries; line < range.end; ++line) {
+    for (int64_t line = range.begin; line < range.end; ++line) {
       const uint64_t end = summed[line + 1];
-      if (end < entry || end > uint64_t(entries)) return false;
-      for (const One factor = E::load_one(vector + line); entry < end; ++entry) {
+      if (end < entry || end > of.entries) return false;
+      for (const One factor = E::load_one(of.vector + line); entry < end; ++entry) {
         if (!add_entry(entry, factor)) return false;
       }
     }
@@ -64,6 +57,10 @@ class VectorSums : IndexedTerms<Type, Ring> {
   }
 
  private:
+  // The products that are made at once.
+  static constexpr int kSome = kParts == 1 && std::is_floating_point_v<Real> ? std::min(kLanes, 4) : 1;
+  using Some = Vector<Real, kSome * kParts>;
+
   // A matrix in compressed rows, and the vector that it multiplies.
   struct MatrixAndVector {
     FE_INLINE explicit MatrixAndVector(const IndexedStep& step)
@@ -93,6 +90,24 @@ class VectorSums : IndexedTerms<Type, Ring> {
     }
     FE_INLINE One product(uint64_t entry) const {
       return multiply(E::load_one(values + entry), E::load_one(vector + columns[entry]));
+    }
+    // Loads bound these loops, so neighbours share those of their values and of their columns.
+    FE_INLINE Some products(uint64_t entry) const {
+      if constexpr (kSome == 1) {
+        return product(entry);
+      } else {
+        const auto picked = [&]<int... Lane>(std::integer_sequence<int, Lane...>) FE_INLINE_LAMBDA {
+          return Some{E::load_one(vector + column_in_pair(entry + Lane / 2 * 2, Lane % 2))...};
+        };
+        return multiply(read<Some>(values + entry), picked(std::make_integer_sequence<int, kSome>()));
+      }
+    }
+    FE_INLINE uint64_t column_in_pair(uint64_t pair, int which) const {
+      static_assert(std::endian::native == std::endian::little);
+      if constexpr (sizeof(Index) == 8) return columns[pair + which];
+      uint64_t both = read<uint64_t>(columns + pair);
+      asm("" : "+r"(both));  // or GCC loads each half by itself
+      return uint32_t(both >> 32 * which);
     }
 
     Coordinates pointers;
@@ -124,9 +139,11 @@ class VectorSums : IndexedTerms<Type, Ring> {
     const uint64_t first = of.pointers[rows.begin], last = of.pointers[rows.end];
     if (last - first > kMostListed) return false;
     Item products[kMostListed + kLanes];
-    _Pragma("GCC unroll 4") for (uint64_t entry = first; entry < last; ++entry) {
-      write(products + (entry - first), of.product(entry));
+    uint64_t entry = first;
+    _Pragma("GCC unroll 2") for (; entry + kSome <= last; entry += kSome) {
+      write(products + (entry - first), of.products(entry));
     }
+    for (; entry < last; ++entry) write(products + (entry - first), of.product(entry));
     E::store(products + (last - first), V{});
     int64_t begin = 0;
     for (int64_t row = rows.begin; row < rows.end; row += kLanes) {
@@ -163,33 +180,50 @@ class VectorSums : IndexedTerms<Type, Ring> {
   template <class Pointers>
   static __attribute__((noinline)) bool sum_rows(const IndexedStep& step, const Pointers pointers,
                                                  const Range rows) {
-    constexpr uint64_t kFewEntries = 8;
     const MatrixAndVector of(step);
-    One zero;
-    write(&zero, std::array<Real, kParts>{kZero});
-    const auto add_entry = [&](One* sum, uint64_t entry) FE_INLINE_LAMBDA {
-      *sum = Ring::add(*sum, of.product(entry));
-      return true;
-    };
     uint64_t entry = pointers[rows.begin];
     const uint64_t last = pointers[rows.end];
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const uint64_t end = pointers[row + 1];
       if (end > last) return false;
-      One sum = zero;
-      if (end - entry < kFewEntries) [[likely]] {
-        FE_UNROLL
-        for (uint64_t n = 0; n < kFewEntries - 1; ++n) {
-          if (entry == end) break;
-          add_entry(&sum, entry++);
-        }
-      } else {
+      One sum = read<One>(std::array<Real, kParts>{kZero}.data());
+      if (end - entry >= kGroup) {
         if (end < entry) return false;
-        for (One more; entry < end; sum = Ring::add(sum, more))
-          Terms::template sum_chunk<1>(entry, end, zero, &more, add_entry);
+        // A row in one long sum would round worse.
+        do sum = Ring::add(sum, sum_groups(of, entry, std::min(end, entry + kChunk)));
+        while (end - entry >= kGroup);
+      }
+      FE_UNROLL
+      for (int n = 0; n < kGroup - 1; ++n) {
+        if (entry == end) break;
+        sum = Ring::add(sum, of.product(entry++));
       }
       write(of.result + row, sum);
     }
     return true;
+  }
+
+  // The entries of a group add to sums of their own, since an addition waits for the one before it.
+  static constexpr int kGroup = kSome > 1 ? 8 : 4;
+
+  // Moves `entry` past the whole groups before `end`. There has to be one.
+  static FE_INLINE One sum_groups(const MatrixAndVector& of, uint64_t& entry, uint64_t end) {
+    constexpr int kSums = kGroup / kSome;
+    Some sums[kSums];
+    FE_UNROLL
+    for (int n = 0; n < kSums; ++n) sums[n] = of.products(entry + n * kSome);
+    for (entry += kGroup; entry + kGroup <= end; entry += kGroup) {
+      FE_UNROLL
+      for (int n = 0; n < kSums; ++n) sums[n] = Ring::add(sums[n], of.products(entry + n * kSome));
+    }
+    FE_UNROLL
+    for (int n = 1; n < kSums; ++n) sums[0] = Ring::add(sums[0], sums[n]);
+    if constexpr (kSome == 1) {
+      return sums[0];
+    } else {
+      Real total;
+      add_across<Ring, 1, 1>(sums, &total);
+      return total;
+    }
   }
 };

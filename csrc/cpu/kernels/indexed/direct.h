@@ -5,12 +5,8 @@
 template <Element Type, class Ring>
 class DirectSums : IndexedTerms<Type, Ring> {
   using Terms = IndexedTerms<Type, Ring>;
-  using Terms::multiply, Terms::start_of, Terms::kParts, Terms::kLanes, Terms::kHeadsAtOnce;
-  using E = Elements<Type>;
-  using Item = typename E::Item;
-  using Real = typename E::Real;
-  using V = typename E::V;
-  using One = typename E::One;
+  using Terms::multiply, Terms::start_of, Terms::kParts, Terms::kLanes;
+  using typename Terms::E, typename Terms::Item, typename Terms::Real, typename Terms::V, typename Terms::One;
 
  public:
   // Whether the coordinates were in range, or nothing for a step of another kind.
@@ -27,9 +23,19 @@ class DirectSums : IndexedTerms<Type, Ring> {
     if (plan.axis_of_vector >= 0 && plan.way == IndexedPlan::Apart) return ByVector::scatter_vector(job);
     if constexpr (Ring::kIsPlain && std::is_floating_point_v<Real>) {
       if (plan.picks_rows_of_table || (plan.factor_by_rows >= 0 && plan.way != IndexedPlan::Scatter))
-        return run_strips<Index>(job);
+        return run_blocks<Index>(job);
     }
     return std::nullopt;
+  }
+
+  template <class Index>
+  static bool run_blocks(const IndexedJob& job) {
+    const int64_t rows = job.plan.rows_at_once;
+    for (IndexedJob block = job; block.range.begin < job.range.end; block.range.begin = block.range.end) {
+      block.range.end = block.range.begin + std::min(rows, job.range.end - block.range.begin);
+      if (!run_strips<Index>(block)) return false;
+    }
+    return true;
   }
 
   template <class Index>
@@ -40,8 +46,9 @@ class DirectSums : IndexedTerms<Type, Ring> {
     const auto goes_on = [&] { return is_valid && !(job.watch && job.watch->should_stop()); };
     for (int64_t turn = 0; turn < plan.turns() && goes_on(); ++turn) {
       if (Terms::takes_heads_at(turn, plan)) {
-        is_valid = width < kLanes ? multiply_strip<Index, kHeadsAtOnce, true, true>(job, turn, 0)
-                                  : multiply_strip<Index, kHeadsAtOnce, false, true>(job, turn, 0);
+        is_valid = Terms::with_strip_of_heads(width, [&]<int Vectors, bool IsNarrow>() {
+          return multiply_strip<Index, Vectors, IsNarrow, true>(job, turn, 0);
+        });
         turn += kHeadsAtOnce - 1;
         continue;
       }
@@ -107,7 +114,7 @@ class DirectSums : IndexedTerms<Type, Ring> {
       return rows + picks[entry] * pitch;
     }
     FE_INLINE const Item* weight_of(int64_t entry, int v = 0) const {
-      return weights + entry * weight_step + (IsAcrossHeads ? v * next_head : 0);
+      return weights + entry * weight_step + Strip::head_of(v) * next_head;
     }
 
     const Index* picks;

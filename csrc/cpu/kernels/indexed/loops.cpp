@@ -1,3 +1,5 @@
+#include <bit>
+
 #include "cpu/kernels/indexed/plan.h"
 #include "cpu/scratch.h"
 

@@ -10,14 +10,8 @@
 template <Element Type, class Ring>
 class IndexedSums : IndexedTerms<Type, Ring> {
   using Terms = IndexedTerms<Type, Ring>;
-  using Terms::multiply, Terms::first_lanes, Terms::start_of, Terms::kParts, Terms::kLanes,
-      Terms::kHeadsAtOnce;
-  using E = Elements<Type>;
-  using Item = typename E::Item;
-  using Real = typename E::Real;
-  using V = typename E::V;
-  using One = typename E::One;
-  static constexpr Real kZero = Ring::template kZero<Real>;
+  using Terms::multiply, Terms::first_lanes, Terms::start_of, Terms::kParts, Terms::kLanes, Terms::kZero;
+  using typename Terms::E, typename Terms::Item, typename Terms::Real, typename Terms::V, typename Terms::One;
   static constexpr int64_t kEntriesAhead = 8, kVectorsAhead = 48;  // how early rows are fetched, at least
 
  public:
@@ -106,9 +100,9 @@ class IndexedSums : IndexedTerms<Type, Ring> {
       aim(first_turn + head);
       weigh(head);
     }
-    const int64_t width = step_.dense_sizes[plan_.inner];
-    width < kLanes ? add_rows_of<kHeadsAtOnce, true, true, true>(0)
-                   : add_rows_of<kHeadsAtOnce, false, true, true>(0);
+    Terms::with_strip_of_heads(step_.dense_sizes[plan_.inner], [&]<int Vectors, bool IsNarrow>() {
+      add_rows_of<Vectors, IsNarrow, true, true>(0);
+    });
   }
 
   void add_runs() {
@@ -219,7 +213,7 @@ class IndexedSums : IndexedTerms<Type, Ring> {
       }
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v)
-        sum[v] = Ring::add(sum[v], multiply(E::broadcast(weights[IsAcrossHeads ? v : 0] + entry), term[v]));
+        sum[v] = Ring::add(sum[v], multiply(E::broadcast(weights[strip.head_of(v)] + entry), term[v]));
     };
 
     const Lookup targets = chunks_.targets;

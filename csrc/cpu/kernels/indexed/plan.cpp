@@ -12,9 +12,7 @@ namespace {
 
 // Measured on Zen 5.
 constexpr double kEntry = 2.5, kIndexedVector = 1.5, kRow = 8;
-constexpr double kScannedEntry = 1.5;  // which in a scatter every thread pays for every entry
 constexpr double kIndexedGrain = 2e5;
-constexpr int64_t kLeastColumnBytes = 2 * kLineBytes;
 
 // The longest dense dimension that is contiguous wherever it appears.
 int find_inner(const IndexedStep& step) {
@@ -47,61 +45,10 @@ int64_t first_row_of(const IndexedStep& step, int64_t part, int64_t parts) {
   return low;
 }
 
-// Bounds of the key that have about equally many entries between them, by a sample.
-Sizes bounds_of_key(const IndexedStep& step, int key, int parts) {
-  constexpr int64_t kSampledForPart = 32;
-  const Coordinates& coordinates = step.coordinates[key];
-  Sizes sample(parts * kSampledForPart), bounds = {0};
-  for (int64_t i = 0; i < std::ssize(sample); ++i)
-    sample[i] = coordinates.of_entry(step.entries * i / std::ssize(sample));
-  ranges::sort(sample);
-  for (int part = 1; part < parts; ++part) bounds.push_back(sample[part * kSampledForPart]);
-  bounds.push_back(coordinates.size);
-  return bounds;
-}
-
 template <class Number>
 void fill(const IndexedStep& step, Range elements, Number value) {
   Number* const result = reinterpret_cast<Number*>(step.result.data);
   std::fill(result + elements.begin, result + elements.end, value);
-}
-
-bool scatter_alone(const IndexedStep& step, Range range, const Machine& machine, Watch* watch) {
-  IndexedPlan plan(step, machine);
-  plan.way = IndexedPlan::Apart;
-  return run_indexed_job({plan, range, watch}, machine.isa);
-}
-
-// Each of the `parts` scatters some of the entries into a result of its own, and those are added in order.
-bool scatter_apart(const IndexedStep& step, int parts, const Machine& machine, Watch* watch) {
-  const int64_t elements = step.result_elements, pitch = round_up(elements, kLineBytes),
-                item = bytes_of(step.type);
-  const Scratch results(Scratch::Blocks, parts * pitch * item);
-  std::atomic<bool> is_valid = true;
-  share(machine.pool, parts, parts, parts, [&](int64_t, int64_t part, int64_t) {
-    IndexedStep own = step;
-    own.result.data = results.data() + part * pitch * item;
-    clear_indexed_result(own, {0, elements});
-    const Range range = {bound_of_part(step, part, parts), bound_of_part(step, part + 1, parts)};
-    if (!scatter_alone(own, range, machine, watch)) is_valid = false;
-  });
-  add_up_parts(step, results.data(), pitch, parts, step.result.data, elements, machine);
-  return is_valid;
-}
-
-// Where rows are wide, each of the `parts` scatters all the entries into some columns of the cleared result.
-bool scatter_by_columns(const IndexedStep& step, int inner, int parts, const Machine& machine, Watch* watch) {
-  const int64_t item = bytes_of(step.type), width = step.dense_sizes[inner],
-                each = round_up(ceil_div(width, parts), kLineBytes / item);
-  std::atomic<bool> is_valid = true;
-  share(machine.pool, ceil_div(width, each), parts, parts, [&](int64_t, int64_t part, int64_t) {
-    IndexedStep own = step;
-    own.dense_sizes[inner] = std::min(each, width - part * each);
-    own.result.data += part * each * item;
-    for (IndexedTensor& factor : own.factors) factor.data += part * each * item * factor.along_dense[inner];
-    if (!scatter_alone(own, {0, bound_of_part(step, 1, 1)}, machine, watch)) is_valid = false;
-  });
-  return is_valid;
 }
 
 bool is_matrix_times_table(const IndexedPlan& plan) {
@@ -131,6 +78,32 @@ bool should_pack_table(const IndexedPlan& plan, const Machine& machine) {
          step.entries >= kLeastUses * rows * machine.threads;
 }
 
+// Where a table comes from memory, a few rows take all their strips in turn. The lines and pages that
+// neighbouring strips share are then fetched once.
+int64_t rows_of_block(const IndexedPlan& plan, const Machine& machine) {
+  constexpr double kEntriesOfBlock = 384;
+  const IndexedStep& step = plan.step;
+  const int64_t row_bytes = step.dense_sizes[plan.inner] * bytes_of(step.type);
+  if (row_bytes <= kMostStripVectors * machine.geometry().vector_bytes ||
+      double(step.coordinates.back().size) * row_bytes <= machine.caches.l3 / 4)
+    return INT64_MAX;
+  return std::ceil(kEntriesOfBlock * (step.coordinates[0].size + 1) / (step.entries + 1));
+}
+
+// Whether each head has a table of its own, and together they would lose a cache that one alone stays in. L2
+// is worth less than finding the ends of short rows only once.
+bool should_keep_heads_apart(const IndexedPlan& plan, const Machine& machine) {
+  constexpr int64_t kLeastLongRow = 16;
+  const IndexedStep& step = plan.step;
+  const IndexedTensor& table = step.factors[plan.vectors[0]];
+  if (plan.outer.empty() || table.along_dense[plan.outer[0]] < table.along_coordinates.back()) return false;
+  const double bytes =
+      double(step.coordinates.back().size) * step.dense_sizes[plan.inner] * bytes_of(step.type);
+  const auto would_lose = [&](int64_t cache) { return bytes <= cache && kHeadsAtOnce * bytes > cache; };
+  return would_lose(machine.caches.l3 / 2) ||
+         (would_lose(machine.caches.l2) && step.entries >= kLeastLongRow * step.coordinates[0].size);
+}
+
 int find_factor_by_rows(const IndexedPlan& plan) {
   const IndexedStep& step = plan.step;
   const std::span<const Coordinates> axes = step.coordinates;
@@ -152,45 +125,6 @@ int find_factor_by_rows(const IndexedPlan& plan) {
   return -1;
 }
 
-// Sets the starts of the rows that a part of the entries owns: those after the last row of the part before.
-// It walks backwards, so that a row's first entry is stored last, and then gives each empty row the next
-// one's start. False unless the part's rows are in order.
-bool compress_part(const Coordinates rows, Range entries, Range own_rows, int64_t* starts) {
-  std::fill(starts + own_rows.begin, starts + own_rows.end, entries.end);
-  int64_t entry = entries.end - 1;
-  for (int64_t after = own_rows.end - 1; entry >= entries.begin; --entry) {
-    const int64_t row = rows[entry];
-    if (row > after) return false;
-    if (row < own_rows.begin) break;
-    starts[after = row] = entry;
-  }
-  for (; entry >= entries.begin; --entry) {
-    if (rows[entry] != own_rows.begin - 1) return false;
-  }
-  for (int64_t row = own_rows.end - 1, start = entries.end; row >= own_rows.begin; --row)
-    starts[row] = start = std::min(start, starts[row]);
-  return true;
-}
-
-// Where each row's entries begin. False unless the rows are in order and in range.
-bool compress(const Coordinates rows, int64_t entries, const Machine& machine, int64_t* starts) {
-  const int parts = machine.workers_for(entries * kEntry);
-  Sizes first_rows = {0};
-  for (int part = 1; part <= parts; ++part) {
-    const int64_t last = rows[start_of(part, entries, parts) - 1];
-    if (last < 0 || last >= rows.size || last + 1 < first_rows.back()) return false;
-    first_rows.push_back(last + 1);
-  }
-  std::fill(starts + first_rows.back(), starts + rows.size + 1, entries);
-  std::atomic<bool> is_in_order = rows[0] >= 0;
-  share(machine.pool, parts, parts, parts, [&](int64_t, int64_t part, int64_t) {
-    if (!compress_part(rows, {start_of(part, entries, parts), start_of(part + 1, entries, parts)},
-                       {first_rows[part], first_rows[part + 1]}, starts))
-      is_in_order = false;
-  });
-  return is_in_order;
-}
-
 // A list whose rows are in order is worth compressing, if threads can then take rows in place of a scatter.
 std::optional<bool> run_as_compressed(const IndexedStep& step, const Machine& machine, Watch* watch) {
   constexpr int64_t kLeastRowBytes = 8;
@@ -200,7 +134,8 @@ std::optional<bool> run_as_compressed(const IndexedStep& step, const Machine& ma
       step.entries > kChunk * rows.size || rows.size * int64_t(sizeof(int64_t)) > kMostBytesApart)
     return std::nullopt;
   const Scratch starts(Scratch::Blocks, (rows.size + 1) * sizeof(int64_t));
-  if (!compress(rows, step.entries, machine, reinterpret_cast<int64_t*>(starts.data()))) return std::nullopt;
+  if (!compress_rows(rows, step.entries, machine, reinterpret_cast<int64_t*>(starts.data())))
+    return std::nullopt;
   IndexedStep compressed = step;
   compressed.is_compressed = true;
   compressed.coordinates[0] = {starts.data(), 1, true, rows.size};
@@ -279,6 +214,9 @@ IndexedPlan::IndexedPlan(const IndexedStep& its_step, const Machine& machine)
   picks_rows_of_table = is_matrix_times_table(*this);
   factor_by_rows = find_factor_by_rows(*this);
   packs_table = picks_rows_of_table && should_pack_table(*this, machine);
+  keeps_heads_apart = picks_rows_of_table && should_keep_heads_apart(*this, machine);
+  if ((picks_rows_of_table && !packs_table) || (factor_by_rows >= 0 && way == ByEntries))
+    rows_at_once = rows_of_block(*this, machine);
 }
 
 int64_t IndexedPlan::turns() const {
@@ -318,6 +256,12 @@ void clear_indexed_result(const IndexedStep& step, Range elements) {
     fill<double>(step, elements, is_least ? -INFINITY : INFINITY);
 }
 
+void clear_whole_result(const IndexedStep& step, const Machine& machine) {
+  const int workers = machine.workers_for(step.result_elements * bytes_of(step.type) * cost::kCachedByte);
+  share(machine.pool, step.result_elements, workers, workers,
+        [&](int64_t, int64_t begin, int64_t end) { clear_indexed_result(step, {begin, end}); });
+}
+
 std::optional<int> find_table(const IndexedStep& step, const Machine& machine) {
   const IndexedPlan plan(step, machine);
   if (!plan.picks_rows_of_table || !plan.outer.empty() || step.semiring != Semiring::Plain)
@@ -343,40 +287,18 @@ bool run_indexed(const IndexedStep& step, const Machine& machine, Watch* watch) 
   if (const std::optional<bool> is_valid = run_as_compressed(step, machine, watch)) return *is_valid;
   if (step.table_type != step.type && step.entries > 0 && !find_table(step, machine))
     throw std::logic_error("a pass cannot read its 16-bit table");
-  IndexedPlan plan(step, machine);
+  const IndexedPlan plan(step, machine);
   const double cycles = price_indexed(step, machine);
-  int workers = machine.workers_for(cycles);
-  // Results of their own have to cost the threads less than scanning each other's entries would.
-  const int64_t bytes = step.result_elements * bytes_of(step.type);
-  if (plan.way == IndexedPlan::Scatter && workers > 1 && step.may_take_memory && bytes > 0 &&
-      workers * bytes <= kMostBytesApart &&
-      bytes * kOwnResultByte < (plan.key < 0 ? cycles / workers : step.entries * kScannedEntry))
-    return scatter_apart(step, workers, machine, watch);
-  if (!plan.overwrites) {
-    const int clearing = machine.workers_for(step.result_elements * bytes_of(step.type) * cost::kCachedByte);
-    share(machine.pool, step.result_elements, clearing, clearing,
-          [&](int64_t, int64_t begin, int64_t end) { clear_indexed_result(step, {begin, end}); });
-  }
-  if (plan.way == IndexedPlan::Scatter && plan.factor_by_rows >= 0 && workers > 1 &&
-      step.dense_sizes[plan.inner] * bytes_of(step.type) >= workers * kLeastColumnBytes)
-    return scatter_by_columns(step, plan.inner, workers, machine, watch);
-  if (plan.way == IndexedPlan::Scatter)
-    workers = plan.key < 0 || step.entries == 0
-                  ? 1
-                  : std::clamp<double>(cycles / (step.entries * kScannedEntry * 2), 1, workers);
-
-  if (plan.way == IndexedPlan::Scatter && workers == 1) plan.way = IndexedPlan::Apart;
-  const int64_t parts = plan.way == IndexedPlan::Scatter || workers == 1 || plan.packs_table
+  if (plan.way == IndexedPlan::Scatter) return run_scatter(plan, cycles, machine, watch);
+  if (!plan.overwrites) clear_whole_result(step, machine);
+  const int workers = machine.workers_for(cycles);
+  const int64_t parts = workers == 1 || plan.packs_table
                             ? workers
                             : workers * std::clamp<int64_t>(cycles / workers / kIndexedGrain, 1, 16);
-  const Sizes keys = plan.way == IndexedPlan::Scatter ? bounds_of_key(step, plan.key, workers) : Sizes();
-  const auto bound = [&](int64_t part) {
-    return plan.way == IndexedPlan::Scatter ? keys[part] : bound_of_part(step, part, parts);
-  };
   std::atomic<bool> is_valid = true;
   share(machine.pool, parts, workers, parts, [&](int64_t, int64_t begin, int64_t end) {
-    if (is_valid && !run_indexed_job({plan, {bound(begin), bound(end)}, watch}, machine.isa))
-      is_valid = false;
+    const Range range = {bound_of_part(step, begin, parts), bound_of_part(step, end, parts)};
+    if (is_valid && !run_indexed_job({plan, range, watch}, machine.isa)) is_valid = false;
   });
   return is_valid;
 }

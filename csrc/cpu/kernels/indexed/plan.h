@@ -11,8 +11,15 @@ namespace fasteinsum::cpu {
 // The entries that are worked on at once. Their coordinates stay in L1.
 constexpr int64_t kChunk = 512, kChunkRoom = kChunk + 32;
 
-constexpr int64_t kMostStripBytes = 512;  // of a row, that are summed in registers
-constexpr int kMostVectorFactors = 4;     // in one sweep for gradients, with the cotangent
+// Of a row, that are summed in registers.
+constexpr int kMostStripVectors = 8;
+constexpr int64_t kMostStripBytes = kMostStripVectors * kAvx512Geometry.vector_bytes;
+
+// Narrow heads go together, so that the entries are read once for all of them. Heads are the indices of the
+// first outer dimension.
+constexpr int kHeadsAtOnce = 4;
+
+constexpr int kMostVectorFactors = 4;  // in one sweep for gradients, with the cotangent
 
 // Where each thread keeps a result of its own. The first is to clear it, and to add it to the others.
 constexpr double kOwnResultByte = 0.25;
@@ -36,6 +43,8 @@ struct IndexedPlan {
   int axis_of_vector = -1;
   bool picks_rows_of_table = false;  // and adds them up for each row of the result, with at most one weight
   bool packs_table = false;          // each strip of that table is copied first
+  int64_t rows_at_once = INT64_MAX;  // of the entries, that go through all strips before the next ones do
+  bool keeps_heads_apart = false;    // although they may be narrow enough to go together
   // Where each entry takes its row in this one, for a dot with its pick from another, or to add it to its
   // pick from the result.
   int factor_by_rows = -1;
@@ -59,6 +68,11 @@ bool run_indexed_job(const IndexedJob& job, Isa isa);
 bool run_gradients_job(const IndexedJob& job, int gradients, Isa isa);
 // Stores the empty sum.
 void clear_indexed_result(const IndexedStep& step, Range elements);
+void clear_whole_result(const IndexedStep& step, const Machine& machine);
+// The whole of a step whose way is Scatter, given its price. False if a coordinate is out of range.
+bool run_scatter(const IndexedPlan& plan, double cycles, const Machine& machine, Watch* watch);
+// Finds where each row's entries begin. False unless the rows are in order and in range.
+bool compress_rows(Coordinates rows, int64_t entries, const Machine& machine, int64_t* starts);
 
 // Where one of some parts with equal work begins: a row if the step is compressed, and otherwise an entry.
 int64_t bound_of_part(const IndexedStep& step, int64_t part, int64_t parts);

@@ -2,10 +2,14 @@
 
 template <Element Type, class Ring>
 struct IndexedTerms {
-  using Item = typename Elements<Type>::Item;
-  using Real = typename Elements<Type>::Real;
-  using V = typename Elements<Type>::V;
-  static constexpr int kParts = Elements<Type>::kParts, kLanes = Elements<Type>::kLanes;
+  using E = Elements<Type>;
+  using Item = typename E::Item;
+  using Real = typename E::Real;
+  using V = typename E::V;
+  using One = typename E::One;
+  static constexpr int kParts = E::kParts, kLanes = E::kLanes;
+  static constexpr Real kZero = Ring::template kZero<Real>;
+  static constexpr int kMostVectors = kMostStripVectors / (kHasWideVectors ? 1 : kParts);
 
   template <class Number>
   static FE_INLINE Number multiply(Number a, Number b) {
@@ -18,9 +22,7 @@ struct IndexedTerms {
   // The others become the empty sum.
   static FE_INLINE V first_lanes(V v, int64_t count) {
     using Position = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
-    return lane_positions<Vector<Position>, kParts>() < Position(count)
-               ? v
-               : repeat<V>(Ring::template kZero<Real>);
+    return lane_positions<Vector<Position>, kParts>() < Position(count) ? v : repeat<V>(kZero);
   }
 
   // Sums the next chunk of a row, and moves `entry` on. A row in one long sum would round worse.
@@ -64,29 +66,42 @@ struct IndexedTerms {
     return start;
   }
 
-  // Narrow heads go together, so that the entries are read once for all of them. Heads are the indices of the
-  // first outer dimension, and each takes one vector.
-  static constexpr int kHeadsAtOnce = 4;
+  static constexpr int kMostVectorsOfHead = kMostVectors / kHeadsAtOnce;
   static bool takes_heads_at(int64_t turn, const IndexedPlan& plan) {
     const IndexedStep& step = plan.step;
-    if (plan.outer.empty() || plan.vectors.size() != 1 || step.dense_sizes[plan.inner] > kLanes ||
+    if (plan.outer.empty() || plan.vectors.size() != 1 || plan.keeps_heads_apart ||
+        step.dense_sizes[plan.inner] > kMostVectorsOfHead * kLanes ||
         step.result.along_dense[plan.inner] == 0 || step.result.along_dense[plan.outer[0]] == 0)
       return false;
     const int64_t heads = step.dense_sizes[plan.outer[0]];
     return turn % heads + kHeadsAtOnce <= heads;
   }
 
-  // The part of a tensor's row that is worked on at once: some vectors along it, or one of each head.
+  // Calls visit<vectors of all the heads, whether each one's last is narrow>().
+  template <class Visit>
+  static FE_INLINE auto with_strip_of_heads(int64_t width, const Visit& visit) {
+    const auto with = [&]<int Vectors>() {
+      return width % kLanes == 0 ? visit.template operator()<Vectors, false>()
+                                 : visit.template operator()<Vectors, true>();
+    };
+    return width <= kLanes ? with.template operator()<kHeadsAtOnce>()
+                           : with.template operator()<kMostVectors>();
+  }
+
+  // The part of a tensor's row that is worked on at once: some vectors along it, or those of some heads.
   template <int Vectors, bool IsNarrow, bool IsAcrossHeads = false, Element Stored = Type>
   struct Strip {
     using Item = typename Elements<Stored>::Item;
+    static constexpr int kVectorsOfHead = IsAcrossHeads ? Vectors / kHeadsAtOnce : Vectors;
 
     FE_INLINE Strip(const IndexedTensor& tensor, const IndexedPlan& plan)
         : head_step(IsAcrossHeads ? tensor.along_dense[plan.outer[0]] : 0),
           narrow(IsNarrow ? plan.step.dense_sizes[plan.inner] % kLanes : 0) {}
 
-    static constexpr bool is_narrow(int v) { return IsNarrow && (IsAcrossHeads || v == Vectors - 1); }
-    FE_INLINE int64_t offset(int v) const { return v * (IsAcrossHeads ? head_step : kLanes); }
+    static constexpr int head_of(int v) { return v / kVectorsOfHead; }
+    static constexpr int column_of(int v) { return v % kVectorsOfHead * kLanes; }
+    static constexpr bool is_narrow(int v) { return IsNarrow && head_of(v + 1) > head_of(v); }
+    FE_INLINE int64_t offset(int v) const { return head_of(v) * head_step + column_of(v); }
 
     FE_INLINE V load(const Item* row, int v) const {
       return is_narrow(v) ? narrow.load(row + offset(v)) : Elements<Stored>::load(row + offset(v));
@@ -98,8 +113,7 @@ struct IndexedTerms {
     FE_INLINE void prefetch(const Item* row) const {
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        if (IsAcrossHeads || v * kLanes * sizeof(Item) % kLineBytes == 0)
-          __builtin_prefetch(row + offset(v), ToWrite);
+        if (column_of(v) * sizeof(Item) % kLineBytes == 0) __builtin_prefetch(row + offset(v), ToWrite);
       }
     }
 
@@ -110,7 +124,6 @@ struct IndexedTerms {
   // Calls visit<vectors, whether the last is narrow>(first column) for strips that fit the registers.
   template <class Visit>
   static FE_INLINE void for_each_strip(int64_t width, const Visit& visit) {
-    constexpr int kMostVectors = kHasWideVectors || kParts == 1 ? 8 : 4;
     int64_t column = 0;
     const auto while_they_fit = [&]<int Vectors>() {
       for (; column + Vectors * kLanes <= width; column += Vectors * kLanes)
