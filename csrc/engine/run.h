@@ -63,7 +63,7 @@ void note_fallback(std::string_view reason);
 // For a product that the patch leaves to the original by choice, and which is no part of another call.
 bool would_open_notes();
 void note_passing_on(std::string_view reason);
-constexpr const char* kNoClearGain = "no clear gain, or an unusual call";
+constexpr const char* kNoClearGain = "no clear gain expected on these operands and options";
 constexpr const char* kLoweredPrecision = "the precision of float32 is lowered, which torch makes use of";
 // Returns the condition. If that holds, the call that this thread passes on next has this reason.
 bool declines_if(bool condition, const char* reason);

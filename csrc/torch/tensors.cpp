@@ -226,7 +226,9 @@ const char* obstacle_to_call(at::TensorList tensors) {
   if (const char* found = obstacle(tensors)) return found;
   const bool is_hooked =
       c10::GradMode::is_enabled() && tensors.size() > 1 && at::SavedTensorDefaultHooks::get_hooks();
-  return is_hooked && (needs_gradient(tensors) || is_transformed(tensors)) ? "saved-tensor hooks" : nullptr;
+  return is_hooked && (needs_gradient(tensors) || is_transformed(tensors))
+             ? "a checkpoint, or other saved-tensor hooks"
+             : nullptr;
 }
 
 bool is_transformed(at::TensorList tensors) {

@@ -219,13 +219,25 @@ def test_a_call_that_ran_twice_says_so_and_the_next_one_does_not(switch):
     assert "not finite" in reasons[True] and "no clear gain" in reasons[False]
 
 
-@each("seconds, mark", [([1, 1.1, 9], ""), ([1, 9], "?")])
-def test_a_gain_is_marked_if_its_samples_disagree(seconds, mark):
+def report_on_samples(seconds, calls):
     with fasteinsum.patch(), fasteinsum.profile(compare=True) as compared:
-        torch.einsum("ij,jk->ik", *torch.ones(2, 40, 40))
+        for _ in range(calls):
+            torch.einsum("ij,jk->ik", *torch.ones(2, 40, 40))
     (trials,) = compared._trials.values()
     trials[:] = [trials[0]._replace(seconds=x) for x in seconds]
-    assert ("x?" in str(compared)) == ("marked ?" in str(compared)) == bool(mark)
+    compared._seconds = 10
+    return str(compared)
+
+
+@each("seconds, calls, is_marked", [([1, 1.1, 9], 5, 0), ([1, 9], 1, 1), ([1, 1.1], 1, 0), ([1, 1.1], 5, 1)])
+def test_a_gain_is_marked_if_its_samples_are_few_or_disagree(seconds, calls, is_marked):
+    report = report_on_samples(seconds, calls)
+    assert ("x?" in report) == ("marked ?" in report) == ("an uncertain gain" in report) == bool(is_marked)
+
+
+def test_a_small_line_with_a_mark_leaves_the_estimate_of_the_program_alone():
+    report = report_on_samples([0.001, 0.009], 1)
+    assert "x?" in report and "an estimated gain" in report
 
 
 @each("samples, seconds", [([9, 8, 1, 8.5], 9 + 10 * 8), ([9, 4, 1, 20], 9 + 10 * 1)])

@@ -102,7 +102,7 @@ def test_a_profile_shows_that_torch_ran_a_checkpointed_einsum(every_product):
         for _ in range(3):
             checkpoint(block, x, use_reentrant=False).sum().backward()
     einsums = [record for record in recorded.records if record.equation == "ikc,jkc->ijc"]
-    assert einsums and all(record.fallback == "saved-tensor hooks" for record in einsums)
+    assert einsums and all("saved-tensor hooks" in record.fallback for record in einsums)
 
 
 def test_a_comparison_leaves_a_checkpoint_alone(every_product):

@@ -19,6 +19,8 @@ _MOST_SAMPLING = 0.25  # of the program's own time, beyond the first call of eac
 # cache. But each such trial leaves them there for us, which would flatter a record with few calls.
 _FIRST_EARLY_TRIAL = 8
 _MOST_SPREAD = 1.5  # between samples that agree
+_FIRST_TRIALS = 2  # of a record, in a row. One alone would stand for every later call, page faults and all.
+_MOST_UNSTEADY = 0.05  # of the program's time, in an estimate that is not called uncertain
 
 
 def _agreed(samples: list[float]) -> float | None:
@@ -118,8 +120,7 @@ class Comparison(Profile):
         self._sampled_sites.add(record._site)
         self._next_sample[record] = record.count + (record.count + 1) // 2
         start = time.perf_counter()
-        # A first trial alone would stand for every later call, page faults and all.
-        for _ in range(1 if record in self._trials else 2):
+        for _ in range(1 if record in self._trials else _FIRST_TRIALS):
             if trial := try_original(call, result, stopwatch, early):
                 self._trials.setdefault(record, []).append(trial)
         self._sampling_seconds += time.perf_counter() - start
@@ -136,10 +137,15 @@ class Comparison(Profile):
         ratio = seconds / seconds_of(sampled) if sampled else 1
         return ratio * (seconds_of(site) - left_alone) + left_alone
 
-    def _is_steady(self, site: list[Record]) -> bool:
-        """Whether the sample that stands for most of the site's time has another one near it."""
-        record = max((record for record in site if record in self._trials), key=lambda x: x.seconds)
-        return _agreed([trial.seconds for trial in self._trials[record]]) is not None
+    def _is_unsteady(self, site: list[Record]) -> bool:
+        """Whether the sample that stands for most of the site's time has no other one to bear it out."""
+        sampled = [record for record in site if record in self._trials]
+        if not sampled:
+            return False
+        record = max(sampled, key=lambda x: x.seconds)
+        samples = [trial.seconds for trial in self._trials[record]]
+        # The first trials meet the same disturbance, so they agree for nothing.
+        return _agreed(samples) is None or len(samples) <= _FIRST_TRIALS < record.count
 
     def _row(self, site: list[Record], wall: float) -> dict[str, str]:
         trials = [trial for record in site for trial in self._trials.get(record, [])]
@@ -148,25 +154,26 @@ class Comparison(Profile):
         return {
             "original": format_seconds(original) if trials else "-",
             "ours": format_seconds(ours),
-            "gain": f"{original / ours:.2f}x{'' if self._is_steady(site) else '?'}" if trials else "-",
+            "gain": f"{original / ours:.2f}x{'?' if self._is_unsteady(site) else ''}" if trials else "-",
             "difference": f"{max(differences):.1e}" if differences else "-",
             "share": f"{elapsed_in(site) / wall:.1%}",
             "calls": str(sum(record.count for record in site)),
             "sampled": str(len(trials)),
             **identify(site),
-            "left to the original": _left_to_original(site),
+            "why not sped up": _left_to_original(site),
         }
 
     def _summary(self, sites: list[list[Record]], wall: float) -> str:
         ours = sum(map(elapsed_in, sites))
         original = sum(self._original_seconds(site) * elapsed_in(site) / seconds_of(site) for site in sites)
         before = wall - ours + original
-        gain = f"an estimated gain of {before / wall:.2f}x"
+        unsteady = list(filter(self._is_unsteady, sites))
+        doubted = sum(max(self._original_seconds(site), seconds_of(site)) for site in unsteady)
+        kind = "uncertain" if doubted > _MOST_UNSTEADY * before else "estimated"
+        gain = f"an {kind} gain of {before / wall:.2f}x"
         lines = [f"Contractions: {_both(original, ours)}", f"Whole program: {_both(before, wall)}, {gain}"]
-        if not all(self._is_steady(site) for site in sites if any(x in self._trials for x in site)):
-            lines.insert(
-                0, "A gain marked ? rests on samples that disagree. Run longer, or on a quieter machine."
-            )
+        if unsteady:
+            lines.insert(0, "A gain marked ? rests on samples that are few or disagree. Run for longer.")
         return "\n".join(lines)
 
 
