@@ -40,6 +40,11 @@ struct OrderedStep {
   Labels output;
 };
 
+struct SparseOrder {
+  std::vector<OrderedStep> steps;
+  std::vector<int> exposed;  // the factors whose rows are multiplied even if no entry picks them
+};
+
 class Binding {
  public:
   // The questions for Python, which parses equations and proposes paths. The first two throw a Mistake if the
@@ -54,8 +59,8 @@ class Binding {
   virtual Slicing find_slices(const MemoryProblem& problem) const = 0;
   // The steps of a sparse call, whose intermediates have at most this many elements in all. It throws a
   // Mistake if there are none.
-  virtual std::vector<OrderedStep> order_steps(const SparseExpression& expression, const Sizes& label_sizes,
-                                               double most_elements) const = 0;
+  virtual SparseOrder order_steps(const SparseExpression& expression, const Sizes& label_sizes,
+                                  double most_elements, bool avoids_exposing) const = 0;
   // Adds the settings that the advice on an automatic order depends on. True if they leave the search to us.
   virtual bool add_search_settings(Key& key) const = 0;
 

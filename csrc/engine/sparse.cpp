@@ -156,7 +156,8 @@ SharedPlan SparseCall::second_plan(std::span<const cpu::Exponents> of_factors) c
   for (const cpu::Exponents& found : of_factors)
     shifts.push_back(
         !is_double ? 0 : share - (found.most_finite == cpu::Exponents::kNone ? 0 : found.most_finite));
-  return plan_in_double(binding_, {expression_, operands_, request_, sizes_, {}}, *plan_, shifts);
+  return plan_in_double(binding_, {expression_, operands_, request_, sizes_, {}}, *plan_, shifts,
+                        ranges::all_of(of_factors, &cpu::Exponents::is_finite));
 }
 
 }  // namespace fasteinsum

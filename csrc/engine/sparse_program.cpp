@@ -87,6 +87,14 @@ class SparseBuilder {
       values.push_back(add_pass(factors, indices, step.patterns[0], step.output, is_checked));
   }
 
+  // An absent entry adds nothing, where a zero beside an infinity would add a NaN. So then there has to be a
+  // second run, which keeps to the entries.
+  void require_finite(const Placed& factor) {
+    if (is_integer(factor.type)) return;
+    add_dense({factor}, {}, working_type(factor.type), {RangeCheck::Finite});
+    checks_range = true;
+  }
+
   // Times a power of two, which rounds nothing.
   Placed converted(Placed value, Element type, int bits, const Sizes* strides = nullptr) {
     constexpr int kMostBitsAtOnce = 1000;  // that a double can hold
@@ -243,10 +251,7 @@ class SparseBuilder {
 
   Placed written_out(const Placed& stored, const Placed& other, const std::vector<Placed>& indices,
                      const Pattern& pattern, bool is_checked) {
-    // An absent entry adds nothing, where a zero beside an infinity would add a NaN. So then there has to be
-    // a second run, which keeps to the entries.
-    if (!is_integer(other.type)) add_dense({other}, {}, other.type, {RangeCheck::Finite});
-    checks_range |= !is_integer(other.type);
+    require_finite(other);
     Labels whole = pattern.labels;
     ranges::sort(whole);
     return add_pass({stored}, indices, pattern, whole, is_checked);
@@ -298,17 +303,25 @@ SharedPlan plan_gradients(const Binding& binding, const SparseProblem& problem) 
   return plan;
 }
 
+SparseStages stages_within_limit(const Binding& binding, const SparseProblem& problem, bool avoids_exposing) {
+  const int64_t limit = problem.request.memory_limit;
+  const double most_elements =
+      limit == kNoLimit ? INFINITY : limit / bytes_of(working_type(problem.operands[0].type));
+  return sparse_stages(binding, problem.expression, problem.sizes, avoids_exposing, most_elements);
+}
+
 }  // namespace
 
-std::vector<SparseStage> sparse_stages(const Binding& binding, const SparseExpression& expression,
-                                       const Sizes& sizes, double most_elements) {
+SparseStages sparse_stages(const Binding& binding, const SparseExpression& expression, const Sizes& sizes,
+                           bool avoids_exposing, double most_elements) {
   std::vector<int> operands(expression.operand_count());
   std::iota(operands.begin(), operands.end(), 0);
-  if (expression.is_one_step) return {{expression, operands}};
+  if (expression.is_one_step) return {{{expression, operands}}, {}};
 
   const int factors = expression.terms.size(), arrays = operands.size() - factors;
   std::vector<SparseStage> stages;
-  for (const OrderedStep& step : binding.order_steps(expression, sizes, most_elements)) {
+  const SparseOrder order = binding.order_steps(expression, sizes, most_elements, avoids_exposing);
+  for (const OrderedStep& step : order.steps) {
     SparseStage stage = {{{}, step.output, {}, true}, {}};
     for (int input : step.inputs) {
       stage.expression.terms.push_back(input < factors ? expression.terms[input]
@@ -330,16 +343,18 @@ std::vector<SparseStage> sparse_stages(const Binding& binding, const SparseExpre
     }
     stages.push_back(std::move(stage));
   }
-  return stages;
+  return {std::move(stages), order.exposed};
 }
 
 SharedPlan plan_sparse(const Binding& binding, const SparseProblem& problem) {
   if (problem.request.gradients > 0) return plan_gradients(binding, problem);
-  const int64_t limit = problem.request.memory_limit;
-  const double most_elements =
-      limit == kNoLimit ? INFINITY : limit / bytes_of(working_type(problem.operands[0].type));
-  std::vector<SparseStage> stages = sparse_stages(binding, problem.expression, problem.sizes, most_elements);
+  // A semiring has no second run, and an infinity is an everyday number there.
+  const bool is_plain = problem.request.semiring == Semiring::Plain;
+  auto [stages, exposed] = stages_within_limit(binding, problem, !is_plain);
   SparseBuilder builder(binding, problem);
+  for (const int factor : exposed) {
+    if (is_plain) builder.require_finite(builder.values[factor]);
+  }
   std::vector<int> more_results;
   for (SparseStage& stage : stages) {
     const bool is_last = &stage == &stages.back();
@@ -353,10 +368,11 @@ SharedPlan plan_sparse(const Binding& binding, const SparseProblem& problem) {
 }
 
 SharedPlan plan_in_double(const Binding& binding, const SparseProblem& problem, const Plan& first,
-                          std::span<const int> shifts) {
+                          std::span<const int> shifts, bool are_factors_finite) {
   SparseBuilder builder(binding, problem);
   int bits = 0;
-  for (const SparseStage& stage : first.sparse_stages) {
+  for (const SparseStage& stage :
+       are_factors_finite ? first.sparse_stages : stages_within_limit(binding, problem, true).stages) {
     for (const int i : stage.operands) {
       if (i >= std::ssize(shifts)) continue;
       builder.values[i] = builder.converted(builder.values[i], promoted(first.type, Element::F64), shifts[i]);

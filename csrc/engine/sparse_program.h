@@ -15,15 +15,20 @@ struct SparseProblem {
   Labels nearly_full;  // the entry labels of the patterns that may be written out for the dense kernels
 };
 
+struct SparseStages {
+  std::vector<SparseStage> stages;
+  std::vector<int> exposed;  // as in SparseOrder
+};
+
 // Python orders the steps, unless there is only one.
-std::vector<SparseStage> sparse_stages(const Binding& binding, const SparseExpression& expression,
-                                       const Sizes& sizes, double most_elements = INFINITY);
+SparseStages sparse_stages(const Binding& binding, const SparseExpression& expression, const Sizes& sizes,
+                           bool avoids_exposing, double most_elements = INFINITY);
 
 SharedPlan plan_sparse(const Binding& binding, const SparseProblem& problem);
 
-// The steps of the `first` plan, on copies of the factors in double precision, each times 2 to the power of
-// its shift. The problem has the true counts of entries.
+// Writes the result of the `first` plan from copies of the factors in double precision, each times 2 to the
+// power of its shift. The problem has the true counts of entries.
 SharedPlan plan_in_double(const Binding& binding, const SparseProblem& problem, const Plan& first,
-                          std::span<const int> shifts);
+                          std::span<const int> shifts, bool are_factors_finite);
 
 }  // namespace fasteinsum

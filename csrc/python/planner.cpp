@@ -82,21 +82,21 @@ Slicing PythonBinding::find_slices(const MemoryProblem& problem) const {
   return slicing_from(path, extents);
 }
 
-std::vector<OrderedStep> PythonBinding::order_steps(const SparseExpression& expression,
-                                                    const Sizes& label_sizes, double most_elements) const {
+SparseOrder PythonBinding::order_steps(const SparseExpression& expression, const Sizes& label_sizes,
+                                       double most_elements, bool avoids_exposing) const {
   const GilHold held;
   const auto state = as_in_python();
   std::vector<std::tuple<int, Labels, int>> patterns;
   for (const Pattern& pattern : expression.patterns)
     patterns.emplace_back(pattern.entry, pattern.labels, pattern.leading);
   const py::object order = ask("order_steps", expression.terms, expression.output, patterns, label_sizes,
-                               most_elements, expression.is_gradient);
+                               most_elements, expression.is_gradient, avoids_exposing);
   std::vector<OrderedStep> steps;
   for (py::handle step : order.attr("steps")) {
     steps.push_back({step.attr("inputs").cast<std::vector<int>>(),
                      step.attr("patterns").cast<std::vector<int>>(), step.attr("output").cast<Labels>()});
   }
-  return steps;
+  return {std::move(steps), order.attr("exposed").cast<std::vector<int>>()};
 }
 
 std::optional<int64_t> bytes_in(PyObject* text) try {

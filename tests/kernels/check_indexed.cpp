@@ -70,11 +70,14 @@ bool check_indexed(int seed, const cpu::Machine& machine) {
   return cpu::run_indexed(step, machine, nullptr) ? !is_broken && got == want : is_broken;
 }
 
-// A matrix or its transpose times a vector or a stack of tables, which have direct loops.
+// A matrix or its transpose times a vector, a table, or a stack of tables with weights of their own.
 template <class Index>
 static bool check_direct_with(std::mt19937& generator, const cpu::Machine& machine) {
   const bool is_vector = generator() % 2, is_transposed = generator() % 2, is_broken = generator() % 8 == 0;
-  const int64_t lines = 1 + generator() % 200, longest = 1 + generator() % (is_vector ? 40 : 6),
+  const int64_t lines = 1 + generator() % 200,
+                longest = 1 + generator() % (!is_vector        ? 6
+                                             : generator() % 4 ? 40
+                                                               : 1200),
                 width = is_vector ? 1 : 2 + generator() % (generator() % 3 ? 32 : 150),
                 tables = is_vector || generator() % 2 ? 1 : 5, size = tables * lines * width;
   std::vector<Index> pointers(lines + 1);
@@ -82,17 +85,22 @@ static bool check_direct_with(std::mt19937& generator, const cpu::Machine& machi
   const int64_t entries = ++pointers.back();
   std::vector<Index> columns(entries);
   for (Index& column : columns) column = generator() % lines;
-  std::vector<float> values = small_numbers(entries, generator), dense = small_numbers(size, generator),
-                     got(size, 99), want(size);
+  std::vector<float> values = small_numbers(tables * entries, generator),
+                     dense = small_numbers(size, generator), got(size, 99), want(size);
   for (int64_t entry = 0, row = 0; entry < entries; ++entry) {
     while (pointers[row + 1] <= entry) ++row;
     const int64_t to = is_transposed ? columns[entry] : row, from = is_transposed ? row : columns[entry];
     for (int64_t table = 0; table < tables; ++table) {
       for (int64_t i = 0; i < width; ++i)
-        want[(table * lines + to) * width + i] += values[entry] * dense[(table * lines + from) * width + i];
+        want[(table * lines + to) * width + i] +=
+            values[table * entries + entry] * dense[(table * lines + from) * width + i];
     }
   }
-  if (is_broken) columns[generator() % entries] = generator() % 2 ? -1 : lines;
+  if (is_broken && generator() % 2) {
+    columns[generator() % entries] = generator() % 2 ? -1 : lines;
+  } else if (is_broken) {
+    pointers[generator() % (lines + 1)] = generator() % 2 ? -1 : entries + 1;
+  }
 
   const auto along_dense = [&](int64_t of_width, int64_t of_tables) {
     return is_vector ? Sizes() : tables == 1 ? Sizes{of_width} : Sizes{of_width, of_tables};
@@ -108,7 +116,7 @@ static bool check_direct_with(std::mt19937& generator, const cpu::Machine& machi
       {{bytes(pointers), 1, sizeof(Index) == 8, lines}, {bytes(columns), 1, sizeof(Index) == 8, lines}},
       true,
       along_dense(width, tables),
-      {{bytes(values), 1, {0, 0}, along_dense(0, 0)}, lying(dense, is_transposed)},
+      {{bytes(values), 1, {0, 0}, along_dense(0, entries)}, lying(dense, is_transposed)},
       lying(got, !is_transposed),
       size,
       generator() % 2 == 0};

@@ -29,16 +29,36 @@ void require_all(const at::Tensor& conditions) {
   if (!at::_is_all_true(conditions).item<bool>()) throw Mistake(kIndexOutOfRange);
 }
 
+// These two add in a fixed order, the second in backward. On the CPU, index_add does, and elsewhere
+// index_put.
+at::Tensor add_rows(at::Tensor totals, const at::Tensor& targets, const at::Tensor& terms) {
+  return totals.is_cpu() ? totals.index_add_(0, targets, terms) : totals.index_put_({targets}, terms, true);
+}
+
+// The `lookups` are for the first axes.
+at::Tensor picked_rows(const at::Tensor& table, const Tensors& lookups) {
+  if (!table.is_cpu() || (lookups.size() > 1 && !has_derivatives({table}))) {
+    c10::List<std::optional<at::Tensor>> list;
+    for (const at::Tensor& lookup : lookups) list.push_back(lookup);
+    return table.index(list);
+  }
+  at::Tensor rows = lookups[0];
+  for (size_t axis = 1; axis < lookups.size(); ++axis)
+    rows = rows.mul(table.sym_size(axis)).add(lookups[axis]);
+  return table.flatten(0, lookups.size() - 1).index_select(0, rows);
+}
+
 Places checked_places(const Pattern& pattern, at::TensorList indices) {
   const c10::SymInt entries = indices.back().sym_numel();
   at::Tensor numbers = at::arange(entries, indices.back().options().dtype(at::kLong));
   Places places;
-  for (int axis = pattern.leading - 1; axis >= 0; --axis) {
+  places[pattern.entry] = pattern.leading > 0 ? at::zeros_like(numbers) : numbers;
+  for (int axis = pattern.leading - 1; axis > 0; --axis) {
     const c10::SymInt size = indices.back().sym_size(axis).max(1);
     places[pattern.labels[axis]] = numbers.remainder(size);
     numbers = numbers.div(size, "floor");
   }
-  places[pattern.entry] = numbers;  // which with leading labels are now all 0
+  if (pattern.leading > 0) places[pattern.labels[0]] = numbers;
   for (size_t axis = pattern.leading; axis < pattern.labels.size(); ++axis) {
     at::Tensor found = indices[axis - pattern.leading].to(at::kLong).flatten();
     if (axis == 0 && pattern.is_compressed) {
@@ -62,7 +82,7 @@ at::Tensor terms_of(const SparseExpression& pass, at::TensorList factors, const 
   std::vector<Labels> terms;
   for (const Labels& term : pass.terms) {
     at::DimVector order, others;
-    c10::List<std::optional<at::Tensor>> lookups;
+    Tensors lookups;
     Labels& left = terms.emplace_back();
     for (int axis = 0; int label : term) {
       (places.contains(label) ? order : others).push_back(axis++);
@@ -70,11 +90,7 @@ at::Tensor terms_of(const SparseExpression& pass, at::TensorList factors, const 
     }
     order.append(others);
     const at::Tensor factor = factors[gathered.size()].permute(order);
-    // The backward of index_select is the faster, but on a GPU it adds in no fixed order.
-    const bool selects = lookups.size() == 1 && factor.is_cpu();
-    gathered.push_back(lookups.empty() ? factor
-                       : selects       ? factor.index_select(0, *lookups.get(0))
-                                       : factor.index(lookups));
+    gathered.push_back(lookups.empty() ? factor : picked_rows(factor, lookups));
     if (!lookups.empty()) left.insert(left.begin(), entry);
   }
   Labels output = {entry};
@@ -102,7 +118,7 @@ at::Tensor summed_in_semiring(const at::Tensor& empty, const at::Tensor& targets
   if (semiring == Semiring::Log) {
     const at::Tensor shift = best.nan_to_num(0, 0, 0);
     const at::Tensor sums =
-        at::zeros_like(empty).index_put({targets}, terms.sub(shift.index({targets})).exp(), true);
+        add_rows(at::zeros_like(best), targets, terms.sub(shift.index_select(0, targets)).exp());
     return sums.masked_fill(sums.eq(0), 1).log().add(shift).masked_fill(sums.eq(0), zero);
   }
   if (!has_derivatives({terms})) return best;
@@ -216,8 +232,7 @@ at::Tensor run_by_gathers(const SparseExpression& pass, at::TensorList operands,
     for (int64_t start = 0, piece = ceil_div(kMostGathered, width); start < targets.size(0); start += piece) {
       Places some = places;
       for (auto& [label, found] : some) found = found.slice(0, start, start + piece);
-      // index_put_ adds in a fixed order on a GPU, which index_add_ does not.
-      result.index_put_({targets.slice(0, start, start + piece)}, terms_for(some), true);
+      add_rows(result, targets.slice(0, start, start + piece), terms_for(some));
     }
   }
   scattered.insert(scattered.end(), dense.begin(), dense.end());

@@ -154,7 +154,8 @@ at::Tensor sparse_einsum_in_semiring(const SparseExpression& expression, at::Ten
        expression.is_one_step ? c10::SymDimVector() : label_sizes(expression, operands))
     sizes.push_back(size.maybe_as_int().value_or(kLikelySize));
   Tensors values(operands.begin(), operands.end());
-  for (const auto& [step, sources, strides] : sparse_stages(tensor_binding(), expression, sizes)) {
+  for (const auto& [step, sources, strides] :
+       sparse_stages(tensor_binding(), expression, sizes, true).stages) {
     Tensors own;
     for (int source : sources) own.push_back(values[source]);
     values.push_back(step.patterns.empty() ? contract_in_semiring(renumbered(step.terms, step.output), own,

@@ -29,7 +29,7 @@ def _torchs_facts() -> dict[str, str]:
     found = {
         "torch": str(torch.__version__),
         "extension": "loaded" if LOADED else f"not loaded: {WHY_NOT_LOADED}",
-        "CPU kernels": "fasteinsum's" if LOADED and ROUTE == "native" else "torch's",
+        "kernels for CPU tensors": "fasteinsum's" if LOADED and ROUTE == "native" else "torch's",
         "threads": str(engine.host_threads()),
         "accelerator": str(torch.accelerator.current_accelerator(check_available=True) or "none"),
     }

@@ -227,5 +227,8 @@ class SparseArrays:
     def repeat(self, values: Any, counts: Any, total: int) -> Any:
         return numpy.repeat(values, counts)
 
+    def pick(self, table: Any, lookups: Sequence[Any]) -> Any:
+        return table[tuple(lookups)]
+
 
 SPARSE_ARRAYS = SparseArrays()

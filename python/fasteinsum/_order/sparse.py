@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -45,6 +46,7 @@ class OrderedStep(NamedTuple):
 class Order(NamedTuple):
     steps: list[OrderedStep]
     elements: int  # of all its intermediates
+    exposed: Term = ()  # the factors whose rows are multiplied even if no entry picks them
 
 
 class _Value(NamedTuple):
@@ -53,8 +55,9 @@ class _Value(NamedTuple):
     labels: Labels
     source: int | tuple[_Value, ...]
     patterns: Term = ()
-    cycles: float = 0  # these two of all its steps
+    cycles: float = 0  # these three of all its steps
     elements: int = 0
+    exposed: frozenset[int] = frozenset()
 
 
 _Factors = tuple[_Value, ...]
@@ -80,7 +83,9 @@ class _Search:
         most_elements: float,
         may_write_out: bool,
         most_written_out: float,
+        may_expose: bool,
     ) -> None:
+        self._may_expose = may_expose
         self._may_write_out, self._most_written_out = may_write_out, most_written_out
         self._output, self._patterns, self._sizes, self._most_elements = (
             output,
@@ -101,9 +106,10 @@ class _Search:
             frozenset(indexed) if leading else frozenset([entry, *indexed]).union(*(x.labels for x in those))
             for (entry, indexed, leading), those in zip(patterns, own, strict=True)
         ] + [x.labels for x in dense]
+        self._tables = {1 << n: x for n, x in enumerate(dense, len(patterns))}
         self._all = (1 << len(self._members)) - 1
-        for n, factor in enumerate(dense, len(patterns)):
-            self._dense[1 << n] = self._summed_alone(factor, 1 << n)
+        for member, factor in self._tables.items():
+            self._dense[member] = self._summed_alone(factor, member)
         for chosen in range(1, self._all + 1):
             self._solve(chosen, own)
 
@@ -144,10 +150,19 @@ class _Search:
         hot = chosen & self._one_hots
         for together in (hot, *(left for left, _ in _splits(hot))) if hot else ():
             dense += self._one_hot_passes(chosen, kept, together, own)
-        if allowed := [x for x in dense if x.elements <= self._most_elements]:
-            self._dense[chosen] = min(allowed, key=lambda x: x.cycles)
+        allowed, exposed = [x for x in dense if x.elements <= self._most_elements], self._exposed_by(chosen)
+        if allowed and (self._may_expose or not exposed):
+            best = min(allowed, key=lambda x: x.cycles)
+            self._dense[chosen] = best._replace(exposed=best.exposed | exposed)
         if self._one_hots:
             self._apart[chosen] = self._ways_apart(chosen)
+
+    def _exposed_by(self, chosen: int) -> set[int]:
+        """In "ej,jd->d", the counts j have a zero for each row that nothing picks, and jd is exposed to those."""
+        inside = (x for n, x in enumerate(self._patterns) if chosen >> n & 1)
+        gathered = {label for x in inside for label in x.labels[x.leading :]}.difference(self._output)
+        outside = (x for member, x in self._tables.items() if not chosen & member and x.labels & gathered)
+        return {x.source for x in outside if isinstance(x.source, int)}
 
     def _ways_apart(self, chosen: int) -> list[_Factors]:
         """The cheapest for each count of values and each set of their labels."""
@@ -239,6 +254,7 @@ class _Search:
             + cycles
             + elements * (_ELEMENT if elements <= _CACHED_ELEMENTS else _UNCACHED_ELEMENT),
             elements=sum(part.elements for part in parts) + elements * (chosen != self._all),
+            exposed=frozenset[int]().union(*(part.exposed for part in parts)),
         )
 
 
@@ -259,13 +275,20 @@ def order_steps(
     sizes: Sequence[int],
     most_elements: float,
     is_gradient: bool = False,
+    avoids_exposing: bool = False,
 ) -> Order:
     """Each pattern has the fields of `Indexed`. `sizes` is by label."""
     indexed = tuple(Indexed(entry, tuple(labels), leading) for entry, labels, leading in patterns)
     if most_elements == math.inf and any(x.leading for x in indexed):
         sizes = list(map(rounded, sizes))  # so that graphs of about one size share a search
     return _order_steps(
-        tuple(map(tuple, terms)), tuple(output), indexed, tuple(sizes), most_elements, is_gradient
+        tuple(map(tuple, terms)),
+        tuple(output),
+        indexed,
+        tuple(sizes),
+        most_elements,
+        is_gradient,
+        avoids_exposing,
     )
 
 
@@ -283,11 +306,13 @@ def _order_steps(
     sizes: Sequence[int],
     most_elements: float,
     is_gradient: bool,
+    avoids_exposing: bool,
 ) -> Order:
     held = sum(math.prod(sizes[label] for label in set(term)) for term in (*terms, output))
     grown = max(_MOST_GROWTH * held, _FEW_ELEMENTS)
     most = min(grown, most_elements) if sum(not x.leading for x in patterns) > 1 else most_elements
-    if (best := _Search(terms, output, patterns, sizes, most, is_gradient, grown).best()) is None:
+    search = functools.partial(_Search, terms, output, patterns, sizes, most, is_gradient, grown)
+    if (best := search(may_expose=True).best()) is None:
         if most_elements < math.inf:
             order_steps(terms, output, patterns, sizes, math.inf)  # which raises if no limit would do
             raise EinsumError("memory_limit is too low for these sparse operands.")
@@ -295,6 +320,8 @@ def _order_steps(
             "sparse times sparse is not supported under a plan, a memory_limit, a tracer or a transform, "
             "or without a label that is sparse in both. Multiply those two first, or make one dense."
         )
+    if best.exposed and avoids_exposing:
+        best = search(may_expose=False).best() or best
     steps: list[OrderedStep] = []
     # A pass reads best where the labels of one-hot patterns are outermost, and the leading ones in order.
     outer = [label for x in patterns for label in x.labels[: x.leading]]
@@ -309,4 +336,4 @@ def _order_steps(
         return len(terms) + len(steps) - 1
 
     number_of(best)
-    return Order(steps, best.elements)
+    return Order(steps, best.elements, sorted(best.exposed))

@@ -144,7 +144,7 @@ class Comparison(Profile):
             return False
         record = max(sampled, key=lambda x: x.seconds)
         samples = [trial.seconds for trial in self._trials[record]]
-        # The first trials meet the same disturbance, so they agree for nothing.
+        # The first trials meet the same disturbance, so their agreement proves nothing.
         return _agreed(samples) is None or len(samples) <= _FIRST_TRIALS < record.count
 
     def _row(self, site: list[Record], wall: float) -> dict[str, str]:
@@ -173,7 +173,9 @@ class Comparison(Profile):
         gain = f"an {kind} gain of {before / wall:.2f}x"
         lines = [f"Contractions: {_both(original, ours)}", f"Whole program: {_both(before, wall)}, {gain}"]
         if unsteady:
-            lines.insert(0, "A gain marked ? rests on samples that are few or disagree. Run for longer.")
+            lines.insert(
+                0, "A gain marked ? has few samples, or they disagree. Run longer, or on a quieter machine."
+            )
         return "\n".join(lines)
 
 

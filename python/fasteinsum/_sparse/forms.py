@@ -40,6 +40,7 @@ class Form(NamedTuple):
     shape: Shape  # of the result
     dtype: str
     working: str  # the dtype that the kernels compute in
+    is_plain: bool  # in no semiring
     twins: tuple[tuple[int, int], ...] = ()  # an operand that is an earlier one again, on the same labels
 
     @property
@@ -119,6 +120,7 @@ def _form_of(
         tuple(sizes[:rank]),
         dtype,
         working,
+        not semiring,
     )
 
 
@@ -191,7 +193,8 @@ def outlook(equation: str, form: Form, outlines: tuple[Outline, ...], limit: int
     def order_within(most_bytes: float) -> Order:
         if form.is_one_pass:
             return Order([OrderedStep(list(range(len(form.terms))), (0,), form.output)], 0)
-        return order_steps(form.terms, form.output, [x[1:] for x in form.stored], sizes, most_bytes / item)
+        patterns, most = [x[1:] for x in form.stored], most_bytes / item
+        return order_steps(form.terms, form.output, patterns, sizes, most, avoids_exposing=not form.is_plain)
 
     shapes = [x.shape for x in outlines]
     try:

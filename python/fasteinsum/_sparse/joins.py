@@ -95,7 +95,10 @@ def pieces(
             call.output,
             [
                 *(OneHot(found, form.sizes[label]) for label, found in coordinates.items()),
-                *(values[n][entries] for n, entries in zip(taken, joint.entries, strict=True)),
+                *(
+                    library.pick(values[n], [entries])
+                    for n, entries in zip(taken, joint.entries, strict=True)
+                ),
                 *(call.operands[n] for n in others),
             ],
             [*form.sizes, len(joint.entries[0])],

@@ -82,7 +82,7 @@ def without_unread_rows(
         table = library.functions.moveaxis(
             values[n], tuple(map(term.index, picked)), tuple(range(len(picked)))
         )
-        values[n] = table[tuple(found[stored.labels.index(label)] for label in picked)]
+        values[n] = library.pick(table, [found[stored.labels.index(label)] for label in picked])
         terms[n] = *(leading or (stored.entry,)), *(label for label in term if label not in picked)
         taken.add(n)
     return form._replace(terms=tuple(terms))

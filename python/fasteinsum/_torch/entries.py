@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -38,8 +38,26 @@ class Indexing:
     def repeat(self, values: torch.Tensor, counts: torch.Tensor, total: int) -> torch.Tensor:
         return values.repeat_interleave(counts, output_size=total if self.can_look() else None)
 
+    def pick(self, table: torch.Tensor, lookups: Sequence[torch.Tensor]) -> torch.Tensor:
+        # On the CPU, the backward of indexing adds in no fixed order. Elsewhere, that of index_select does so.
+        if not table.is_cpu or not learns(table):
+            return table[tuple(lookups)]
+        rows, *others = lookups
+        for size, lookup in zip(table.shape[1:], others, strict=False):
+            rows = rows.long() * size + lookup
+        picked = table.flatten(0, len(others)).index_select(0, rows.reshape(-1))
+        return picked.reshape(*rows.shape, *picked.shape[1:])
+
 
 INDEXING = Indexing()
+
+
+def sums_by_target(count: int, targets: torch.Tensor, terms: torch.Tensor) -> torch.Tensor:
+    """In a fixed order, which index_add keeps on the CPU, and index_put elsewhere."""
+    totals = terms.new_zeros(count, *terms.shape[1:])
+    if terms.is_cpu:
+        return totals.index_add(0, targets, terms)
+    return totals.index_put((targets,), terms, accumulate=True)
 
 
 def learns(*tensors: torch.Tensor) -> bool:
@@ -231,7 +249,7 @@ def _values_at(tensor: torch.Tensor, pattern: Pattern) -> torch.Tensor:
     """A cotangent can be dense, or have any pattern."""
     shape = tuple(tensor.shape)
     if tensor.layout == torch.strided:
-        return tensor[tuple(by_axis(pattern, shape))]
+        return INDEXING.pick(tensor, tuple(by_axis(pattern, shape)))
     # Each of some repeated entries is owed the whole cotangent at their place.
     its_pattern, values = read(tensor, sums_repeats=tensor.is_sparse)
     if (
@@ -244,8 +262,8 @@ def _values_at(tensor: torch.Tensor, pattern: Pattern) -> torch.Tensor:
     if not wanted.shape[1] or not present.shape[1]:
         return values.new_zeros(wanted.shape[1], *values.shape[1:])
     distinct, places = numbered(INDEXING, torch.cat([wanted, present], 1))
-    totals = values.new_zeros(distinct.shape[1], *values.shape[1:])
-    return totals.index_put((places[wanted.shape[1] :],), values, accumulate=True)[places[: wanted.shape[1]]]
+    totals = sums_by_target(distinct.shape[1], places[wanted.shape[1] :], values)
+    return INDEXING.pick(totals, [places[: wanted.shape[1]]])
 
 
 def read(operand: torch.Tensor, sums_repeats: bool) -> tuple[Pattern, torch.Tensor]:

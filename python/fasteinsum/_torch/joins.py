@@ -6,7 +6,7 @@ import torch
 
 from .._core import dtypes
 from .._sparse.places import matches, numbered
-from .entries import INDEXING
+from .entries import INDEXING, sums_by_target
 
 Entries = tuple[torch.Tensor, torch.Tensor]  # a row of coordinates for each sparse axis, and the values
 _ALL = 1 << 62
@@ -23,6 +23,7 @@ def join(left: Entries, right: Entries, is_elementwise: bool) -> Entries:
         places, targets = numbered(INDEXING, torch.stack([left_at[0, in_left], right_at[1, in_right]]))
     dtype = torch.promote_types(left_values.dtype, right_values.dtype)
     working = getattr(torch, dtypes.for_sums(dtypes.name_of(dtype)))
-    terms = left_values.to(working)[in_left] * right_values.to(working)[in_right]
-    totals = terms.new_zeros(places.shape[1], *terms.shape[1:])
-    return places, totals.index_put((targets,), terms, accumulate=True).to(dtype)
+    terms = INDEXING.pick(left_values.to(working), [in_left]) * INDEXING.pick(
+        right_values.to(working), [in_right]
+    )
+    return places, sums_by_target(places.shape[1], targets, terms).to(dtype)

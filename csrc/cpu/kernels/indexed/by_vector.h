@@ -57,9 +57,8 @@ class VectorSums : IndexedTerms<Type, Ring> {
   }
 
  private:
-  // The products that are made at once.
-  static constexpr int kSome = kParts == 1 && std::is_floating_point_v<Real> ? std::min(kLanes, 4) : 1;
-  using Some = Vector<Real, kSome * kParts>;
+  static constexpr int kAtOnce = kParts == 1 && std::is_floating_point_v<Real> ? std::min(kLanes, 4) : 1;
+  using Products = Vector<Real, kAtOnce * kParts>;
 
   // A matrix in compressed rows, and the vector that it multiplies.
   struct MatrixAndVector {
@@ -91,15 +90,15 @@ class VectorSums : IndexedTerms<Type, Ring> {
     FE_INLINE One product(uint64_t entry) const {
       return multiply(E::load_one(values + entry), E::load_one(vector + columns[entry]));
     }
-    // Loads bound these loops, so neighbours share those of their values and of their columns.
-    FE_INLINE Some products(uint64_t entry) const {
-      if constexpr (kSome == 1) {
+    // Loads bound these loops, so neighbours share those of their values, and of 32-bit columns.
+    FE_INLINE Products products(uint64_t entry) const {
+      if constexpr (kAtOnce == 1) {
         return product(entry);
       } else {
         const auto picked = [&]<int... Lane>(std::integer_sequence<int, Lane...>) FE_INLINE_LAMBDA {
-          return Some{E::load_one(vector + column_in_pair(entry + Lane / 2 * 2, Lane % 2))...};
+          return Products{E::load_one(vector + column_in_pair(entry + Lane / 2 * 2, Lane % 2))...};
         };
-        return multiply(read<Some>(values + entry), picked(std::make_integer_sequence<int, kSome>()));
+        return multiply(read<Products>(values + entry), picked(std::make_integer_sequence<int, kAtOnce>()));
       }
     }
     FE_INLINE uint64_t column_in_pair(uint64_t pair, int which) const {
@@ -140,7 +139,7 @@ class VectorSums : IndexedTerms<Type, Ring> {
     if (last - first > kMostListed) return false;
     Item products[kMostListed + kLanes];
     uint64_t entry = first;
-    _Pragma("GCC unroll 2") for (; entry + kSome <= last; entry += kSome) {
+    _Pragma("GCC unroll 2") for (; entry + kAtOnce <= last; entry += kAtOnce) {
       write(products + (entry - first), of.products(entry));
     }
     for (; entry < last; ++entry) write(products + (entry - first), of.product(entry));
@@ -189,7 +188,6 @@ class VectorSums : IndexedTerms<Type, Ring> {
       One sum = read<One>(std::array<Real, kParts>{kZero}.data());
       if (end - entry >= kGroup) {
         if (end < entry) return false;
-        // A row in one long sum would round worse.
         do sum = Ring::add(sum, sum_groups(of, entry, std::min(end, entry + kChunk)));
         while (end - entry >= kGroup);
       }
@@ -204,21 +202,21 @@ class VectorSums : IndexedTerms<Type, Ring> {
   }
 
   // The entries of a group add to sums of their own, since an addition waits for the one before it.
-  static constexpr int kGroup = kSome > 1 ? 8 : 4;
+  static constexpr int kGroup = kAtOnce > 1 ? 8 : 4;
 
   // Moves `entry` past the whole groups before `end`. There has to be one.
   static FE_INLINE One sum_groups(const MatrixAndVector& of, uint64_t& entry, uint64_t end) {
-    constexpr int kSums = kGroup / kSome;
-    Some sums[kSums];
+    constexpr int kSums = kGroup / kAtOnce;
+    Products sums[kSums];
     FE_UNROLL
-    for (int n = 0; n < kSums; ++n) sums[n] = of.products(entry + n * kSome);
+    for (int n = 0; n < kSums; ++n) sums[n] = of.products(entry + n * kAtOnce);
     for (entry += kGroup; entry + kGroup <= end; entry += kGroup) {
       FE_UNROLL
-      for (int n = 0; n < kSums; ++n) sums[n] = Ring::add(sums[n], of.products(entry + n * kSome));
+      for (int n = 0; n < kSums; ++n) sums[n] = Ring::add(sums[n], of.products(entry + n * kAtOnce));
     }
     FE_UNROLL
     for (int n = 1; n < kSums; ++n) sums[0] = Ring::add(sums[0], sums[n]);
-    if constexpr (kSome == 1) {
+    if constexpr (kAtOnce == 1) {
       return sums[0];
     } else {
       Real total;

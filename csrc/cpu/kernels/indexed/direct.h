@@ -104,7 +104,7 @@ class DirectSums : IndexedTerms<Type, Ring> {
       }
       rows = to;
       pitch = Vectors * kLanes;
-      end_of_fetches = 0;
+      end_of_fetches = this->overlap = 0;
     }
 
     FE_INLINE bool is_in_range(int64_t entry) const { return uint64_t(int64_t(picks[entry])) < size; }
@@ -162,7 +162,8 @@ class DirectSums : IndexedTerms<Type, Ring> {
       const Item* const picked = strip.row_of(entry);
       V sum = {};
       FE_UNROLL
-      for (int v = 0; v < Vectors; ++v) sum += multiply(own[v], strip.load(picked, v));
+      for (int v = 0; v < Vectors; ++v)
+        sum += strip.without_overlap(multiply(own[v], strip.load(picked, v)), v);
       Real parts[kParts];
       add_across<Ring, kParts, 1>(&sum, parts);
       const One dot = column == 0 ? read<One>(parts) : read<One>(parts) + E::load_one(result + entry);
@@ -183,6 +184,36 @@ class DirectSums : IndexedTerms<Type, Ring> {
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v) strip.store(picked, v, sums[v]);
     });
+  }
+
+  // Sums the next chunk of a row, and moves `entry` on. A row in one long sum would round worse.
+  // add_entry(sums, entry) adds to `Count` sums, and is false for an index out of range.
+  template <int Count, class AddEntry>
+  static FE_INLINE bool sum_chunk(uint64_t& entry, uint64_t end_of_row, V* totals,
+                                  const AddEntry& add_entry) {
+    // An addition waits for the one before it, so where there are few sums, the entries take turns in
+    // several.
+    constexpr int kTurns = std::max(4 / Count, 1);
+    const uint64_t end = std::min<uint64_t>(end_of_row, entry + kChunk);
+    V sums[kTurns * Count];
+    FE_UNROLL
+    for (V& sum : sums) sum = V{};
+    if (kTurns > 1 && entry + 2 * kTurns <= end) {
+      for (; entry + kTurns <= end; entry += kTurns) {
+        FE_UNROLL
+        for (int turn = 0; turn < kTurns; ++turn) {
+          if (!add_entry(sums + turn * Count, entry + turn)) return false;
+        }
+      }
+      FE_UNROLL
+      for (int n = Count; n < kTurns * Count; ++n) sums[n % Count] += sums[n];
+    }
+    for (; entry < end; ++entry) {
+      if (!add_entry(sums, entry)) return false;
+    }
+    FE_UNROLL
+    for (int n = 0; n < Count; ++n) totals[n] = sums[n];
+    return true;
   }
 
   template <class Index, int Vectors, bool IsNarrow, bool IsAcrossHeads = false, Element Stored = Type>
@@ -216,10 +247,11 @@ class DirectSums : IndexedTerms<Type, Ring> {
         Item* const to = result + row * result_pitch;
         for (bool is_first = true; is_first || entry < end; is_first = false) {
           V sums[Vectors];
-          if (!Terms::template sum_chunk<Vectors>(entry, end, V{}, sums, add_entry)) return false;
+          if (!sum_chunk<Vectors>(entry, end, sums, add_entry)) return false;
           FE_UNROLL
-          for (int v = 0; v < Vectors; ++v)
-            of_result.store(to, v, is_first ? sums[v] : sums[v] + of_result.load(to, v));
+          for (int v = 0; v < Vectors; ++v) sums[v] = is_first ? sums[v] : sums[v] + of_result.load(to, v);
+          FE_UNROLL
+          for (int v = 0; v < Vectors; ++v) of_result.store(to, v, sums[v]);
           of_result.template prefetch<true>(to + kRowsAhead * result_pitch);
         }
       }

@@ -13,6 +13,7 @@ class IndexedSums : IndexedTerms<Type, Ring> {
   using Terms::multiply, Terms::first_lanes, Terms::start_of, Terms::kParts, Terms::kLanes, Terms::kZero;
   using typename Terms::E, typename Terms::Item, typename Terms::Real, typename Terms::V, typename Terms::One;
   static constexpr int64_t kEntriesAhead = 8, kVectorsAhead = 48;  // how early rows are fetched, at least
+  static constexpr int64_t kWideRunsAtOnce = 8;
 
  public:
   static bool run(const IndexedJob& job) {
@@ -78,17 +79,26 @@ class IndexedSums : IndexedTerms<Type, Ring> {
     } else if (const Factor first = scalars_[0];
                first.lookup.is_in_turn() && scalars_.size() + vectors_.size() > 1) {
       so_far = first.start;  // the stored values, as they lie
+    } else if (first.lookup.stride == 0) {
+      for (int64_t i = 0; i < count; i += kLanes) E::store(products + i, E::broadcast(first.start));
     } else {
       for (int64_t i = 0; i < count; ++i) products[i] = *first.of(i);
     }
     for (size_t next = 1; next < scalars_.size(); ++next, so_far = products) {
       const Factor factor = scalars_[next];
       int64_t i = 0;
-      for (; factor.lookup.stride == 1 && i + kLanes <= count; i += kLanes) {
-        __builtin_prefetch(so_far + i + kChunk);
-        E::store(products + i,
-                 multiply(E::load(so_far + i), E::gather(factor.start, factor.lookup.places + i)));
-      }
+      const auto multiply_by = [&](const auto& load) FE_INLINE_LAMBDA {
+        for (; i + kLanes <= count; i += kLanes) {
+          __builtin_prefetch(so_far + i + kChunk);
+          E::store(products + i, multiply(E::load(so_far + i), load()));
+        }
+      };
+      if (factor.lookup.stride == 0)
+        multiply_by([&]() FE_INLINE_LAMBDA { return E::broadcast(factor.start); });
+      else if (factor.lookup.is_in_turn())
+        multiply_by([&]() FE_INLINE_LAMBDA { return E::load(factor.start + i); });
+      else if (factor.lookup.stride == 1)
+        multiply_by([&]() FE_INLINE_LAMBDA { return E::gather(factor.start, factor.lookup.places + i); });
       for (; i < count; ++i)
         write(products + i, multiply(E::load_one(so_far + i), E::load_one(factor.of(i))));
     }
@@ -101,7 +111,7 @@ class IndexedSums : IndexedTerms<Type, Ring> {
       weigh(head);
     }
     Terms::with_strip_of_heads(step_.dense_sizes[plan_.inner], [&]<int Vectors, bool IsNarrow>() {
-      add_rows_of<Vectors, IsNarrow, true, true>(0);
+      add_rows_of<Vectors, IsNarrow, true, true>(0, {0, chunks_.runs});
     });
   }
 
@@ -112,10 +122,16 @@ class IndexedSums : IndexedTerms<Type, Ring> {
       vectors_.size() == 2 ? weigh_by_dots<true>(width) : weigh_by_dots<false>(width);
       return add_weights();
     }
-    Terms::for_each_strip(width, [&]<int Vectors, bool IsNarrow>(int64_t column) {
-      vectors_.size() == 1 ? add_rows_of<Vectors, IsNarrow, true>(column)
-                           : add_rows_of<Vectors, IsNarrow, false>(column);
-    });
+    // Wide rows are read a few at a time, so that the processor can follow each from one strip to the next.
+    const int64_t runs = chunks_.runs,
+                  at_once = width > Terms::kMostVectors * kLanes ? kWideRunsAtOnce : runs;
+    for (int64_t first = 0; first < runs; first += at_once) {
+      const Range some = {first, std::min(first + at_once, runs)};
+      Terms::for_each_strip(width, [&]<int Vectors, bool IsNarrow>(int64_t column) {
+        vectors_.size() == 1 ? add_rows_of<Vectors, IsNarrow, true>(column, some)
+                             : add_rows_of<Vectors, IsNarrow, false>(column, some);
+      });
+    }
   }
 
   static FE_INLINE void store_total(Item* to, V sum, bool is_new) {
@@ -130,11 +146,14 @@ class IndexedSums : IndexedTerms<Type, Ring> {
     const Lookup targets = chunks_.targets;
     Item* const result = result_;
     if (runs == chunks_.count && plan_.way != IndexedPlan::ByRows) {
-      for (int64_t run = 0; run < runs; ++run) {
+      const Item* const products = products_[0];
+      int64_t run = 0;
+      _Pragma("GCC unroll 4") for (const int64_t old = std::min(first_new, runs); run < old; ++run) {
         Item* const to = result + targets[run];
-        write(to, run >= first_new ? E::load_one(products_[0] + run)
-                                   : Ring::add(E::load_one(to), E::load_one(products_[0] + run)));
+        write(to, Ring::add(E::load_one(to), E::load_one(products + run)));
       }
+      if (targets.is_in_turn()) return void(std::copy(products + run, products + runs, result + run));
+      for (; run < runs; ++run) result[targets[run]] = products[run];
       return;
     }
     for (int64_t run = 0, entry = 0; run < runs; entry = ends[run++]) {
@@ -188,7 +207,7 @@ class IndexedSums : IndexedTerms<Type, Ring> {
   }
 
   template <int Vectors, bool IsNarrow, bool IsSingle, bool IsAcrossHeads = false>
-  __attribute__((noinline)) void add_rows_of(int64_t column) const {
+  __attribute__((noinline)) void add_rows_of(int64_t column, const Range some_runs) const {
     // An addition waits for the one before it, so the entries of a narrow run take turns in two sums.
     constexpr int kSums = Vectors <= 2 && IsSingle ? 2 : 1;
     constexpr int64_t kAhead = std::max<int64_t>(kEntriesAhead, kVectorsAhead / Vectors);
@@ -218,7 +237,7 @@ class IndexedSums : IndexedTerms<Type, Ring> {
 
     const Lookup targets = chunks_.targets;
     Item* const result = result_ + column;
-    for (int64_t run = 0, entry = 0; run < runs; ++run) {
+    for (int64_t run = some_runs.begin, entry = run > 0 ? ends[run - 1] : 0; run < some_runs.end; ++run) {
       V sums[kSums][Vectors];
       FE_UNROLL
       for (int n = 0; n < kSums * Vectors; ++n) sums[n / Vectors][n % Vectors] = repeat<V>(kZero);

@@ -79,14 +79,15 @@ bool should_pack_table(const IndexedPlan& plan, const Machine& machine) {
 }
 
 // Where a table comes from memory, a few rows take all their strips in turn. The lines and pages that
-// neighbouring strips share are then fetched once.
+// neighbouring strips share are then fetched once. Several tables would crowd each other out that way.
 int64_t rows_of_block(const IndexedPlan& plan, const Machine& machine) {
   constexpr double kEntriesOfBlock = 384;
   const IndexedStep& step = plan.step;
-  const int64_t row_bytes = step.dense_sizes[plan.inner] * bytes_of(step.type);
-  if (row_bytes <= kMostStripVectors * machine.geometry().vector_bytes ||
-      double(step.coordinates.back().size) * row_bytes <= machine.caches.l3 / 4)
-    return INT64_MAX;
+  const double bytes =
+      double(step.coordinates.back().size) * step.dense_sizes[plan.inner] * bytes_of(step.table_type);
+  const bool is_one_strip =
+      step.dense_sizes[plan.inner] <= kMostStripVectors * machine.geometry().lanes(step.type);
+  if (is_one_strip || !plan.outer.empty() || bytes <= machine.caches.l3 / 4) return INT64_MAX;
   return std::ceil(kEntriesOfBlock * (step.coordinates[0].size + 1) / (step.entries + 1));
 }
 
@@ -211,7 +212,7 @@ IndexedPlan::IndexedPlan(const IndexedStep& its_step, const Machine& machine)
         (step.is_compressed || is_plain(0)))
       axis_of_vector = axis;
   }
-  picks_rows_of_table = is_matrix_times_table(*this);
+  picks_rows_of_table = has_direct_strips(step) && is_matrix_times_table(*this);
   factor_by_rows = find_factor_by_rows(*this);
   packs_table = picks_rows_of_table && should_pack_table(*this, machine);
   keeps_heads_apart = picks_rows_of_table && should_keep_heads_apart(*this, machine);
@@ -264,8 +265,7 @@ void clear_whole_result(const IndexedStep& step, const Machine& machine) {
 
 std::optional<int> find_table(const IndexedStep& step, const Machine& machine) {
   const IndexedPlan plan(step, machine);
-  if (!plan.picks_rows_of_table || !plan.outer.empty() || step.semiring != Semiring::Plain)
-    return std::nullopt;
+  if (!plan.picks_rows_of_table || !plan.outer.empty()) return std::nullopt;
   return plan.vectors[0];
 }
 
@@ -287,9 +287,9 @@ bool run_indexed(const IndexedStep& step, const Machine& machine, Watch* watch) 
   if (const std::optional<bool> is_valid = run_as_compressed(step, machine, watch)) return *is_valid;
   if (step.table_type != step.type && step.entries > 0 && !find_table(step, machine))
     throw std::logic_error("a pass cannot read its 16-bit table");
-  const IndexedPlan plan(step, machine);
+  IndexedPlan plan(step, machine);
   const double cycles = price_indexed(step, machine);
-  if (plan.way == IndexedPlan::Scatter) return run_scatter(plan, cycles, machine, watch);
+  if (plan.way == IndexedPlan::Scatter) return run_scatter(std::move(plan), cycles, machine, watch);
   if (!plan.overwrites) clear_whole_result(step, machine);
   const int workers = machine.workers_for(cycles);
   const int64_t parts = workers == 1 || plan.packs_table

@@ -21,6 +21,11 @@ constexpr int kHeadsAtOnce = 4;
 
 constexpr int kMostVectorFactors = 4;  // in one sweep for gradients, with the cotangent
 
+// Whether cpu/kernels/indexed/direct.h has loops for rows of such numbers.
+inline bool has_direct_strips(const IndexedStep& step) {
+  return step.semiring == Semiring::Plain && !is_integer(step.type);
+}
+
 // Where each thread keeps a result of its own. The first is to clear it, and to add it to the others.
 constexpr double kOwnResultByte = 0.25;
 constexpr int64_t kMostBytesApart = 32 << 20;
@@ -43,7 +48,7 @@ struct IndexedPlan {
   int axis_of_vector = -1;
   bool picks_rows_of_table = false;  // and adds them up for each row of the result, with at most one weight
   bool packs_table = false;          // each strip of that table is copied first
-  int64_t rows_at_once = INT64_MAX;  // of the entries, that go through all strips before the next ones do
+  int64_t rows_at_once = INT64_MAX;  // so many go through all strips before the next ones begin
   bool keeps_heads_apart = false;    // although they may be narrow enough to go together
   // Where each entry takes its row in this one, for a dot with its pick from another, or to add it to its
   // pick from the result.
@@ -70,7 +75,7 @@ bool run_gradients_job(const IndexedJob& job, int gradients, Isa isa);
 void clear_indexed_result(const IndexedStep& step, Range elements);
 void clear_whole_result(const IndexedStep& step, const Machine& machine);
 // The whole of a step whose way is Scatter, given its price. False if a coordinate is out of range.
-bool run_scatter(const IndexedPlan& plan, double cycles, const Machine& machine, Watch* watch);
+bool run_scatter(IndexedPlan plan, double cycles, const Machine& machine, Watch* watch);
 // Finds where each row's entries begin. False unless the rows are in order and in range.
 bool compress_rows(Coordinates rows, int64_t entries, const Machine& machine, int64_t* starts);
 

@@ -60,7 +60,8 @@ bool scatter_by_columns(const IndexedStep& step, int inner, int parts, const Mac
 }
 
 double cycles_of_scanning(const IndexedPlan& plan) {
-  return plan.step.entries * (plan.factor_by_rows >= 0 ? kScannedInPlaceOfDirect : kScannedEntry);
+  const bool could_be_direct = plan.factor_by_rows >= 0 && has_direct_strips(plan.step);
+  return plan.step.entries * (could_be_direct ? kScannedInPlaceOfDirect : kScannedEntry);
 }
 
 // Results of their own have to cost the threads less than scanning each other's entries would.
@@ -99,7 +100,7 @@ bool scatter_by_key(const IndexedPlan& plan, int parts, const Machine& machine, 
 
 }  // namespace
 
-bool run_scatter(const IndexedPlan& plan, double cycles, const Machine& machine, Watch* watch) {
+bool run_scatter(IndexedPlan plan, double cycles, const Machine& machine, Watch* watch) {
   const IndexedStep& step = plan.step;
   const int workers = machine.workers_for(cycles);
   if (should_scatter_apart(plan, cycles, workers)) return scatter_apart(step, workers, machine, watch);
@@ -108,7 +109,7 @@ bool run_scatter(const IndexedPlan& plan, double cycles, const Machine& machine,
     return scatter_by_columns(step, plan.inner, workers, machine, watch);
   const int parts = workers_by_key(plan, cycles, workers, machine);
   return parts > 1 ? scatter_by_key(plan, parts, machine, watch)
-                   : scatter_alone(plan, {0, bound_of_part(step, 1, 1)}, machine, watch);
+                   : scatter_alone(std::move(plan), {0, bound_of_part(step, 1, 1)}, machine, watch);
 }
 
 }  // namespace fasteinsum::cpu

@@ -7,6 +7,7 @@ struct IndexedTerms {
   using Real = typename E::Real;
   using V = typename E::V;
   using One = typename E::One;
+  using Position = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;  // of a lane
   static constexpr int kParts = E::kParts, kLanes = E::kLanes;
   static constexpr Real kZero = Ring::template kZero<Real>;
   static constexpr int kMostVectors = kMostStripVectors / (kHasWideVectors ? 1 : kParts);
@@ -21,38 +22,7 @@ struct IndexedTerms {
 
   // The others become the empty sum.
   static FE_INLINE V first_lanes(V v, int64_t count) {
-    using Position = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
     return lane_positions<Vector<Position>, kParts>() < Position(count) ? v : repeat<V>(kZero);
-  }
-
-  // Sums the next chunk of a row, and moves `entry` on. A row in one long sum would round worse.
-  // add_entry(sums, entry) adds to `Count` sums, and is false for an index out of range.
-  template <int Count, class Sum, class AddEntry>
-  static FE_INLINE bool sum_chunk(uint64_t& entry, uint64_t end_of_row, Sum zero, Sum* totals,
-                                  const AddEntry& add_entry) {
-    // An addition waits for the one before it, so where there are few sums, the entries take turns in
-    // several.
-    constexpr int kTurns = std::max(4 / Count, 1);
-    const uint64_t end = std::min<uint64_t>(end_of_row, entry + kChunk);
-    Sum sums[kTurns * Count];
-    FE_UNROLL
-    for (Sum& sum : sums) sum = zero;
-    if (kTurns > 1 && entry + 2 * kTurns <= end) {
-      for (; entry + kTurns <= end; entry += kTurns) {
-        FE_UNROLL
-        for (int turn = 0; turn < kTurns; ++turn) {
-          if (!add_entry(sums + turn * Count, entry + turn)) return false;
-        }
-      }
-      FE_UNROLL
-      for (int n = Count; n < kTurns * Count; ++n) sums[n % Count] = Ring::add(sums[n % Count], sums[n]);
-    }
-    for (; entry < end; ++entry) {
-      if (!add_entry(sums, entry)) return false;
-    }
-    FE_UNROLL
-    for (int n = 0; n < Count; ++n) totals[n] = sums[n];
-    return true;
   }
 
   // At one index of the outer dimensions.
@@ -94,52 +64,65 @@ struct IndexedTerms {
     using Item = typename Elements<Stored>::Item;
     static constexpr int kVectorsOfHead = IsAcrossHeads ? Vectors / kHeadsAtOnce : Vectors;
 
+    // Masks are slow below AVX-512. There a narrow last vector moves back instead, and overlaps the one
+    // before it. So whoever adds to a strip reads all of it first.
+    static constexpr bool kOverlaps = IsNarrow && kVectorsOfHead > 1 && !kHasWideVectors;
+
     FE_INLINE Strip(const IndexedTensor& tensor, const IndexedPlan& plan)
         : head_step(IsAcrossHeads ? tensor.along_dense[plan.outer[0]] : 0),
-          narrow(IsNarrow ? plan.step.dense_sizes[plan.inner] % kLanes : 0) {}
+          narrow(IsNarrow ? (plan.step.dense_sizes[plan.inner] - 1) % kLanes + 1 : 0),
+          overlap(kOverlaps ? kLanes - narrow.count : 0) {}
 
     static constexpr int head_of(int v) { return v / kVectorsOfHead; }
     static constexpr int column_of(int v) { return v % kVectorsOfHead * kLanes; }
     static constexpr bool is_narrow(int v) { return IsNarrow && head_of(v + 1) > head_of(v); }
-    FE_INLINE int64_t offset(int v) const { return head_of(v) * head_step + column_of(v); }
+    static constexpr bool is_masked(int v) { return is_narrow(v) && !kOverlaps; }
+    FE_INLINE int64_t offset(int v) const {
+      return head_of(v) * head_step + column_of(v) - (kOverlaps && is_narrow(v) ? overlap : 0);
+    }
 
     FE_INLINE V load(const Item* row, int v) const {
-      return is_narrow(v) ? narrow.load(row + offset(v)) : Elements<Stored>::load(row + offset(v));
+      return is_masked(v) ? narrow.load(row + offset(v)) : Elements<Stored>::load(row + offset(v));
     }
     FE_INLINE void store(Item* row, int v, V value) const {
-      is_narrow(v) ? narrow.store(row + offset(v), value) : Elements<Stored>::store(row + offset(v), value);
+      is_masked(v) ? narrow.store(row + offset(v), value) : Elements<Stored>::store(row + offset(v), value);
+    }
+    // The lanes that the vector before has too become zeros.
+    FE_INLINE V without_overlap(V value, int v) const {
+      if (!kOverlaps || !is_narrow(v)) return value;
+      return lane_positions<Vector<Position>, kParts>() < Position(overlap) ? V{} : value;
     }
     template <bool ToWrite = false>
     FE_INLINE void prefetch(const Item* row) const {
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         if (column_of(v) * sizeof(Item) % kLineBytes == 0) __builtin_prefetch(row + offset(v), ToWrite);
+        // Such rows seldom begin where a line does, and so can reach into one more.
+        if (kOverlaps && is_narrow(v)) __builtin_prefetch(row + offset(v) + kLanes - 1, ToWrite);
       }
     }
 
     int64_t head_step;
     FirstElements<Stored> narrow;
+    int64_t overlap;
   };
 
-  // Calls visit<vectors, whether the last is narrow>(first column) for strips that fit the registers.
+  // Calls visit<vectors, whether the last may be narrow>(first column) for strips that fit the registers.
+  // Each strip walks the entries anew, so they are as few as can be.
   template <class Visit>
   static FE_INLINE void for_each_strip(int64_t width, const Visit& visit) {
     int64_t column = 0;
-    const auto while_they_fit = [&]<int Vectors>() {
-      for (; column + Vectors * kLanes <= width; column += Vectors * kLanes)
-        visit.template operator()<Vectors, false>(column);
+    for (; column + kMostVectors * kLanes <= width; column += kMostVectors * kLanes)
+      visit.template operator()<kMostVectors, false>(column);
+    const auto if_the_rest_has = [&]<int Vectors>() {
+      if (ceil_div(width - column, kLanes) != Vectors) return;
+      if constexpr (std::has_single_bit(unsigned(Vectors))) {
+        if (width % kLanes == 0) return visit.template operator()<Vectors, false>(column);
+      }
+      visit.template operator()<Vectors, true>(column);
     };
-    while_they_fit.template operator()<kMostVectors>();
-    while_they_fit.template operator()<4>();
-    if (width % kLanes == 0) {
-      while_they_fit.template operator()<2>();
-      return while_they_fit.template operator()<1>();
-    }
-    switch (ceil_div(width - column, kLanes)) {
-      case 1: return visit.template operator()<1, true>(column);
-      case 2: return visit.template operator()<2, true>(column);
-      case 3: return visit.template operator()<3, true>(column);
-      default: return visit.template operator()<4, true>(column);
-    }
+    [&]<int... Less>(std::integer_sequence<int, Less...>) {
+      (if_the_rest_has.template operator()<Less + 1>(), ...);
+    }(std::make_integer_sequence<int, kMostVectors>());
   }
 };
