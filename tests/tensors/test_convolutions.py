@@ -98,7 +98,7 @@ def test_random_calls_and_their_gradients(count, threads):
 
 @each("dtype", FLOATS, ids=str)
 @each("channels", [6, 131, 240])
-@each("shape, taps, dilation", [((1, 4, 4), (3, 3), 2), ((7, 3, 5), (5, 3), 3), ((2, 3, 3, 3), (3, 3, 3), 2)])
+@each("shape, taps, dilation", [((1, 5, 3), (3, 3), 2), ((7, 3, 5), (5, 3), 3), ((2, 3, 3, 3), (3, 3, 3), 2)])
 @each("groups", [1, 2])
 def test_many_filters_on_a_small_map_are_unfolded(dtype, channels, shape, taps, dilation, groups):
     images = torch.randn(shape[0], groups * channels, *shape[1:]).to(dtype)

@@ -52,7 +52,7 @@ Places checked_places(const Pattern& pattern, at::TensorList indices) {
   const c10::SymInt entries = indices.back().sym_numel();
   at::Tensor numbers = at::arange(entries, indices.back().options().dtype(at::kLong));
   Places places;
-  places[pattern.entry] = pattern.leading > 0 ? at::zeros_like(numbers) : numbers;
+  places[pattern.entry] = pattern.leading > 0 ? numbers.new_zeros({}).expand_as(numbers) : numbers;
   for (int axis = pattern.leading - 1; axis > 0; --axis) {
     const c10::SymInt size = indices.back().sym_size(axis).max(1);
     places[pattern.labels[axis]] = numbers.remainder(size);
@@ -74,10 +74,15 @@ Places checked_places(const Pattern& pattern, at::TensorList indices) {
 }
 
 // Each entry's part of the result, with the entries and then the `dense` labels as its axes. One that no
-// factor has is of size 1.
+// factor has is of size 1. The `places` are those of all the entries, or of a piece.
 at::Tensor terms_of(const SparseExpression& pass, at::TensorList factors, const Places& places,
-                    const Labels& dense, Semiring semiring) {
-  const int entry = pass.patterns[0].entry;
+                    const Labels& dense, Semiring semiring, bool is_piece) {
+  const Pattern& pattern = pass.patterns[0];
+  const int entry = pattern.entry;
+  // Such a factor has a row for each entry, in order, or else one for all.
+  const auto needs_no_gather = [&](int label) {
+    return !is_piece && (label == entry || (pattern.leading == 1 && label == pattern.labels[0]));
+  };
   Tensors gathered;
   std::vector<Labels> terms;
   for (const Labels& term : pass.terms) {
@@ -90,7 +95,8 @@ at::Tensor terms_of(const SparseExpression& pass, at::TensorList factors, const 
     }
     order.append(others);
     const at::Tensor factor = factors[gathered.size()].permute(order);
-    gathered.push_back(lookups.empty() ? factor : picked_rows(factor, lookups));
+    const bool is_ready = lookups.empty() || (lookups.size() == 1 && needs_no_gather(term[order[0]]));
+    gathered.push_back(is_ready ? factor : picked_rows(factor, lookups));
     if (!lookups.empty()) left.insert(left.begin(), entry);
   }
   Labels output = {entry};
@@ -201,25 +207,25 @@ at::Tensor run_by_gathers(const SparseExpression& pass, at::TensorList operands,
   // The result starts as one row for each combination of the labels that the entries scatter along.
   Labels scattered, dense;
   for (int label : pass.output) (places.contains(label) ? scattered : dense).push_back(label);
-  at::Tensor targets = at::zeros_like(places.at(pattern.entry));
+  at::Tensor targets = scattered.empty() ? at::zeros_like(places.at(pattern.entry)) : places.at(scattered[0]);
   c10::SymDimVector rows = {1}, shape;
   for (int label : scattered) {
-    targets = targets.mul(sizes[label]).add(places.at(label));
+    if (label != scattered[0]) targets = targets.mul(sizes[label]).add(places.at(label));
     rows[0] *= shape.emplace_back(sizes[label]);
   }
   for (int label : dense) rows.push_back(shape.emplace_back(sizes[label]));
-  const auto terms_for = [&](const Places& some) {
+  const auto terms_for = [&](const Places& some, bool is_piece) {
     c10::SymDimVector all = rows;
     all[0] = some.at(pattern.entry).sym_size(0);
-    return terms_of(pass, factors, some, dense, semiring).expand_symint(all);
+    return terms_of(pass, factors, some, dense, semiring, is_piece).expand_symint(all);
   };
 
   at::Tensor result;
   if (semiring != Semiring::Plain) {
     const at::Tensor empty =
         at::full_symint(rows, empty_sum(factors[0].scalar_type(), semiring), factors[0].options());
-    result = by_winners(pass, factors, places, dense, empty, targets, semiring);
-    if (!result.defined()) result = summed_in_semiring(empty, targets, terms_for(places), semiring);
+    result = by_winners(pass, factors, places, dense, empty, targets.contiguous(), semiring);
+    if (!result.defined()) result = summed_in_semiring(empty, targets, terms_for(places, false), semiring);
   } else {
     const auto width_of = [&](const Labels& term) {
       int64_t width = 1;
@@ -232,7 +238,7 @@ at::Tensor run_by_gathers(const SparseExpression& pass, at::TensorList operands,
     for (int64_t start = 0, piece = ceil_div(kMostGathered, width); start < targets.size(0); start += piece) {
       Places some = places;
       for (auto& [label, found] : some) found = found.slice(0, start, start + piece);
-      add_rows(result, targets.slice(0, start, start + piece), terms_for(some));
+      add_rows(result, targets.slice(0, start, start + piece), terms_for(some, true));
     }
   }
   scattered.insert(scattered.end(), dense.begin(), dense.end());

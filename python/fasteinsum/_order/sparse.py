@@ -158,7 +158,7 @@ class _Search:
             self._apart[chosen] = self._ways_apart(chosen)
 
     def _exposed_by(self, chosen: int) -> set[int]:
-        """In "ej,jd->d", the counts j have a zero for each row that nothing picks, and jd is exposed to those."""
+        """In "ej,jd->d", the counts j have zeros for the rows that nothing picks. They expose jd."""
         inside = (x for n, x in enumerate(self._patterns) if chosen >> n & 1)
         gathered = {label for x in inside for label in x.labels[x.leading :]}.difference(self._output)
         outside = (x for member, x in self._tables.items() if not chosen & member and x.labels & gathered)

@@ -35,7 +35,7 @@ class Indexing(Protocol):
     def count_to(self, end: int, like: Any) -> Any: ...
     def repeat(self, values: Any, counts: Any, total: int) -> Any: ...
     def pick(self, table: Any, lookups: Sequence[Any]) -> Any:
-        """`table[tuple(lookups)]` for indices that are in range, with a gradient that adds in a fixed order."""
+        """`table[tuple(lookups)]` for indices in range, with a gradient that adds in a fixed order."""
 
 
 class SparseLibrary(Indexing, Protocol):

@@ -39,7 +39,7 @@ class Indexing:
         return values.repeat_interleave(counts, output_size=total if self.can_look() else None)
 
     def pick(self, table: torch.Tensor, lookups: Sequence[torch.Tensor]) -> torch.Tensor:
-        # On the CPU, the backward of indexing adds in no fixed order. Elsewhere, that of index_select does so.
+        # The backward of index_select adds in a fixed order on the CPU, and that of indexing elsewhere.
         if not table.is_cpu or not learns(table):
             return table[tuple(lookups)]
         rows, *others = lookups

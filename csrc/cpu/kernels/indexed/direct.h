@@ -192,13 +192,13 @@ class DirectSums : IndexedTerms<Type, Ring> {
   static FE_INLINE bool sum_chunk(uint64_t& entry, uint64_t end_of_row, V* totals,
                                   const AddEntry& add_entry) {
     // An addition waits for the one before it, so where there are few sums, the entries take turns in
-    // several.
-    constexpr int kTurns = std::max(4 / Count, 1);
+    // several. In a short row, one more loop's mispredicted end would cost more than that saves.
+    constexpr int kTurns = std::max(4 / Count, 1), kLeastForTurns = 24;
     const uint64_t end = std::min<uint64_t>(end_of_row, entry + kChunk);
     V sums[kTurns * Count];
     FE_UNROLL
     for (V& sum : sums) sum = V{};
-    if (kTurns > 1 && entry + 2 * kTurns <= end) {
+    if (kTurns > 1 && entry + kLeastForTurns <= end) {
       for (; entry + kTurns <= end; entry += kTurns) {
         FE_UNROLL
         for (int turn = 0; turn < kTurns; ++turn) {

@@ -58,6 +58,17 @@ struct IndexedTerms {
                            : with.template operator()<kMostVectors>();
   }
 
+  // Fewer bytes than a vector has, and whole words. On AMD, a store with a mask takes several times as long.
+  static FE_INLINE void write_in_pieces(void* to, V value, size_t bytes) {
+    size_t done = 0;
+    FE_UNROLL
+    for (size_t piece = sizeof(V) / 2; piece >= 4; piece /= 2) {
+      if (!(bytes & piece)) continue;
+      __builtin_memcpy(static_cast<char*>(to) + done, reinterpret_cast<const char*>(&value) + done, piece);
+      done += piece;
+    }
+  }
+
   // The part of a tensor's row that is worked on at once: some vectors along it, or those of some heads.
   template <int Vectors, bool IsNarrow, bool IsAcrossHeads = false, Element Stored = Type>
   struct Strip {
@@ -85,7 +96,11 @@ struct IndexedTerms {
       return is_masked(v) ? narrow.load(row + offset(v)) : Elements<Stored>::load(row + offset(v));
     }
     FE_INLINE void store(Item* row, int v, V value) const {
-      is_masked(v) ? narrow.store(row + offset(v), value) : Elements<Stored>::store(row + offset(v), value);
+      if (!is_masked(v)) return Elements<Stored>::store(row + offset(v), value);
+      if constexpr (kHasWideVectors || is_half(Stored))
+        narrow.store(row + offset(v), value);
+      else
+        write_in_pieces(row + offset(v), value, narrow.count * sizeof(Item));
     }
     // The lanes that the vector before has too become zeros.
     FE_INLINE V without_overlap(V value, int v) const {
