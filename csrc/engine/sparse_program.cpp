@@ -348,8 +348,7 @@ SparseStages sparse_stages(const Binding& binding, const SparseExpression& expre
 
 SharedPlan plan_sparse(const Binding& binding, const SparseProblem& problem) {
   if (problem.request.gradients > 0) return plan_gradients(binding, problem);
-  // A semiring has no second run, and an infinity is an everyday number there.
-  const bool is_plain = problem.request.semiring == Semiring::Plain;
+  const bool is_plain = problem.request.semiring == Semiring::Plain;  // the others have no second run
   auto [stages, exposed] = stages_within_limit(binding, problem, !is_plain);
   SparseBuilder builder(binding, problem);
   for (const int factor : exposed) {
@@ -364,6 +363,7 @@ SharedPlan plan_sparse(const Binding& binding, const SparseProblem& problem) {
   }
   const std::shared_ptr<Plan> plan = builder.finish(builder.values.back(), more_results);
   plan->sparse_stages = std::move(stages);
+  plan->exposes_rows = !exposed.empty();
   return plan;
 }
 

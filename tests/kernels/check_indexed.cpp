@@ -74,26 +74,33 @@ bool check_indexed(int seed, const cpu::Machine& machine) {
 template <class Index>
 static bool check_direct_with(std::mt19937& generator, const cpu::Machine& machine) {
   const bool is_vector = generator() % 2, is_transposed = generator() % 2, is_broken = generator() % 8 == 0;
-  const int64_t lines = 1 + generator() % 200,
-                longest = 1 + generator() % (!is_vector        ? 6
-                                             : generator() % 4 ? 40
-                                                               : 1200),
-                width = is_vector ? 1 : 2 + generator() % (generator() % 3 ? 32 : 150),
-                tables = is_vector || generator() % 2 ? 1 : 5, size = tables * lines * width;
+  int64_t lines = 1 + generator() % 200, longest = 1 + generator() % (generator() % 4 ? 40 : 1200), width = 1,
+          pitch = 1, tables = 1;
+  if (!is_vector && generator() % 16 == 0) {  // a table that is packed
+    lines = 1 + generator() % 4;
+    longest = 400;
+    width = 129 + generator() % 32;
+    pitch = 256;
+  } else if (!is_vector) {
+    longest = 1 + generator() % 6;
+    width = pitch = 2 + generator() % (generator() % 3 ? 32 : 150);
+    tables = generator() % 2 ? 1 : 5;
+  }
+  const int64_t size = tables * lines * width;
   std::vector<Index> pointers(lines + 1);
   for (int64_t row = 0; row < lines; ++row) pointers[row + 1] = pointers[row] + generator() % (longest + 1);
   const int64_t entries = ++pointers.back();
   std::vector<Index> columns(entries);
   for (Index& column : columns) column = generator() % lines;
   std::vector<float> values = small_numbers(tables * entries, generator),
-                     dense = small_numbers(size, generator), got(size, 99), want(size);
+                     dense = small_numbers(tables * lines * pitch, generator), got(size, 99), want(size);
   for (int64_t entry = 0, row = 0; entry < entries; ++entry) {
     while (pointers[row + 1] <= entry) ++row;
     const int64_t to = is_transposed ? columns[entry] : row, from = is_transposed ? row : columns[entry];
     for (int64_t table = 0; table < tables; ++table) {
       for (int64_t i = 0; i < width; ++i)
         want[(table * lines + to) * width + i] +=
-            values[table * entries + entry] * dense[(table * lines + from) * width + i];
+            values[table * entries + entry] * dense[(table * lines + from) * pitch + i];
     }
   }
   if (is_broken && generator() % 2) {
@@ -105,9 +112,9 @@ static bool check_direct_with(std::mt19937& generator, const cpu::Machine& machi
   const auto along_dense = [&](int64_t of_width, int64_t of_tables) {
     return is_vector ? Sizes() : tables == 1 ? Sizes{of_width} : Sizes{of_width, of_tables};
   };
-  const auto lying = [&](std::vector<float>& numbers, bool is_by_rows) {
+  const auto lying = [&](std::vector<float>& numbers, int64_t row, bool is_by_rows) {
     return cpu::IndexedTensor{
-        bytes(numbers), 0, {width * is_by_rows, width * !is_by_rows}, along_dense(1, lines * width)};
+        bytes(numbers), 0, {row * is_by_rows, row * !is_by_rows}, along_dense(1, lines * row)};
   };
   const cpu::IndexedStep step = {
       Element::F32,
@@ -116,8 +123,8 @@ static bool check_direct_with(std::mt19937& generator, const cpu::Machine& machi
       {{bytes(pointers), 1, sizeof(Index) == 8, lines}, {bytes(columns), 1, sizeof(Index) == 8, lines}},
       true,
       along_dense(width, tables),
-      {{bytes(values), 1, {0, 0}, along_dense(0, entries)}, lying(dense, is_transposed)},
-      lying(got, !is_transposed),
+      {{bytes(values), 1, {0, 0}, along_dense(0, entries)}, lying(dense, pitch, is_transposed)},
+      lying(got, width, !is_transposed),
       size,
       generator() % 2 == 0};
   return cpu::run_indexed(step, machine, nullptr) ? !is_broken && got == want : is_broken;

@@ -20,7 +20,7 @@ each_layout = each("layout", LAYOUTS.values(), ids=LAYOUTS)
 
 @pytest.fixture(params=["kernels", "gathers"])
 def lowering(request, switch):
-    """The second is what other devices than the CPU get."""
+    """The second is how other devices than the CPU run a pass."""
     switch(aten_on_cpu=request.param == "gathers")
 
 

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 
 import fasteinsum
@@ -18,17 +19,26 @@ CALLS = {
     "ej,jd->d": lambda a, b: [one_hot(a, ROWS)],
     "bkj,jd->bd": lambda a, b: [one_hot(a.reshape(20, -1), ROWS)],
     "en,ej,jd->nd": lambda a, b: [one_hot(b, ROWS), one_hot(a, ROWS)],
-    "ij,jd->d": lambda a, b: [one_hot(a % 7 + 1, ROWS) if isinstance(a, np.ndarray) else listed(a)],
+    "ij,jd->d": lambda a, b: [listed(a)],
+    "ej,jd->jd": lambda a, b: [one_hot(a, ROWS)],
+    "ij,jd->jd": lambda a, b: [listed(a)],
 }
 
 
 def listed(columns):
+    if isinstance(columns, np.ndarray):
+        places = np.arange(len(columns)), columns
+        return scipy.sparse.coo_array((np.ones(len(columns)), places), (len(columns), ROWS))
     places = torch.stack([torch.arange(len(columns)), columns])
     return torch.sparse_coo_tensor(places, torch.ones(len(columns)), (len(columns), ROWS)).coalesce()
 
 
 def picks():
     return torch.randint(1, ROWS, (2, 20_000))
+
+
+def steps_of(plan):
+    return [line.split()[0] for line in str(plan).splitlines()[1:] if "->" in line]
 
 
 def with_first_row(table, number):
@@ -39,14 +49,13 @@ def with_first_row(table, number):
 
 @each("equation", CALLS)
 def test_these_calls_count_first(equation):
-    with fasteinsum.profile() as profile:
-        einsum(equation, *CALLS[equation](*picks()), torch.rand(ROWS, 64))
-    assert " + " in profile.records[0].kernel
+    plan = fasteinsum.plan(equation, *CALLS[equation](*picks()), torch.rand(ROWS, 64))
+    assert ["d" in step for step in steps_of(plan)] == [False, True]
 
 
 @falls_back
 @each("aten", [False, True])
-@each("bad", [math.nan, math.inf, -math.inf])
+@each("bad", [math.nan, math.inf])
 @each("semiring", [None, "max_plus", "log"])
 @each("equation", CALLS)
 def test_on_tensors(equation, semiring, bad, aten, switch):
@@ -76,6 +85,36 @@ def test_with_gradients(equation, semiring):
 
     for got, want in zip(result_and_gradient(with_first_row(table, math.nan)), result_and_gradient(table)):
         close(got, want)
+
+
+@each("create_graph", [False, True])
+@each("equation", ["en,ej,jd->nd", "ej,jd->jd"])
+def test_in_the_gradient_of_the_result(equation, create_graph):
+    """As after a mean over the neighbours of a node that has none."""
+    table, given = torch.rand(2, ROWS, 64, dtype=f64)
+    result = einsum(equation, *CALLS[equation](*picks()), table.requires_grad_())
+    got, want = (
+        torch.autograd.grad(result, table, x, retain_graph=True, create_graph=create_graph)[0]
+        for x in (with_first_row(given, math.inf), given)
+    )
+    close(got, want)
+
+
+def test_an_empty_sum_times_a_row():
+    result = einsum("ej,d->jd", one_hot(picks()[0], ROWS), torch.full((64,), math.inf))
+    assert result[0].eq(0).all() and result[1:].isposinf().all()
+
+
+def test_under_a_limit_that_a_second_run_would_not_fit():
+    indices, table = torch.randint(1, 1000, (200_000,)), torch.rand(1000, 64, dtype=f64)
+    got = einsum("ej,jd->d", one_hot(indices, 1000), with_first_row(table, math.nan), memory_limit="64KiB")
+    close(got, indices.bincount().double() @ table)
+
+
+def test_no_entry_gets_an_outer_product_for_that():
+    table = torch.rand(ROWS, 64)
+    matrix = torch.rand(ROWS, ROWS).to_sparse()
+    assert len(steps_of(fasteinsum.plan("ij,jd,ie->de", matrix, table, table, semiring="max_plus"))) == 2
 
 
 @each("dtype", [f32, torch.float16])

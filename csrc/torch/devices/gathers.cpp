@@ -29,13 +29,12 @@ void require_all(const at::Tensor& conditions) {
   if (!at::_is_all_true(conditions).item<bool>()) throw Mistake(kIndexOutOfRange);
 }
 
-// These two add in a fixed order, the second in backward. On the CPU, index_add does, and elsewhere
-// index_put.
+// Sums need a fixed order, which index_add has on the CPU, and index_put elsewhere.
 at::Tensor add_rows(at::Tensor totals, const at::Tensor& targets, const at::Tensor& terms) {
   return totals.is_cpu() ? totals.index_add_(0, targets, terms) : totals.index_put_({targets}, terms, true);
 }
 
-// The `lookups` are for the first axes.
+// The `lookups` are for the first axes. The backward pass adds as add_rows does.
 at::Tensor picked_rows(const at::Tensor& table, const Tensors& lookups) {
   if (!table.is_cpu() || (lookups.size() > 1 && !has_derivatives({table}))) {
     c10::List<std::optional<at::Tensor>> list;
@@ -189,7 +188,7 @@ class GatherTask final : public Task {
       operands.push_back(*static_cast<const at::Tensor*>(buffers++->object));
     view(result, pass_.result).copy_(run_by_gathers(expression_, operands, pass_.semiring));
   }
-  StepReport report() const override { return {"gather and index_put"}; }
+  StepReport report() const override { return {"gather and scatter"}; }
 
  private:
   Pass pass_;

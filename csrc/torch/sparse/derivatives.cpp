@@ -24,8 +24,9 @@ class SparseBackward {
     const c10::ArrayRef<c10::IValue> facts = backward.facts.toListRef();
     expression_ = SparseExpression::unpacked(facts[0].toIntVector());
     sizes_ = facts[1].toSymIntVector();
-    memory_limit_ = facts.back().toInt();
-    for (size_t fact = 2; fact + 1 < facts.size(); fact += 2) {
+    memory_limit_ = facts[2].toInt();
+    exposes_rows_ = facts[3].toBool();
+    for (size_t fact = 4; fact < facts.size(); fact += 2) {
       const std::vector<int64_t> sources = facts[fact + 1].toIntVector();
       stages_.push_back(
           {SparseExpression::unpacked(facts[fact].toIntVector()), {sources.begin(), sources.end()}});
@@ -50,8 +51,10 @@ class SparseBackward {
   }
 
  private:
-  // So the gradients share the work that they have in common. False if a step may have left the range.
+  // So the gradients share the work that they have in common. False if a step may have left the range, or may
+  // multiply an infinity in a row of the cotangent that no entry picks.
   bool try_by_stages(const at::Tensor& cotangent, bool is_plain) {
+    if (exposes_rows_ && !cotangent.sum().isfinite().item<bool>()) return false;
     const size_t inputs = expression_.operand_count();
     std::vector<bool> learns(inputs);
     for (size_t i = 0; i < expression_.terms.size(); ++i) learns[i] = backward_.wants(i);
@@ -104,6 +107,7 @@ class SparseBackward {
   std::vector<c10::SymInt> sizes_;  // by label
   std::vector<SparseStage> stages_;
   int64_t memory_limit_;
+  bool exposes_rows_;
 };
 
 }  // namespace
@@ -115,7 +119,8 @@ SparseExpression without_diagonals(SparseExpression expression, Tensors& operand
 }
 
 at::Tensor record_sparse(const SparseExpression& expression, at::TensorList values, const at::Tensor& result,
-                         int64_t memory_limit, std::span<const SparseStage> stages) {
+                         int64_t memory_limit, const Plan* plan) {
+  const auto stages = plan ? std::span(plan->sparse_stages) : std::span<const SparseStage>();
   const size_t factors = expression.terms.size();
   const at::TensorList operands = values.slice(0, expression.operand_count());
   variable_list saved = save_if_needed(operands.slice(0, factors), [&](int i) { return operands[i]; });
@@ -129,6 +134,8 @@ at::Tensor record_sparse(const SparseExpression& expression, at::TensorList valu
   c10::impl::GenericList facts(c10::AnyType::get());
   facts.push_back(expression.packed());
   facts.push_back(c10::SymIntArrayRef(sizes));
+  facts.push_back(memory_limit);
+  facts.push_back(plan && plan->exposes_rows);
   for (const auto& [step, sources, strides] : stages) {
     facts.push_back(step.packed());
     facts.push_back(Sizes(sources.begin(), sources.end()));
@@ -137,7 +144,6 @@ at::Tensor record_sparse(const SparseExpression& expression, at::TensorList valu
       if (learners > learns[source]) saved[source] = values[source];
     }
   }
-  facts.push_back(memory_limit);
   return record(NodeKind::Sparse, operands, result, std::move(saved), std::move(facts));
 }
 

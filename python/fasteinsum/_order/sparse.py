@@ -158,11 +158,21 @@ class _Search:
             self._apart[chosen] = self._ways_apart(chosen)
 
     def _exposed_by(self, chosen: int) -> set[int]:
-        """In "ej,jd->d", the counts j have zeros for the rows that nothing picks. They expose jd."""
-        inside = (x for n, x in enumerate(self._patterns) if chosen >> n & 1)
-        gathered = {label for x in inside for label in x.labels[x.leading :]}.difference(self._output)
-        outside = (x for member, x in self._tables.items() if not chosen & member and x.labels & gathered)
-        return {x.source for x in outside if isinstance(x.source, int)}
+        """In "ej,jd->d", the counts j have zeros for the rows that nothing picks. They expose jd.
+
+        Among several tables, only those count that one pass could as well gather. In "ij,jd,ie->de" it would
+        have to make an outer product for each entry.
+        """
+        inside = [x for n, x in enumerate(self._patterns) if chosen >> n & 1]
+        exposed = [x for member, x in self._tables.items() if inside and not chosen & member]
+        if exposed and len(self._tables) > 1:
+            gathered = {label for x in inside for label in x.labels[x.leading :]}.difference(self._output)
+            indexed = {label for x in inside for label in (x.entry, *x.labels)}
+            row = self._kept(chosen) - indexed
+            exposed = [
+                x for x in exposed if x.labels & gathered and (row <= x.labels or x.labels - indexed <= row)
+            ]
+        return {x.source for x in exposed if isinstance(x.source, int)}
 
     def _ways_apart(self, chosen: int) -> list[_Factors]:
         """The cheapest for each count of values and each set of their labels."""
@@ -320,7 +330,7 @@ def _order_steps(
             "sparse times sparse is not supported under a plan, a memory_limit, a tracer or a transform, "
             "or without a label that is sparse in both. Multiply those two first, or make one dense."
         )
-    if best.exposed and avoids_exposing:
+    if best.exposed and (avoids_exposing or most_elements < math.inf):  # a second run might not fit the limit
         best = search(may_expose=False).best() or best
     steps: list[OrderedStep] = []
     # A pass reads best where the labels of one-hot patterns are outermost, and the leading ones in order.

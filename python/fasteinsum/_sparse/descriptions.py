@@ -81,7 +81,7 @@ class SparseProblem(Problem):
         width = math.prod(form.sizes[label] for label in dense)
         flops = entries * width * len(terms) * (4 if dtypes.is_complex(form.working) else 1)
         cycles, threads = entries * _CYCLES_OF_ENTRY + flops * _CYCLES_OF_FLOP, self.planner.thread_count()
-        kernel = "indexed" if self.device == "cpu" else "gather and index_put"
+        kernel = "indexed" if self.device == "cpu" else "gather and scatter"
         return [
             StepRow(
                 equation, flops, kernel, (entries, 1, width, 1), 1, 1, 0, 0, 0, cycles, threads, 1 / threads

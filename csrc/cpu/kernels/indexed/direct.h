@@ -104,7 +104,8 @@ class DirectSums : IndexedTerms<Type, Ring> {
       }
       rows = to;
       pitch = Vectors * kLanes;
-      end_of_fetches = this->overlap = 0;
+      end_of_fetches = 0;
+      this->overlap = 0;  // the lanes that two vectors share are there twice
     }
 
     FE_INLINE bool is_in_range(int64_t entry) const { return uint64_t(int64_t(picks[entry])) < size; }

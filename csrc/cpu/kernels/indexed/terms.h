@@ -97,7 +97,7 @@ struct IndexedTerms {
     }
     FE_INLINE void store(Item* row, int v, V value) const {
       if (!is_masked(v)) return Elements<Stored>::store(row + offset(v), value);
-      if constexpr (kHasWideVectors || is_half(Stored))
+      if constexpr (kHasWideVectors)
         narrow.store(row + offset(v), value);
       else
         write_in_pieces(row + offset(v), value, narrow.count * sizeof(Item));
