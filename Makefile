@@ -18,6 +18,7 @@ demo: $(VENV)/built
 	$(BIN)/python examples/attention.py
 
 test: $(VENV)/built
+	@echo "These tests take about four minutes on two cores."
 	$(PYTEST) -m 'not slow and not integration'
 
 test-slow: $(VENV)/built
@@ -180,6 +181,7 @@ programs: $(VENV)/with-programs
 	$(BIN)/python bench/programs.py
 
 figures: $(VENV)/with-programs $(VENV)/with-peers $(VENV)/with-runtimes
+	FASTEINSUM_KERNELS=all $(INSTALL) --no-build-isolation --editable .
 	$(BIN)/python bench/figures.py --processor '$(or $(PROCESSOR),$(error Name the processor, as in PROCESSOR="AMD Zen 5"))' $(TABLES)
 
 clean:

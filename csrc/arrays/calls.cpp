@@ -7,7 +7,7 @@
 namespace fasteinsum::arrays {
 namespace {
 
-constexpr const char* kUnusualForm = "arguments that the original may read differently";
+constexpr const char* kUnusualForm = "arguments that NumPy may read differently";
 
 py::object pass_on(const char* reason) {
   note_fallback(reason);

@@ -1,4 +1,4 @@
-"""Check and time a contraction, or a built-in set, beside the peers that are installed."""
+"""Check and time a contraction, or a built-in set, beside the other libraries that are installed."""
 
 from __future__ import annotations
 

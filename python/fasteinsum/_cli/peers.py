@@ -74,7 +74,7 @@ def _bind_on_arrays(name: str, equation: str, arrays: Sequence[Any], given: Any)
             return lambda: pytblis.contract(equation, *arrays)
         return lambda: pytblis.einsum(equation, *arrays, optimize=path)
     if name != "jax":
-        raise UsageError(f"there is no peer {name!r}")
+        raise UsageError(f"there is no library {name!r} to compare with")
     import jax
 
     jax.config.update("jax_enable_x64", True)

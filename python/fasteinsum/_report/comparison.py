@@ -120,8 +120,8 @@ class Comparison(Profile):
         self._sampled_sites.add(record._site)
         self._next_sample[record] = record.count + (record.count + 1) // 2
         start = time.perf_counter()
-        for _ in range(1 if record in self._trials else _FIRST_TRIALS):
-            if trial := try_original(call, result, stopwatch, early):
+        for turn in range(1 if record in self._trials else _FIRST_TRIALS):
+            if trial := try_original(call, result, stopwatch, None if turn else early):
                 self._trials.setdefault(record, []).append(trial)
         self._sampling_seconds += time.perf_counter() - start
 
@@ -144,7 +144,7 @@ class Comparison(Profile):
             return False
         record = max(sampled, key=lambda x: x.seconds)
         samples = [trial.seconds for trial in self._trials[record]]
-        # The first trials meet the same disturbance, so their agreement proves nothing.
+        # The first trials meet the same disturbance, so their agreement says nothing of later calls.
         return _agreed(samples) is None or len(samples) <= _FIRST_TRIALS < record.count
 
     def _row(self, site: list[Record], wall: float) -> dict[str, str]:

@@ -96,6 +96,7 @@ struct IndexedTerms {
       return is_masked(v) ? narrow.load(row + offset(v)) : Elements<Stored>::load(row + offset(v));
     }
     FE_INLINE void store(Item* row, int v, V value) const {
+      static_assert(Stored == Type);
       if (!is_masked(v)) return Elements<Stored>::store(row + offset(v), value);
       if constexpr (kHasWideVectors)
         narrow.store(row + offset(v), value);
