@@ -4,6 +4,7 @@ import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import torch
 import fasteinsum
 from common import calls_so_far, each, falls_back, python, slow
 from fasteinsum._core import entries
-from fasteinsum._core.call import Call
+from fasteinsum._core.call import Call, Trial
 from fasteinsum._numpy.adapter import ARRAYS
 from fasteinsum._report import comparison, profile
 from fasteinsum._report.comparison import Sample, try_original
@@ -238,6 +239,12 @@ def test_a_gain_is_marked_if_its_samples_are_few_or_disagree(seconds, calls, is_
 def test_a_small_line_with_a_mark_leaves_the_estimate_of_the_program_alone():
     report = report_on_samples([0.001, 0.009], 1)
     assert "x?" in report and "an estimated gain" in report
+
+
+@each("side, first, counted", [(8, 5e-5, 2e-6), (800, 5e-5, 5e-5), (8, 0.1, 0.1)])
+def test_only_a_small_and_short_trial_is_repeated(side, first, counted):
+    stopwatch = SimpleNamespace(try_original=(Trial(None, x, 0) for x in (first, 3e-6, 2e-6, 4e-6)).__next__)
+    assert comparison._trial_of(stopwatch, [(side, side)]).seconds == counted
 
 
 @each("samples, seconds", [([9, 8, 1, 8.5], 9 + 10 * 8), ([9, 4, 1, 20], 9 + 10 * 1)])

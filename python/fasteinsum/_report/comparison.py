@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from .._core.call import Call, Stopwatch, Trial
+from .._core.equation import Shapes
 from .._core.units import format_seconds
 from .profile import Key, Profile, Record, elapsed_in, identify, seconds_of
 
@@ -18,6 +19,9 @@ _MOST_SAMPLING = 0.25  # of the program's own time, beyond the first call of eac
 # From this call of a record on, the original runs before us. After us, it would find its operands in the
 # cache. But each such trial leaves them there for us, which would flatter a record with few calls.
 _FIRST_EARLY_TRIAL = 8
+# A lone call that is this small and short mostly waits for its own code, which in a loop would be in the
+# cache. So it is tried again. On larger operands, that would leave them in the cache too.
+_FEW_ELEMENTS, _SHORT_SECONDS, _SHORT_TRIALS = 16384, 1e-3, 3
 _MOST_SPREAD = 1.5  # between samples that agree
 _FIRST_TRIALS = 2  # of a record, in a row. One alone would stand for every later call, page faults and all.
 _MOST_UNSTEADY = 0.05  # of the program's time, in an estimate that is not called uncertain
@@ -71,15 +75,19 @@ def _difference(ours: Any, theirs: Any, stopwatch: Stopwatch) -> float:
 _REFUSALS = MemoryError, RuntimeError, TypeError, ValueError
 
 
-def _trial_of(stopwatch: Stopwatch) -> Trial | None:
+def _trial_of(stopwatch: Stopwatch, shapes: Shapes) -> Trial | None:
     with contextlib.suppress(*_REFUSALS), numpy.errstate(all="ignore"):
-        return stopwatch.try_original()
+        trial = stopwatch.try_original()
+        if trial is None or trial.seconds > _SHORT_SECONDS or sum(map(math.prod, shapes)) > _FEW_ELEMENTS:
+            return trial
+        again = (stopwatch.try_original() or trial for _ in range(_SHORT_TRIALS))
+        return min(trial, *again, key=lambda x: x.seconds)
     return None
 
 
 def try_original(call: Call, ours: Any, stopwatch: Stopwatch, trial: Trial | None = None) -> Sample | None:
     """It runs a trial unless it is given one. None if there is no original, or it cannot run the call."""
-    if (trial := trial or _trial_of(stopwatch)) is None:
+    if (trial := trial or _trial_of(stopwatch, call.shapes)) is None:
         return None
     # An `out` may have overwritten an operand.
     is_comparable = call.out is None and not call.is_scaled
@@ -109,7 +117,7 @@ class Comparison(Profile):
         record = self._records.get(key)
         if record and record.count + 1 >= _FIRST_EARLY_TRIAL and self._is_due(record, record.count + 1):
             start = time.perf_counter()
-            self._early[stopwatch] = _trial_of(stopwatch)
+            self._early[stopwatch] = _trial_of(stopwatch, record.shapes)
             self._sampling_seconds += time.perf_counter() - start
 
     def _after(self, record: Record, call: Call, result: Any, stopwatch: Stopwatch) -> None:
