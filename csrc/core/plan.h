@@ -52,7 +52,6 @@ struct Plan {
   std::vector<Stage> stages;
   Leeway leeway = Leeway::Any;             // of each stage
   std::vector<SparseStage> sparse_stages;  // that the program of a sparse call is made of
-  bool exposes_rows = false;               // they multiply rows that no entry picks
 
   mutable std::atomic<bool> has_run = false;  // for the statistics alone
 

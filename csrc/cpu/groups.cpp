@@ -114,7 +114,8 @@ class Groups {
 
   void run(const Machine& machine, Watch* watch) {
     const int64_t row_bytes = first_.row_bytes() + second_.row_bytes();
-    const std::vector<Piece> pieces = cut(std::clamp<int64_t>(machine.caches.l2 / 4 / row_bytes, 256, 1024));
+    const std::vector<Piece> pieces =
+        cut(std::clamp<int64_t>(machine.caches.l2 / 4 / row_bytes, 256, kMostRowsInPiece));
     // The pieces of one matrix that is written go in turn.
     Sizes items;
     for (int64_t i = 0; i < std::ssize(pieces); ++i) {

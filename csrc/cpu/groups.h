@@ -8,6 +8,8 @@
 
 namespace fasteinsum::cpu {
 
+constexpr int64_t kMostRowsInPiece = 1024;  // of a group, that a thread copies at once
+
 // Which of the two factors holds the matrices, or 2 for the result, as in their gradient. None unless running
 // by groups gains.
 std::optional<int> find_matrices(const Pass& pass);

@@ -1,6 +1,7 @@
 #include "cpu/pass_task.h"
 
 #include "cpu/groups.h"
+#include "cpu/kernels/indexed/plan.h"
 #include "cpu/task.h"
 #include "platform/float_state.h"
 
@@ -195,6 +196,22 @@ void PassTask::run(const Buffer* operands, const Buffer& result, const Context& 
   if (platform::float_faults() & platform::kOverflow) context.findings->overflow = true;
   if (platform::float_faults() & platform::kUnderflow) context.findings->underflow = true;
   platform::add_float_faults(earlier_faults & platform::kInvalid);
+}
+
+double most_bytes_to_run(const Pass& pass, const Machine& machine) {
+  const std::optional<int> matrices = find_matrices(pass);
+  std::vector<Layout> tensors = pass.factors;
+  tensors.push_back(pass.result);
+  // The threads' own results, packed tables, compressed or sorted entries, and a copy of each tensor.
+  double bytes =
+      2.0 * kMostBytesApart + double(sizeof(int64_t)) * pass.pattern.count_entries(pass.sizes.data());
+  for (int i = 0; const Layout& tensor : tensors) {
+    double row = bytes_of(pass.result.type), rows = 1;
+    for (const int label : tensor.term) (pass.pattern.has(label) ? rows : row) *= pass.sizes[label];
+    const bool is_grouped = matrices && i++ != *matrices;
+    bytes += row * (rows + is_grouped * machine.threads * kMostRowsInPiece);
+  }
+  return bytes;
 }
 
 }  // namespace fasteinsum::cpu

@@ -42,4 +42,7 @@ class PassTask final : public Task {
   std::vector<int> counted_;
 };
 
+// A bound on what a pass that may copy takes beyond its operands and its result.
+double most_bytes_to_run(const Pass& pass, const Machine& machine);
+
 }  // namespace fasteinsum::cpu

@@ -40,6 +40,9 @@ struct OrderedStep {
   Labels output;
 };
 
+// Which orders to avoid, of those that multiply rows that no entry picks. As in _order/sparse.py.
+enum class Avoid { None, WhereCheap, All };
+
 struct SparseOrder {
   std::vector<OrderedStep> steps;
   std::vector<int> exposed;  // the factors whose rows are multiplied even if no entry picks them
@@ -60,7 +63,7 @@ class Binding {
   // The steps of a sparse call, whose intermediates have at most this many elements in all. It throws a
   // Mistake if there are none.
   virtual SparseOrder order_steps(const SparseExpression& expression, const Sizes& label_sizes,
-                                  double most_elements, bool avoids_exposing) const = 0;
+                                  double most_elements, Avoid avoid) const = 0;
   // Adds the settings that the advice on an automatic order depends on. True if they leave the search to us.
   virtual bool add_search_settings(Key& key) const = 0;
 

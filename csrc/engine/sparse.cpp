@@ -100,8 +100,8 @@ Sizes SparseCall::sizes_of(const Labels& term) const {
 }
 
 bool SparseCall::serves_any_count(const Pattern& pattern) const {
-  return expression_.is_one_step && request_.gradients == 0 && pattern.leading == 0 &&
-         !is_nearly_full(pattern, sizes_[pattern.entry]);
+  return expression_.is_one_step && request_.gradients == 0 && request_.memory_limit == kNoLimit &&
+         pattern.leading == 0 && !is_nearly_full(pattern, sizes_[pattern.entry]);
 }
 
 SharedPlan SparseCall::find_plan() const {

@@ -85,6 +85,9 @@ class SparseBuilder {
                                 step.patterns[0], step.output, is_checked));
     else
       values.push_back(add_pass(factors, indices, step.patterns[0], step.output, is_checked));
+    double bytes = bytes_of(values.back().type);
+    for (const int64_t size : sizes_of(step.output)) bytes *= size;
+    most_bytes_of_stages += bytes;
   }
 
   // An absent entry adds nothing, where a zero beside an infinity would add a NaN. So then there has to be a
@@ -122,6 +125,7 @@ class SparseBuilder {
 
   std::vector<Placed> values;  // the operands, and then the stages' results
   bool checks_range = false;
+  double most_bytes_of_stages = 0;  // their results, and what the passes take as they run
 
  private:
   bool has_limit() const { return problem_.request.memory_limit != kNoLimit; }
@@ -197,6 +201,7 @@ class SparseBuilder {
     if (!problem_.expression.is_one_step) check_result_size(sizes);
     const int64_t elements = std::accumulate(sizes.begin(), sizes.end(), int64_t(1), std::multiplies());
     std::unique_ptr<const Task> task = device_->compile_pass(pass);
+    most_bytes_of_stages += cpu::most_bytes_to_run(pass, host_machine());
     return {pass.result, builder_.add(std::move(task), std::move(operands), pass.result.type, elements)};
   }
 
@@ -303,24 +308,47 @@ SharedPlan plan_gradients(const Binding& binding, const SparseProblem& problem) 
   return plan;
 }
 
-SparseStages stages_within_limit(const Binding& binding, const SparseProblem& problem, bool avoids_exposing) {
+SparseStages stages_within_limit(const Binding& binding, const SparseProblem& problem, Avoid avoid) {
   const int64_t limit = problem.request.memory_limit;
   const double most_elements =
       limit == kNoLimit ? INFINITY : limit / bytes_of(working_type(problem.operands[0].type));
-  return sparse_stages(binding, problem.expression, problem.sizes, avoids_exposing, most_elements);
+  return sparse_stages(binding, problem.expression, problem.sizes, avoid, most_elements);
+}
+
+// With the most bytes that it can take.
+std::pair<SharedPlan, double> plan_stages(const Binding& binding, const SparseProblem& problem) {
+  // Only plain sums have a second run, and that might not fit a limit.
+  const bool is_plain = problem.request.semiring == Semiring::Plain;
+  auto [stages, exposed] = stages_within_limit(
+      binding, problem,
+      is_plain && problem.request.memory_limit == kNoLimit ? Avoid::None : Avoid::WhereCheap);
+  SparseBuilder builder(binding, problem);
+  for (const int factor : exposed) {
+    if (is_plain) builder.require_finite(builder.values[factor]);
+  }
+  std::vector<int> more_results;
+  for (SparseStage& stage : stages) {
+    const bool is_last = &stage == &stages.back();
+    builder.add_stage(stage, needs_check(problem, stage, is_last));
+    stage.strides = builder.values.back().strides;
+    if (problem.request.in_stages && !is_last) more_results.push_back(builder.values.back().number);
+  }
+  const std::shared_ptr<Plan> plan = builder.finish(builder.values.back(), more_results);
+  plan->sparse_stages = std::move(stages);
+  return {plan, plan->program->footprint().total() + builder.most_bytes_of_stages};
 }
 
 }  // namespace
 
 SparseStages sparse_stages(const Binding& binding, const SparseExpression& expression, const Sizes& sizes,
-                           bool avoids_exposing, double most_elements) {
+                           Avoid avoid, double most_elements) {
   std::vector<int> operands(expression.operand_count());
   std::iota(operands.begin(), operands.end(), 0);
   if (expression.is_one_step) return {{{expression, operands}}, {}};
 
   const int factors = expression.terms.size(), arrays = operands.size() - factors;
   std::vector<SparseStage> stages;
-  const SparseOrder order = binding.order_steps(expression, sizes, most_elements, avoids_exposing);
+  const SparseOrder order = binding.order_steps(expression, sizes, most_elements, avoid);
   for (const OrderedStep& step : order.steps) {
     SparseStage stage = {{{}, step.output, {}, true}, {}};
     for (int input : step.inputs) {
@@ -348,23 +376,16 @@ SparseStages sparse_stages(const Binding& binding, const SparseExpression& expre
 
 SharedPlan plan_sparse(const Binding& binding, const SparseProblem& problem) {
   if (problem.request.gradients > 0) return plan_gradients(binding, problem);
-  const bool is_plain = problem.request.semiring == Semiring::Plain;  // the others have no second run
-  auto [stages, exposed] = stages_within_limit(binding, problem, !is_plain);
-  SparseBuilder builder(binding, problem);
-  for (const int factor : exposed) {
-    if (is_plain) builder.require_finite(builder.values[factor]);
+  if (const int64_t limit = problem.request.memory_limit;
+      limit != kNoLimit && binding.device_for(problem.request)->is_addressed()) {
+    // A limit costs no speed where the worst case fits twice, since backward holds as much again.
+    Request unlimited = problem.request;
+    unlimited.memory_limit = kNoLimit;
+    const auto [plan, most_bytes] =
+        plan_stages(binding, {problem.expression, problem.operands, unlimited, problem.sizes, {}});
+    if (2 * most_bytes <= limit) return plan;
   }
-  std::vector<int> more_results;
-  for (SparseStage& stage : stages) {
-    const bool is_last = &stage == &stages.back();
-    builder.add_stage(stage, needs_check(problem, stage, is_last));
-    stage.strides = builder.values.back().strides;
-    if (problem.request.in_stages && !is_last) more_results.push_back(builder.values.back().number);
-  }
-  const std::shared_ptr<Plan> plan = builder.finish(builder.values.back(), more_results);
-  plan->sparse_stages = std::move(stages);
-  plan->exposes_rows = !exposed.empty();
-  return plan;
+  return plan_stages(binding, problem).first;
 }
 
 SharedPlan plan_in_double(const Binding& binding, const SparseProblem& problem, const Plan& first,
@@ -372,7 +393,7 @@ SharedPlan plan_in_double(const Binding& binding, const SparseProblem& problem, 
   SparseBuilder builder(binding, problem);
   int bits = 0;
   for (const SparseStage& stage :
-       are_factors_finite ? first.sparse_stages : stages_within_limit(binding, problem, true).stages) {
+       are_factors_finite ? first.sparse_stages : stages_within_limit(binding, problem, Avoid::All).stages) {
     for (const int i : stage.operands) {
       if (i >= std::ssize(shifts)) continue;
       builder.values[i] = builder.converted(builder.values[i], promoted(first.type, Element::F64), shifts[i]);

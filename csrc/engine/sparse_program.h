@@ -22,7 +22,7 @@ struct SparseStages {
 
 // Python orders the steps, unless there is only one.
 SparseStages sparse_stages(const Binding& binding, const SparseExpression& expression, const Sizes& sizes,
-                           bool avoids_exposing, double most_elements = INFINITY);
+                           Avoid avoid, double most_elements = INFINITY);
 
 SharedPlan plan_sparse(const Binding& binding, const SparseProblem& problem);
 

@@ -83,14 +83,14 @@ Slicing PythonBinding::find_slices(const MemoryProblem& problem) const {
 }
 
 SparseOrder PythonBinding::order_steps(const SparseExpression& expression, const Sizes& label_sizes,
-                                       double most_elements, bool avoids_exposing) const {
+                                       double most_elements, Avoid avoid) const {
   const GilHold held;
   const auto state = as_in_python();
   std::vector<std::tuple<int, Labels, int>> patterns;
   for (const Pattern& pattern : expression.patterns)
     patterns.emplace_back(pattern.entry, pattern.labels, pattern.leading);
   const py::object order = ask("order_steps", expression.terms, expression.output, patterns, label_sizes,
-                               most_elements, expression.is_gradient, avoids_exposing);
+                               most_elements, expression.is_gradient, int(avoid));
   std::vector<OrderedStep> steps;
   for (py::handle step : order.attr("steps")) {
     steps.push_back({step.attr("inputs").cast<std::vector<int>>(),

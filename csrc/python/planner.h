@@ -17,7 +17,7 @@ class PythonBinding : public Binding {
   Path numpys_path(std::string_view equation, std::span<const Operand> operands) const override;
   Slicing find_slices(const MemoryProblem& problem) const override;
   SparseOrder order_steps(const SparseExpression& expression, const Sizes& label_sizes, double most_elements,
-                          bool avoids_exposing) const override;
+                          Avoid avoid) const override;
   bool add_search_settings(Key& key) const override;
 
  protected:

@@ -124,6 +124,26 @@ def test_rows_that_pick_one_matrix_are_one_product(weights, count, threads):
     torch.testing.assert_close(*(torch.autograd.grad(x.sin().sum(), leaves) for x in (got, want)))
 
 
+@each("limit, is_by_groups", [("1GiB", True), ("1MiB", False)])
+def test_only_a_tight_limit_changes_the_kernels(limit, is_by_groups, threads):
+    threads(2)
+    operands = one_hot(torch.randint(10, (1500,)), 10), torch.randn(1500, 40), torch.randn(10, 40, 40)
+    kernels = kernels_in(lambda: einsum("te,td,edf->tf", *operands, memory_limit=limit))
+    assert ("products by groups" in kernels) == is_by_groups
+
+
+@each("semiring", ["max_plus", "log"])
+def test_gradients_in_a_semiring_heed_the_limit(semiring):
+    to, start = (one_hot(x, 100) for x in torch.randint(100, (2, 50_000)))
+    x = torch.randn(100, 16, requires_grad=True)
+    with pytest.raises(EinsumError, match="memory_limit is too low"):
+        einsum("en,em,md->nd", to, start, x, semiring=semiring, memory_limit="256KiB")
+    want = einsum("en,em,md->nd", to, start, x.detach(), semiring=semiring, memory_limit="256KiB")
+    got = einsum("en,em,md->nd", to, start, x, semiring=semiring, memory_limit="1GiB")
+    assert got.requires_grad
+    torch.testing.assert_close(got, want)
+
+
 @each("semiring", [None, "max_plus", "log"])
 @each("width", [(), (3,)])
 def test_threads_scatter_into_results_of_their_own(semiring, width, threads):

@@ -100,6 +100,31 @@ def test_in_the_gradient_of_the_result(equation, create_graph):
     close(got, want)
 
 
+@each("create_graph", [False, True])
+@each("equation", ["en,ej,jd,df->nf", "ej,jd,df->ef", "ij,jd,df->if"])
+def test_in_the_gradient_of_weights_that_multiply_the_table_first(equation, create_graph):
+    table, weights = torch.rand(ROWS, 64, dtype=f64), torch.rand(64, 8, dtype=f64, requires_grad=True)
+    a, b = picks()
+    patterns = {"en": one_hot(b, ROWS), "ej": one_hot(a, ROWS), "ij": listed(a)}
+    operands = [patterns[term] for term in equation.split(",")[:-2]]
+    assert any(
+        step.startswith("jd,df") for step in steps_of(fasteinsum.plan(equation, *operands, table, weights))
+    )
+    got, want = (
+        torch.autograd.grad(einsum(equation, *operands, x, weights).sum(), weights, create_graph=create_graph)
+        for x in (with_first_row(table, math.nan), table)
+    )
+    close(got[0], want[0])
+
+
+@each("edges", [60, 20_000])
+def test_a_mean_over_no_neighbours(edges):
+    source, target = picks()[:, :edges]
+    table, degrees = torch.rand(ROWS, 64, dtype=f64), target.bincount(minlength=ROWS).double()
+    got = einsum("en,ej,n,jd->nd", one_hot(target, ROWS), one_hot(source, ROWS), 1 / degrees, table)
+    close(got, torch.zeros_like(table).index_add(0, target, table[source] / degrees[target, None]))
+
+
 def test_an_empty_sum_times_a_row():
     result = einsum("ej,d->jd", one_hot(picks()[0], ROWS), torch.full((64,), math.inf))
     assert result[0].eq(0).all() and result[1:].isposinf().all()

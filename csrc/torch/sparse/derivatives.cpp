@@ -24,9 +24,8 @@ class SparseBackward {
     const c10::ArrayRef<c10::IValue> facts = backward.facts.toListRef();
     expression_ = SparseExpression::unpacked(facts[0].toIntVector());
     sizes_ = facts[1].toSymIntVector();
-    memory_limit_ = facts[2].toInt();
-    exposes_rows_ = facts[3].toBool();
-    for (size_t fact = 4; fact < facts.size(); fact += 2) {
+    memory_limit_ = facts.back().toInt();
+    for (size_t fact = 2; fact + 1 < facts.size(); fact += 2) {
       const std::vector<int64_t> sources = facts[fact + 1].toIntVector();
       stages_.push_back(
           {SparseExpression::unpacked(facts[fact].toIntVector()), {sources.begin(), sources.end()}});
@@ -52,9 +51,8 @@ class SparseBackward {
 
  private:
   // So the gradients share the work that they have in common. False if a step may have left the range, or may
-  // multiply an infinity in a row of the cotangent that no entry picks.
+  // have multiplied an infinity or a NaN in a row that no entry picks.
   bool try_by_stages(const at::Tensor& cotangent, bool is_plain) {
-    if (exposes_rows_ && !cotangent.sum().isfinite().item<bool>()) return false;
     const size_t inputs = expression_.operand_count();
     std::vector<bool> learns(inputs);
     for (size_t i = 0; i < expression_.terms.size(); ++i) learns[i] = backward_.wants(i);
@@ -80,10 +78,22 @@ class SparseBackward {
         gradient = at_once.empty() ? gradient_of(step, factor, operands, of_result, is_intermediate(factor))
                                    : at_once[n++];
         if (!gradient.defined()) return false;
+        if (reads_unpicked_rows(step, factor) && !gradient.sum().isfinite().item<bool>()) return false;
       }
     }
     std::copy_n(gradients.begin(), inputs, backward_.gradients.begin());
     return true;
+  }
+
+  // As the gradient of df does in the dense step "jd,df->jf", where entries pick j.
+  bool reads_unpicked_rows(const SparseExpression& step, int factor) const {
+    if (!step.patterns.empty() || step.terms.size() != 2) return false;
+    const auto is_picked = [&](int label) {
+      return ranges::any_of(expression_.patterns, [&](const Pattern& pattern) {
+        return pattern.has(label) && !pattern.leads_with(label);
+      });
+    };
+    return ranges::any_of(step.terms[1 - factor], is_picked);
   }
 
   at::Tensor gradient_of(const SparseExpression& expression, int factor, variable_list operands,
@@ -107,7 +117,6 @@ class SparseBackward {
   std::vector<c10::SymInt> sizes_;  // by label
   std::vector<SparseStage> stages_;
   int64_t memory_limit_;
-  bool exposes_rows_;
 };
 
 }  // namespace
@@ -119,8 +128,7 @@ SparseExpression without_diagonals(SparseExpression expression, Tensors& operand
 }
 
 at::Tensor record_sparse(const SparseExpression& expression, at::TensorList values, const at::Tensor& result,
-                         int64_t memory_limit, const Plan* plan) {
-  const auto stages = plan ? std::span(plan->sparse_stages) : std::span<const SparseStage>();
+                         int64_t memory_limit, std::span<const SparseStage> stages) {
   const size_t factors = expression.terms.size();
   const at::TensorList operands = values.slice(0, expression.operand_count());
   variable_list saved = save_if_needed(operands.slice(0, factors), [&](int i) { return operands[i]; });
@@ -134,8 +142,6 @@ at::Tensor record_sparse(const SparseExpression& expression, at::TensorList valu
   c10::impl::GenericList facts(c10::AnyType::get());
   facts.push_back(expression.packed());
   facts.push_back(c10::SymIntArrayRef(sizes));
-  facts.push_back(memory_limit);
-  facts.push_back(plan && plan->exposes_rows);
   for (const auto& [step, sources, strides] : stages) {
     facts.push_back(step.packed());
     facts.push_back(Sizes(sources.begin(), sources.end()));
@@ -144,6 +150,7 @@ at::Tensor record_sparse(const SparseExpression& expression, at::TensorList valu
       if (learners > learns[source]) saved[source] = values[source];
     }
   }
+  facts.push_back(memory_limit);
   return record(NodeKind::Sparse, operands, result, std::move(saved), std::move(facts));
 }
 
@@ -153,20 +160,24 @@ void sparse_gradients(Backward& backward) {
 
 // Each stage is made of operators that have derivatives of their own.
 at::Tensor sparse_einsum_in_semiring(const SparseExpression& expression, at::TensorList operands,
-                                     Semiring semiring) {
+                                     const SparseOptions& options) {
   constexpr int64_t kLikelySize = 256;  // for a symbolic one, since asking would tie the graph to it
   Sizes sizes;
   for (const c10::SymInt& size :
        expression.is_one_step ? c10::SymDimVector() : label_sizes(expression, operands))
     sizes.push_back(size.maybe_as_int().value_or(kLikelySize));
   Tensors values(operands.begin(), operands.end());
-  for (const auto& [step, sources, strides] :
-       sparse_stages(tensor_binding(), expression, sizes, true).stages) {
+  const Semiring semiring = options.semiring;
+  const double most_bytes = options.memory_limit == kNoLimit ? INFINITY : options.memory_limit;
+  const auto [stages, exposed] = sparse_stages(tensor_binding(), expression, sizes, Avoid::WhereCheap,
+                                               most_bytes / operands[0].element_size());
+  for (const auto& [step, sources, strides] : stages) {
     Tensors own;
     for (int source : sources) own.push_back(values[source]);
-    values.push_back(step.patterns.empty() ? contract_in_semiring(renumbered(step.terms, step.output), own,
-                                                                  semiring, *element_of(own[0].scalar_type()))
-                                           : aten::run_by_gathers(step, own, semiring));
+    values.push_back(step.patterns.empty()
+                         ? contract_in_semiring(renumbered(step.terms, step.output), own, semiring,
+                                                *element_of(own[0].scalar_type()))
+                         : aten::run_by_gathers(step, own, semiring, most_bytes / stages.size()));
   }
   return values.back().contiguous();
 }

@@ -70,8 +70,9 @@ at::Tensor compute(const SparseExpression& expression, const Tensors& operands, 
   note_call(call.plan(), spellings::kOwnOnTensors);
   const at::Tensor result = values.pop_back_val();
   if (!learns) return is_in_range || !options.is_intermediate ? result : at::Tensor();
-  return is_in_range ? record_sparse(expression, values, result, options.memory_limit, &call.plan())
-                     : record_sparse(expression, operands, result, options.memory_limit);
+  return is_in_range
+             ? record_sparse(expression, values, result, options.memory_limit, call.plan().sparse_stages)
+             : record_sparse(expression, operands, result, options.memory_limit);
 }
 
 }  // namespace

@@ -3,7 +3,6 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "core/plan.h"
 #include "engine/request.h"
 #include "torch/tensors.h"
 
@@ -36,10 +35,10 @@ at::Tensor call_sparse_operator(const SparseExpression& expression, at::TensorLi
 // The same call with no label twice in one factor.
 SparseExpression without_diagonals(SparseExpression expression, Tensors& operands);
 // Gives a result its history. The `values` are the operands, and then the results of all but the last of the
-// stages of the `plan`, if there is one.
+// `stages`, if there are any.
 at::Tensor record_sparse(const SparseExpression& expression, at::TensorList values, const at::Tensor& result,
-                         int64_t memory_limit, const Plan* plan = nullptr);
+                         int64_t memory_limit, std::span<const SparseStage> stages = {});
 at::Tensor sparse_einsum_in_semiring(const SparseExpression& expression, at::TensorList operands,
-                                     Semiring semiring);
+                                     const SparseOptions& options);
 
 }  // namespace fasteinsum

@@ -48,8 +48,7 @@ at::Tensor compute_sparse_with_derivatives(const SparseExpression& given, at::Te
     return below_autograd([&] { return call_sparse_operator(given, as_given, options); });
   Tensors operands(as_given.begin(), as_given.end());
   const SparseExpression expression = without_diagonals(given, operands);
-  if (options.semiring != Semiring::Plain)
-    return sparse_einsum_in_semiring(expression, operands, options.semiring);
+  if (options.semiring != Semiring::Plain) return sparse_einsum_in_semiring(expression, operands, options);
   at::Tensor result = below_autograd([&] { return call_sparse_operator(expression, operands, options); });
   if (needs_gradient(operands)) result = record_sparse(expression, operands, result, options.memory_limit);
   const auto multiply = [&](at::TensorList changed, size_t) {

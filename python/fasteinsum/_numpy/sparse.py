@@ -112,7 +112,10 @@ class SparseArrays:
             if (maker := maker_of(operand)) == "pydata" and operand.fill_value != 0:
                 raise call.error(f"a sparse operand must have a fill value of 0, not {operand.fill_value}.")
             if hasattr(type(operand), "__torch_function__"):
-                raise TypeError("einsum takes sparse arrays among arrays, and not among tensors")
+                raise TypeError(
+                    "einsum takes sparse arrays, and one_hot of an array or a list, among arrays, "
+                    "and not among tensors"
+                )
             is_dense = not maker or not operand.ndim
             operands.append(
                 _in_native_order(numpy.asarray(operand.todense() if maker else operand))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,14 @@ _TURN, _GATHERED_VECTOR, _LANES = 3, 1.2, 16  # of one-hot passes, whose entries
 _GROUPED_ENTRY = 40
 # The bounds of csrc/cpu/groups.cpp, which has the last word.
 _LEAST_MATRIX, _LEAST_SIDE, _LEAST_GROUP, _LEAST_MATRIX_FOR_ONE_ROW = 128, 4, 4, 4096
+
+
+class Avoid(enum.IntEnum):
+    """Which orders to avoid, of those that multiply rows that no entry picks. As in csrc/engine/binding.h."""
+
+    NONE = 0
+    WHERE_CHEAP = 1  # not if a pass would have to make an outer product for each entry, as in "ij,jd,ie->de"
+    ALL = 2
 
 
 class Indexed(NamedTuple):
@@ -83,9 +92,9 @@ class _Search:
         most_elements: float,
         may_write_out: bool,
         most_written_out: float,
-        may_expose: bool,
+        avoid: Avoid,
     ) -> None:
-        self._may_expose = may_expose
+        self._avoid = avoid
         self._may_write_out, self._most_written_out = may_write_out, most_written_out
         self._output, self._patterns, self._sizes, self._most_elements = (
             output,
@@ -151,28 +160,28 @@ class _Search:
         for together in (hot, *(left for left, _ in _splits(hot))) if hot else ():
             dense += self._one_hot_passes(chosen, kept, together, own)
         allowed, exposed = [x for x in dense if x.elements <= self._most_elements], self._exposed_by(chosen)
-        if allowed and (self._may_expose or not exposed):
+        if allowed and not any(self._avoids(x, kept) for x in exposed):
             best = min(allowed, key=lambda x: x.cycles)
-            self._dense[chosen] = best._replace(exposed=best.exposed | exposed)
+            numbers = {x.source for x in exposed if isinstance(x.source, int)}
+            self._dense[chosen] = best._replace(exposed=best.exposed | numbers)
         if self._one_hots:
             self._apart[chosen] = self._ways_apart(chosen)
 
-    def _exposed_by(self, chosen: int) -> set[int]:
+    def _exposed_by(self, chosen: int) -> list[_Value]:
         """In "ej,jd->d", the counts j have zeros for the rows that nothing picks. They expose jd.
 
-        Among several tables, only those count that one pass could as well gather. In "ij,jd,ie->de" it would
-        have to make an outer product for each entry.
+        So they do a table without such rows, if it is the only one, as in "ej,d->jd".
         """
-        inside = [x for n, x in enumerate(self._patterns) if chosen >> n & 1]
-        exposed = [x for member, x in self._tables.items() if inside and not chosen & member]
-        if exposed and len(self._tables) > 1:
-            gathered = {label for x in inside for label in x.labels[x.leading :]}.difference(self._output)
-            indexed = {label for x in inside for label in (x.entry, *x.labels)}
-            row = self._kept(chosen) - indexed
-            exposed = [
-                x for x in exposed if x.labels & gathered and (row <= x.labels or x.labels - indexed <= row)
-            ]
-        return {x.source for x in exposed if isinstance(x.source, int)}
+        inside = (x for n, x in enumerate(self._patterns) if chosen >> n & 1)
+        picked = {label for x in inside for label in x.labels[x.leading :]}
+        outside = (x for member, x in self._tables.items() if picked and not chosen & member)
+        return [x for x in outside if x.labels & picked or len(self._tables) == 1]
+
+    def _avoids(self, table: _Value, kept: Labels) -> bool:
+        if self._avoid != Avoid.WHERE_CHEAP:
+            return self._avoid == Avoid.ALL
+        indexed = {label for x in self._patterns for label in (x.entry, *x.labels)}
+        return kept <= indexed or table.labels - indexed <= kept
 
     def _ways_apart(self, chosen: int) -> list[_Factors]:
         """The cheapest for each count of values and each set of their labels."""
@@ -285,7 +294,7 @@ def order_steps(
     sizes: Sequence[int],
     most_elements: float,
     is_gradient: bool = False,
-    avoids_exposing: bool = False,
+    avoid: int = Avoid.NONE,
 ) -> Order:
     """Each pattern has the fields of `Indexed`. `sizes` is by label."""
     indexed = tuple(Indexed(entry, tuple(labels), leading) for entry, labels, leading in patterns)
@@ -298,7 +307,7 @@ def order_steps(
         tuple(sizes),
         most_elements,
         is_gradient,
-        avoids_exposing,
+        Avoid(avoid),
     )
 
 
@@ -316,13 +325,13 @@ def _order_steps(
     sizes: Sequence[int],
     most_elements: float,
     is_gradient: bool,
-    avoids_exposing: bool,
+    avoid: Avoid,
 ) -> Order:
     held = sum(math.prod(sizes[label] for label in set(term)) for term in (*terms, output))
     grown = max(_MOST_GROWTH * held, _FEW_ELEMENTS)
     most = min(grown, most_elements) if sum(not x.leading for x in patterns) > 1 else most_elements
     search = functools.partial(_Search, terms, output, patterns, sizes, most, is_gradient, grown)
-    if (best := search(may_expose=True).best()) is None:
+    if (best := search(Avoid.NONE).best()) is None:
         if most_elements < math.inf:
             order_steps(terms, output, patterns, sizes, math.inf)  # which raises if no limit would do
             raise EinsumError("memory_limit is too low for these sparse operands.")
@@ -330,8 +339,8 @@ def _order_steps(
             "sparse times sparse is not supported under a plan, a memory_limit, a tracer or a transform, "
             "or without a label that is sparse in both. Multiply those two first, or make one dense."
         )
-    if best.exposed and (avoids_exposing or most_elements < math.inf):  # a second run might not fit the limit
-        best = search(may_expose=False).best() or best
+    if best.exposed and avoid:
+        best = search(avoid).best() or best
     steps: list[OrderedStep] = []
     # A pass reads best where the labels of one-hot patterns are outermost, and the leading ones in order.
     outer = [label for x in patterns for label in x.labels[: x.leading]]

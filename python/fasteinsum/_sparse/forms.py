@@ -13,7 +13,7 @@ from .._core.description import Outline
 from .._core.equation import EinsumError, Shape, bind, error
 from .._core.units import format_bytes
 from .._extension import engine
-from .._order.sparse import MOST_OPERANDS, Order, OrderedStep, order_steps
+from .._order.sparse import MOST_OPERANDS, Avoid, Order, OrderedStep, order_steps
 
 Term = tuple[int, ...]
 _MOST_SPLIT_MEMBERS = 7  # beyond which the search for an order takes too long
@@ -194,7 +194,8 @@ def outlook(equation: str, form: Form, outlines: tuple[Outline, ...], limit: int
         if form.is_one_pass:
             return Order([OrderedStep(list(range(len(form.terms))), (0,), form.output)], 0)
         patterns, most = [x[1:] for x in form.stored], most_bytes / item
-        return order_steps(form.terms, form.output, patterns, sizes, most, avoids_exposing=not form.is_plain)
+        avoid = Avoid.NONE if form.is_plain and most == math.inf else Avoid.WHERE_CHEAP
+        return order_steps(form.terms, form.output, patterns, sizes, most, avoid=avoid)
 
     shapes = [x.shape for x in outlines]
     try:

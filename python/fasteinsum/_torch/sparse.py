@@ -75,7 +75,10 @@ class SparseTensors(entries.Indexing):
     def checked(self, call: Call) -> Call:
         operands = call.operands
         if not all(isinstance(x, torch.Tensor) for x in operands):
-            raise TypeError("einsum takes sparse tensors among tensors, and not among arrays or numbers")
+            raise TypeError(
+                "einsum takes sparse tensors, and one_hot of a tensor, among tensors, "
+                "and not among arrays or numbers"
+            )
         if internals.is_jit_tracing():
             raise EinsumError("sparse operands cannot be used under torch.jit.trace")
         for x in operands:
