@@ -390,19 +390,26 @@ SharedPlan plan_sparse(const Binding& binding, const SparseProblem& problem) {
 
 SharedPlan plan_in_double(const Binding& binding, const SparseProblem& problem, const Plan& first,
                           std::span<const int> shifts, bool are_factors_finite) {
-  SparseBuilder builder(binding, problem);
-  int bits = 0;
-  for (const SparseStage& stage :
-       are_factors_finite ? first.sparse_stages : stages_within_limit(binding, problem, Avoid::All).stages) {
-    for (const int i : stage.operands) {
-      if (i >= std::ssize(shifts)) continue;
-      builder.values[i] = builder.converted(builder.values[i], promoted(first.type, Element::F64), shifts[i]);
-      bits += shifts[i];
+  const std::vector<SparseStage> stages =
+      are_factors_finite ? first.sparse_stages : stages_within_limit(binding, problem, Avoid::All).stages;
+  const auto plan_with = [&](bool converts_factors) {
+    SparseBuilder builder(binding, problem);
+    int bits = 0;
+    for (const SparseStage& stage : stages) {
+      for (const int i : stage.operands) {
+        if (!converts_factors || i >= std::ssize(shifts)) continue;
+        builder.values[i] =
+            builder.converted(builder.values[i], promoted(first.type, Element::F64), shifts[i]);
+        bits += shifts[i];
+      }
+      builder.add_stage(stage, false);
     }
-    builder.add_stage(stage, false);
-  }
-  const SharedPlan plan =
-      builder.finish(builder.converted(builder.values.back(), first.type, -bits, &first.strides));
+    return builder.finish(builder.converted(builder.values.back(), first.type, -bits, &first.strides));
+  };
+  SharedPlan plan = plan_with(true);
+  // An infinity or a NaN among the factors needs the other order, and not the precision.
+  if (!are_factors_finite && plan->program->arena_bytes() > problem.request.memory_limit)
+    plan = plan_with(false);
   if (const int64_t bytes = plan->program->arena_bytes(); bytes > problem.request.memory_limit) {
     throw Mistake(
         "memory_limit is too low: these operands need a second run in double precision, which takes " +

@@ -7,6 +7,7 @@ import random
 import numpy
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -142,6 +143,25 @@ def test_gradients_in_a_semiring_heed_the_limit(semiring):
     got = einsum("en,em,md->nd", to, start, x, semiring=semiring, memory_limit="1GiB")
     assert got.requires_grad
     torch.testing.assert_close(got, want)
+
+
+def test_so_does_a_dense_step_among_them():
+    operands = (
+        one_hot(torch.randint(8, (100,)), 8),
+        torch.rand(100, 500),
+        torch.rand(500, 500).requires_grad_(),
+    )
+    with pytest.raises(EinsumError, match="memory_limit is too low"):
+        einsum("ej,ed,df->jf", *operands, semiring="max_plus", memory_limit="2MiB")
+
+
+def test_a_limit_leaves_the_count_of_indices_symbolic():
+    def gathered(indices, table):
+        return einsum("ej,jd->ed", one_hot(indices, 100), table, semiring="log", memory_limit="1GiB")
+
+    indices, table = torch.randint(100, (500,)), torch.randn(100, 16, requires_grad=True)
+    graph = make_fx(gathered, tracing_mode="symbolic")(indices, table)
+    torch.testing.assert_close(graph(indices[:77], table), table[indices[:77]])
 
 
 @each("semiring", [None, "max_plus", "log"])

@@ -136,6 +136,16 @@ def test_under_a_limit_that_a_second_run_would_not_fit():
     close(got, indices.bincount().double() @ table)
 
 
+@each("row", [0, 1])
+def test_in_a_gradient_under_a_limit_that_double_precision_would_not_fit(row):
+    operand, table = one_hot(torch.randint(1, 2000, (40_000,)), 2000), torch.rand(2000, 64)
+    weights = torch.rand(64, 8, requires_grad=True)
+    table[row] = math.nan
+    einsum("ej,jd,df->ef", operand, table, weights, memory_limit="1MiB").sum().backward()
+    want = table.double()[operand.indices].sum(0).float()[:, None].expand(64, 8)
+    torch.testing.assert_close(weights.grad, want, rtol=1e-3, atol=0, equal_nan=True)
+
+
 def test_no_entry_gets_an_outer_product_for_that():
     table = torch.rand(ROWS, 64)
     matrix = torch.rand(ROWS, ROWS).to_sparse()

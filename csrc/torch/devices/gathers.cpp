@@ -165,32 +165,6 @@ at::Tensor by_winners(const SparseExpression& pass, at::TensorList factors, cons
       .view_as(empty);
 }
 
-// For what a semiring and its backward pass hold: some indices for each entry, copies of the factors, the
-// winner of each output, and perhaps all the terms.
-void require_room(const SparseExpression& pass, at::TensorList operands, bool holds_terms,
-                  double most_bytes) {
-  if (std::isinf(most_bytes)) return;
-  constexpr double kCopies = 2, kCopiesOfOutput = 6;
-  const Pattern& pattern = pass.patterns[0];
-  const c10::SymDimVector sizes = label_sizes(pass, operands);
-  const auto size = [](const c10::SymInt& number) { return double(number.guard_int(__FILE__, __LINE__)); };
-  const double entries = size(operands.back().sym_numel()), item = operands[0].element_size();
-  const auto elements_of = [&](const Labels& term) {
-    double row = 1, rows = 1;
-    for (const int label : term) (pattern.has(label) ? rows : row) *= size(sizes[label]);
-    return row * (rows + holds_terms * entries);
-  };
-  double bytes =
-      entries * sizeof(int64_t) * (pattern.labels.size() + 2 * pass.terms.size() + 2) +
-      (kCopiesOfOutput + kCopies * pass.terms.size() * !holds_terms) * item * elements_of(pass.output);
-  for (const Labels& term : pass.terms) bytes += kCopies * item * elements_of(term);
-  if (bytes > most_bytes) {
-    throw Mistake(
-        "memory_limit is too low: for its gradients in a semiring, one step on these sparse operands takes " +
-        std::to_string(int64_t(bytes)) + " bytes");
-  }
-}
-
 class GatherTask final : public Task {
  public:
   explicit GatherTask(const Pass& pass)
@@ -223,11 +197,36 @@ class GatherTask final : public Task {
 
 }  // namespace
 
+// It holds some indices for each entry, copies of the factors, and the winner of each output.
+void require_room(const SparseExpression& step, at::TensorList operands, double most_bytes,
+                  bool holds_terms) {
+  if (std::isinf(most_bytes)) return;
+  const c10::SymDimVector sizes = label_sizes(step, operands);
+  // Asking for a symbolic size would tie a traced graph to it.
+  const auto size = [](const c10::SymInt& number) { return double(number.maybe_as_int().value_or(1)); };
+  const Pattern* pattern = step.patterns.empty() ? nullptr : &step.patterns[0];
+  const double entries = pattern ? size(operands.back().sym_numel()) : 0;
+  const auto bytes_for = [&](const Labels& term) {
+    double row = operands[0].element_size(), rows = 1;
+    for (const int label : term) (pattern && pattern->has(label) ? rows : row) *= size(sizes[label]);
+    return row * (rows + holds_terms * entries);
+  };
+  constexpr double kCopiesOfOutput = 6;
+  const double copies = holds_terms ? 3 : 2, factors = step.terms.size();
+  double bytes = (kCopiesOfOutput + (holds_terms ? 0 : copies * factors)) * bytes_for(step.output);
+  for (const Labels& term : step.terms) bytes += copies * bytes_for(term);
+  if (pattern) bytes += entries * sizeof(int64_t) * (pattern->labels.size() + 2 * factors + 2);
+  if (bytes > most_bytes) {
+    throw Mistake(
+        "memory_limit is too low: for its gradients in a semiring, one step on these sparse operands takes " +
+        std::to_string(int64_t(bytes)) + " bytes");
+  }
+}
+
 at::Tensor run_by_gathers(const SparseExpression& pass, at::TensorList operands, Semiring semiring,
                           double most_bytes) {
   const Pattern& pattern = pass.patterns[0];
   const at::TensorList factors = operands.slice(0, pass.terms.size());
-  require_room(pass, operands, false, most_bytes);
   const Places places = checked_places(pattern, operands.slice(factors.size()));
   const c10::SymDimVector sizes = label_sizes(pass, operands);
 
@@ -253,7 +252,7 @@ at::Tensor run_by_gathers(const SparseExpression& pass, at::TensorList operands,
         at::full_symint(rows, empty_sum(factors[0].scalar_type(), semiring), factors[0].options());
     result = by_winners(pass, factors, places, dense, empty, targets.contiguous(), semiring);
     if (!result.defined()) {
-      require_room(pass, operands, true, most_bytes);
+      require_room(pass, operands, most_bytes, true);
       result = summed_in_semiring(empty, targets, terms_for(places, false), semiring);
     }
   } else {

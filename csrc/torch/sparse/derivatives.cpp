@@ -174,10 +174,11 @@ at::Tensor sparse_einsum_in_semiring(const SparseExpression& expression, at::Ten
   for (const auto& [step, sources, strides] : stages) {
     Tensors own;
     for (int source : sources) own.push_back(values[source]);
-    values.push_back(step.patterns.empty()
-                         ? contract_in_semiring(renumbered(step.terms, step.output), own, semiring,
-                                                *element_of(own[0].scalar_type()))
-                         : aten::run_by_gathers(step, own, semiring, most_bytes / stages.size()));
+    const double share = most_bytes / stages.size();
+    aten::require_room(step, own, share);
+    values.push_back(step.patterns.empty() ? contract_in_semiring(renumbered(step.terms, step.output), own,
+                                                                  semiring, *element_of(own[0].scalar_type()))
+                                           : aten::run_by_gathers(step, own, semiring, share));
   }
   return values.back().contiguous();
 }
