@@ -121,7 +121,11 @@ struct Format<Element::BF16> : PlainFormat<uint16_t, float> {
 template <>
 struct Format<Element::F16> : PlainFormat<uint16_t, float> {
 #if FE_X86_BITS
-  static FE_INLINE Real widen(Stored x) { return _cvtsh_ss(x); }
+  static FE_INLINE Real widen(Stored x) {
+    __m128i alone = _mm_cvtsi32_si128(x);
+    asm("" : "+x"(alone));  // or Clang leaves old bits in the other lanes, which can raise the invalid flag
+    return _mm_cvtss_f32(_mm_cvtph_ps(alone));
+  }
   static FE_INLINE Stored narrow(Real x) { return _mm_extract_epi16(_mm_cvtps_ph(_mm_set_ss(x), 0), 0); }
 #endif
 #if FE_X86_BITS == 512
