@@ -161,7 +161,8 @@ const Example kExamples[] = {
     {{{0}, {0}}, 0, {100000}},
     {{{0, 2}, {1, 2}}, 2, {48, 48, 128}, Element::F32, Element::F32, Semiring::Plain, true},  // symmetric
     {{{2, 1}, {3, 2}, {0, 3}}, 2, {2, 2000, 2, 24}},                                          // sliced
-    {{{1, 0}}, 2, {40, 40}},                                                                  // copies
+    {{{1, 0}, {1, 0}, {1, 0}}, 1, {96, 500}},  // also where the vectors are short
+    {{{1, 0}}, 2, {40, 40}},                   // copies
     {{{1, 0}}, 2, {400, 3}, Element::U8},
     {{{0}}, 1, {100}, Element::I8, Element::F64},
     {{{0, 2}, {2, 1}}, 2, {9, 6, 7}, Element::I32, Element::I32, Semiring::MaxPlus},
