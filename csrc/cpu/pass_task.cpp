@@ -205,10 +205,10 @@ double most_bytes_to_run(const Pass& pass, const Machine& machine) {
   // The threads' own results, packed tables, compressed or sorted entries, and a copy of each tensor.
   double bytes =
       2.0 * kMostBytesApart + double(sizeof(int64_t)) * pass.pattern.count_entries(pass.sizes.data());
-  for (int i = 0; const Layout& tensor : tensors) {
+  for (int i = 0; i < std::ssize(tensors); ++i) {
     double row = bytes_of(pass.result.type), rows = 1;
-    for (const int label : tensor.term) (pass.pattern.has(label) ? rows : row) *= pass.sizes[label];
-    const bool is_grouped = matrices && i++ != *matrices;
+    for (const int label : tensors[i].term) (pass.pattern.has(label) ? rows : row) *= pass.sizes[label];
+    const bool is_grouped = matrices && i != *matrices;
     bytes += row * (rows + is_grouped * machine.threads * kMostRowsInPiece);
   }
   return bytes;

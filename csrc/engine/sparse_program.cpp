@@ -317,11 +317,8 @@ SparseStages stages_within_limit(const Binding& binding, const SparseProblem& pr
 
 // With the most bytes that it can take.
 std::pair<SharedPlan, double> plan_stages(const Binding& binding, const SparseProblem& problem) {
-  // Only plain sums have a second run, and that might not fit a limit.
-  const bool is_plain = problem.request.semiring == Semiring::Plain;
-  auto [stages, exposed] = stages_within_limit(
-      binding, problem,
-      is_plain && problem.request.memory_limit == kNoLimit ? Avoid::None : Avoid::WhereCheap);
+  const bool is_plain = problem.request.semiring == Semiring::Plain;  // the others have no second run
+  auto [stages, exposed] = stages_within_limit(binding, problem, is_plain ? Avoid::None : Avoid::WhereCheap);
   SparseBuilder builder(binding, problem);
   for (const int factor : exposed) {
     if (is_plain) builder.require_finite(builder.values[factor]);

@@ -171,10 +171,10 @@ at::Tensor sparse_einsum_in_semiring(const SparseExpression& expression, at::Ten
   const double most_bytes = options.memory_limit == kNoLimit ? INFINITY : options.memory_limit;
   const auto [stages, exposed] = sparse_stages(tensor_binding(), expression, sizes, Avoid::WhereCheap,
                                                most_bytes / operands[0].element_size());
+  const double share = most_bytes / stages.size();
   for (const auto& [step, sources, strides] : stages) {
     Tensors own;
     for (int source : sources) own.push_back(values[source]);
-    const double share = most_bytes / stages.size();
     aten::require_room(step, own, share);
     values.push_back(step.patterns.empty() ? contract_in_semiring(renumbered(step.terms, step.output), own,
                                                                   semiring, *element_of(own[0].scalar_type()))

@@ -339,6 +339,8 @@ def _order_steps(
             "sparse times sparse is not supported under a plan, a memory_limit, a tracer or a transform, "
             "or without a label that is sparse in both. Multiply those two first, or make one dense."
         )
+    if most_elements < math.inf:  # a second run might not fit the limit
+        avoid = max(avoid, Avoid.WHERE_CHEAP)
     if best.exposed and avoid:
         best = search(avoid).best() or best
     steps: list[OrderedStep] = []

@@ -194,7 +194,7 @@ def outlook(equation: str, form: Form, outlines: tuple[Outline, ...], limit: int
         if form.is_one_pass:
             return Order([OrderedStep(list(range(len(form.terms))), (0,), form.output)], 0)
         patterns, most = [x[1:] for x in form.stored], most_bytes / item
-        avoid = Avoid.NONE if form.is_plain and most == math.inf else Avoid.WHERE_CHEAP
+        avoid = Avoid.NONE if form.is_plain else Avoid.WHERE_CHEAP
         return order_steps(form.terms, form.output, patterns, sizes, most, avoid=avoid)
 
     shapes = [x.shape for x in outlines]
