@@ -3,6 +3,8 @@
 torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/sharded_mlp.py
 """
 
+import os
+
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
@@ -21,7 +23,9 @@ y = fasteinsum.einsum("bsf,fd->bsd", hidden.relu(), distribute_tensor(down, mesh
 
 difference = (y.full_tensor() - (x @ up).relu() @ down).abs().max()  # the only all-reduce
 if dist.get_rank() == 0:
-    print(
-        f"hidden: {hidden.placements}, output: {y.placements}, difference from one process: {difference:.0e}"
-    )
+    print(f"hidden: {hidden.placements}, output: {y.placements}")
+    print(f"difference from one process: {difference:.0e}", flush=True)
 dist.destroy_process_group()
+# With or without fasteinsum, a mesh keeps gloo's threads alive. One that frees a tensor while Python
+# shuts down aborts the process, so leave before that.
+os._exit(0)

@@ -1,6 +1,7 @@
 """Run by test_sharded.py in every process of a torchrun."""
 
 import itertools
+import os
 
 import torch
 import torch.distributed as dist
@@ -66,7 +67,6 @@ else:
     check(grid, BMM, [[Shard(1), R], [R, Shard(2)]], [Shard(1), Shard(0)], False)
     check(grid, BMM, [[Shard(2), Shard(2)], [Shard(1), Shard(1)]], [P, P], False)
     check(grid, BMM, [[Shard(1), Shard(0)], [Shard(2), Shard(1)]], None, True)
-print("checked")
-# A thread of gloo that frees the last collective while Python exits would abort the process.
-dist.barrier()
+print("checked", flush=True)
 dist.destroy_process_group()
+os._exit(0)  # examples/sharded_mlp.py gives the reason
