@@ -260,7 +260,9 @@ def test_a_compressed_product_is_in_order(layout, size, density):
 
 def test_places_past_the_range_of_one_index():
     at = torch.tensor([[0, 2**40, 2**40], [2**40, 0, 5]])
-    places, values = join((at, torch.tensor([1, 2, 3])), (at[:, 1:], torch.tensor([5, 7])), True)
+    places, values = join(
+        (at, torch.tensor([1, 2, 3])), (at[:, 1:], torch.tensor([5, 7])), (2**41, 2**41), True
+    )
     assert (places.tolist(), values.tolist()) == (at[:, 1:].tolist(), [10, 21])
 
 

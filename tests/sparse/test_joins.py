@@ -7,7 +7,8 @@ import torch
 
 from common import each
 from fasteinsum import einsum
-from fasteinsum._sparse import assembly, joins
+from fasteinsum._sparse import assembly, joins, matching
+from fasteinsum._torch.entries import INDEXING
 
 # The terms with a star are sparse.
 EQUATIONS = [
@@ -24,7 +25,7 @@ EQUATIONS = [
 
 @pytest.fixture(autouse=True)
 def _in_small_pieces(monkeypatch):
-    monkeypatch.setattr(joins, "_MOST_PAIRS", 40)
+    monkeypatch.setattr(joins, "_PAIRS_IN_PIECE", 40)
     monkeypatch.setattr(joins, "_LEAST_ELEMENTS", 0)
     monkeypatch.setattr(joins, "_ELEMENTS_OF_PAIR", 0)
     monkeypatch.setattr(assembly, "_FEW_ENTRIES", 0)
@@ -106,6 +107,33 @@ def test_the_triangles_of_a_large_graph():
     want = (torch.sparse.mm(graph, dense) * dense).sum().item()
     for given in graph, pytest.importorskip("scipy.sparse").csr_array(dense.numpy()):
         assert einsum("ij,jk,ik->", given, given, given) == want > 0
+
+
+def test_ten_times_the_entries_take_no_more_sorts_and_no_more_pieces(monkeypatch):
+    def count(size):
+        places = torch.stack([torch.arange(size).repeat(3), torch.randint(size, (3 * size,))])
+        graph = torch.sparse_coo_tensor(places, torch.ones(3 * size), (size, size), check_invariants=True)
+        with torch.profiler.profile() as trace:
+            einsum("ij,jk,ik->i", *[graph.coalesce()] * 3)
+        names = [event.name for event in trace.events()]
+        return names.count("aten::argsort"), names.count("aten::repeat_interleave")
+
+    (sorts, pieces), (later_sorts, later_pieces) = count(300), count(3000)
+    assert sorts == later_sorts == 2
+    assert 10 < later_pieces < 1.2 * pieces
+
+
+@each("sizes", [(9, 9), (1000, 1000), (2**40, 2**40)], ids=["table", "search", "hash"])
+@each("least_for_sieve", [0, 1000])
+@each("scrambler", [matching._SCRAMBLER, 1], ids=["few collisions", "many"])
+def test_every_way_of_matching_finds_each_pair_once(monkeypatch, sizes, least_for_sieve, scrambler):
+    monkeypatch.setattr(matching, "_LEAST_KEYS_FOR_SIEVE", least_for_sieve)
+    monkeypatch.setattr(matching, "_SCRAMBLER", scrambler)
+    left, right = (torch.randint(9, (2, count)) * (sizes[0] // 9) for count in (200, 60))
+    pieces = list(matching.SortedEntries(INDEXING, right, sizes).matches(left, 16))
+    assert len(pieces) > 1
+    found = torch.cat([torch.stack(piece, 1) for piece in pieces])
+    assert torch.equal(found, (left[:, :, None] == right[:, None]).all(0).nonzero())
 
 
 def test_repeats_of_an_operand_used_twice_add_up_first():

@@ -16,10 +16,11 @@ from .._core.equation import EinsumError
 from .assembly import Contraction
 from .forms import Form, Stored, outlook
 from .library import Pattern, SparseLibrary, coordinates_of
+from .matching import SortedEntries
 from .one_hot import OneHot
-from .places import matches
 
-_MOST_PAIRS = 1 << 18  # in one piece
+# A piece also costs time for the whole result, so with many entries the pieces grow, and not their number.
+_PAIRS_IN_PIECE, _ENTRIES_FOR_PAIR = 1 << 18, 16
 _LEAST_ELEMENTS, _ELEMENTS_OF_PAIR = 1 << 20, 8  # in an intermediate that a join is to avoid
 
 
@@ -62,6 +63,14 @@ class _Joint(NamedTuple):
     entries: list[Any]  # for each of its operands, which entry
 
 
+class _Partner(NamedTuple):
+    """An operand that is joined to those before it."""
+
+    shared: list[int]  # labels that those have too
+    entries: SortedEntries  # by those labels
+    coordinates: dict[int, Any]  # along its other labels
+
+
 def pieces(
     library: SparseLibrary,
     call: Contraction,
@@ -72,19 +81,28 @@ def pieces(
 ) -> Iterator[Contraction]:
     """The sum of their results is the call's. There is at least one."""
 
-    def alone(stored: Stored) -> _Joint:
+    def coordinates_by_label(stored: Stored) -> dict[int, Any]:
         found = coordinates_of(library, patterns[stored.operand], call.operands[stored.operand].shape)
-        wide = (library.dense.converted(x, "int64") for x in found)
-        return _Joint(
-            dict(zip(stored.labels, wide, strict=True)), [library.count_to(len(found[0]), found[0])]
-        )
+        return {
+            label: library.dense.converted(x, "int64") for label, x in zip(stored.labels, found, strict=True)
+        }
+
+    first, *rest = map(coordinates_by_label, joined)
+    partners, seen = [], set(first)
+    for own in rest:
+        shared = [label for label in own if label in seen]
+        entries = SortedEntries(library, [own.pop(x) for x in shared], [form.sizes[x] for x in shared])
+        partners.append(_Partner(shared, entries, own))
+        seen.update(own)
+    row = next(iter(first.values()))
+    start = _Joint(first, [library.count_to(len(row), row)])
+    most = max(_PAIRS_IN_PIECE, sum(len(values[x.operand]) for x in joined) // _ENTRIES_FOR_PAIR)
 
     # The form has labels beyond the call's, for axes that broadcast.
     pair, taken = len(form.sizes), [x.operand for x in joined]
     others = [n for n in range(len(call.terms)) if n not in taken]
-    first, *rest = map(alone, joined)
     needed = set(call.output).union(*(call.terms[n] for n in others), *(form.terms[n] for n in taken))
-    for joint in _joints(library, first, rest):
+    for joint in _joints(start, partners, most):
         coordinates = {label: found for label, found in joint.coordinates.items() if label in needed}
         yield Contraction(
             [
@@ -105,18 +123,12 @@ def pieces(
         )
 
 
-def _joints(library: SparseLibrary, left: _Joint, rest: Sequence[_Joint]) -> Iterator[_Joint]:
-    if not rest:
+def _joints(left: _Joint, partners: Sequence[_Partner], most: int) -> Iterator[_Joint]:
+    if not partners:
         yield left
         return
-    right = rest[0]
-    shared = [label for label in left.coordinates if label in right.coordinates]
-    keys = ([x.coordinates[label] for label in shared] for x in (left, right))
-    for in_left, in_right in matches(library, next(keys), next(keys), _MOST_PAIRS):
+    right, *rest = partners
+    for in_left, in_right in right.entries.matches([left.coordinates[x] for x in right.shared], most):
         coordinates = {label: found[in_left] for label, found in left.coordinates.items()}
-        coordinates |= {
-            label: found[in_right] for label, found in right.coordinates.items() if label not in shared
-        }
-        yield from _joints(
-            library, _Joint(coordinates, [*(x[in_left] for x in left.entries), in_right]), rest[1:]
-        )
+        coordinates |= {label: found[in_right] for label, found in right.coordinates.items()}
+        yield from _joints(_Joint(coordinates, [*(x[in_left] for x in left.entries), in_right]), rest, most)

@@ -5,21 +5,27 @@ from __future__ import annotations
 import torch
 
 from .._core import dtypes
-from .._sparse.places import matches, numbered
+from .._core.equation import Shape
+from .._sparse.matching import SortedEntries
+from .._sparse.places import numbered
 from .entries import INDEXING, sums_by_target
 
 Entries = tuple[torch.Tensor, torch.Tensor]  # a row of coordinates for each sparse axis, and the values
 _ALL = 1 << 62
 
 
-def join(left: Entries, right: Entries, is_elementwise: bool) -> Entries:
+def join(left: Entries, right: Entries, right_shape: Shape, is_elementwise: bool) -> Entries:
     """Their elementwise product, or that of matrices. Its entries are in order, and none is repeated."""
     (left_at, left_values), (right_at, right_values) = left, right
     if is_elementwise:
-        ((in_left, in_right),) = matches(INDEXING, left_at, right_at, _ALL)
+        ((in_left, in_right),) = SortedEntries(INDEXING, right_at, right_shape[: len(right_at)]).matches(
+            left_at, _ALL
+        )
         places, targets = numbered(INDEXING, left_at[:, in_left])
     else:
-        ((in_left, in_right),) = matches(INDEXING, left_at[1:], right_at[:1], _ALL)
+        ((in_left, in_right),) = SortedEntries(INDEXING, right_at[:1], right_shape[:1]).matches(
+            left_at[1:], _ALL
+        )
         places, targets = numbered(INDEXING, torch.stack([left_at[0, in_left], right_at[1, in_right]]))
     dtype = torch.promote_types(left_values.dtype, right_values.dtype)
     working = getattr(torch, dtypes.for_sums(dtypes.name_of(dtype)))

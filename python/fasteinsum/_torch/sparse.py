@@ -177,7 +177,7 @@ class SparseTensors(entries.Indexing):
             product = multiply(_coalesced(left), _coalesced(right)).coalesce()
             at, values = product.indices(), product.values()
         else:
-            at, values = join(_listed(left), _listed(right), is_elementwise)
+            at, values = join(_listed(left), _listed(right), right.shape, is_elementwise)
         return Pattern(tuple(range(len(at))), at.unbind()), values
 
     def transposed(self, matrix: torch.Tensor) -> Any:
