@@ -138,7 +138,7 @@ def _in_python(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     operands = args[1:] if has_equation else args[: len(args) - 1 : 2]
     if has_equation and len(args) == 2 and isinstance(args[1], list | tuple):
         operands = tuple(args[1])
-    if has_equation and not options and (result := shortcuts.run(args[0], operands)) is not None:
+    if has_equation and (result := shortcuts.run(args[0], operands, options)) is not None:
         return result
     if sparse := sparse_library_of(operands):
         if not has_equation:

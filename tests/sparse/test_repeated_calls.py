@@ -1,5 +1,8 @@
 """A repeated sparse call takes a shortcut, which has to notice whatever has changed."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -22,9 +25,41 @@ OPERANDS = {
 
 @each("make", OPERANDS.values(), ids=OPERANDS)
 def test_the_second_call_skips_the_checks(make, monkeypatch):
-    first = einsum(MM, *make())
+    options = [{}, {"semiring": "max_plus"}, {"semiring": "min_plus"}]
+    firsts = []
+    for given in options:
+        cache_clear()
+        firsts.append(einsum(MM, *make(), **given))
+    for given in options:
+        einsum(MM, *make(), **given)
     monkeypatch.setattr("fasteinsum._einsum.contract", None)
-    assert (einsum(MM, *make()) == first).all()
+    for given, first in zip(options, firsts):
+        assert (einsum(MM, *make(), **given) == first).all()
+
+
+def test_other_options_beside_a_semiring_are_heeded_and_not_kept():
+    matrix, table = OPERANDS["csr"]()
+    want = einsum(MM, matrix, table, semiring="max_plus")
+    out = torch.empty_like(want)
+    assert einsum(MM, matrix, table, semiring="max_plus", out=out) is out
+    assert einsum(MM, matrix, table, semiring="max_plus", out_dtype=torch.float64).dtype == torch.float64
+    same(einsum(MM, matrix, table, semiring="max_plus"), want)
+
+
+def test_repeated_entries_add_up_in_a_second_call_under_a_semiring():
+    for columns, want in ([0, 1], 3), ([0, 0], 5), ([1, 0], 3):
+        matrix = sp.csr_array(([2.0, 3.0], columns, [0, 2]), (1, 2))
+        assert einsum("ij,j->i", matrix, np.zeros(2), semiring="max_plus").tolist() == [want]
+
+
+@each("options", [{}, {"semiring": "max_plus"}])
+def test_a_remembered_call_keeps_no_operand_alive(options):
+    table = TABLE.clone()
+    alive = weakref.ref(table)
+    einsum(MM, MATRIX.to_sparse_csr(), table, **options)
+    del table
+    gc.collect()
+    assert alive() is None
 
 
 def _with_spare_room(matrix):

@@ -40,10 +40,12 @@ def contract(
         outlines = outlines_of(library, call.operands)
         if not has_sparse(outlines):  # they had no sparse axis
             return dispatch(call)
+        may_remember = shortcuts.may_have(options) and all(
+            map(operator.is_, bare(operands), bare(call.operands))
+        )
         if options:
-            return _with_options(library, call, outlines)
-        is_as_given = all(map(operator.is_, bare(operands), bare(call.operands)))
-        return _run(library, call, outlines, _usual_dtype(library, equation, outlines), is_as_given)
+            return _with_options(library, call, outlines, may_remember)
+        return _run(library, call, outlines, _usual_dtype(library, equation, outlines), may_remember)
 
 
 def _checked(library: SparseLibrary, call: Call) -> Call:
@@ -57,7 +59,9 @@ def _checked(library: SparseLibrary, call: Call) -> Call:
     )
 
 
-def _with_options(library: SparseLibrary, call: Call, outlines: tuple[Outline, ...]) -> Any:
+def _with_options(
+    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], may_remember: bool
+) -> Any:
     # The checks of `out` and of dtypes are those of a dense call on the stored values.
     values = (
         library.one(its.dtype, None, x.indices)
@@ -79,7 +83,9 @@ def _with_options(library: SparseLibrary, call: Call, outlines: tuple[Outline, .
         semirings.check(call, dtype)
     if call.memory_limit is not None:
         call = call._replace(memory_limit=parse_bytes(call.memory_limit))
-    result = _run(library, call._replace(dense=call.dense or call.out is not None), outlines, dtype)
+    result = _run(
+        library, call._replace(dense=call.dense or call.out is not None), outlines, dtype, may_remember
+    )
     return result if call.out is None else scaling.store(call, result)
 
 
@@ -106,7 +112,7 @@ def _run(
             break
     # Adding up repeats can change the format that the expression is for.
     if may_remember and not sums_repeats and sweeps.needs_only_reading(library, call, outlines, sweep):
-        shortcuts.remember(library, call.equation, call.operands, sweep, _placed)
+        shortcuts.remember(library, call, outlines, sweep, _placed)
     return _placed(library, call.operands, sweep)
 
 

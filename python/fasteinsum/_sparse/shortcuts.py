@@ -9,8 +9,12 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from .._core.caches import cached_by_hand
+from .._core.call import Call
+from .._core.description import Outline
 from .._core.equation import EinsumError
 from .._extension import engine
+from . import sweeps
+from .forms import Form
 from .library import Pattern, SparseLibrary
 from .one_hot import OneHot
 from .operands import for_kernels
@@ -25,7 +29,7 @@ _SPOILING = ~engine.UNDERFLOW
 
 
 class _Family(NamedTuple):
-    """The calls with one equation, on operands of the same types."""
+    """The calls with one equation and semiring, on operands of the same types."""
 
     allows_shortcuts: Callable[[], bool]
     sign: Callable[[Any], Hashable]
@@ -35,9 +39,16 @@ class _Family(NamedTuple):
 _families: dict[Hashable, _Family] = cached_by_hand()
 
 
-def run(equation: str, operands: Operands) -> Any:
+def may_have(options: dict[str, Any]) -> bool:
+    """Whether a call with these options can be repeated."""
+    return not options or (len(options) == 1 and type(options.get("semiring")) is str)
+
+
+def run(equation: str, operands: Operands, options: dict[str, Any]) -> Any:
     """None unless such a call is remembered."""
-    family = _families.get((equation, *map(type, operands)))
+    if options and not may_have(options):
+        return None
+    family = _families.get((equation, options.get("semiring"), *map(type, operands)))
     if family is None or not family.allows_shortcuts():
         return None
     try:
@@ -47,9 +58,11 @@ def run(equation: str, operands: Operands) -> Any:
         return None
 
 
-def remember(library: SparseLibrary, equation: str, operands: Operands, sweep: Sweep, place: Place) -> None:
+def remember(
+    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], sweep: Sweep, place: Place
+) -> None:
     """There is one sparse operand, or else there are only one-hot ones."""
-    kinds = tuple(map(type, operands))
+    operands, kinds = call.operands, tuple(map(type, call.operands))
     if not library.allows_shortcuts() or set(kinds) == {OneHot}:  # which would not tell the library
         return
     sign = library.signer(operands)
@@ -58,17 +71,36 @@ def remember(library: SparseLibrary, equation: str, operands: Operands, sweep: S
         return (x.size, sign(x.indices)) if type(x) is OneHot else sign(x)
 
     family = _with_room(_families).setdefault(
-        (equation, *kinds), _Family(library.allows_shortcuts, sign_any if OneHot in kinds else sign, {})
+        (call.equation, call.semiring, *kinds),
+        _Family(library.allows_shortcuts, sign_any if OneHot in kinds else sign, {}),
     )
-    _with_room(family.repeats)[tuple(map(family.sign, operands))] = (
-        _for_one_hots(library, sweep) if OneHot in kinds else _for_sparse(library, operands, sweep, place)
-    )
+    if call.semiring:
+        repeat = _for_semiring(library, call._replace(operands=()), outlines, sweep.form, place)
+    elif OneHot in kinds:
+        repeat = _for_one_hots(library, sweep)
+    else:
+        repeat = _for_sparse(library, operands, sweep, place)
+    _with_room(family.repeats)[tuple(map(family.sign, operands))] = repeat
 
 
 def _with_room(remembered: dict[Hashable, Any]) -> dict[Hashable, Any]:
     if len(remembered) >= _MOST:
         remembered.clear()
     return remembered
+
+
+def _for_semiring(
+    library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], form: Form, place: Place
+) -> Repeat:
+    """Adding up repeated entries can change an operand's format, so this skips only the checks."""
+
+    def repeat(operands: Operands) -> Any:
+        with library.without_autocast():
+            return place(
+                library, operands, sweeps.run(library, call._replace(operands=operands), outlines, form)
+            )
+
+    return repeat
 
 
 def _for_one_hots(library: SparseLibrary, first: Sweep) -> Repeat:
