@@ -152,6 +152,35 @@ def test_a_bad_index_is_refused(fault, equation):
         einsum(equation, a, *[whole(600, 16) if "k" in equation else whole(600)] * equation.count(","))
 
 
+def mostly_empty(dtype, index_dtype):
+    """Its last block of rows is short, and one block in the middle is full."""
+    values = whole(1003, 40, dtype=dtype, share=0.002)
+    values[[0, 127, 128, 1002], :5], values[400:420] = 2, 1
+    a = sp.csr_array(values)
+    a.indptr, a.indices = a.indptr.astype(index_dtype), a.indices.astype(index_dtype)
+    return a
+
+
+@each("index_dtype", ["i4", "i8"])
+@each("dtype", ["i4", "i8", "f4", "f8", "c8", "c16"])
+def test_mostly_empty_rows_times_a_vector(dtype, index_dtype):
+    a, x = mostly_empty(dtype, index_dtype), whole(40, dtype=dtype)
+    assert_as_dense("ij,j->i", a, x)
+    if dtype[0] == "f":
+        want = np.where(dense(a), dense(a) + x, np.inf).min(1)
+        for equation, given in ("ij,j->i", a), ("ji,j->i", a.T.tocsr()):
+            np.testing.assert_array_equal(einsum(equation, given, x, semiring="min_plus"), want)
+
+
+@each("row", [1, 200, 255, 1001])
+@each("pointer", [-1, 2**31 - 1])
+def test_a_bad_pointer_among_empty_rows_is_refused(row, pointer):
+    a = mostly_empty("f4", "i4")
+    a.indptr[row] = pointer
+    with pytest.raises(EinsumError, match="out of range"):
+        einsum("ij,j->i", a, whole(40, dtype="f4"))
+
+
 def test_the_operand_is_left_alone_and_a_change_is_seen():
     a = sp.csr_array(([1.0, 2, 3], [2, 0, 2], [0, 3, 3]), (2, 3))
     for options in {}, {"semiring": "min_plus"}:

@@ -16,8 +16,10 @@ class VectorSums : IndexedTerms<Type, Ring> {
                     end = std::min(first + kRowsInBlock, pointers.size);
       const Range rows = {row, std::min(end, job.range.end)};
       if (!MatrixAndVector(step).are_in_range(rows)) return false;
-      const bool is_ragged = has_short_ragged_rows(pointers, {first, end});
-      if (!(is_ragged ? sum_ragged_rows(step, rows) : sum_row_by_row(step, rows))) return false;
+      const auto sum = is_mostly_empty(pointers, {first, end})         ? sum_rare_rows
+                       : has_short_ragged_rows(pointers, {first, end}) ? sum_ragged_rows
+                                                                       : sum_row_by_row;
+      if (!sum(step, rows)) return false;
       row = rows.end;
     }
     return true;
@@ -119,6 +121,39 @@ class VectorSums : IndexedTerms<Type, Ring> {
   static constexpr int64_t kRowsInBlock = 128,
                            kMostListed = 8 * kRowsInBlock;  // entries of a block of short rows
 
+  static FE_INLINE bool is_mostly_empty(const Coordinates& pointers, Range block) {
+    constexpr int64_t kLeastRowsForEntry = 4;
+    return are_usual(pointers) && uint64_t(pointers[block.end]) - pointers[block.begin] <
+                                      uint64_t(block.end - block.begin) / kLeastRowsForEntry;
+  }
+
+  // Each entry finds its row by a search, which takes no branch that depends on them.
+  static __attribute__((noinline)) bool sum_rare_rows(const IndexedStep& step, const Range rows) {
+    constexpr int kIndices = kWidth<Index>;
+    const MatrixAndVector of(step);
+    const Index* const starts = reinterpret_cast<const Index*>(of.pointers.data) + rows.begin;
+    const int64_t count = rows.end - rows.begin, whole = count / kIndices * kIndices;
+    Vector<Index> descents = {};
+    for (int64_t row = 0; row < whole; row += kIndices)
+      descents |= read<Vector<Index>>(starts + row + 1) < read<Vector<Index>>(starts + row);
+    Index descends = !std::is_sorted(starts + whole, starts + count + 1);
+    for (int lane = 0; lane < kIndices; ++lane) descends |= descents[lane];
+    if (descends) return false;
+    Item* const result = of.result + rows.begin;
+    int64_t cleared = 0;
+    for (; cleared + kLanes <= count; cleared += kLanes) E::store(result + cleared, repeat<V>(kZero));
+    if (cleared < count) FirstElements<Type>(count - cleared).store(result + cleared, repeat<V>(kZero));
+    for (Index entry = starts[0]; entry < starts[count]; ++entry) {
+      int64_t row = 0;
+      for (int64_t half, rest = count; rest > 1; rest -= half) {
+        half = rest / 2;
+        row += starts[row + half] <= entry ? half : 0;
+      }
+      write(result + row, Ring::add(E::load_one(result + row), of.product(entry)));
+    }
+    return true;
+  }
+
   // By a glance. Rows of one length, as in a stencil, are easy to predict.
   static FE_INLINE bool has_short_ragged_rows(const Coordinates& pointers, Range block) {
     constexpr int64_t kSampled = 4;
@@ -168,11 +203,14 @@ class VectorSums : IndexedTerms<Type, Ring> {
     return true;
   }
 
-  // Pointers of the usual kind are read without asking, for each row, what they are.
+  // Such pointers are read without asking, for each row, what they are.
+  static FE_INLINE bool are_usual(const Coordinates& pointers) {
+    return !pointers.is_counted && pointers.stride == 1 && pointers.is_wide == (sizeof(Index) == 8);
+  }
+
   static bool sum_row_by_row(const IndexedStep& step, Range rows) {
     const Coordinates& pointers = step.coordinates[0];
-    if (pointers.is_counted || pointers.stride != 1 || pointers.is_wide != (sizeof(Index) == 8))
-      return sum_rows(step, pointers, rows);
+    if (!are_usual(pointers)) return sum_rows(step, pointers, rows);
     return sum_rows(step, reinterpret_cast<const Index*>(pointers.data), rows);
   }
 

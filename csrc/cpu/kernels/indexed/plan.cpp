@@ -1,5 +1,6 @@
 #include "cpu/kernels/indexed/plan.h"
 
+#include <bit>
 #include <cmath>
 #include <optional>
 
@@ -48,6 +49,11 @@ int64_t first_row_of(const IndexedStep& step, int64_t part, int64_t parts) {
 template <class Number>
 void fill(const IndexedStep& step, Range elements, Number value) {
   Number* const result = reinterpret_cast<Number*>(step.result.data);
+  // At -O2, GCC would store the numbers one by one.
+  std::array<Number, kLineBytes / sizeof(Number)> line;
+  line.fill(value);
+  for (; elements.begin + std::ssize(line) <= elements.end; elements.begin += line.size())
+    std::memcpy(result + elements.begin, line.data(), sizeof(line));
   std::fill(result + elements.begin, result + elements.end, value);
 }
 
@@ -224,6 +230,15 @@ int64_t IndexedPlan::turns() const {
   int64_t count = !ranges::count(step.dense_sizes, 0);
   for (int dim : outer) count *= step.dense_sizes[dim];
   return count;
+}
+
+bool IndexedPlan::straddles_lines(const IndexedTensor& tensor, int64_t item_bytes) const {
+  uint64_t steps = tensor.along_entries;
+  for (int64_t stride : tensor.along_coordinates) steps |= stride;
+  for (int dim : outer) steps |= tensor.along_dense[dim];
+  const uint64_t boundary =
+      std::bit_ceil<uint64_t>(std::min<int64_t>(step.dense_sizes[inner] * item_bytes, kLineBytes));
+  return (reinterpret_cast<uintptr_t>(tensor.data) | steps * item_bytes) % boundary != 0;
 }
 
 int64_t bound_of_part(const IndexedStep& step, int64_t part, int64_t parts) {

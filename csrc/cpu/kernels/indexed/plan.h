@@ -58,6 +58,8 @@ struct IndexedPlan {
   std::vector<int> scalars, vectors;  // the factors without `inner`, and those with it
 
   int64_t turns() const;  // through the outer dimensions
+  // Whether a row may reach into one line more than its length needs, as in most of NumPy's arrays.
+  [[gnu::pure]] bool straddles_lines(const IndexedTensor& tensor, int64_t item_bytes) const;
 };
 
 // One thread's part: the rows, the entries, or the range of the key.

@@ -82,7 +82,8 @@ struct IndexedTerms {
     FE_INLINE Strip(const IndexedTensor& tensor, const IndexedPlan& plan)
         : head_step(IsAcrossHeads ? tensor.along_dense[plan.outer[0]] : 0),
           narrow(IsNarrow ? (plan.step.dense_sizes[plan.inner] - 1) % kLanes + 1 : 0),
-          overlap(kOverlaps ? kLanes - narrow.count : 0) {}
+          overlap(kOverlaps ? kLanes - narrow.count : 0),
+          straddles(plan.straddles_lines(tensor, sizeof(Item))) {}
 
     static constexpr int head_of(int v) { return v / kVectorsOfHead; }
     static constexpr int column_of(int v) { return v % kVectorsOfHead * kLanes; }
@@ -113,14 +114,17 @@ struct IndexedTerms {
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         if (column_of(v) * sizeof(Item) % kLineBytes == 0) __builtin_prefetch(row + offset(v), ToWrite);
-        // Such rows seldom begin where a line does, and so can reach into one more.
-        if (kOverlaps && is_narrow(v)) __builtin_prefetch(row + offset(v) + kLanes - 1, ToWrite);
       }
+      if (!straddles) return;
+      FE_UNROLL
+      for (int v = kVectorsOfHead - 1; v < Vectors; v += kVectorsOfHead)
+        __builtin_prefetch(row + offset(v) + (is_masked(v) ? narrow.count : kLanes) - 1, ToWrite);
     }
 
     int64_t head_step;
     FirstElements<Stored> narrow;
     int64_t overlap;
+    bool straddles;
   };
 
   // Calls visit<vectors, whether the last may be narrow>(first column) for strips that fit the registers.
