@@ -408,9 +408,9 @@ SharedPlan plan_in_double(const Binding& binding, const SparseProblem& problem, 
   if (!are_factors_finite && plan->program->arena_bytes() > problem.request.memory_limit)
     plan = plan_with(false);
   if (const int64_t bytes = plan->program->arena_bytes(); bytes > problem.request.memory_limit) {
-    throw Mistake(
-        "memory_limit is too low: these operands need a second run in double precision, which takes " +
-        std::to_string(bytes) + " bytes");
+    throw Mistake("memory_limit is too low: these operands need a second run, which takes " +
+                  std::to_string(bytes - problem.request.memory_limit) +
+                  " bytes more than the limit leaves for it");
   }
   return plan;
 }

@@ -174,12 +174,14 @@ py::dict describe_on(std::string_view equation, const py::sequence& operands, co
 at::Tensor sparse_from_python(const py::capsule& expression, const py::tuple& operands,
                               const py::dict& given) try {
   Keywords keywords;
-  if (!ranges::all_of(items_of(operands.ptr()), is_tensor) || !keywords.read(given.ptr()))
+  const SparseExpression& prepared = *expression.get_pointer<SparseExpression>();
+  // A repeated call counts on this to notice an operand with other sparse axes.
+  if (operands.size() != size_t(prepared.operand_count()) ||
+      !ranges::all_of(items_of(operands.ptr()), is_tensor) || !keywords.read(given.ptr()))
     throw Mistake("a sparse call cannot have these operands or options");
   const Tensors tensors = tensors_of(items_of(operands.ptr()));
   GilRelease gil;
-  return sparse_einsum(*expression.get_pointer<SparseExpression>(), tensors,
-                       {keywords.semiring, keywords.memory_limit}, [&] { gil.release(); });
+  return sparse_einsum(prepared, tensors, {keywords.semiring, keywords.memory_limit}, [&] { gil.release(); });
 } catch (const Mistake& mistake) {
   raise_as_einsum_error(mistake);
 }

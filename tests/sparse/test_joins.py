@@ -1,5 +1,6 @@
 """Sparse operands that share labels."""
 
+import itertools
 import math
 
 import pytest
@@ -134,6 +135,45 @@ def test_every_way_of_matching_finds_each_pair_once(monkeypatch, sizes, least_fo
     assert len(pieces) > 1
     found = torch.cat([torch.stack(piece, 1) for piece in pieces])
     assert torch.equal(found, (left[:, :, None] == right[:, None]).all(0).nonzero())
+
+
+@each("order", itertools.permutations(range(3)), ids=str)
+def test_a_full_column_does_not_meet_a_full_row_first(order, monkeypatch):
+    line, zeros = torch.arange(200), torch.zeros(200, dtype=torch.int64)
+    places = {"ij": (line, zeros), "jk": (zeros, line), "ki": (line, line)}
+    terms = [list(places)[n] for n in order]
+    operands = [
+        torch.sparse_coo_tensor(torch.stack(places[x]), torch.ones(200), (200, 200), check_invariants=True)
+        for x in terms
+    ]
+    matches, pairs = matching.SortedEntries.matches, []
+
+    def counted(*given):
+        for piece in matches(*given):
+            pairs.append(len(piece[0]))
+            yield piece
+
+    monkeypatch.setattr(matching.SortedEntries, "matches", counted)
+    assert einsum(",".join(terms) + "->", *operands) == 200
+    assert sum(pairs) == 400
+
+
+@each("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+@each("equation", ["ij,jk->ik", "ij,ij->ij"])
+def test_alpha_scales_a_plain_product_without_a_join(equation, layout, monkeypatch):
+    monkeypatch.setattr(joins, "pieces", None)
+    _, leaves, masks = draw("*ij,*jk->ik", 0.3)
+    operands = [sparse(x, mask).to_sparse(layout=layout) for x, mask in zip(leaves, masks)]
+    want = -2.5 * torch.einsum(equation, *(x * mask for x, mask in zip(leaves, masks)))
+    got = einsum(equation, *operands, alpha=-2.5)
+    assert got.layout == layout
+    torch.testing.assert_close(got.to_dense(), want)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.to_dense().square().sum(), leaves) for x in (got, want))
+    )
+    out = torch.ones(12, 12, dtype=torch.float64)
+    einsum(equation, *(x.detach() for x in operands), alpha=-2.5, beta=3, out=out)
+    torch.testing.assert_close(out, want + 3)
 
 
 def test_repeats_of_an_operand_used_twice_add_up_first():

@@ -54,6 +54,7 @@ def test_repeated_entries_add_up_in_a_second_call_under_a_semiring():
 
 @each("options", [{}, {"semiring": "max_plus"}])
 def test_a_remembered_call_keeps_no_operand_alive(options):
+    cache_clear()
     table = TABLE.clone()
     alive = weakref.ref(table)
     einsum(MM, MATRIX.to_sparse_csr(), table, **options)
@@ -108,6 +109,15 @@ def test_tensors_of_one_shape_with_other_sparse_axes():
     for given in 2 * [stack.to_sparse(axes) for axes in (3, 2, 1)]:
         same(einsum(equation, given, TABLE, dense=True), stack @ TABLE)
         same(einsum(equation, given, TABLE).to_dense(), stack @ TABLE)
+
+
+@each("semiring", ["max_plus", "log"])
+def test_other_sparse_axes_with_gradients_in_a_semiring(semiring):
+    matrix, vector = torch.rand(3, 3) + 1, torch.rand(3, requires_grad=True)
+    want = einsum("ij,j->i", matrix, vector, semiring=semiring)
+    for axes in 2, 1, 2:
+        got = einsum("ij,j->i", matrix.to_sparse(axes), vector, semiring=semiring)
+        torch.testing.assert_close(got.to_dense(), want)
 
 
 @falls_back

@@ -119,6 +119,26 @@ def test_sparse_times_sparse_is_scipys_or_is_refused():
         einsum("ij,kl->ijkl", a, a)
 
 
+@each("inner", [1, 2, 2**40])
+def test_sparse_times_sparse_takes_no_memory_for_empty_rows(inner):
+    size = 2**40
+    a = sp.coo_array(([2.0, 3.0], ([0, size - 1], [0, 0])), (size, inner))
+    for equation, right, want in [
+        (MM, a.T, {(0, 0): 4, (0, size - 1): 6, (size - 1, 0): 6, (size - 1, size - 1): 9}),
+        ("ij,ij->ij", a.copy(), {(0, 0): 4, (size - 1, 0): 9}),
+    ]:
+        got = einsum(equation, a, right)
+        assert dict(zip(zip(*got.coords), got.data)) == want
+
+
+@each("format", FORMATS)
+@each("equation", [MM, "ij,ij->ij"])
+def test_sparse_times_sparse_with_alpha(equation, format):
+    a = sp.csr_array(whole(9, 9, share=0.3)).asformat(format)
+    got = einsum(equation, a, a.T, alpha=0.5)
+    assert sp.issparse(got) and (dense(got) == 0.5 * np.einsum(equation, dense(a), dense(a).T)).all()
+
+
 @each("width", [1, 3, 40])
 @each("share", [0.05, 0.9])
 def test_an_absent_entry_adds_nothing_beside_an_infinity(share, width):

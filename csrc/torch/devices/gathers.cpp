@@ -197,12 +197,14 @@ class GatherTask final : public Task {
 
 }  // namespace
 
-// It holds some indices for each entry, copies of the factors, and the winner of each output.
+// A bound. A step holds some indices for each entry, and a copy and a gradient of each factor. Beyond that,
+// it either holds all its terms, and so a row of every tensor for each entry, or each factor's winner for
+// each output.
 void require_room(const SparseExpression& step, at::TensorList operands, double most_bytes,
                   bool holds_terms) {
   if (std::isinf(most_bytes)) return;
   const c10::SymDimVector sizes = label_sizes(step, operands);
-  // Asking for a symbolic size would tie a traced graph to it.
+  // Asking for a symbolic size would tie a traced graph to it, and a guess could refuse a call that fits.
   const auto size = [](const c10::SymInt& number) { return double(number.maybe_as_int().value_or(1)); };
   const Pattern* pattern = step.patterns.empty() ? nullptr : &step.patterns[0];
   const double entries = pattern ? size(operands.back().sym_numel()) : 0;
@@ -218,8 +220,10 @@ void require_room(const SparseExpression& step, at::TensorList operands, double 
   if (pattern) bytes += entries * sizeof(int64_t) * (pattern->labels.size() + 2 * factors + 2);
   if (bytes > most_bytes) {
     throw Mistake(
-        "memory_limit is too low: for its gradients in a semiring, one step on these sparse operands takes " +
-        std::to_string(int64_t(bytes)) + " bytes");
+        "memory_limit is too low: for its gradients in a semiring, one step on these sparse operands may "
+        "take " +
+        std::to_string(int64_t(bytes)) + " bytes, and its share of the limit is " +
+        std::to_string(int64_t(most_bytes)));
   }
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import math
 import operator
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -23,6 +24,7 @@ from .adapter import ARRAYS
 
 _COMPRESSED_AXES = {"csr": 0, "csc": 1}
 _INDEX_DTYPES = numpy.dtype("int32"), numpy.dtype("int64")
+_FEW_LINES, _MOST_LINES_FOR_ENTRY = 1 << 20, 16  # rows or columns, in the libraries' own products
 
 
 def maker_of(operand: object) -> str | None:
@@ -211,6 +213,10 @@ class SparseArrays:
     def own_product(self, left: Any, right: Any, is_elementwise: bool) -> Any:
         if maker_of(left) != maker_of(right):
             raise TypeError("sparse times sparse needs both operands from SciPy, or both from pydata")
+        # Both libraries take memory for every row and column, where a join keeps to the entries.
+        lines = (max(math.prod(x.shape[:-1]), x.shape[-1]) for x in (left, right))
+        if max(lines) > max(_FEW_LINES, _MOST_LINES_FOR_ENTRY * (left.nnz + right.nnz)):
+            return None
         if maker_of(left) == "pydata":
             left, right = map(_without_dict, (left, right))
             return left * right if is_elementwise else left @ right

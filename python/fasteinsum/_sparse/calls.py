@@ -40,7 +40,7 @@ def contract(
         outlines = outlines_of(library, call.operands)
         if not has_sparse(outlines):  # they had no sparse axis
             return dispatch(call)
-        may_remember = shortcuts.may_have(options) and all(
+        may_remember = shortcuts.can_repeat(options) and all(
             map(operator.is_, bare(operands), bare(call.operands))
         )
         if options:
@@ -256,10 +256,19 @@ def _by_scaled_product(library: SparseLibrary, call: Call, form: Form) -> Any:
     )
 
 
+def _can_scale_last(dtype: str, alpha: Any) -> bool:
+    """A narrower product would have been rounded by then, or have left its range."""
+    return dtypes.for_sums(dtype) == dtype and not dtypes.is_exact(dtype) and scaling.can_hold(dtype, alpha)
+
+
 def _by_own_product(library: SparseLibrary, call: Call) -> Any:
     """For the matrix product and the elementwise product of two sparse operands. Otherwise None."""
     terms, rank, names = parse(call.equation, call.shapes)
-    if len(terms) != 2 or call.has_options or call.is_scaled:
+    if len(terms) != 2 or call.has_options:
+        return None
+    if call.alpha != 1 and not all(
+        _can_scale_last(library.outline(x).dtype, call.alpha) for x in call.operands
+    ):
         return None
     (left, right), (a, b) = terms, call.operands
     if is_elementwise := left == right == tuple(range(rank)) and a.shape == b.shape:
@@ -275,4 +284,11 @@ def _by_own_product(library: SparseLibrary, call: Call) -> Any:
     for operand in (a, b) if library.can_look() else ():
         check_indices(library.read(operand, False)[0], operand.shape)  # the library trusts them
     product = library.own_product(*pair, is_elementwise)
-    return library.to_dense(product) if call.dense else product
+    if product is None:
+        return None
+    if call.alpha == 1:
+        return library.to_dense(product) if call.dense else product
+    if call.dense:
+        return library.dense.times(library.to_dense(product), call.alpha)
+    pattern, values = library.read(product, False)
+    return library.build(product, pattern, library.dense.times(values, call.alpha), tuple(product.shape))

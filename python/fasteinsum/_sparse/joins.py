@@ -16,7 +16,7 @@ from .._core.equation import EinsumError
 from .assembly import Contraction
 from .forms import Form, Stored, outlook
 from .library import Pattern, SparseLibrary, coordinates_of
-from .matching import SortedEntries
+from .matching import SortedEntries, most_pairs
 from .one_hot import OneHot
 
 # A piece also costs time for the whole result, so with many entries the pieces grow, and not their number.
@@ -87,7 +87,9 @@ def pieces(
             label: library.dense.converted(x, "int64") for label, x in zip(stored.labels, found, strict=True)
         }
 
-    first, *rest = map(coordinates_by_label, joined)
+    places = {stored: coordinates_by_label(stored) for stored in joined}
+    joined = _in_cheap_order(library, places)
+    first, *rest = (places[stored] for stored in joined)
     partners, seen = [], set(first)
     for own in rest:
         shared = [label for label in own if label in seen]
@@ -121,6 +123,26 @@ def pieces(
             ],
             [*form.sizes, len(joint.entries[0])],
         )
+
+
+def _in_cheap_order(library: SparseLibrary, places: dict[Stored, dict[int, Any]]) -> list[Stored]:
+    """A full column and a full row make many pairs, which a third operand may then drop.
+
+    So the first two make few, and each next one shares as many labels as can be with those before it.
+    """
+    if len(places) == 2:
+        return list(places)
+    pairs = {
+        (a, b): most_pairs(library, [places[a][x] for x in shared], [places[b][x] for x in shared])
+        for a, b in itertools.combinations(places, 2)
+        if (shared := [x for x in a.labels if x in b.labels])
+    }
+    # Among about equal ones, the order as written tends to read the entries as they lie.
+    order = next([*two] for two, count in pairs.items() if count <= 2 * min(pairs.values()))
+    while rest := [x for x in places if x not in order]:
+        seen = {label for x in order for label in x.labels}
+        order.append(max(rest, key=lambda x: len(seen.intersection(x.labels))))
+    return order
 
 
 def _joints(left: _Joint, partners: Sequence[_Partner], most: int) -> Iterator[_Joint]:

@@ -92,7 +92,9 @@ class SparseLibrary(Indexing, Protocol):
     def trailing_axes(self, like: Any) -> bool:
         """Whether its kind can have dense axes."""
 
-    def own_product(self, left: Any, right: Any, is_elementwise: bool) -> Any: ...
+    def own_product(self, left: Any, right: Any, is_elementwise: bool) -> Any:
+        """None leaves it to a join."""
+
     def transposed(self, matrix: Any) -> Any: ...
     def to_dense(self, operand: Any) -> Any: ...
 

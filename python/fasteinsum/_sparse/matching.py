@@ -14,6 +14,24 @@ _LEAST_KEYS_FOR_SIEVE, _SIEVE_PLACES_FOR_ENTRY = 1 << 16, 8
 _SCRAMBLER = 0x61C8864680B583EB  # from the golden ratio, for hashing by multiplication
 
 
+def _keys_of(coordinates: Any, factors: Sequence[int]) -> Any:
+    """There is a factor for each axis but the first. The products may wrap around."""
+    keys = coordinates[0]
+    for row, factor in zip(coordinates[1:], factors, strict=True):
+        keys = keys * factor + row
+    return keys
+
+
+def most_pairs(library: Indexing, left: Any, right: Any) -> int:
+    """A bound on how many there are, found without sorting."""
+    bins = (len(left[0]) + len(right[0])) | 1
+    in_left, in_right = (
+        library.functions.bincount(_keys_of(x, [_SCRAMBLER] * (len(x) - 1)) % bins, minlength=bins)
+        for x in (left, right)
+    )
+    return int((in_left * in_right).sum())
+
+
 class SortedEntries:
     """Sorted once, so that matching a piece of other entries with them takes time in step with that piece."""
 
@@ -21,7 +39,8 @@ class SortedEntries:
         self._library, self._coordinates, self._sizes = library, coordinates, sizes
         # If int64 cannot number all places, a key is a hash, which two places may share.
         self._keys_are_exact = math.prod(sizes) < 1 << 63
-        keys = self._keys_of(coordinates)
+        self._factors = [size if self._keys_are_exact else _SCRAMBLER for size in sizes[1:]]
+        keys = _keys_of(coordinates, self._factors)
         self._order = keys.argsort(stable=True)
         self._keys = keys[self._order]
 
@@ -31,7 +50,7 @@ class SortedEntries:
         There is at least one piece.
         """
         library = self._library
-        which, first, counts = self._find(self._keys_of(others))
+        which, first, counts = self._find(_keys_of(others, self._factors))
         count, ends = len(which), counts.cumsum(0)
         shifts, start, done = first - (ends - counts), 0, 0
         while True:
@@ -48,12 +67,6 @@ class SortedEntries:
             if stop == count:
                 return
             start, done = stop, done + pairs
-
-    def _keys_of(self, coordinates: Any) -> Any:
-        keys = coordinates[0]
-        for row, size in zip(coordinates[1:], self._sizes[1:], strict=True):
-            keys = keys * (size if self._keys_are_exact else _SCRAMBLER) + row
-        return keys
 
     def _find(self, keys: Any) -> tuple[Any, Any, Any]:
         """Which keys may be among the sorted ones, where each of those begins, and how often it comes."""

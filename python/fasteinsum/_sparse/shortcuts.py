@@ -39,14 +39,14 @@ class _Family(NamedTuple):
 _families: dict[Hashable, _Family] = cached_by_hand()
 
 
-def may_have(options: dict[str, Any]) -> bool:
-    """Whether a call with these options can be repeated."""
+def can_repeat(options: dict[str, Any]) -> bool:
+    """Of a call's options, only a semiring is remembered."""
     return not options or (len(options) == 1 and type(options.get("semiring")) is str)
 
 
 def run(equation: str, operands: Operands, options: dict[str, Any]) -> Any:
     """None unless such a call is remembered."""
-    if options and not may_have(options):
+    if options and not can_repeat(options):
         return None
     family = _families.get((equation, options.get("semiring"), *map(type, operands)))
     if family is None or not family.allows_shortcuts():
@@ -92,7 +92,7 @@ def _with_room(remembered: dict[Hashable, Any]) -> dict[Hashable, Any]:
 def _for_semiring(
     library: SparseLibrary, call: Call, outlines: tuple[Outline, ...], form: Form, place: Place
 ) -> Repeat:
-    """Adding up repeated entries can change an operand's format, so this skips only the checks."""
+    """It skips only the checks, since adding up repeated entries can change an operand's format."""
 
     def repeat(operands: Operands) -> Any:
         with library.without_autocast():

@@ -127,7 +127,7 @@ class VectorSums : IndexedTerms<Type, Ring> {
                                       uint64_t(block.end - block.begin) / kLeastRowsForEntry;
   }
 
-  // Each entry finds its row by a search, which takes no branch that depends on them.
+  // Once the pointers are known to ascend, each entry finds its row by a binary search without branches.
   static __attribute__((noinline)) bool sum_rare_rows(const IndexedStep& step, const Range rows) {
     constexpr int kIndices = kWidth<Index>;
     const MatrixAndVector of(step);

@@ -83,7 +83,7 @@ struct IndexedTerms {
         : head_step(IsAcrossHeads ? tensor.along_dense[plan.outer[0]] : 0),
           narrow(IsNarrow ? (plan.step.dense_sizes[plan.inner] - 1) % kLanes + 1 : 0),
           overlap(kOverlaps ? kLanes - narrow.count : 0),
-          straddles(plan.straddles_lines(tensor, sizeof(Item))) {}
+          straddles(kOverlaps || plan.straddles_lines(tensor, sizeof(Item))) {}
 
     static constexpr int head_of(int v) { return v / kVectorsOfHead; }
     static constexpr int column_of(int v) { return v % kVectorsOfHead * kLanes; }
