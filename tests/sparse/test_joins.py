@@ -137,11 +137,14 @@ def test_every_way_of_matching_finds_each_pair_once(monkeypatch, sizes, least_fo
     assert torch.equal(found, (left[:, :, None] == right[:, None]).all(0).nonzero())
 
 
-@each("order", itertools.permutations(range(3)), ids=str)
-def test_a_full_column_does_not_meet_a_full_row_first(order, monkeypatch):
+@each(
+    "terms",
+    [*itertools.permutations(["ij", "jk", "ki"]), *itertools.permutations(["ij", "jk", "kl", "li"])],
+    ids=",".join,
+)
+def test_a_full_column_meets_a_full_row_last(terms, monkeypatch):
     line, zeros = torch.arange(200), torch.zeros(200, dtype=torch.int64)
-    places = {"ij": (line, zeros), "jk": (zeros, line), "ki": (line, line)}
-    terms = [list(places)[n] for n in order]
+    places = dict.fromkeys(terms, (line, line)) | {"ij": (line, zeros), "jk": (zeros, line)}
     operands = [
         torch.sparse_coo_tensor(torch.stack(places[x]), torch.ones(200), (200, 200), check_invariants=True)
         for x in terms
@@ -155,7 +158,7 @@ def test_a_full_column_does_not_meet_a_full_row_first(order, monkeypatch):
 
     monkeypatch.setattr(matching.SortedEntries, "matches", counted)
     assert einsum(",".join(terms) + "->", *operands) == 200
-    assert sum(pairs) == 400
+    assert sum(pairs) == 200 * (len(terms) - 1)
 
 
 @each("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)

@@ -131,12 +131,23 @@ def test_sparse_times_sparse_takes_no_memory_for_empty_rows(inner):
         assert dict(zip(zip(*got.coords), got.data)) == want
 
 
+def test_other_products_with_many_empty_lines_stay_scipys():
+    size = 2_000_000
+    vector = sp.coo_array(([2.0, 3.0], ([0, size - 1],)), (size,))
+    assert einsum("i,i->i", vector, vector.copy()).data.tolist() == [4, 9]
+    wide = sp.coo_array(([2.0, 3.0], ([0, 2], [0, size - 1])), (3, size))
+    assert einsum(MM, sp.eye_array(3), wide).format == "csr"
+    assert einsum(MM, wide.astype("g"), wide.T.astype("g")).diagonal().tolist() == [4, 0, 9]
+
+
 @each("format", FORMATS)
 @each("equation", [MM, "ij,ij->ij"])
-def test_sparse_times_sparse_with_alpha(equation, format):
-    a = sp.csr_array(whole(9, 9, share=0.3)).asformat(format)
-    got = einsum(equation, a, a.T, alpha=0.5)
-    assert sp.issparse(got) and (dense(got) == 0.5 * np.einsum(equation, dense(a), dense(a).T)).all()
+@each(("dtype", "alpha"), [("f8", 0.5), ("f4", 2j), ("i1", 100), ("i4", 0.5), ("?", 2)])
+def test_sparse_times_sparse_with_alpha(equation, format, dtype, alpha):
+    a = sp.csr_array(whole(9, 9, share=0.3, dtype=dtype)).asformat(format)
+    got = einsum(equation, a, a.T, alpha=alpha)
+    want = einsum(equation, dense(a), dense(a).T, alpha=alpha)
+    np.testing.assert_array_equal(got.toarray(), want, strict=True)
 
 
 @each("width", [1, 3, 40])

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy
 
+from .._core import dtypes
 from .._core.caches import cached
 from .._core.call import Call, Library
 from .._core.description import Outline
@@ -24,7 +25,7 @@ from .adapter import ARRAYS
 
 _COMPRESSED_AXES = {"csr": 0, "csc": 1}
 _INDEX_DTYPES = numpy.dtype("int32"), numpy.dtype("int64")
-_FEW_LINES, _MOST_LINES_FOR_ENTRY = 1 << 20, 16  # rows or columns, in the libraries' own products
+_FEW_LINES, _MOST_LINES_FOR_ENTRY = 1 << 20, 16  # rows or columns, in SciPy's own products
 
 
 def maker_of(operand: object) -> str | None:
@@ -73,6 +74,15 @@ def _without_repeats(array: Any) -> Any:
         array = array.copy()
         array.sum_duplicates()
     return array
+
+
+def _suit_a_join(left: Any, right: Any) -> bool:
+    """SciPy takes memory for every row and column, where a join of COO operands keeps to the entries."""
+    if type(left) is not type(right) or left.format != "coo" or left.ndim < 2:
+        return False
+    lines = max(max(math.prod(x.shape[:-1]), x.shape[-1]) for x in (left, right))
+    is_mostly_empty = lines > max(_FEW_LINES, _MOST_LINES_FOR_ENTRY * (left.nnz + right.nnz))
+    return is_mostly_empty and all(x.dtype.name in dtypes.ITEM_BYTES for x in (left, right))
 
 
 def _scipy() -> Any:
@@ -213,13 +223,11 @@ class SparseArrays:
     def own_product(self, left: Any, right: Any, is_elementwise: bool) -> Any:
         if maker_of(left) != maker_of(right):
             raise TypeError("sparse times sparse needs both operands from SciPy, or both from pydata")
-        # Both libraries take memory for every row and column, where a join keeps to the entries.
-        lines = (max(math.prod(x.shape[:-1]), x.shape[-1]) for x in (left, right))
-        if max(lines) > max(_FEW_LINES, _MOST_LINES_FOR_ENTRY * (left.nnz + right.nnz)):
-            return None
         if maker_of(left) == "pydata":
             left, right = map(_without_dict, (left, right))
             return left * right if is_elementwise else left @ right
+        if _suit_a_join(left, right):
+            return None
         # SciPy's products of two DIA arrays fail where the result is empty.
         left, right = (x.tocsr() if x.format == "dia" else _without_repeats(x) for x in (left, right))
         return left.multiply(right) if is_elementwise else left @ right

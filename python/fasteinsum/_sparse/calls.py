@@ -256,20 +256,14 @@ def _by_scaled_product(library: SparseLibrary, call: Call, form: Form) -> Any:
     )
 
 
-def _can_scale_last(dtype: str, alpha: Any) -> bool:
-    """A narrower product would have been rounded by then, or have left its range."""
-    return dtypes.for_sums(dtype) == dtype and not dtypes.is_exact(dtype) and scaling.can_hold(dtype, alpha)
-
-
 def _by_own_product(library: SparseLibrary, call: Call) -> Any:
     """For the matrix product and the elementwise product of two sparse operands. Otherwise None."""
     terms, rank, names = parse(call.equation, call.shapes)
     if len(terms) != 2 or call.has_options:
         return None
-    if call.alpha != 1 and not all(
-        _can_scale_last(library.outline(x).dtype, call.alpha) for x in call.operands
-    ):
-        return None
+    names_of_dtypes = (library.outline(x).dtype for x in call.operands)
+    if call.alpha != 1 and any(dtypes.for_sums(name) != name for name in names_of_dtypes):
+        return None  # since a 16-bit result is rounded only once it has been scaled
     (left, right), (a, b) = terms, call.operands
     if is_elementwise := left == right == tuple(range(rank)) and a.shape == b.shape:
         pair = a, b

@@ -128,7 +128,8 @@ def pieces(
 def _in_cheap_order(library: SparseLibrary, places: dict[Stored, dict[int, Any]]) -> list[Stored]:
     """A full column and a full row make many pairs, which a third operand may then drop.
 
-    So the first two make few, and each next one shares as many labels as can be with those before it.
+    So the first two make few, and each next one shares the most labels with those before it, or else makes
+    the fewest pairs with one of them.
     """
     if len(places) == 2:
         return list(places)
@@ -139,9 +140,14 @@ def _in_cheap_order(library: SparseLibrary, places: dict[Stored, dict[int, Any]]
     }
     # Among about equal ones, the order as written tends to read the entries as they lie.
     order = next([*two] for two, count in pairs.items() if count <= 2 * min(pairs.values()))
-    while rest := [x for x in places if x not in order]:
+
+    def merit(stored: Stored) -> tuple[int, int]:
         seen = {label for x in order for label in x.labels}
-        order.append(max(rest, key=lambda x: len(seen.intersection(x.labels))))
+        counts = (count for two, count in pairs.items() if stored in two and set(two) & set(order))
+        return len(seen.intersection(stored.labels)), -min(counts, default=0)
+
+    while rest := [x for x in places if x not in order]:
+        order.append(max(rest, key=merit))
     return order
 
 
