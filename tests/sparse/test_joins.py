@@ -110,7 +110,7 @@ def test_the_triangles_of_a_large_graph():
         assert einsum("ij,jk,ik->", given, given, given) == want > 0
 
 
-def test_ten_times_the_entries_take_no_more_sorts_and_no_more_pieces(monkeypatch):
+def test_ten_times_the_entries_take_no_more_sorts_and_no_more_pieces():
     def count(size):
         places = torch.stack([torch.arange(size).repeat(3), torch.randint(size, (3 * size,))])
         graph = torch.sparse_coo_tensor(places, torch.ones(3 * size), (size, size), check_invariants=True)

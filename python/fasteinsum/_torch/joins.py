@@ -17,15 +17,12 @@ _ALL = 1 << 62
 def join(left: Entries, right: Entries, right_shape: Shape, is_elementwise: bool) -> Entries:
     """Their elementwise product, or that of matrices. Its entries are in order, and none is repeated."""
     (left_at, left_values), (right_at, right_values) = left, right
+    shared_in_left, shared_in_right = (left_at, right_at) if is_elementwise else (left_at[1:], right_at[:1])
+    entries = SortedEntries(INDEXING, shared_in_right, right_shape[: len(shared_in_right)])
+    ((in_left, in_right),) = entries.matches(shared_in_left, _ALL)
     if is_elementwise:
-        ((in_left, in_right),) = SortedEntries(INDEXING, right_at, right_shape[: len(right_at)]).matches(
-            left_at, _ALL
-        )
         places, targets = numbered(INDEXING, left_at[:, in_left])
     else:
-        ((in_left, in_right),) = SortedEntries(INDEXING, right_at[:1], right_shape[:1]).matches(
-            left_at[1:], _ALL
-        )
         places, targets = numbered(INDEXING, torch.stack([left_at[0, in_left], right_at[1, in_right]]))
     dtype = torch.promote_types(left_values.dtype, right_values.dtype)
     working = getattr(torch, dtypes.for_sums(dtypes.name_of(dtype)))

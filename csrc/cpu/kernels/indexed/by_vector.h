@@ -139,10 +139,8 @@ class VectorSums : IndexedTerms<Type, Ring> {
     Index descends = !std::is_sorted(starts + whole, starts + count + 1);
     for (int lane = 0; lane < kIndices; ++lane) descends |= descents[lane];
     if (descends) return false;
+    clear_indexed_result(step, rows);
     Item* const result = of.result + rows.begin;
-    int64_t cleared = 0;
-    for (; cleared + kLanes <= count; cleared += kLanes) E::store(result + cleared, repeat<V>(kZero));
-    if (cleared < count) FirstElements<Type>(count - cleared).store(result + cleared, repeat<V>(kZero));
     for (Index entry = starts[0]; entry < starts[count]; ++entry) {
       int64_t row = 0;
       for (int64_t half, rest = count; rest > 1; rest -= half) {
