@@ -206,15 +206,19 @@ class Chunks {
       targets = outputs;
       return;
     }
-    for (int64_t i = 0, length = count; i < length; ++i) {
-      const int64_t place = outputs[i];
-      const bool is_last = i + 1 == length || place != outputs[i + 1];
-      places[run] = place;
-      ends[run] = i + 1;
-      run += is_last;
+    targets = {places, outputs.stride};
+    runs = 0;
+    if (count == 0) return;
+    const int64_t last = count - 1, last_place = outputs.places[last];
+    for (int64_t i = 0; i < last && outputs.stride != 0; i += kLanes) {
+      const auto place = read<Indices>(outputs.places + i), end = read<Indices>(kInTurn.data() + i + 1);
+      const Indices goes_on = (place == read<Indices>(outputs.places + i + 1)) | (end > last);
+      write_where_below(places + run, place, goes_on, 1);
+      run += write_where_below(ends + run, end, goes_on, 1);
     }
-    runs = run;
-    targets = {places, 1};
+    places[run] = last_place;
+    ends[run] = count;
+    runs = run + 1;
   }
 
   const IndexedPlan& plan_;

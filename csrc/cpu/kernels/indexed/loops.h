@@ -216,19 +216,25 @@ class IndexedSums : IndexedTerms<Type, Ring> {
     const typename Terms::template Strip<Vectors, IsNarrow, IsAcrossHeads> strip(
         step_.factors[plan_.vectors[0]], plan_),
         of_result(step_.result, plan_);
-    const Factor *const others = vectors_.data() + 1, *const end = vectors_.data() + vectors_.size();
-    const Factor first = {vectors_[0].start + column, vectors_[0].lookup};
+    // The first factor and the last stay in registers. There are seldom any between them.
+    const Factor first = {vectors_[0].start + column, vectors_[0].lookup},
+                 last = {vectors_.back().start + column, vectors_.back().lookup};
+    const Factor *const between = vectors_.data() + 1, *const end = &vectors_.back();
     const auto weights = weights_;
     const bool fetches = plan_.fetches_ahead;
     const auto add_entry = [&](V* sum, int64_t entry) FE_INLINE_LAMBDA {
       V term[Vectors];
+      const auto multiply_by = [&](const Item* row) FE_INLINE_LAMBDA {
+        FE_UNROLL
+        for (int v = 0; v < Vectors; ++v) term[v] = multiply(term[v], strip.load(row, v));
+      };
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v) term[v] = strip.load(first.of(entry), v);
       if (fetches) strip.prefetch(first.of(std::min(entry + kAhead, count - 1)));
-      for (const Factor* other = others; !IsSingle && other < end; ++other) {
-        const Item* const row = other->of(entry) + column;
-        FE_UNROLL
-        for (int v = 0; v < Vectors; ++v) term[v] = multiply(term[v], strip.load(row, v));
+      if constexpr (!IsSingle) {
+        for (const Factor* other = between; __builtin_expect(other < end, false); ++other)
+          multiply_by(other->of(entry) + column);
+        multiply_by(last.of(entry));
       }
       FE_UNROLL
       for (int v = 0; v < Vectors; ++v)
@@ -241,12 +247,12 @@ class IndexedSums : IndexedTerms<Type, Ring> {
       V sums[kSums][Vectors];
       FE_UNROLL
       for (int n = 0; n < kSums * Vectors; ++n) sums[n / Vectors][n % Vectors] = repeat<V>(kZero);
-      const int64_t last = ends[run];
-      for (; entry + kSums <= last; entry += kSums) {
+      const int64_t end_of_run = ends[run];
+      for (; entry + kSums <= end_of_run; entry += kSums) {
         FE_UNROLL
         for (int turn = 0; turn < kSums; ++turn) add_entry(sums[turn], entry + turn);
       }
-      if (kSums > 1 && entry < last) add_entry(sums[0], entry++);
+      if (kSums > 1 && entry < end_of_run) add_entry(sums[0], entry++);
       Item* const to = result + targets[run];
       // All is read first, since a load would wait for a narrow store beside it.
       V* const sum = sums[0];
