@@ -121,33 +121,63 @@ class VectorSums : IndexedTerms<Type, Ring> {
   static constexpr int64_t kRowsInBlock = 128,
                            kMostListed = 8 * kRowsInBlock;  // entries of a block of short rows
 
+  // Where each row of a block with few entries begins, counted from its first entry. More rows follow, empty.
+  struct Starts {
+    // False unless the pointers ascend.
+    FE_INLINE bool read_from(const Coordinates& pointers, Range rows) {
+      const bool ascend = pointers.is_wide ? list<int64_t>(pointers, rows) : list<int32_t>(pointers, rows);
+      const int64_t count = rows.end - rows.begin;
+      write(of_row + count, repeat<Vector<uint32_t>>(uint32_t(pointers[rows.end] - pointers[rows.begin])));
+      return ascend;
+    }
+
+    template <class Pointer>
+    FE_INLINE bool list(const Coordinates& pointers, Range rows) {
+      constexpr int kPointers = kWidth<Pointer>;
+      const Pointer* const all = reinterpret_cast<const Pointer*>(pointers.data);
+      const bool are_adjacent = !pointers.is_counted && pointers.stride == 1;
+      const uint32_t first = pointers[rows.begin];
+      Vector<Pointer> descents = {};
+      int64_t row = rows.begin;
+      for (; are_adjacent && row + kPointers <= rows.end; row += kPointers) {
+        const auto found = read<Vector<Pointer>>(all + row);
+        descents |= read<Vector<Pointer>>(all + row + 1) < found;
+        write(of_row + (row - rows.begin),
+              __builtin_convertvector(found, Vector<uint32_t, kPointers>) - first);
+      }
+      Pointer descends = 0;
+      for (; row < rows.end; ++row) {
+        descends |= pointers[row + 1] < pointers[row];
+        of_row[row - rows.begin] = pointers[row] - first;
+      }
+      for (int lane = 0; lane < kPointers; ++lane) descends |= descents[lane];
+      return !descends;
+    }
+
+    uint32_t of_row[kRowsInBlock + kWidth<uint32_t>];
+  };
+
   static FE_INLINE bool is_mostly_empty(const Coordinates& pointers, Range block) {
     constexpr int64_t kLeastRowsForEntry = 4;
-    return are_usual(pointers) && uint64_t(pointers[block.end]) - pointers[block.begin] <
-                                      uint64_t(block.end - block.begin) / kLeastRowsForEntry;
+    return uint64_t(pointers[block.end]) - pointers[block.begin] <
+           uint64_t(block.end - block.begin) / kLeastRowsForEntry;
   }
 
-  // Once the pointers are known to ascend, each entry finds its row by a binary search without branches.
+  // Each entry finds its row by a binary search without branches.
   static __attribute__((noinline)) bool sum_rare_rows(const IndexedStep& step, const Range rows) {
-    constexpr int kIndices = kWidth<Index>;
     const MatrixAndVector of(step);
-    const Index* const starts = reinterpret_cast<const Index*>(of.pointers.data) + rows.begin;
-    const int64_t count = rows.end - rows.begin, whole = count / kIndices * kIndices;
-    Vector<Index> descents = {};
-    for (int64_t row = 0; row < whole; row += kIndices)
-      descents |= read<Vector<Index>>(starts + row + 1) < read<Vector<Index>>(starts + row);
-    Index descends = !std::is_sorted(starts + whole, starts + count + 1);
-    for (int lane = 0; lane < kIndices; ++lane) descends |= descents[lane];
-    if (descends) return false;
+    Starts starts;
+    if (!starts.read_from(of.pointers, rows)) return false;
     clear_indexed_result(step, rows);
     Item* const result = of.result + rows.begin;
-    for (Index entry = starts[0]; entry < starts[count]; ++entry) {
+    const int64_t count = rows.end - rows.begin, first = of.pointers[rows.begin];
+    for (uint32_t entry = 0; entry < starts.of_row[count]; ++entry) {
       int64_t row = 0;
       for (int64_t half, rest = count; rest > 1; rest -= half) {
         half = rest / 2;
-        row += starts[row + half] <= entry ? half : 0;
+        row += starts.of_row[row + half] <= entry ? half : 0;
       }
-      write(result + row, Ring::add(E::load_one(result + row), of.product(entry)));
+      write(result + row, Ring::add(E::load_one(result + row), of.product(first + entry)));
     }
     return true;
   }
@@ -169,7 +199,8 @@ class VectorSums : IndexedTerms<Type, Ring> {
   static __attribute__((noinline)) bool sum_ragged_rows(const IndexedStep& step, const Range rows) {
     const MatrixAndVector of(step);
     const uint64_t first = of.pointers[rows.begin], last = of.pointers[rows.end];
-    if (last - first > kMostListed) return false;
+    Starts starts;
+    if (last - first > kMostListed || !starts.read_from(of.pointers, rows)) return false;
     Item products[kMostListed + kLanes];
     uint64_t entry = first;
     _Pragma("GCC unroll 2") for (; entry + kAtOnce <= last; entry += kAtOnce) {
@@ -182,9 +213,7 @@ class VectorSums : IndexedTerms<Type, Ring> {
       V sums[kLanes];
       FE_UNROLL
       for (int n = 0; n < kLanes; ++n) {
-        const int64_t end = of.pointers[std::min(row + n + 1, rows.end)] - first;
-        if (end < begin || uint64_t(end) > last - first) [[unlikely]]
-          return false;
+        const int64_t end = starts.of_row[row - rows.begin + n + 1];
         sums[n] = Terms::first_lanes(E::load(products + begin), end - begin);
         for (begin += kLanes; __builtin_expect(begin < end, false); begin += kLanes)
           sums[n] = Ring::add(sums[n], Terms::first_lanes(E::load(products + begin), end - begin));
@@ -201,14 +230,11 @@ class VectorSums : IndexedTerms<Type, Ring> {
     return true;
   }
 
-  // Such pointers are read without asking, for each row, what they are.
-  static FE_INLINE bool are_usual(const Coordinates& pointers) {
-    return !pointers.is_counted && pointers.stride == 1 && pointers.is_wide == (sizeof(Index) == 8);
-  }
-
+  // The usual pointers are read without asking, for each row, what they are.
   static bool sum_row_by_row(const IndexedStep& step, Range rows) {
     const Coordinates& pointers = step.coordinates[0];
-    if (!are_usual(pointers)) return sum_rows(step, pointers, rows);
+    if (pointers.is_counted || pointers.stride != 1 || pointers.is_wide != (sizeof(Index) == 8))
+      return sum_rows(step, pointers, rows);
     return sum_rows(step, reinterpret_cast<const Index*>(pointers.data), rows);
   }
 
