@@ -86,6 +86,15 @@ class FirstWords {
   FE_INLINE void write(void* to, V v) const {
     _mm512_mask_storeu_epi32(to, mask_, __builtin_bit_cast(__m512i, v));
   }
+  // For at most half a vector. A whole one would mostly cross into another line, and pay for that.
+  template <class V>
+  FE_INLINE V read_half(const void* from) const {
+    return __builtin_bit_cast(V, _mm512_zextsi256_si512(_mm256_maskz_loadu_epi32(mask_, from)));
+  }
+  template <class V>
+  FE_INLINE void write_half(void* to, V v) const {
+    _mm256_mask_storeu_epi32(to, mask_, _mm512_castsi512_si256(__builtin_bit_cast(__m512i, v)));
+  }
 
  private:
   __mmask16 mask_;
@@ -208,9 +217,11 @@ struct Blocks {
   }
 };
 
-struct SwappedPairs {
-  static constexpr int from(int lane, int) { return lane ^ 1; }
+template <int Block>
+struct SwappedBlocks {
+  static constexpr int from(int lane, int) { return lane ^ Block; }
 };
+using SwappedPairs = SwappedBlocks<1>;
 
 // Transposes a square of elements, each Parts lanes wide.
 template <int Parts, class V, int Block = kCount<V> / 2>
@@ -229,14 +240,17 @@ FE_INLINE void transpose(V* rows) {
 
 template <class Ring, int Parts, int Count, class V, int Block = kCount<V> / 2>
 FE_INLINE void fold(V* v) {
-  if constexpr (Block >= Parts) {
-    constexpr int kHalf = Count / 2, kLeft = kHalf > 0 ? kHalf : 1;
+  if constexpr (Block >= Parts && Count == 1) {
+    v[0] = Ring::add(v[0], shuffle<SwappedBlocks<Block>>(v[0], v[0]));
+    fold<Ring, Parts, 1, V, Block / 2>(v);
+  } else if constexpr (Block >= Parts) {
+    constexpr int kHalf = Count / 2;
     FE_UNROLL
-    for (int i = 0; i < kLeft; ++i) {
+    for (int i = 0; i < kHalf; ++i) {
       v[i] = Ring::add(shuffle<Blocks<Block, 0>>(v[i], v[i + kHalf]),
                        shuffle<Blocks<Block, 1>>(v[i], v[i + kHalf]));
     }
-    fold<Ring, Parts, kLeft, V, Block / 2>(v);
+    fold<Ring, Parts, kHalf, V, Block / 2>(v);
   }
 }
 

@@ -128,7 +128,15 @@ class DirectSums : IndexedTerms<Type, Ring> {
 
   // Calls visit(own, entry) for the job's entries, with the strip of their row in `by_rows` in registers.
   template <int Vectors, class Strip, class Visit>
-  static FE_INLINE bool with_own_rows(const IndexedJob& job, const Strip& strip, int64_t column,
+  static FE_INLINE bool with_own_rows(const IndexedJob& job, Strip& strip, int64_t column,
+                                      const Visit& visit) {
+    if (!strip.fits_half()) return walk_own_rows<Vectors>(job, strip, column, visit);
+    strip.moves_halves = true;
+    return walk_own_rows<Vectors>(job, strip, column, visit);
+  }
+
+  template <int Vectors, class Strip, class Visit>
+  static FE_INLINE bool walk_own_rows(const IndexedJob& job, const Strip& strip, int64_t column,
                                       const Visit& visit) {
     const IndexedStep& step = job.plan.step;
     const IndexedTensor& by_rows = step.factors[job.plan.factor_by_rows];
@@ -155,7 +163,7 @@ class DirectSums : IndexedTerms<Type, Ring> {
   static __attribute__((noinline)) bool sample_strip(const IndexedJob& job, int64_t column) {
     const IndexedPlan& plan = job.plan;
     const IndexedStep& step = plan.step;
-    const Picks<Index, Vectors, IsNarrow> strip(
+    Picks<Index, Vectors, IsNarrow> strip(
         plan, step.factors[plan.vectors[0] + plan.vectors[1] - plan.factor_by_rows], 0, column);
     Item* const result = start_of(step.result, plan, 0);
     const bool is_last = column + Vectors * kLanes >= step.dense_sizes[plan.inner];
@@ -175,7 +183,7 @@ class DirectSums : IndexedTerms<Type, Ring> {
   // Each entry adds its row of a table to its pick from the result.
   template <class Index, int Vectors, bool IsNarrow>
   static __attribute__((noinline)) bool scatter_strip(const IndexedJob& job, int64_t column) {
-    const Picks<Index, Vectors, IsNarrow> strip(job.plan, job.plan.step.result, 0, column);
+    Picks<Index, Vectors, IsNarrow> strip(job.plan, job.plan.step.result, 0, column);
     return with_own_rows<Vectors>(job, strip, column, [&](const V* own, int64_t entry) FE_INLINE_LAMBDA {
       Item* const picked = strip.row_of(entry);
       const V weight = E::broadcast(strip.weight_of(entry));
@@ -262,6 +270,8 @@ class DirectSums : IndexedTerms<Type, Ring> {
     // The commonest narrow loop is compiled again with these as constants, and so keeps all in registers.
     picks.end_of_fetches = INT64_MIN;
     picks.weight_step = 1;
+    if (!picks.fits_half()) return add_rows(picks);
+    picks.moves_halves = true;
     return add_rows(picks);
   }
 };

@@ -78,6 +78,7 @@ struct IndexedTerms {
     // Masks are slow below AVX-512. There a narrow last vector moves back instead, and overlaps the one
     // before it. So whoever adds to a strip reads all of it first.
     static constexpr bool kOverlaps = IsNarrow && kVectorsOfHead > 1 && !kHasWideVectors;
+    static constexpr bool kMayFitHalf = IsNarrow && Vectors == 1 && Stored == Type && kHasWideVectors;
 
     FE_INLINE Strip(const IndexedTensor& tensor, const IndexedPlan& plan)
         : head_step(IsAcrossHeads ? tensor.along_dense[plan.outer[0]] : 0),
@@ -93,11 +94,19 @@ struct IndexedTerms {
       return head_of(v) * head_step + column_of(v) - (kOverlaps && is_narrow(v) ? overlap : 0);
     }
 
+    FE_INLINE bool fits_half() const { return kMayFitHalf && 2 * narrow.count <= kLanes; }
+
     FE_INLINE V load(const Item* row, int v) const {
+      if constexpr (kMayFitHalf) {
+        if (moves_halves) return narrow.words.template read_half<V>(row);
+      }
       return is_masked(v) ? narrow.load(row + offset(v)) : Elements<Stored>::load(row + offset(v));
     }
     FE_INLINE void store(Item* row, int v, V value) const {
       static_assert(Stored == Type);
+      if constexpr (kMayFitHalf) {
+        if (moves_halves) return narrow.words.write_half(row, value);
+      }
       if (!is_masked(v)) return Elements<Stored>::store(row + offset(v), value);
       if constexpr (kHasWideVectors)
         narrow.store(row + offset(v), value);
@@ -125,6 +134,7 @@ struct IndexedTerms {
     FirstElements<Stored> narrow;
     int64_t overlap;
     bool straddles;
+    bool moves_halves = false;  // set where it becomes a constant, since asking for each row would cost more
   };
 
   // Calls visit<vectors, whether the last may be narrow>(first column) for strips that fit the registers.
