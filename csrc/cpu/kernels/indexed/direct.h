@@ -110,7 +110,7 @@ class DirectSums : IndexedTerms<Type, Ring> {
 
     FE_INLINE bool is_in_range(int64_t entry) const { return uint64_t(int64_t(picks[entry])) < size; }
     FE_INLINE Picked* row_of(int64_t entry) const {
-      if (entry < end_of_fetches)
+      if (entry < end_of_fetches) [[likely]]
         this->prefetch(rows + int64_t(std::min<uint64_t>(picks[entry + kEntriesAhead], size)) * pitch);
       return rows + picks[entry] * pitch;
     }

@@ -124,7 +124,8 @@ struct IndexedTerms {
       for (int v = 0; v < Vectors; ++v) {
         if (column_of(v) * sizeof(Item) % kLineBytes == 0) __builtin_prefetch(row + offset(v), ToWrite);
       }
-      if (!straddles) return;
+      if (!straddles) [[likely]]
+        return;
       FE_UNROLL
       for (int v = kVectorsOfHead - 1; v < Vectors; v += kVectorsOfHead)
         __builtin_prefetch(row + offset(v) + (is_masked(v) ? narrow.count : kLanes) - 1, ToWrite);
