@@ -20,6 +20,7 @@
 #include "torch/overrides/dispatcher.h"
 #include "torch/sparse/entry.h"
 #include "torch/sparse/matrix_product.h"
+#include "torch/sparse/unpacking.h"
 
 namespace fasteinsum {
 namespace {
@@ -175,11 +176,13 @@ at::Tensor sparse_from_python(const py::capsule& expression, const py::tuple& op
                               const py::dict& given) try {
   Keywords keywords;
   const SparseExpression& prepared = *expression.get_pointer<SparseExpression>();
+  constexpr const char* kMisfit = "a sparse call cannot have these operands or options";
+  if (!ranges::all_of(items_of(operands.ptr()), is_tensor) || !keywords.read(given.ptr()))
+    throw Mistake(kMisfit);
+  Tensors tensors = tensors_of(items_of(operands.ptr()));
+  if (tensors.size() < prepared.operand_count()) unpack_sparse(tensors);
   // A repeated call counts on this to notice an operand with other sparse axes.
-  if (operands.size() != size_t(prepared.operand_count()) ||
-      !ranges::all_of(items_of(operands.ptr()), is_tensor) || !keywords.read(given.ptr()))
-    throw Mistake("a sparse call cannot have these operands or options");
-  const Tensors tensors = tensors_of(items_of(operands.ptr()));
+  if (tensors.size() != prepared.operand_count()) throw Mistake(kMisfit);
   GilRelease gil;
   return sparse_einsum(prepared, tensors, {keywords.semiring, keywords.memory_limit}, [&] { gil.release(); });
 } catch (const Mistake& mistake) {

@@ -63,6 +63,48 @@ def test_a_remembered_call_keeps_no_operand_alive(options):
     assert alive() is None
 
 
+def _shortcut_alone(monkeypatch, *operands):
+    einsum(MM, *operands)
+    monkeypatch.setattr("fasteinsum._einsum.contract", None)
+
+
+@each("entries", [0, 1, 9])
+def test_coordinates_with_any_strides_and_offset(entries, monkeypatch):
+    pairs = torch.stack([torch.arange(12) % 6, torch.arange(12) % 5], 1)[2 : 2 + entries]
+    _shortcut_alone(monkeypatch, *OPERANDS["coo"]())
+    for at in pairs.T, pairs.T.contiguous():
+        matrix = torch.sparse_coo_tensor(at, whole(entries, 2)[:, 1], (6, 5))
+        same(einsum(MM, matrix, TABLE), matrix.to_dense() @ TABLE)
+
+
+@each("layout", ["csr", "coo"])
+def test_backward_notices_a_change_after_a_repeated_call(layout, monkeypatch):
+    matrix, table = OPERANDS[layout]()[0], TABLE.clone().requires_grad_()
+    _shortcut_alone(monkeypatch, matrix, table)
+    same(torch.autograd.grad(einsum(MM, matrix, table).sum(), table)[0], MATRIX.sum(0)[:, None].expand(5, 3))
+    result = einsum(MM, matrix, table)
+    matrix.values().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+def test_a_detached_matrix_passes_no_gradient_to_its_values(monkeypatch):
+    rows = MATRIX.to_sparse_csr()
+    values = rows.values().clone().requires_grad_()
+    matrix = torch.sparse_csr_tensor(rows.crow_indices(), rows.col_indices(), values, (6, 5)).detach()
+    _shortcut_alone(monkeypatch, matrix, TABLE)
+    assert not einsum(MM, matrix, TABLE).requires_grad
+
+
+@each("layout", ["csr", "coo"])
+def test_a_matrix_from_inference_mode(layout, monkeypatch):
+    with torch.inference_mode():
+        matrix, table = OPERANDS[layout]()
+        _shortcut_alone(monkeypatch, matrix, table)
+        same(einsum(MM, matrix, table), MATRIX @ TABLE)
+    same(einsum(MM, matrix, table), MATRIX @ TABLE)
+
+
 def _with_spare_room(matrix):
     matrix.data, matrix.indices = (
         np.append(matrix.data, matrix.data[:1]),

@@ -25,9 +25,9 @@ def semiring_step(
 ) -> torch.Tensor:
     """On one or two operands of any kind. The dtype is that of the whole call."""
 
-def sparse_einsum(
-    prepared: object, operands: tuple[Any, ...], keywords: dict[str, Any], /
-) -> torch.Tensor: ...
+def sparse_einsum(prepared: object, operands: tuple[Any, ...], keywords: dict[str, Any], /) -> torch.Tensor:
+    """One tensor in COO or CSR may stand for its values and its indices, if it needs no gradient."""
+
 def pattern_of_product(left: CompressedRows, right: CompressedRows, columns: int, /) -> CompressedRows: ...
 def missing_values(
     patterns: Sequence[CompressedRows], values: Sequence[torch.Tensor | None], columns: int, /

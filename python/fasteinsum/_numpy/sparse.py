@@ -20,7 +20,7 @@ from .._core.description import Outline
 from .._core.equation import EinsumError, Shape
 from .._extension import engine
 from .._order.sparse import rounded
-from .._sparse.library import Pattern, ascends, coordinates_of
+from .._sparse.library import Pattern, Reader, ascends, coordinates_of
 from .adapter import ARRAYS
 
 _COMPRESSED_AXES = {"csr": 0, "csc": 1}
@@ -115,8 +115,13 @@ class SparseArrays:
             return sign
         return lambda x: (sign(x), maker_of(x) and (_compressed_axis(x), x.fill_value == 0))
 
-    def quick_reader(self, like: Any) -> Callable[[Any], tuple[Any, ...]] | None:
-        return None if _compressed_axis(like) is None else operator.attrgetter("data", "indptr", "indices")
+    def quick_reader(self, like: Any, place: int) -> Reader | None:
+        def read(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+            factors, matrix = [*operands], operands[place]
+            factors[place] = matrix.data
+            return *factors, matrix.indptr, matrix.indices
+
+        return None if _compressed_axis(like) is None else read
 
     def checked(self, call: Call) -> Call:
         operands = []

@@ -13,6 +13,8 @@ from .._core.equation import EinsumError, Shape
 from .._extension import engine
 from .one_hot import OneHot, with_dtypes_of_others
 
+Reader = Callable[[tuple[Any, ...]], tuple[Any, ...]]  # turns operands into what `on_engine` takes
+
 
 class Pattern(NamedTuple):
     """Where the entries lie."""
@@ -52,8 +54,8 @@ class SparseLibrary(Indexing, Protocol):
         It leaves out the count of entries, and what the engine refuses anyway.
         """
 
-    def quick_reader(self, like: Any) -> Callable[[Any], tuple[Any, ...]] | None:
-        """For operands of this signature, it gives the values and the arrays of indices, unchecked."""
+    def quick_reader(self, like: Any, place: int) -> Reader | None:
+        """For calls with one sparse operand, which has this signature and place. It checks nothing."""
 
     def checked(self, call: Call) -> Call: ...
     def outline(self, operand: Any) -> Outline:

@@ -124,20 +124,19 @@ def _for_one_hots(library: SparseLibrary, first: Sweep) -> Repeat:
 def _for_sparse(library: SparseLibrary, like: Operands, first: Sweep, place: Place) -> Repeat:
     form, expression, on_engine = first.form, first.expression, library.on_engine
     n = form.stored[0].operand
-    arrays_of = None if form.owner else library.quick_reader(like[n])
+    read_quickly = None if form.owner else library.quick_reader(like[n], n)
 
     def finish(operands: Operands, pattern: Pattern, result: Any, faults: int) -> Any:
         sweep = Sweep(form, expression, {n: pattern}, result, faults)
         return None if sweep.may_be_spoilt_by_repeats(library) else place(library, operands, sweep)
 
     def repeat(operands: Operands) -> Any:
-        factors = [*operands]
-        if arrays_of is None:
+        if read_quickly is None:
+            factors = [*operands]
             pattern, factors[n] = library.read(operands[n], False)
             result = on_engine(expression, (*factors, *pattern.indices), {})
             return finish(operands, pattern, result, engine.take_float_faults())
-        factors[n], *indices = arrays_of(operands[n])
-        result = on_engine(expression, (*factors, *indices), {})
+        result = on_engine(expression, read_quickly(operands), {})
         if faults := engine.take_float_faults() & _SPOILING:
             return finish(operands, library.read(operands[n], False)[0], result, faults)
         return result

@@ -15,7 +15,7 @@ from .._core.description import Outline
 from .._core.equation import EinsumError, Shape
 from .._order.dtypes import result_dtype
 from .._order.sparse import rounded
-from .._sparse.library import Pattern, ascends
+from .._sparse.library import Pattern, Reader, ascends
 from . import entries, internals, matrix_product
 from .adapter import TENSORS
 from .binding import binding
@@ -65,12 +65,10 @@ class SparseTensors(entries.Indexing):
         """Other dense axes mean another count of arrays of indices, which the engine refuses."""
         return operator.attrgetter("layout", "shape", "dtype", "device", "requires_grad")
 
-    def quick_reader(self, like: torch.Tensor) -> Callable[[Any], tuple[Any, ...]] | None:
-        if like.requires_grad or like.layout == CSC or (like.layout == CSR and like.ndim != 2):
-            return None
-        if like.layout == COO:
-            return lambda listed: (listed._values(), *listed._indices().unbind())
-        return lambda matrix: (matrix.values(), matrix.crow_indices(), matrix.col_indices())
+    def quick_reader(self, like: torch.Tensor, place: int) -> Reader | None:
+        """The binding takes these apart by itself."""
+        suits_binding = like.layout == COO or (like.layout == CSR and like.ndim == 2)
+        return tuple if suits_binding and not like.requires_grad else None
 
     def checked(self, call: Call) -> Call:
         operands = call.operands
