@@ -77,16 +77,21 @@ class DirectSums : IndexedTerms<Type, Ring> {
   struct Picks : Terms::template Strip<Vectors, IsNarrow, IsAcrossHeads, Stored> {
     using Strip = typename Terms::template Strip<Vectors, IsNarrow, IsAcrossHeads, Stored>;
     using Picked = typename Strip::Item;
-    static constexpr int kEntriesAhead = std::max(64 / Vectors, 12);
+    // How many entries early a row is fetched, as measured on Zen 5. Only the loop that sums rows
+    // has a register to spare for a choice.
+    static constexpr int kLines = ceil_div(Vectors * sizeof(V), kLineBytes),
+                         kNear = std::max(64 / kLines, 12), kFar = 256 / (kLines + 3);
     static constexpr Item kOne = {{1}};
 
-    FE_INLINE Picks(const IndexedPlan& plan, const IndexedTensor& table, int64_t turn, int64_t column)
+    FE_INLINE Picks(const IndexedPlan& plan, const IndexedTensor& table, int64_t turn, int64_t column,
+                    bool fetches_far = false)
         : Strip(table, plan),
           picks(reinterpret_cast<const Index*>(plan.step.coordinates.back().data)),
           rows(Terms::template start_of<Picked>(table, plan, turn) + column),
           pitch(table.along_coordinates.back()),
           size(plan.step.coordinates.back().size),
-          end_of_fetches(plan.fetches_ahead ? plan.step.entries - kEntriesAhead : 0) {
+          ahead(fetches_far ? kFar : kNear),
+          end_of_fetches(plan.fetches_ahead ? plan.step.entries - ahead : 0) {
       if (plan.scalars.empty()) return;
       const IndexedTensor& factor = plan.step.factors[plan.scalars[0]];
       weights = start_of(factor, plan, turn);
@@ -111,7 +116,7 @@ class DirectSums : IndexedTerms<Type, Ring> {
     FE_INLINE bool is_in_range(int64_t entry) const { return uint64_t(int64_t(picks[entry])) < size; }
     FE_INLINE Picked* row_of(int64_t entry) const {
       if (entry < end_of_fetches) [[likely]]
-        this->prefetch(rows + int64_t(std::min<uint64_t>(picks[entry + kEntriesAhead], size)) * pitch);
+        this->prefetch(rows + int64_t(std::min<uint64_t>(picks[entry + ahead], size)) * pitch);
       return rows + picks[entry] * pitch;
     }
     FE_INLINE const Item* weight_of(int64_t entry, int v = 0) const {
@@ -123,7 +128,7 @@ class DirectSums : IndexedTerms<Type, Ring> {
     const Item* weights = &kOne;
     int64_t pitch, weight_step = 0, next_head = 0;
     uint64_t size;
-    int64_t end_of_fetches;
+    int64_t ahead, end_of_fetches;
   };
 
   // Calls visit(own, entry) for the job's entries, with the strip of their row in `by_rows` in registers.
@@ -231,7 +236,7 @@ class DirectSums : IndexedTerms<Type, Ring> {
     const IndexedPlan& plan = job.plan;
     const IndexedStep& step = plan.step;
     Picks<Index, Vectors, IsNarrow, IsAcrossHeads, Stored> picks(plan, step.factors[plan.vectors[0]], turn,
-                                                                 column);
+                                                                 column, plan.fetches_far);
     const Scratch packed(Scratch::Packing, plan.packs_table ? picks.size * Vectors * sizeof(V) : 0);
     if (packed.data()) picks.pack(reinterpret_cast<decltype(picks.rows)>(packed.data()));
     const Coordinates pointers = step.coordinates[0];

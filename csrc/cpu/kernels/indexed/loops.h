@@ -12,7 +12,7 @@ class IndexedSums : IndexedTerms<Type, Ring> {
   using Terms = IndexedTerms<Type, Ring>;
   using Terms::multiply, Terms::first_lanes, Terms::start_of, Terms::kParts, Terms::kLanes, Terms::kZero;
   using typename Terms::E, typename Terms::Item, typename Terms::Real, typename Terms::V, typename Terms::One;
-  static constexpr int64_t kEntriesAhead = 8, kVectorsAhead = 48;  // how early rows are fetched, at least
+  static constexpr int64_t kEntriesAhead = 16, kVectorsAhead = 96;  // how early rows are fetched, at least
   static constexpr int64_t kWideRunsAtOnce = 8;
 
  public:

@@ -57,6 +57,17 @@ void fill(const IndexedStep& step, Range elements, Number value) {
   std::fill(result + elements.begin, result + elements.end, value);
 }
 
+double bytes_of_largest_table(const IndexedStep& step) {
+  double most = 0;
+  for (const IndexedTensor& factor : step.factors) {
+    double elements = 0;
+    for (int axis = 0; int64_t stride : factor.along_coordinates)
+      elements += std::abs(stride) * double(step.coordinates[axis++].size);
+    most = std::max(most, elements);
+  }
+  return most * bytes_of(step.type);
+}
+
 bool is_matrix_times_table(const IndexedPlan& plan) {
   const IndexedStep& step = plan.step;
   const std::span<const Coordinates> axes = step.coordinates;
@@ -180,13 +191,9 @@ IndexedPlan::IndexedPlan(const IndexedStep& its_step, const Machine& machine)
   for (int factor = 0; factor < std::ssize(step.factors); ++factor)
     (inner >= 0 && step.factors[factor].along_dense[inner] != 0 ? vectors : scalars).push_back(factor);
 
-  const auto exceeds_l2 = [&](const IndexedTensor& tensor) {
-    double elements = 0;
-    for (int axis = 0; int64_t stride : tensor.along_coordinates)
-      elements += std::abs(stride) * double(step.coordinates[axis++].size);
-    return elements * bytes_of(step.type) > machine.caches.l2;
-  };
-  fetches_ahead = ranges::any_of(step.factors, exceeds_l2);
+  const double table_bytes = bytes_of_largest_table(step);
+  fetches_ahead = table_bytes > machine.caches.l2;
+  fetches_far = table_bytes > machine.caches.l3 / 4;
 
   const Sizes& strides = step.result.along_coordinates;
   const int kept = strides.size() - ranges::count(strides, 0);

@@ -44,6 +44,7 @@ struct IndexedPlan {
   int key = -1;
   bool overwrites = false;     // every output is stored, so the result need not be cleared
   bool fetches_ahead = false;  // since a tensor is too large for L2
+  bool fetches_far = false;    // since it may well come from memory
   // Of a contiguous matrix times a vector, the axis that the result has. Otherwise -1.
   int axis_of_vector = -1;
   bool picks_rows_of_table = false;  // and adds them up for each row of the result, with at most one weight
