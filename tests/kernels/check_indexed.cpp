@@ -88,7 +88,9 @@ static bool check_direct_with(std::mt19937& generator, const cpu::Machine& machi
   }
   const int64_t size = tables * lines * width;
   std::vector<Index> pointers(lines + 1);
-  for (int64_t row = 0; row < lines; ++row) pointers[row + 1] = pointers[row] + generator() % (longest + 1);
+  const int64_t one_in = is_vector && generator() % 4 == 0 ? 8 * longest : 1;  // of the rows may have entries
+  for (int64_t row = 0; row < lines; ++row)
+    pointers[row + 1] = pointers[row] + (generator() % one_in ? 0 : generator() % (longest + 1));
   const int64_t entries = ++pointers.back();
   std::vector<Index> columns(entries);
   for (Index& column : columns) column = generator() % lines;
@@ -108,6 +110,9 @@ static bool check_direct_with(std::mt19937& generator, const cpu::Machine& machi
   } else if (is_broken) {
     pointers[generator() % (lines + 1)] = generator() % 2 ? -1 : entries + 1;
   }
+  const int64_t apart = generator() % 4 ? 1 : 2;
+  std::vector<Index> spread(lines * apart + 1, -1);
+  for (int64_t row = 0; row <= lines; ++row) spread[row * apart] = pointers[row];
 
   const auto along_dense = [&](int64_t of_width, int64_t of_tables) {
     return is_vector ? Sizes() : tables == 1 ? Sizes{of_width} : Sizes{of_width, of_tables};
@@ -120,7 +125,7 @@ static bool check_direct_with(std::mt19937& generator, const cpu::Machine& machi
       Element::F32,
       Semiring::Plain,
       entries,
-      {{bytes(pointers), 1, sizeof(Index) == 8, lines}, {bytes(columns), 1, sizeof(Index) == 8, lines}},
+      {{bytes(spread), apart, sizeof(Index) == 8, lines}, {bytes(columns), 1, sizeof(Index) == 8, lines}},
       true,
       along_dense(width, tables),
       {{bytes(values), 1, {0, 0}, along_dense(0, entries)}, lying(dense, pitch, is_transposed)},

@@ -467,3 +467,9 @@ def test_a_checkpoint_saves_the_same_on_a_first_call_with_an_infinity():
     fasteinsum.cache_clear()
     got = torch.autograd.grad(checkpoint(messages, table, weights, use_reentrant=False), (table, weights))
     torch.testing.assert_close(got, torch.autograd.grad(messages(table, weights), (table, weights)))
+
+
+@each("width", [1, 2, 3])
+def test_a_weighted_bag_of_narrow_rows_is_one_pass(width):
+    operands = one_hot(torch.randint(5000, (5000, 8)), 5000), torch.ones(5000, 8), torch.ones(5000, width)
+    assert fasteinsum.plan("bkn,bk,nd->bd", *operands).peak_bytes == 0

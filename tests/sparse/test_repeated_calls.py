@@ -37,6 +37,17 @@ def test_the_second_call_skips_the_checks(make, monkeypatch):
         assert (einsum(MM, *make(), **given) == first).all()
 
 
+@each("semiring", [None, "max_plus"])
+@each("make", OPERANDS.values(), ids=OPERANDS)
+def test_a_second_call_gives_the_same_kind_of_scalar(make, semiring, monkeypatch):
+    options = {"semiring": semiring} if semiring else {}
+    cache_clear()
+    first = einsum("ij,jk->", *make(), **options)
+    monkeypatch.setattr("fasteinsum._einsum.contract", None)
+    second = einsum("ij,jk->", *make(), **options)
+    assert type(second) is type(first) and second.shape == () and second == first
+
+
 def test_other_options_beside_a_semiring_are_heeded_and_not_kept():
     matrix, table = OPERANDS["csr"]()
     want = einsum(MM, matrix, table, semiring="max_plus")
@@ -103,6 +114,14 @@ def test_a_matrix_from_inference_mode(layout, monkeypatch):
         _shortcut_alone(monkeypatch, matrix, table)
         same(einsum(MM, matrix, table), MATRIX @ TABLE)
     same(einsum(MM, matrix, table), MATRIX @ TABLE)
+
+
+@falls_back
+def test_a_wrapper_is_not_taken_for_the_sparse_tensor_inside():
+    matrix, table = OPERANDS["coo"]()
+    einsum(MM, matrix, table)
+    with pytest.raises(NotImplementedError):  # torch's own, as on a first call
+        einsum(MM, torch._to_functional_tensor(matrix), table)
 
 
 def _with_spare_room(matrix):

@@ -235,6 +235,24 @@ def test_results_repeat_with_rows_of_very_unequal_length(equation):
         assert all((einsum(equation, operand, x) == first).all() for _ in range(5))
 
 
+@each("dtype", ["f4", "f8", "c16", "i8"])
+@each("share", [0.0005, 0.004, 0.02, 0.2])
+def test_a_vector_on_either_side_of_rows_of_any_length(share, dtype):
+    numbers = np.random.default_rng(0)
+    dense = whole(700, 150, dtype=dtype) * (numbers.random((700, 150)) < share)
+    dense[300] = 1  # longer than a vector, among short ones
+    for matrix in sp.csr_array(dense), sp.coo_array(dense):
+        assert_as_dense("ij,i->j", matrix, whole(700, dtype=dtype))
+        assert_as_dense("ij,j->i", matrix, whole(150, dtype=dtype))
+
+
+def test_a_pass_multiplies_the_rows_of_many_tables():
+    at = np.random.default_rng(0).integers(0, 9, (5, 40))
+    tensor, tables = sp.coo_array((whole(40), tuple(at)), (9,) * 5), [whole(9, 20) for _ in range(4)]
+    assert fasteinsum.plan("ijklm,jr,kr,lr,mr->ir", tensor, *tables).peak_bytes == 0
+    assert_as_dense("ijklm,jr,kr,lr,mr->ir", tensor, *tables)
+
+
 def test_memory_does_not_grow_with_the_product_of_the_sizes():
     numbers, size = np.random.default_rng(0), 20_000
     at, values = numbers.integers(0, size, (3, 200_000)), numbers.integers(1, 3, 200_000).astype("f4")

@@ -88,11 +88,11 @@ class FirstWords {
   }
   // For at most half a vector. A whole one would mostly cross into another line, and pay for that.
   template <class V>
-  FE_INLINE V read_half(const void* from) const {
+  FE_INLINE V read_half_vector(const void* from) const {
     return __builtin_bit_cast(V, _mm512_zextsi256_si512(_mm256_maskz_loadu_epi32(mask_, from)));
   }
   template <class V>
-  FE_INLINE void write_half(void* to, V v) const {
+  FE_INLINE void write_half_vector(void* to, V v) const {
     _mm256_mask_storeu_epi32(to, mask_, _mm512_castsi512_si256(__builtin_bit_cast(__m512i, v)));
   }
 

@@ -13,9 +13,7 @@ at::Tensor alias_of(const at::Tensor& part, const at::Tensor& whole) {
   return at::Tensor(part.unsafeGetTensorImpl()->shallow_copy_and_detach(version, true));
 }
 
-void unpack_list(Tensors& operands, size_t place) {
-  const at::Tensor list = operands[place];
-  const auto& parts = *static_cast<at::SparseTensorImpl*>(list.unsafeGetTensorImpl());
+void unpack_list(const at::Tensor& list, const at::SparseTensorImpl& parts, Tensors& operands, size_t place) {
   const at::Tensor indices = parts.indices();
   operands[place] = alias_of(parts.values(), list);
   for (int64_t axis = 0; axis < indices.size(0); ++axis) {
@@ -26,9 +24,8 @@ void unpack_list(Tensors& operands, size_t place) {
   }
 }
 
-void unpack_rows(Tensors& operands, size_t place) {
-  const at::Tensor matrix = operands[place];
-  const auto& parts = *static_cast<at::SparseCsrTensorImpl*>(matrix.unsafeGetTensorImpl());
+void unpack_rows(const at::Tensor& matrix, const at::SparseCsrTensorImpl& parts, Tensors& operands,
+                 size_t place) {
   operands[place] = alias_of(parts.values(), matrix);
   operands.push_back(alias_of(parts.compressed_indices(), matrix));
   operands.push_back(alias_of(parts.plain_indices(), matrix));
@@ -38,12 +35,16 @@ void unpack_rows(Tensors& operands, size_t place) {
 
 void unpack_sparse(Tensors& operands) {
   for (size_t place = 0, count = operands.size(); place < count; ++place) {
-    const c10::DispatchKeySet keys = operands[place].key_set();
-    if (keys.has(c10::DispatchKey::Python) || is_transformed({operands[place]})) continue;  // no parts inside
-    if (operands[place].is_sparse())
-      unpack_list(operands, place);
-    else if (operands[place].layout() == at::kSparseCsr)
-      unpack_rows(operands, place);
+    const at::Tensor operand = operands[place];
+    if (operand.layout() == at::kStrided || operand.key_set().has(c10::DispatchKey::Python) ||
+        is_transformed({operand}))
+      continue;
+    // A wrapper has the layout of what it wraps, but none of its parts.
+    const c10::TensorImpl* const inside = operand.unsafeGetTensorImpl();
+    if (const auto* list = dynamic_cast<const at::SparseTensorImpl*>(inside))
+      unpack_list(operand, *list, operands, place);
+    const auto* rows = dynamic_cast<const at::SparseCsrTensorImpl*>(inside);
+    if (rows && operand.layout() == at::kSparseCsr) unpack_rows(operand, *rows, operands, place);
   }
 }
 

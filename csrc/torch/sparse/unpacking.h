@@ -6,6 +6,7 @@
 namespace fasteinsum {
 
 // Each operand in COO or CSR gives way to its values, without gradients. Its arrays of indices go to the end.
+// A subclass or a wrapper stays as it is.
 void unpack_sparse(Tensors& operands);
 
 }  // namespace fasteinsum

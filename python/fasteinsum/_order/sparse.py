@@ -229,8 +229,9 @@ class _Search:
             is_worth = entries >= _LEAST_GROUP * self._volume(picks) or width >= _LEAST_MATRIX_FOR_ONE_ROW
             if is_worth and len(picks) == 1 and picks <= set(picked) and _LEAST_SIDE * max(sides) <= width:
                 return entries * (_GROUPED_ENTRY + sum(sides) * _ELEMENT + width * _DENSE_PRODUCT)
-        turn = _TURN * (inner > 1) + len(factors) * math.ceil(inner / _LANES) * _GATHERED_VECTOR
-        return entries * (_ENTRY + width / inner * turn)
+        weights = sum(x.labels.issubset(leading) for x in factors)  # which are read in order
+        gathered = (len(factors) - weights) * math.ceil(inner / _LANES) * _GATHERED_VECTOR
+        return entries * (_ENTRY + width / inner * (_TURN * (inner > 1) + weights * _ELEMENT + gathered))
 
     def _extended(self, chosen: int, pattern: int) -> list[_Factors]:
         return [

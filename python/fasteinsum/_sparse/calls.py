@@ -186,18 +186,13 @@ def _as(library: SparseLibrary, array: Any, dtype: str) -> Any:
 
 def _finished(library: SparseLibrary, call: Call, form: Form, result: Any) -> Any:
     if call.alpha != 1 and not scaling.can_hold(form.dtype, call.alpha):
-        return _as_scalar(library, library.dense.times(_as(library, result, form.dtype), call.alpha))
+        return sweeps.as_scalar(library, library.dense.times(_as(library, result, form.dtype), call.alpha))
     if call.alpha != 1:
         result = library.dense.times(result, call.alpha)
     if call.semiring and dtypes.is_exact(form.dtype) and form.dtype != form.working:
         limits = numpy.iinfo(form.dtype)
         result = result.clip(limits.min, limits.max)
-    return _as_scalar(library, _as(library, result, form.dtype))
-
-
-def _as_scalar(library: SparseLibrary, result: Any) -> Any:
-    """NumPy gives one in place of an array without axes."""
-    return result if result.ndim or library.dense.name == "torch" else result[()]
+    return sweeps.as_scalar(library, _as(library, result, form.dtype))
 
 
 def _on_pattern(

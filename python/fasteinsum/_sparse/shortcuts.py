@@ -80,6 +80,8 @@ def remember(
         repeat = _for_one_hots(library, sweep)
     else:
         repeat = _for_sparse(library, operands, sweep, place)
+    if not sweep.form.shape:
+        repeat = _giving_scalar(library, repeat)
     _with_room(family.repeats)[tuple(map(family.sign, operands))] = repeat
 
 
@@ -87,6 +89,14 @@ def _with_room(remembered: dict[Hashable, Any]) -> dict[Hashable, Any]:
     if len(remembered) >= _MOST:
         remembered.clear()
     return remembered
+
+
+def _giving_scalar(library: SparseLibrary, repeat: Repeat) -> Repeat:
+    def give(operands: Operands) -> Any:
+        result = repeat(operands)
+        return None if result is None else sweeps.as_scalar(library, result)
+
+    return give
 
 
 def _for_semiring(

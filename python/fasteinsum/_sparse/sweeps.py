@@ -65,6 +65,11 @@ def run(
     return Sweep(form, expression, patterns, result, engine.take_float_faults())
 
 
+def as_scalar(library: SparseLibrary, result: Any) -> Any:
+    """NumPy gives one in place of an array without axes."""
+    return result if result.ndim or library.dense.name == "torch" else result[()]
+
+
 def _converts(form: Form, outlines: tuple[Outline, ...]) -> bool:
     return {form.dtype, *(x.dtype for x in outlines)} != {form.working}
 
@@ -95,7 +100,7 @@ def needs_only_reading(
     form = sweep.form
     are_one_hot = all(x.leading for x in form.stored)
     has_fixed_form = are_one_hot or sum(bool(x.sparse_axes) for x in outlines) == 1
-    if not has_fixed_form or not form.shape or form.diagonals:
+    if not has_fixed_form or form.diagonals:
         return False
     return not _converts(form, outlines) or (
         are_one_hot and _reads_narrow_table(library, call, form, sweep.patterns)

@@ -66,7 +66,7 @@ class SparseTensors(entries.Indexing):
         return operator.attrgetter("layout", "shape", "dtype", "device", "requires_grad")
 
     def quick_reader(self, like: torch.Tensor, place: int) -> Reader | None:
-        """The binding takes these apart by itself."""
+        """The binding takes these apart by itself, so the operands go there as they are."""
         suits_binding = like.layout == COO or (like.layout == CSR and like.ndim == 2)
         return tuple if suits_binding and not like.requires_grad else None
 

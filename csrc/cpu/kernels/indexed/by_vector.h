@@ -47,12 +47,25 @@ class VectorSums : IndexedTerms<Type, Ring> {
       }
       return true;
     }
-    uint64_t entry = summed[range.begin];
-    for (int64_t line = range.begin; line < range.end; ++line) {
-      const uint64_t end = summed[line + 1];
-      if (end < entry || end > of.entries) return false;
-      for (const One factor = E::load_one(of.vector + line); entry < end; ++entry) {
-        if (!add_entry(entry, factor)) return false;
+    for (int64_t line = range.begin; line < range.end;) {
+      const Range block = {line, std::min(line + kRowsInBlock, range.end)};
+      uint64_t entry = summed[block.begin];
+      const uint64_t last = summed[block.end];
+      if (entry > last || last > of.entries) return false;
+      if (last - entry <= kMostSpread) {
+        Item factors[kMostSpread + kLanes];
+        if (!spread_over_entries(of, block, factors)) return false;
+        for (const Item* factor = factors; entry < last; ++entry) {
+          if (!add_entry(entry, E::load_one(factor++))) return false;
+        }
+        line = block.end;
+      }
+      for (; line < block.end; ++line) {
+        const uint64_t end = summed[line + 1];
+        if (end < entry || end > last) return false;
+        for (const One factor = E::load_one(of.vector + line); entry < end; ++entry) {
+          if (!add_entry(entry, factor)) return false;
+        }
       }
     }
     return true;
@@ -156,6 +169,19 @@ class VectorSums : IndexedTerms<Type, Ring> {
 
     uint32_t of_row[kRowsInBlock + kWidth<uint32_t>];
   };
+
+  // Lists for each entry the element of the vector that its row has, so that no loop ends with a short row.
+  static constexpr int64_t kMostSpread = 3 * kRowsInBlock;
+  static FE_INLINE bool spread_over_entries(const MatrixAndVector& of, Range rows, Item* factors) {
+    Starts starts;
+    if (!starts.read_from(of.pointers, rows)) return false;
+    for (int64_t row = 0, count = rows.end - rows.begin; starts.of_row[row] < starts.of_row[count]; ++row) {
+      uint32_t entry = starts.of_row[row];
+      do E::store(factors + entry, E::broadcast(of.vector + rows.begin + row));
+      while ((entry += kLanes) < starts.of_row[row + 1]);
+    }
+    return true;
+  }
 
   static FE_INLINE bool is_mostly_empty(const Coordinates& pointers, Range block) {
     constexpr int64_t kLeastRowsForEntry = 4;

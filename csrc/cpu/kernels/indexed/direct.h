@@ -135,32 +135,26 @@ class DirectSums : IndexedTerms<Type, Ring> {
   template <int Vectors, class Strip, class Visit>
   static FE_INLINE bool with_own_rows(const IndexedJob& job, Strip& strip, int64_t column,
                                       const Visit& visit) {
-    if (!strip.fits_half()) return walk_own_rows<Vectors>(job, strip, column, visit);
-    strip.moves_halves = true;
-    return walk_own_rows<Vectors>(job, strip, column, visit);
-  }
-
-  template <int Vectors, class Strip, class Visit>
-  static FE_INLINE bool walk_own_rows(const IndexedJob& job, const Strip& strip, int64_t column,
-                                      const Visit& visit) {
     const IndexedStep& step = job.plan.step;
     const IndexedTensor& by_rows = step.factors[job.plan.factor_by_rows];
     const Coordinates pointers = step.coordinates[0];
     const Item* const own_rows = start_of(by_rows, job.plan, 0) + column;
     const int64_t entries = step.entries, pitch = by_rows.along_coordinates[0];
-    int64_t entry = pointers[job.range.begin];
-    for (int64_t row = job.range.begin, last_row = job.range.end; row < last_row; ++row) {
-      const int64_t end = pointers[row + 1];
-      if (entry < 0 || end < entry || end > entries) return false;
-      V own[Vectors];
-      FE_UNROLL
-      for (int v = 0; v < Vectors; ++v) own[v] = strip.load(own_rows + row * pitch, v);
-      for (; entry < end; ++entry) {
-        if (!strip.is_in_range(entry)) return false;
-        visit(own, entry);
+    return strip.run_at_its_width([&]() FE_INLINE_LAMBDA {
+      int64_t entry = pointers[job.range.begin];
+      for (int64_t row = job.range.begin, last_row = job.range.end; row < last_row; ++row) {
+        const int64_t end = pointers[row + 1];
+        if (entry < 0 || end < entry || end > entries) return false;
+        V own[Vectors];
+        FE_UNROLL
+        for (int v = 0; v < Vectors; ++v) own[v] = strip.load(own_rows + row * pitch, v);
+        for (; entry < end; ++entry) {
+          if (!strip.is_in_range(entry)) return false;
+          visit(own, entry);
+        }
       }
-    }
-    return true;
+      return true;
+    });
   }
 
   // Each entry gets the dot of its row in one table and its pick from another. A strip adds its part of that.
@@ -244,14 +238,14 @@ class DirectSums : IndexedTerms<Type, Ring> {
     const uint64_t entries = step.entries;
     const int64_t result_pitch = step.result.along_coordinates[0];
     const typename Terms::template Strip<Vectors, IsNarrow, IsAcrossHeads> of_result(step.result, plan);
-    const auto add_rows = [&](const auto& strip) FE_INLINE_LAMBDA {
+    const auto add_rows = [&]() FE_INLINE_LAMBDA {
       const auto add_entry = [&](V* sum, int64_t entry) FE_INLINE_LAMBDA {
-        if (!strip.is_in_range(entry)) [[unlikely]]
+        if (!picks.is_in_range(entry)) [[unlikely]]
           return false;
-        const auto* const row = strip.row_of(entry);
+        const auto* const row = picks.row_of(entry);
         FE_UNROLL
         for (int v = 0; v < Vectors; ++v)
-          sum[v] += multiply(E::broadcast(strip.weight_of(entry, v)), strip.load(row, v));
+          sum[v] += multiply(E::broadcast(picks.weight_of(entry, v)), picks.load(row, v));
         return true;
       };
       uint64_t entry = pointers[job.range.begin];
@@ -271,12 +265,11 @@ class DirectSums : IndexedTerms<Type, Ring> {
       }
       return true;
     };
-    if (Vectors > 2 || picks.end_of_fetches > 0 || picks.weight_step != 1) return add_rows(picks);
+    if (Vectors > 2 || picks.end_of_fetches > 0 || picks.weight_step != 1)
+      return picks.run_at_its_width(add_rows);
     // The commonest narrow loop is compiled again with these as constants, and so keeps all in registers.
     picks.end_of_fetches = INT64_MIN;
     picks.weight_step = 1;
-    if (!picks.fits_half()) return add_rows(picks);
-    picks.moves_halves = true;
-    return add_rows(picks);
+    return picks.run_at_its_width(add_rows);
   }
 };

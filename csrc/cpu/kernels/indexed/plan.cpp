@@ -12,7 +12,7 @@ namespace fasteinsum::cpu {
 namespace {
 
 // Measured on Zen 5.
-constexpr double kEntry = 2.5, kIndexedVector = 1.5, kRow = 8;
+constexpr double kEntry = 2.5, kIndexedVector = 1.5;
 constexpr double kIndexedGrain = 2e5;
 
 // The longest dense dimension that is contiguous wherever it appears.
@@ -34,11 +34,11 @@ int find_inner(const IndexedStep& step) {
 // check.
 int64_t first_row_of(const IndexedStep& step, int64_t part, int64_t parts) {
   const Coordinates& pointers = step.coordinates[0];
-  const double wanted = (step.entries + pointers.size * kRow / kEntry) * part / parts;
+  const double wanted = (step.entries + pointers.size * kCompressedRow / kEntry) * part / parts;
   int64_t low = part == parts ? pointers.size : 0, high = part == 0 ? 0 : pointers.size;
   while (low < high) {
     const int64_t middle = (low + high) / 2;
-    if (pointers[middle] + middle * kRow / kEntry < wanted)
+    if (pointers[middle] + middle * kCompressedRow / kEntry < wanted)
       low = middle + 1;
     else
       high = middle;
@@ -65,7 +65,7 @@ double bytes_of_largest_table(const IndexedStep& step) {
       elements += std::abs(stride) * double(step.coordinates[axis++].size);
     most = std::max(most, elements);
   }
-  return most * bytes_of(step.type);
+  return most * bytes_of(step.table_type);
 }
 
 bool is_matrix_times_table(const IndexedPlan& plan) {
@@ -100,11 +100,9 @@ bool should_pack_table(const IndexedPlan& plan, const Machine& machine) {
 int64_t rows_of_block(const IndexedPlan& plan, const Machine& machine) {
   constexpr double kEntriesOfBlock = 384;
   const IndexedStep& step = plan.step;
-  const double bytes =
-      double(step.coordinates.back().size) * step.dense_sizes[plan.inner] * bytes_of(step.table_type);
   const bool is_one_strip =
       step.dense_sizes[plan.inner] <= kMostStripVectors * machine.geometry().lanes(step.type);
-  if (is_one_strip || !plan.outer.empty() || bytes <= machine.caches.l3 / 4) return INT64_MAX;
+  if (is_one_strip || !plan.outer.empty() || !plan.fetches_far) return INT64_MAX;
   return std::ceil(kEntriesOfBlock * (step.coordinates[0].size + 1) / (step.entries + 1));
 }
 
@@ -145,11 +143,12 @@ int find_factor_by_rows(const IndexedPlan& plan) {
 
 // A list whose rows are in order is worth compressing, if threads can then take rows in place of a scatter.
 std::optional<bool> run_as_compressed(const IndexedStep& step, const Machine& machine, Watch* watch) {
-  constexpr int64_t kLeastRowBytes = 8;
   const Coordinates& rows = step.coordinates[0];
+  // Single numbers are cheap to scatter, so only long rows of them repay it.
+  const int64_t pitch = step.result.along_coordinates[0], least_length = pitch == 1 ? 16 : 1;
   if (step.is_compressed || !step.may_take_memory || rows.is_counted || step.result.along_entries != 0 ||
-      step.result.along_coordinates[0] * bytes_of(step.type) < kLeastRowBytes || rows.size >= step.entries ||
-      step.entries > kChunk * rows.size || rows.size * int64_t(sizeof(int64_t)) > kMostBytesApart)
+      pitch <= 0 || step.entries / least_length <= rows.size || step.entries > kChunk * rows.size ||
+      rows.size * int64_t(sizeof(int64_t)) > kMostBytesApart)
     return std::nullopt;
   const Scratch starts(Scratch::Blocks, (rows.size + 1) * sizeof(int64_t));
   if (!compress_rows(rows, step.entries, machine, reinterpret_cast<int64_t*>(starts.data())))
@@ -298,7 +297,7 @@ double price_indexed(const IndexedStep& step, const Machine& machine) {
     vectors *= dim++ == inner ? ceil_div(size, machine.geometry().lanes(step.type)) : size;
   const double gathering = (step.factors.size() - 1) * (is_complex(step.type) ? 2 : 1) * kIndexedVector;
   return step.entries * (kEntry + vectors * gathering) +
-         (step.is_compressed ? step.coordinates[0].size * kRow : 0) +
+         (step.is_compressed ? step.coordinates[0].size * kCompressedRow : 0) +
          step.result_elements * bytes_of(step.type) * cost::kCachedByte;
 }
 

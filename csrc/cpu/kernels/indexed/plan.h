@@ -26,6 +26,9 @@ inline bool has_direct_strips(const IndexedStep& step) {
   return step.semiring == Semiring::Plain && !is_integer(step.type);
 }
 
+// The cycles for each compressed row, even an empty one (Zen 5).
+constexpr double kCompressedRow = 8;
+
 // Where each thread keeps a result of its own. The first is to clear it, and to add it to the others.
 constexpr double kOwnResultByte = 0.25;
 constexpr int64_t kMostBytesApart = 32 << 20;

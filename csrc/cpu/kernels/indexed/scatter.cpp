@@ -85,7 +85,8 @@ int workers_by_key(const IndexedPlan& plan, double cycles, int workers, const Ma
   if (plan.key < 0 || step.entries == 0) return 1;
   if (const double bytes = step.result_elements * bytes_of(step.type); bytes > machine.caches.l2)
     cycles += step.entries * kMissedLine * bytes / step.coordinates[plan.key].size / kLineBytes;
-  return std::clamp<double>(cycles / (2 * cycles_of_scanning(plan)), 1, workers);
+  const double walking = step.is_compressed ? step.coordinates[0].size * kCompressedRow : 0;  // by each one
+  return std::clamp<double>(cycles / (2 * (cycles_of_scanning(plan) + walking)), 1, workers);
 }
 
 // Each of the `parts` scans all the entries, and adds those whose key is in its range to the cleared result.

@@ -78,7 +78,7 @@ struct IndexedTerms {
     // Masks are slow below AVX-512. There a narrow last vector moves back instead, and overlaps the one
     // before it. So whoever adds to a strip reads all of it first.
     static constexpr bool kOverlaps = IsNarrow && kVectorsOfHead > 1 && !kHasWideVectors;
-    static constexpr bool kMayFitHalf = IsNarrow && Vectors == 1 && Stored == Type && kHasWideVectors;
+    static constexpr bool kMayFitHalf = IsNarrow && Vectors == 1 && Stored == Type && kHasMasks;
 
     FE_INLINE Strip(const IndexedTensor& tensor, const IndexedPlan& plan)
         : head_step(IsAcrossHeads ? tensor.along_dense[plan.outer[0]] : 0),
@@ -94,18 +94,24 @@ struct IndexedTerms {
       return head_of(v) * head_step + column_of(v) - (kOverlaps && is_narrow(v) ? overlap : 0);
     }
 
-    FE_INLINE bool fits_half() const { return kMayFitHalf && 2 * narrow.count <= kLanes; }
+    // Runs a loop over such strips. It is compiled again for half vectors, so that it need not ask each row.
+    template <class Loop>
+    FE_INLINE bool run_at_its_width(const Loop& loop) {
+      if (!kMayFitHalf || 2 * narrow.count > kLanes) return loop();
+      moves_half_vectors = true;
+      return loop();
+    }
 
     FE_INLINE V load(const Item* row, int v) const {
       if constexpr (kMayFitHalf) {
-        if (moves_halves) return narrow.words.template read_half<V>(row);
+        if (moves_half_vectors) return narrow.words.template read_half_vector<V>(row);
       }
       return is_masked(v) ? narrow.load(row + offset(v)) : Elements<Stored>::load(row + offset(v));
     }
     FE_INLINE void store(Item* row, int v, V value) const {
       static_assert(Stored == Type);
       if constexpr (kMayFitHalf) {
-        if (moves_halves) return narrow.words.write_half(row, value);
+        if (moves_half_vectors) return narrow.words.write_half_vector(row, value);
       }
       if (!is_masked(v)) return Elements<Stored>::store(row + offset(v), value);
       if constexpr (kHasWideVectors)
@@ -135,7 +141,7 @@ struct IndexedTerms {
     FirstElements<Stored> narrow;
     int64_t overlap;
     bool straddles;
-    bool moves_halves = false;  // set where it becomes a constant, since asking for each row would cost more
+    bool moves_half_vectors = false;
   };
 
   // Calls visit<vectors, whether the last may be narrow>(first column) for strips that fit the registers.
