@@ -83,6 +83,12 @@ bool is_matrix_times_table(const IndexedPlan& plan) {
          (plan.scalars.empty() || !depends_on(plan.scalars[0], axes.size()));
 }
 
+// The loop over very narrow rows is so short that the processor runs far enough ahead by itself.
+bool needs_no_fetching(const IndexedPlan& plan, double table_bytes, const Machine& machine) {
+  const int64_t row_bytes = plan.step.dense_sizes[plan.inner] * bytes_of(plan.step.type);
+  return plan.outer.empty() && row_bytes <= kLineBytes / (table_bytes <= machine.caches.l3 ? 2 : 4);
+}
+
 // Rows that are a multiple of some lines apart crowd into a part of each cache's sets.
 bool should_pack_table(const IndexedPlan& plan, const Machine& machine) {
   constexpr int64_t kLeastUses = 16;  // of each row by each thread
@@ -226,6 +232,7 @@ IndexedPlan::IndexedPlan(const IndexedStep& its_step, const Machine& machine)
   }
   picks_rows_of_table = has_direct_strips(step) && is_matrix_times_table(*this);
   factor_by_rows = find_factor_by_rows(*this);
+  if (picks_rows_of_table && needs_no_fetching(*this, table_bytes, machine)) fetches_ahead = false;
   packs_table = picks_rows_of_table && should_pack_table(*this, machine);
   keeps_heads_apart = picks_rows_of_table && should_keep_heads_apart(*this, machine);
   if ((picks_rows_of_table && !packs_table) || (factor_by_rows >= 0 && way == ByEntries))
